@@ -1,0 +1,54 @@
+"""The client of maskd: token masks and forced spans for a sampler, one call per step."""
+
+from maskd_client._client import Client, connect
+from maskd_client._draft import Draft
+from maskd_client._errors import (
+    DaemonError,
+    DaemonUnavailable,
+    DeadlineExceeded,
+    GrammarError,
+    MaskdError,
+    TokenRejected,
+    UsageError,
+)
+from maskd_client._grammar import (
+    Choice,
+    Ebnf,
+    Grammar,
+    Json,
+    JsonSchema,
+    Lark,
+    Regex,
+    Spec,
+    StructuralTag,
+)
+from maskd_client._sequence import Sequence
+from maskd_client._step import Step
+from maskd_client._version import __version__
+from maskd_client._vocabulary import Vocabulary
+
+__all__ = [
+    "Choice",
+    "Client",
+    "DaemonError",
+    "DaemonUnavailable",
+    "DeadlineExceeded",
+    "Draft",
+    "Ebnf",
+    "Grammar",
+    "GrammarError",
+    "Json",
+    "JsonSchema",
+    "Lark",
+    "MaskdError",
+    "Regex",
+    "Sequence",
+    "Spec",
+    "Step",
+    "StructuralTag",
+    "TokenRejected",
+    "UsageError",
+    "Vocabulary",
+    "__version__",
+    "connect",
+]

@@ -1,0 +1,219 @@
+"""The connection to a daemon, for one tokenizer."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterable
+from concurrent.futures import Future, InvalidStateError
+from typing import TYPE_CHECKING, Any, Literal
+
+import grpc
+
+from maskd_client import _connection, _errors
+from maskd_client._connection import SHARED_MEMORY, log
+from maskd_client._draft import integers
+from maskd_client._errors import GrammarError, MaskdError, UsageError
+from maskd_client._grammar import Grammar, Spec, to_message
+from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._proto import maskd_pb2_grpc
+from maskd_client._sequence import Sequence
+from maskd_client._step import MaxSpan, Step
+from maskd_client._stream import Stream
+from maskd_client._vocabulary import Vocabulary, read_vocabulary
+
+if TYPE_CHECKING:
+    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+
+_TRANSPORTS = ("auto", SHARED_MEMORY, "inline")
+_MAX_UINT32 = 2**32 - 1
+
+
+def connect(
+    target: str,
+    tokenizer: Any,
+    vocab_size: int | None = None,
+    stop_tokens: Iterable[int] | None = None,
+    *,
+    timeout: float = 10.0,
+    step_timeout: float = 30.0,
+    transport: Literal["auto", "shared_memory", "inline"] = "auto",
+    table_rows: int | None = None,
+) -> Client:
+    """Connects to the daemon at `unix:PATH` or `HOST:PORT`, and waits until it is ready.
+
+    `tokenizer` is from Hugging Face, or a Vocabulary. `vocab_size` is the width of the
+    logits; it and `stop_tokens` default to the tokenizer's. `timeout` bounds the wait for
+    a daemon to answer, and `step_timeout` each step, in seconds. `table_rows` makes the
+    mask table smaller than the daemon's bound.
+
+    Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
+    """
+    if transport not in _TRANSPORTS:
+        raise UsageError(f"transport is {transport!r}, not one of {list(_TRANSPORTS)}")
+    if not (0 < timeout < math.inf and 0 < step_timeout <= _MAX_UINT32 / 1000):
+        raise UsageError("timeout and step_timeout must be positive and finite")
+    if table_rows is not None and not 0 <= table_rows <= _MAX_UINT32:
+        raise UsageError(f"table_rows is out of range: {table_rows}")
+    vocabulary = read_vocabulary(tokenizer)
+    width = len(vocabulary.tokens) if vocab_size is None else operator.index(vocab_size)
+    if width <= 0:
+        raise UsageError(f"vocab_size must be positive, not {width}")
+    stops = _read_stop_tokens(vocabulary.stop_tokens if stop_tokens is None else stop_tokens, width)
+
+    channel = _connection.open_channel(target)
+    try:
+        stub = maskd_pb2_grpc.MaskServiceStub(channel)
+        daemon = _connection.handshake(stub, target, timeout)
+        start = pb.Start(
+            tokenizer_id=_connection.register(stub, target, vocabulary, width),
+            shared_memory=transport != "inline" and SHARED_MEMORY in daemon.capabilities,
+            table_rows=table_rows,
+            step_timeout_ms=math.ceil(step_timeout * 1000),
+        )
+        stream = _connection.open_stream(stub, target, start, width, timeout, transport)
+    except BaseException:
+        channel.close()
+        raise
+    log.debug("connected to maskd %s at %s", daemon.daemon_version, target)
+    if not vocabulary.tokenizer_json:
+        log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
+    return Client(target, channel, stub, stream, start.tokenizer_id, vocabulary, stops)
+
+
+class Client:
+    """Made by `connect`. Threads may share it."""
+
+    def __init__(
+        self,
+        target: str,
+        channel: grpc.Channel,
+        stub: MaskServiceStub,
+        stream: Stream,
+        tokenizer_id: str,
+        vocabulary: Vocabulary,
+        stop_tokens: frozenset[int],
+    ) -> None:
+        self._target, self._channel, self._stub, self._stream = target, channel, stub, stream
+        self._tokenizer_id = tokenizer_id
+        self._vocabulary = vocabulary
+        self._stop_tokens = stop_tokens
+        self._closed = False
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    @property
+    def vocab_size(self) -> int:
+        return self._stream.width
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return sorted(self._stop_tokens)
+
+    @property
+    def transport(self) -> str:
+        """How new masks arrive: "shared_memory" or "inline"."""
+        return SHARED_MEMORY if self._stream.table.shared else "inline"
+
+    @property
+    def has_spans(self) -> bool:
+        """False if the tokenizer came without an encoder, so that every span is empty."""
+        return bool(self._vocabulary.tokenizer_json)
+
+    def compile(self, spec: Spec, backend: str = "auto", *, timeout: float = 300.0) -> Grammar:
+        """Raises GrammarError with the reason if the grammar is refused."""
+        return self.compile_async(spec, backend, timeout=timeout).result()
+
+    def compile_async(
+        self, spec: Spec, backend: str = "auto", *, timeout: float = 300.0
+    ) -> Future[Grammar]:
+        """As `compile`, but returns at once. The future holds the grammar or the error."""
+        self._check_open()
+        result: Future[Grammar] = Future()
+        try:
+            source = to_message(spec, backend)
+        except GrammarError as error:
+            result.set_exception(error)
+            return result
+
+        def finish(call: grpc.Future[pb.CompileResponse]) -> None:
+            # The caller may cancel the future at any moment.
+            with contextlib.suppress(InvalidStateError):
+                try:
+                    result.set_result(self._compiled(call, source))
+                except MaskdError as error:
+                    result.set_exception(error)
+
+        request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source)
+        self._stub.Compile.future(request, timeout=timeout).add_done_callback(finish)
+        return result
+
+    def open(self, grammar: Grammar, stop_tokens: Iterable[int] | None = None) -> Sequence:
+        """Starts a sequence. Its stop tokens are allowed only where the grammar may end."""
+        self._check_open()
+        if not isinstance(grammar, Grammar):
+            raise UsageError(f"open takes the result of compile(), not {type(grammar).__name__}")
+        if grammar._tokenizer_id != self._tokenizer_id:
+            raise UsageError("the grammar was compiled for another tokenizer or vocab_size")
+        if stop_tokens is None:
+            return Sequence(self._stream, grammar, self._stop_tokens)
+        return Sequence(self._stream, grammar, _read_stop_tokens(stop_tokens, self.vocab_size))
+
+    def step(
+        self,
+        seqs: Iterable[Sequence | None],
+        jump: bool = False,
+        max_span: MaxSpan = None,
+        drafts: Iterable[Any] | None = None,
+    ) -> Step:
+        """Sends one step for a batch, and returns at once. None is an unconstrained row.
+
+        With `jump`, each forced span enters its log at the first wait on the step, and the
+        mask is for the position after it. `max_span` caps spans, for all or per sequence.
+        `drafts` holds None, a list of tokens or a Draft per sequence.
+        """
+        self._check_open()
+        return Step(self._stream, seqs, bool(jump), max_span, drafts)
+
+    def close(self) -> None:
+        """Frees every sequence in the daemon. Steps still in flight fail."""
+        self._closed = True
+        self._stream.close()
+        self._channel.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the client is closed")
+
+    def _compiled(self, call: grpc.Future[pb.CompileResponse], source: pb.Grammar) -> Grammar:
+        try:
+            response = call.result()
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise GrammarError(error.details()) from None
+            raise _errors.from_rpc(error, self._target) from None
+        except grpc.FutureCancelledError:
+            raise UsageError("the client is closed") from None
+        if response.HasField("refusal"):
+            raise GrammarError(response.refusal.message)
+        source.backend = response.grammar.backend
+        return Grammar(response.grammar.id, source.backend, self._tokenizer_id, source)
+
+
+def _read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:
+    tokens = frozenset(integers([stop_tokens] if isinstance(stop_tokens, int) else stop_tokens))
+    if not tokens:
+        raise UsageError("there is no stop token; pass at least one in stop_tokens")
+    for token in tokens:
+        if not 0 <= token < width:
+            raise UsageError(f"stop token {token} is out of range for a vocabulary of {width}")
+    return tokens

@@ -1,0 +1,56 @@
+"""The client's errors, and how the daemon's answers map onto them."""
+
+import grpc
+
+from maskd_client._proto import maskd_pb2 as pb
+
+
+class MaskdError(Exception):
+    """The base of every error that maskd raises or puts in `Sequence.error`."""
+
+
+class GrammarError(MaskdError, ValueError):
+    """The grammar was refused, or no token of the vocabulary can continue it."""
+
+
+class TokenRejected(MaskdError, ValueError):
+    """A token is out of range, or not allowed where it was accepted."""
+
+
+class UsageError(MaskdError, ValueError):
+    """A call made no sense: a closed sequence, a spent step, logits of the wrong shape."""
+
+
+class DaemonError(MaskdError):
+    """The daemon is at fault, not the request. Trying again may help."""
+
+
+class DaemonUnavailable(DaemonError, ConnectionError):
+    """No daemon answers, or the connection to it was lost."""
+
+
+class DeadlineExceeded(DaemonError, TimeoutError):
+    """The daemon did not answer in time."""
+
+
+_BY_FAILURE: dict[int, type[MaskdError]] = {
+    pb.FAILURE_CODE_TOKEN_REJECTED: TokenRejected,
+    pb.FAILURE_CODE_INVALID_EDIT: UsageError,
+    pb.FAILURE_CODE_GRAMMAR: GrammarError,
+    pb.FAILURE_CODE_DEADLINE_EXCEEDED: DeadlineExceeded,
+}
+
+
+def from_failure(failure: pb.Failure) -> MaskdError:
+    return _BY_FAILURE.get(failure.code, DaemonError)(failure.message)
+
+
+def from_rpc(error: grpc.RpcError, target: str) -> MaskdError:
+    code, details = error.code(), error.details()
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        return UsageError(details)
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineExceeded(f"the daemon at {target} did not answer in time")
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return DaemonUnavailable(f"lost the daemon at {target}: {details}")
+    return DaemonError(f"the daemon at {target} answered {code.name}: {details}")

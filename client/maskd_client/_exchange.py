@@ -1,0 +1,211 @@
+"""One step on the wire: its request, its replies, and the replay of what the daemon lost."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from maskd_client import _errors
+from maskd_client._draft import Tree
+from maskd_client._errors import DeadlineExceeded, MaskdError
+from maskd_client._mask import Mask
+from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._stream import Stream
+
+if TYPE_CHECKING:
+    from maskd_client._sequence import Sequence
+
+NO_CAP = 2**32 - 1
+
+_LOST = (pb.FAILURE_CODE_UNKNOWN_SEQUENCE, pb.FAILURE_CODE_UNKNOWN_GRAMMAR)
+_MAX_REPLAYS = 3
+# The daemon answers at the deadline with what it has; this lets that answer arrive.
+_GRACE = 1.0
+
+
+class Exchange:
+    """Holds one result per sequence, in `spans`, `masks` and `valid`.
+
+    Replies arrive on the stream's thread. Sequences change only in the wait methods, on
+    the caller's, so a log never moves behind its owner's back.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        seqs: list[Sequence],
+        jump: bool = False,
+        caps: list[int] | None = None,
+        drafts: list[Tree] | None = None,
+    ) -> None:
+        count = len(seqs)
+        self.spans: list[list[int] | None] = [None] * count
+        self.masks: list[list[Mask | None] | None] = [None] * count
+        self.valid = [0] * count
+        self._stream, self._seqs = stream, seqs
+        self._jump, self._caps, self._drafts = jump, caps, drafts
+        self._lengths = [len(seq._tokens) for seq in seqs]
+        self._errors: dict[int, MaskdError] = {}
+        self._asked = list(range(count))
+        self._lost: set[int] = set()
+        self._replays = 0
+        self._deadline = time.monotonic() + stream.step_timeout + _GRACE
+        self._changed = threading.Condition(threading.RLock())
+        self._has_spans = self._has_masks = not seqs
+        self._spans_logged = self._settled = not seqs
+        if seqs:
+            for seq in seqs:
+                seq._pending = self
+            stream.send(self._first_request(), self)
+
+    def wait_spans(self) -> None:
+        with self._changed:
+            while not self._has_spans:
+                self._sleep()
+            self._log_spans()
+
+    def wait_masks(self) -> None:
+        if self._settled:
+            return
+        with self._changed:
+            while not self._has_masks:
+                self._sleep()
+            if self._settled:
+                return
+            self._log_spans()
+            drafts = self._drafts or [None] * len(self._seqs)
+            for seq, masks, draft in zip(self._seqs, self.masks, drafts, strict=True):
+                seq._receive(masks, draft)
+            self._settled = True
+
+    def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
+        with self._changed:
+            if self._has_masks:
+                return
+            if reply.failures:
+                self._read_failures(reply)
+            if reply.HasField("spans"):
+                self._read_spans(reply.spans)
+            if masks is not None:
+                self._read_masks(masks, reply.masks)
+                if self._lost:
+                    self._replay()
+                    return
+                self._has_masks = True
+            if not self._lost:
+                self._has_spans = True
+                self._changed.notify_all()
+
+    def abort(self, error: MaskdError) -> None:
+        with self._changed:
+            if not self._has_masks:
+                for row in self._asked:
+                    self._errors.setdefault(row, error)
+                self._has_spans = self._has_masks = True
+                self._changed.notify_all()
+
+    def _sleep(self) -> None:
+        remaining = self._deadline - time.monotonic()
+        if remaining > 0:
+            self._changed.wait(remaining)
+        else:
+            timeout = self._stream.step_timeout
+            self.abort(DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s"))
+
+    def _log_spans(self) -> None:
+        if self._jump and not self._spans_logged:
+            for seq, span in zip(self._seqs, self.spans, strict=True):
+                if span and not seq._closed:
+                    seq._tokens += span
+        self._spans_logged = True
+        for row, error in self._errors.items():
+            self._seqs[row]._fail(error)
+
+    def _first_request(self) -> pb.SessionRequest:
+        request = pb.SessionRequest()
+        step = request.step
+        append: list[int] = []
+        for seq in self._seqs:
+            append += seq._tokens[seq._synced :]
+            if not seq._opened:
+                seq._opened = True
+                step.opens.add(
+                    sequence=seq._id,
+                    grammar_id=seq._grammar.id,
+                    stop_tokens=seq._stop_tokens,
+                    parent=seq._parent,
+                )
+        keep = [seq._synced for seq in self._seqs]
+        step.keep.extend(keep)
+        step.append_counts.extend([n - kept for n, kept in zip(self._lengths, keep, strict=True)])
+        step.append.extend(append)
+        self._add_options(step, self._caps)
+        return request
+
+    def _replay(self) -> None:
+        self._asked, self._lost = sorted(self._lost), set()
+        self._replays += 1
+        self._deadline = time.monotonic() + self._stream.step_timeout + _GRACE
+        request = pb.SessionRequest()
+        step = request.step
+        caps = []
+        for row in self._asked:
+            seq, span = self._seqs[row], self.spans[row]
+            log = seq._tokens[: self._lengths[row]]
+            cap = self._caps[row] if self._caps else NO_CAP
+            if self._jump and span is not None:
+                # The engine may have used this span already, so it stands.
+                log, cap = log + span, 0
+            step.opens.add(
+                sequence=seq._id, source=seq._grammar._source, stop_tokens=seq._stop_tokens
+            )
+            step.keep.append(0)
+            step.append_counts.append(len(log))
+            step.append.extend(log)
+            caps.append(cap)
+        self._add_options(step, caps)
+        self._stream.send(request, self)
+        for row in self._asked:
+            # Its close may have gone out before the Open above.
+            if self._seqs[row]._closed:
+                self._stream.close_sequence(self._seqs[row]._id)
+
+    def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
+        seqs = self._seqs
+        step.sequences.extend([seqs[row]._id for row in self._asked])
+        step.jump = self._jump
+        if caps:
+            step.max_spans.extend(caps)
+        if self._drafts:
+            drafts = [self._drafts[row] for row in self._asked]
+            step.draft_counts.extend([len(draft.tokens) for draft in drafts])
+            step.draft_tokens.extend([token for draft in drafts for token in draft.tokens])
+            step.draft_parents.extend([parent for draft in drafts for parent in draft.parents])
+
+    def _read_failures(self, reply: pb.StepReply) -> None:
+        row_of = {self._seqs[row]._id: row for row in self._asked}
+        for failure in reply.failures:
+            row = row_of[failure.sequence]
+            if failure.code in _LOST and self._replays < _MAX_REPLAYS:
+                self._lost.add(row)
+            else:
+                self._errors[row] = _errors.from_failure(failure)
+
+    def _read_spans(self, spans: pb.Spans) -> None:
+        tokens, start = list(spans.tokens), 0
+        for row, count in zip(self._asked, spans.counts, strict=True):
+            if self.spans[row] is None and row not in self._lost:
+                self.spans[row] = tokens[start : start + count]
+            start += count
+
+    def _read_masks(self, masks: list[Mask | None], reply: pb.Masks) -> None:
+        if not self._drafts:
+            for row, mask in zip(self._asked, masks, strict=True):
+                self.masks[row] = [mask]
+            return
+        start = 0
+        for row, valid in zip(self._asked, reply.valid, strict=True):
+            end = start + 1 + len(self._drafts[row].tokens)
+            self.masks[row], self.valid[row] = masks[start:end], valid
+            start = end

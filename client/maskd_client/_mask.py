@@ -1,0 +1,88 @@
+"""One immutable token mask, and what is derived from it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Past one token in this many, a list of ids costs more time and memory than the bits.
+_SPARSE = 12
+
+
+class _Sparse(NamedTuple):
+    allowed: bool
+    tokens: NDArray[np.int32]
+
+
+class Mask:
+    """The tokens allowed at one position. Steps and sequences share these freely."""
+
+    __slots__ = ("_sparse", "_surveyed", "bits", "width")
+
+    def __init__(self, bits: bytes, width: int) -> None:
+        self.bits = bits
+        self.width = width
+        self._sparse: _Sparse | None = None
+        self._surveyed = False
+
+    def allows(self, token: int) -> bool:
+        return 0 <= token < self.width and bool(self.bits[token >> 3] >> (token & 7) & 1)
+
+    def apply(self, logits: NDArray[Any], start: int, minus_infinity: Any) -> None:
+        """Masks one row of logits, whose first column is the token `start`."""
+        if not self._surveyed:
+            self._survey()
+        if self._sparse is None:
+            banned = ~self._unpack()[start : start + len(logits)]
+            np.putmask(logits, banned, minus_infinity)
+            return
+        tokens = self._sparse.tokens.astype(np.intp)
+        if len(logits) != self.width:
+            tokens = tokens[(tokens >= start) & (tokens < start + len(logits))] - start
+        if self._sparse.allowed:
+            kept = logits[tokens]
+            logits.fill(minus_infinity)
+            logits[tokens] = kept
+        else:
+            logits[tokens] = minus_infinity
+
+    def _unpack(self) -> NDArray[np.bool_]:
+        packed = np.frombuffer(self.bits, np.uint8)
+        return np.unpackbits(packed, count=self.width, bitorder="little").view(np.bool_)
+
+    def _survey(self) -> None:
+        allowed = self._unpack()
+        count = int(np.count_nonzero(allowed))
+        if count * _SPARSE <= self.width:
+            self._sparse = _Sparse(True, np.flatnonzero(allowed).astype(np.int32))
+        elif (self.width - count) * _SPARSE <= self.width:
+            self._sparse = _Sparse(False, np.flatnonzero(~allowed).astype(np.int32))
+        self._surveyed = True
+
+
+def mask_bytes(width: int) -> int:
+    return (width + 31) // 32 * 4
+
+
+def mask_of(tokens: Iterable[int], width: int) -> Mask:
+    bits = bytearray(mask_bytes(width))
+    for token in tokens:
+        bits[token >> 3] |= 1 << (token & 7)
+    return Mask(bytes(bits), width)
+
+
+@lru_cache(maxsize=1024)
+def only(token: int, width: int) -> Mask:
+    return mask_of([token], width)
+
+
+@lru_cache(maxsize=64)
+def stop_only(stop_tokens: frozenset[int], width: int) -> Mask:
+    return mask_of(stop_tokens, width)
+
+
+@lru_cache(maxsize=8)
+def anything(width: int) -> Mask:
+    return Mask(b"\xff" * mask_bytes(width), width)

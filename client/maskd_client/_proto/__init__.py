@@ -1,0 +1,1 @@
+"""Generated from proto/maskd/v1 by `make proto`."""

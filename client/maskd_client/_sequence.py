@@ -1,0 +1,175 @@
+"""A sequence: a grammar and a token log."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NoReturn
+
+from maskd_client._draft import Tree, integers
+from maskd_client._errors import MaskdError, TokenRejected, UsageError
+from maskd_client._exchange import Exchange
+from maskd_client._grammar import Grammar
+from maskd_client._mask import Mask
+from maskd_client._stream import Stream
+
+_ids = itertools.count(1)
+
+
+class Sequence:
+    """One request's output so far. Made by `Client.open`; used by one thread at a time.
+
+    Editing it first waits for its pending step, if it has one.
+    """
+
+    def __init__(self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
+        self._id = next(_ids)
+        self._stream, self._grammar, self._stop_tokens = stream, grammar, stop_tokens
+        self._tokens: list[int] = []
+        self._error: MaskdError | None = None
+        self._stopped = False
+        # The log ends in a stop token that no mask vouched for.
+        self._stop_unchecked = False
+        self._closed = False
+        # What the daemon holds: nothing yet, or the first `_synced` tokens.
+        self._opened = False
+        self._synced = 0
+        self._parent: int | None = None
+        self._pending: Exchange | None = None
+        self._last_step: object = None
+        # The masks last received: for the log at length `_masks_at`, then after each draft token.
+        self._masks: list[Mask | None] | None = None
+        self._masks_at = 0
+        self._draft: Tree | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of the log, with span and stop tokens."""
+        return self._tokens.copy()
+
+    @property
+    def finished(self) -> bool:
+        """Whether it took a stop token or failed. Finished with no error means valid."""
+        if self._stop_unchecked:
+            self._check_stop()
+        return self._stopped or self._error is not None
+
+    @property
+    def error(self) -> MaskdError | None:
+        """Why it failed. A failed sequence is allowed only stop tokens from then on."""
+        if self._stop_unchecked:
+            self._check_stop()
+        return self._error
+
+    def accept(self, tokens: Iterable[int]) -> None:
+        """Appends tokens to the log, without a call to the daemon.
+
+        A token that the masks last received disallow fails the sequence and raises
+        TokenRejected. Tokens with no known mask are checked by the next step; if one is
+        a stop token, reading `finished` or `error` waits for that check. Further stop
+        tokens after the end are padding, and are passed over.
+        """
+        self._settle()
+        log, width = self._tokens, self._stream.width
+        for token in integers(tokens):
+            is_stop = token in self._stop_tokens
+            if self._stopped or self._stop_unchecked or self._error is not None:
+                if is_stop:
+                    continue
+                self._reject(f"token {token} comes after the end of the sequence")
+            if not 0 <= token < width:
+                self._reject(f"token {token} is out of range for a vocabulary of {width}")
+            mask = self._next_mask()
+            if mask is not None and not mask.allows(token):
+                self._reject(f"token {token} is not allowed at position {len(log)}")
+            log.append(token)
+            if is_stop:
+                self._stopped, self._stop_unchecked = mask is not None, mask is None
+
+    def rollback(self, n: int) -> None:
+        """Drops the last n tokens, span and stop tokens included. An error stays."""
+        self._settle()
+        if not 0 <= n <= len(self._tokens):
+            raise UsageError(f"cannot roll back {n} of {len(self._tokens)} tokens")
+        if n:
+            del self._tokens[-n:]
+            self._stopped = self._stop_unchecked = False
+            self._synced = min(self._synced, len(self._tokens))
+            if len(self._tokens) < self._masks_at:
+                self._masks = None
+
+    def fork(self) -> Sequence:
+        """An independent sequence with the same log and state."""
+        self._settle()
+        twin = Sequence(self._stream, self._grammar, self._stop_tokens)
+        twin._tokens, twin._error = self._tokens.copy(), self._error
+        twin._stopped, twin._stop_unchecked = self._stopped, self._stop_unchecked
+        twin._masks, twin._masks_at, twin._draft = self._masks, self._masks_at, self._draft
+        twin._parent = self._id if self._opened else self._parent
+        return twin
+
+    def close(self) -> None:
+        """Frees its matcher in the daemon. The log stays readable. Never waits."""
+        if not self._closed:
+            self._closed = True
+            self._last_step = self._masks = None
+            if self._opened:
+                self._stream.close_sequence(self._id)
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _settle(self) -> None:
+        if self._closed:
+            raise UsageError("the sequence is closed")
+        if self._pending is not None:
+            self._pending.wait_masks()
+
+    def _check_stop(self) -> None:
+        if self._pending is None and self._error is None:
+            if self._closed:
+                self._fail(UsageError("the sequence was closed before its end was checked"))
+            else:
+                Exchange(self._stream, [self])
+        if self._pending is not None:
+            self._pending.wait_masks()
+
+    def _receive(self, masks: list[Mask | None] | None, draft: Tree | None) -> None:
+        self._masks, self._draft = masks, draft
+        self._synced = self._masks_at = len(self._tokens)
+        if self._stop_unchecked:
+            self._stopped, self._stop_unchecked = True, False
+        # Last, since another thread takes it as leave to edit.
+        self._pending = None
+
+    def _next_mask(self) -> Mask | None:
+        if self._masks is None:
+            return None
+        if len(self._tokens) == self._masks_at:
+            return self._masks[0]
+        if self._draft is None:
+            return None
+        edges = list(zip(self._draft.parents, self._draft.tokens, strict=True))
+        node = -1
+        for token in self._tokens[self._masks_at :]:
+            if (node, token) not in edges:
+                return None
+            node = edges.index((node, token))
+        return self._masks[node + 1]
+
+    def _reject(self, message: str) -> NoReturn:
+        error = TokenRejected(message)
+        self._fail(error)
+        raise error
+
+    def _fail(self, error: MaskdError) -> None:
+        if self._error is None:
+            self._error, self._stop_unchecked = error, False
+            if self._opened:
+                self._stream.close_sequence(self._id)

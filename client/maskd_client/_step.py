@@ -1,0 +1,172 @@
+"""A step: the spans and masks of one batch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskd_client._apply import apply_masks
+from maskd_client._draft import Tree, read_draft
+from maskd_client._errors import UsageError
+from maskd_client._exchange import NO_CAP, Exchange
+from maskd_client._mask import Mask, anything, mask_bytes, stop_only
+from maskd_client._sequence import Sequence
+from maskd_client._stream import Stream
+
+MaxSpan = int | Iterable[int | None] | None
+
+
+class Step:
+    """Made by `Client.step`. It has one position per sequence, and one per draft token.
+
+    It lives until `release()`, or until each of its sequences has stepped again or
+    closed; later use raises UsageError. Nothing here raises because a sequence failed:
+    that sets the sequence's `error`, and its positions allow only stop tokens.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        seqs: Iterable[Sequence | None],
+        jump: bool,
+        max_span: MaxSpan,
+        drafts: Iterable[Any] | None,
+    ) -> None:
+        self._seqs = list(seqs)
+        self._width = stream.width
+        self._constrained = [seq for seq in self._seqs if seq is not None]
+        _check_sequences(self._constrained, stream)
+        caps = _read_caps(max_span, len(self._seqs))
+        self._drafts = _read_drafts(drafts, len(self._seqs), jump, stream.width)
+        self._released = False
+        self._masks: list[Mask] | None = None
+        # Sequences point at this token and not at the step, which would be a cycle.
+        self._life = object()
+        for seq in self._constrained:
+            if seq._pending is not None:
+                seq._pending.wait_masks()
+            seq._last_step = self._life
+
+        # Only unfinished sequences concern the daemon.
+        self._rows = [
+            row
+            for row, seq in enumerate(self._seqs)
+            if seq is not None and not seq._stopped and seq._error is None
+        ]
+        self._exchange = Exchange(
+            stream,
+            [seq for seq in self._constrained if not seq._stopped and seq._error is None],
+            jump,
+            caps and [caps[row] for row in self._rows],
+            self._drafts and [self._drafts[row] for row in self._rows],
+        )
+
+    def forced(self) -> list[list[int]]:
+        """The forced tokens of each sequence. Waits for the spans only."""
+        self._check_alive()
+        self._exchange.wait_spans()
+        spans: list[list[int]] = [[] for _ in self._seqs]
+        for row, span in zip(self._rows, self._exchange.spans, strict=True):
+            if span:
+                spans[row] += span
+        return spans
+
+    def wait(self) -> None:
+        """Waits for the masks."""
+        self._check_alive()
+        self._exchange.wait_masks()
+
+    def valid(self) -> list[int]:
+        """How many leading draft tokens of each sequence its masks allow."""
+        self.wait()
+        valid = [0] * len(self._seqs)
+        for row, count in zip(self._rows, self._exchange.valid, strict=True):
+            valid[row] = count
+        for row, draft in enumerate(self._drafts or ()):
+            if self._seqs[row] is None:
+                valid[row] = [*draft.tokens, -1].index(-1)
+        return valid
+
+    def apply(
+        self, logits: Any, rows: Iterable[int] | None = None, vocab_start: int | None = None
+    ) -> None:
+        """Sets the logits of disallowed tokens to -inf, in place; torch or numpy.
+
+        `rows` gives the logits row of each position; other rows are left alone. The
+        logits must be as wide as the connection's `vocab_size`, unless `vocab_start`
+        says that they are a shard beginning at that token (0 for the first shard).
+        """
+        apply_masks(self._position_masks(), self._width, logits, rows, vocab_start)
+
+    def bitmask(self) -> NDArray[np.int32]:
+        """One row per position; token t is bit t % 32 of word t // 32, as in xgrammar."""
+        masks = self._position_masks()
+        joined = bytearray().join([mask.bits for mask in masks])
+        return np.frombuffer(joined, np.int32).reshape(len(masks), mask_bytes(self._width) // 4)
+
+    def release(self) -> None:
+        """Ends the step's life now."""
+        self._released = True
+        self._masks = None
+
+    def _check_alive(self) -> None:
+        if self._released:
+            raise UsageError("the step was released")
+        if self._constrained and not any(s._last_step is self._life for s in self._constrained):
+            raise UsageError("the step is over: each of its sequences has stepped again or closed")
+
+    def _position_masks(self) -> list[Mask]:
+        self.wait()
+        if self._masks is None:
+            answers = dict(zip(self._rows, self._exchange.masks, strict=True))
+            masks: list[Mask] = []
+            for row, seq in enumerate(self._seqs):
+                positions = 1 + len(self._drafts[row].tokens) if self._drafts else 1
+                if seq is None:
+                    masks += [anything(self._width)] * positions
+                else:
+                    stop = stop_only(seq._stop_tokens, self._width)
+                    masks += [mask or stop for mask in answers.get(row) or [None] * positions]
+            self._masks = masks
+        return self._masks
+
+
+def _check_sequences(seqs: list[Sequence], stream: Stream) -> None:
+    for seq in seqs:
+        if not isinstance(seq, Sequence):
+            raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
+        if seq._stream is not stream:
+            raise UsageError("unknown sequence: it belongs to another client")
+        if seq._closed:
+            raise UsageError("unknown sequence: it is closed")
+    if len(set(seqs)) != len(seqs):
+        raise UsageError("a sequence appears twice in the step")
+
+
+def _read_caps(max_span: MaxSpan, count: int) -> list[int] | None:
+    if max_span is None:
+        return None
+    given = list(max_span) if isinstance(max_span, Iterable) else [max_span] * count
+    caps = [NO_CAP if cap is None else min(operator.index(cap), NO_CAP) for cap in given]
+    if len(caps) != count:
+        raise UsageError(f"max_span has {len(caps)} entries for {count} sequences")
+    if any(cap < 0 for cap in caps):
+        raise UsageError("max_span cannot be negative")
+    return caps
+
+
+def _read_drafts(
+    drafts: Iterable[Any] | None, count: int, jump: bool, width: int
+) -> list[Tree] | None:
+    if drafts is None:
+        return None
+    if jump:
+        raise UsageError("drafts cannot be combined with jump")
+    trees = [read_draft(draft, width) for draft in drafts]
+    if len(trees) != count:
+        raise UsageError(f"drafts has {len(trees)} entries for {count} sequences")
+    return trees

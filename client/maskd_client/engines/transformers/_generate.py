@@ -1,0 +1,167 @@
+"""`generate`: reading its options, and choosing whether it can jump."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+
+from maskd_client import Client, UsageError
+from maskd_client._draft import integers
+from maskd_client.engines.transformers._feeder import has_plain_cache
+from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere
+from maskd_client.engines.transformers._masking import Grammars, compile_all
+from maskd_client.engines.transformers._result import OnTokens, Result
+from maskd_client.engines.transformers._stock import generate_with_masks
+
+# transformers' own default of 20 would cut nearly every document short.
+DEFAULT_MAX_NEW_TOKENS = 1024
+
+# The jumping loop gives processors one row at a time, and runs no search or second model.
+_NOT_WITH_JUMPS = (
+    "assistant_early_exit",
+    "dola_layers",
+    "encoder_no_repeat_ngram_size",
+    "penalty_alpha",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "speculation_type",
+    "token_healing",
+    "watermarking_config",
+)
+_NEUTRAL_AT_ONE = ("encoder_repetition_penalty", "guidance_scale", "num_beams")
+_KNOWN_TO_THE_LOOP = {
+    "generation_config",
+    "logits_processor",
+    "stopping_criteria",
+    "streamer",
+    "tokenizer",
+}
+
+
+def generate(
+    client: Client,
+    model: Any,
+    prompts: Iterable[Iterable[int]],
+    spec: Grammars,
+    *,
+    jump: bool = True,
+    logprobs: bool = False,
+    on_tokens: OnTokens | None = None,
+    **options: Any,
+) -> list[Result]:
+    """Generates from a causal language model, appending forced spans without forward passes.
+
+    `prompts` are lists of token ids. `spec` is one grammar, or a list with one per prompt
+    (None is unconstrained). `options` are those of `model.generate`, `streamer` included.
+    There is one result per prompt, or `num_return_sequences` in a row.
+
+    `logprobs`, `output_scores` or `output_logits` fills `Result.logprobs`.
+    `on_tokens(index, tokens, forced)` sees each output as it grows.
+
+    With `jump=False`, beams, an assistant, or any option that the jumping loop does not
+    know, the stock loop runs under the same masks, one pass per token.
+    """
+    prompt_ids = [integers(prompt) for prompt in prompts]
+    if not all(prompt_ids):
+        raise UsageError("a prompt needs at least one token")
+    if model.config.is_encoder_decoder:
+        raise UsageError("generate takes a decoder-only model; use LogitsProcessor for this one")
+    grammars = compile_all(client, spec)
+    if not isinstance(spec, list | tuple):
+        grammars *= len(prompt_ids)
+    if len(grammars) != len(prompt_ids):
+        raise UsageError(f"there are {len(grammars)} grammars for {len(prompt_ids)} prompts")
+    if not prompt_ids:
+        return []
+
+    config = _effective_config(model, options)
+    for name in ("output_attentions", "output_hidden_states"):
+        if getattr(config, name):
+            raise UsageError(f"a Result has no place for {name}; use LogitsProcessor instead")
+    logprobs = bool(logprobs or config.output_scores or config.output_logits)
+    can_jump = jump and _can_jump(model, config, options)
+    options = _complete_options(client, model, prompt_ids, config, options)
+    stop_tokens = options["eos_token_id"]
+
+    if can_jump:
+        streamer = options.pop("streamer", None)
+        loop = JumpLoop(client, prompt_ids, grammars, stop_tokens, logprobs, streamer, on_tokens)
+        options["logits_processor"].append(MaskGoesHere())
+        _move_stop_strings(config, options)
+        try:
+            results: list[Result] = model.generate(**options, custom_generate=loop.run)
+        finally:
+            if streamer is not None:
+                streamer.end()
+    else:
+        results = generate_with_masks(client, model, grammars, logprobs, on_tokens, options)
+
+    known = len(client.vocabulary.tokens)
+    for result in results:
+        # An unconstrained row can sample a padding id, which has no text.
+        text = [t for t in result.tokens if t not in stop_tokens and t < known]
+        result.text = client.vocabulary.decode(text).decode(errors="replace")
+    return results
+
+
+def _effective_config(model: Any, options: dict[str, Any]) -> Any:
+    config = copy.deepcopy(model.generation_config)
+    if given := options.get("generation_config"):
+        config.update(**{k: v for k, v in given.to_dict().items() if v is not None})
+    for name, value in options.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    return config
+
+
+def _can_jump(model: Any, config: Any, options: dict[str, Any]) -> bool:
+    given = {name for name, value in options.items() if value is not None}
+    return (
+        all(hasattr(config, name) for name in given - _KNOWN_TO_THE_LOOP)
+        and not any(getattr(config, name, None) for name in _NOT_WITH_JUMPS)
+        and all(getattr(config, name, None) in (None, 1) for name in _NEUTRAL_AT_ONE)
+        and config.use_cache is not False
+        and config.cache_implementation in (None, "dynamic", "hybrid")
+        and has_plain_cache(model)
+    )
+
+
+def _complete_options(
+    client: Client, model: Any, prompts: list[list[int]], config: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    eos = config.eos_token_id
+    stop_tokens = set(integers([eos] if isinstance(eos, int) else () if eos is None else eos))
+    if options.get("eos_token_id") is None:
+        stop_tokens.update(client.stop_tokens)
+    pad = config.pad_token_id if config.pad_token_id is not None else min(stop_tokens)
+    width = max(map(len, prompts))
+    padded = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+    processors = transformers.LogitsProcessorList(options.get("logits_processor") or ())
+    options = options | {
+        "input_ids": torch.tensor(padded, device=model.device),
+        "attention_mask": torch.tensor(attention, device=model.device),
+        "eos_token_id": sorted(stop_tokens),
+        "pad_token_id": pad,
+        "logits_processor": processors,
+        "return_dict_in_generate": False,
+        "output_scores": False,
+        "output_logits": False,
+    }
+    if config.max_new_tokens is None and config.max_length is None:
+        context = getattr(model.config, "max_position_embeddings", None)
+        room = DEFAULT_MAX_NEW_TOKENS if context is None else max(1, context - width)
+        options["max_new_tokens"] = min(DEFAULT_MAX_NEW_TOKENS, room)
+    return options
+
+
+def _move_stop_strings(config: Any, options: dict[str, Any]) -> None:
+    """With a custom loop, transformers drops the tokenizer that its stop strings need."""
+    tokenizer = options.pop("tokenizer", None)
+    if config.stop_strings and tokenizer is not None:
+        criteria = transformers.StoppingCriteriaList(options.get("stopping_criteria") or ())
+        criteria.append(transformers.StopStringCriteria(tokenizer, config.stop_strings))
+        options.update(stopping_criteria=criteria, stop_strings=None)

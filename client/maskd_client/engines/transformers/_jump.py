@@ -1,0 +1,175 @@
+"""The decoding loop that appends forced spans, so that they cost no forward pass."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
+from maskd_client.engines.transformers._feeder import Feeder
+from maskd_client.engines.transformers._masking import masked
+from maskd_client.engines.transformers._result import OnTokens, Result
+from maskd_client.engines.transformers._streaming import ColumnStreamer
+
+
+class MaskGoesHere(transformers.LogitsProcessor):
+    """Marks the mask's place in the list that `model.generate` builds: before the warpers."""
+
+
+@dataclass
+class _Row:
+    index: int
+    seq: Sequence | None
+    # The padded prompt and the output, as processors and criteria see it in `model.generate`.
+    ids: torch.Tensor
+    # Tokens that the model has yet to read.
+    queue: list[int]
+    result: Result
+    ended: bool = False
+    logprobs: list[float] = field(default_factory=list)
+
+
+@dataclass
+class JumpLoop:
+    """Its `run` is a `custom_generate` callable: transformers prepares what it is given."""
+
+    client: Client
+    prompts: list[list[int]]
+    grammars: list[Grammar | None]
+    stop_tokens: list[int]
+    logprobs: bool
+    streamer: Any
+    on_tokens: OnTokens | None
+
+    def run(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: list[Any],
+        stopping_criteria: transformers.StoppingCriteriaList,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> list[Result]:
+        mark = [isinstance(p, MaskGoesHere) for p in logits_processor].index(True)
+        self._before, self._after = logits_processor[:mark], logits_processor[mark + 1 :]
+        self._criteria, self._config = stopping_criteria, generation_config
+        pad = generation_config.pad_token_id
+        self._columns = self.streamer and ColumnStreamer(self.streamer, input_ids, pad)
+        feeder = Feeder(model, model_kwargs, pad)
+
+        with contextlib.ExitStack() as cleanup:
+            rows = []
+            for index, ids in enumerate(input_ids):
+                prompt = index * len(self.prompts) // len(input_ids)
+                grammar = self.grammars[prompt]
+                seq = grammar and cleanup.enter_context(self.client.open(grammar, self.stop_tokens))
+                rows.append(_Row(index, seq, ids[None], list(self.prompts[prompt]), Result()))
+            while not all(row.ended for row in rows):
+                self._step(rows, feeder)
+            while self._forward(rows, feeder) is not None:
+                pass
+        for row in rows:
+            row.result.logprobs = row.logprobs if self.logprobs else None
+        return [row.result for row in rows]
+
+    def _step(self, rows: list[_Row], feeder: Feeder) -> None:
+        live = [row for row in rows if not row.ended]
+        room = [self._config.max_length - row.ids.shape[1] for row in live]
+        step = self.client.step([row.seq for row in live], jump=True, max_span=room)
+        for row, span in zip(live, step.forced(), strict=True):
+            self._append(row, span, forced=True)
+        self._flush(rows)
+
+        logits = self._forward(rows, feeder)
+        step.wait()
+        for row in live:
+            if row.seq is not None and row.seq.error is not None:
+                self._fail(row)
+        ready = [row for row in live if not row.ended and not row.queue]
+        if ready:
+            assert logits is not None
+            self._sample(step, live, ready, logits)
+        self._flush(rows)
+
+    def _forward(self, rows: list[_Row], feeder: Feeder) -> torch.Tensor | None:
+        """Returns each row's last logits, or None if no row needed a pass."""
+        unscored = [len(row.result.tokens) - len(row.logprobs) for row in rows]
+        if not self.logprobs:
+            unscored = [0] * len(rows)
+        # A span that ended its row is read only to score it.
+        queues = [
+            row.queue if not row.ended or count else []
+            for row, count in zip(rows, unscored, strict=True)
+        ]
+        if not any(queues):
+            return None
+        logits, taken = feeder.feed(queues, keep=1 + max(unscored))
+        for row, count, missing in zip(rows, taken, unscored, strict=True):
+            if not count:
+                continue
+            row.result.forward_passes += 1
+            first = len(row.queue) - missing
+            for place in range(first, min(count + 1, len(row.queue))):
+                scores = logits[row.index, place - count - 1].float().log_softmax(-1)
+                row.logprobs.append(scores[row.queue[place]].item())
+            del row.queue[:count]
+        return logits[:, -1].float()
+
+    def _sample(
+        self, step: Step, live: list[_Row], ready: list[_Row], logits: torch.Tensor
+    ) -> None:
+        scores = logits[[row.index for row in live]].to(live[0].ids.device)
+        places = {row.index: place for place, row in enumerate(live)}
+        for row in ready:
+            place = places[row.index]
+            for processor in self._before:
+                scores[place] = processor(row.ids, scores[place][None])[0]
+        scores = masked(step, scores)
+        for row in ready:
+            row_scores = scores[places[row.index]][None]
+            for processor in self._after:
+                row_scores = processor(row.ids, row_scores)
+            if self._config.do_sample:
+                token = int(torch.multinomial(row_scores.softmax(-1), 1))
+            else:
+                token = int(row_scores.argmax())
+            try:
+                if row.seq is not None:
+                    row.seq.accept([token])
+            except TokenRejected:
+                self._fail(row)
+                continue
+            if self.logprobs:
+                row.logprobs.append(logits[row.index].log_softmax(-1)[token].item())
+            self._append(row, [token], forced=False)
+
+    def _append(self, row: _Row, tokens: list[int], forced: bool) -> None:
+        """Token by token, so that a stop string or a limit cuts a span where it falls."""
+        kept = []
+        for token in tokens:
+            kept.append(token)
+            row.ids = torch.cat([row.ids, row.ids.new_tensor([[token]])], 1)
+            if token in self.stop_tokens:
+                row.result.finish_reason = "stop"
+            if token in self.stop_tokens or self._criteria(row.ids, None).any():  # type: ignore[arg-type]
+                row.ended = True
+                break
+        row.queue += kept
+        row.result.tokens += kept
+        row.result.forced_tokens += len(kept) * forced
+        if self._columns:
+            self._columns.add(row.index, kept)
+        if kept and self.on_tokens:
+            self.on_tokens(row.index, kept, forced)
+
+    def _fail(self, row: _Row) -> None:
+        assert row.seq is not None
+        row.ended, row.result.finish_reason, row.result.error = True, "error", row.seq.error
+
+    def _flush(self, rows: list[_Row]) -> None:
+        if self._columns:
+            self._columns.flush([row.ended for row in rows])

@@ -1,0 +1,122 @@
+"""A logits processor for a stock `model.generate`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple, cast
+
+import torch
+import transformers
+
+from maskd_client import Client, Grammar, MaskdError, Sequence, TokenRejected, UsageError
+from maskd_client.engines.transformers._masking import Grammars, compile_all, masked, until_stop
+
+
+class _Row(NamedTuple):
+    history: list[int]
+    seq: Sequence | None
+
+
+class LogitsProcessor(transformers.LogitsProcessor):
+    """Masks each row of `model.generate`. It skips no forward pass; `generate` does.
+
+    `grammars` is one grammar, or a list with one per prompt (None is unconstrained).
+    `stop_tokens` should be those at which generation stops. Use it for one call of
+    `model.generate` at a time, with `reset()` between calls.
+
+    `model.generate` cannot fail one row, so an error such as a lost daemon is raised. A
+    history that leaves the grammar is no error, since dead beams and rejected drafts do
+    that; it is allowed only stop tokens, and `verify` finds it in the output.
+    """
+
+    def __init__(
+        self, client: Client, grammars: Grammars, stop_tokens: Iterable[int] | None = None
+    ) -> None:
+        self._client = client
+        self._grammars = compile_all(client, grammars)
+        self._stop_tokens = set(client.stop_tokens if stop_tokens is None else stop_tokens)
+        self._prompts: torch.Tensor | None = None
+        self._rows: list[_Row] = []
+
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
+        seqs = self._follow(input_ids)
+        result = masked(self._client.step(seqs), scores)
+        for seq in seqs:
+            if seq is not None and seq.error and not isinstance(seq.error, TokenRejected):
+                raise seq.error
+        return cast(torch.FloatTensor, result)
+
+    def verify(self, sequences: torch.Tensor) -> list[MaskdError | None]:
+        """For each row that `model.generate` returned, the error if it left its grammar.
+
+        A row with no error is valid if it reached a stop token, and cut short otherwise.
+        """
+        if self._prompts is None:
+            raise UsageError("verify comes after model.generate, and before reset")
+        outputs = sequences[:, self._prompts.shape[1] :].tolist()
+        seqs = [
+            self._advance(None, self._grammar(row, len(outputs)), tokens)
+            for row, tokens in enumerate(outputs)
+        ]
+        self._client.step(seqs).wait()
+        return [seq and seq.error for seq in seqs]
+
+    def reset(self) -> None:
+        """Frees the sequences, and gets ready for another call of `model.generate`."""
+        self._replace_rows([])
+        self._prompts = None
+
+    def _follow(self, input_ids: torch.Tensor) -> list[Sequence | None]:
+        """Finds each row's sequence by its history, since beams move and drafts are dropped."""
+        if self._prompts is None or not torch.equal(
+            input_ids[:, : self._prompts.shape[1]], self._prompts
+        ):
+            self.reset()
+            self._prompts = input_ids.clone()
+        histories = input_ids[:, self._prompts.shape[1] :].tolist()
+        if self._rows and len(histories[0]) > len(self._rows[0].history) + 1:
+            raise UsageError("the prompt extends that of an earlier call; call reset() first")
+
+        by_history = {(row.seq._grammar, *row.history): row for row in self._rows if row.seq}
+        grammars = [self._grammar(index, len(histories)) for index in range(len(histories))]
+        sources: list[Sequence | None] = []
+        claimed = set()
+        for index, history in enumerate(histories):
+            row = by_history.get((grammars[index], *history[:-1]))
+            seq = row.seq if row else self._rows[index].seq if self._rows else None
+            # Every fork is made before any edit.
+            sources.append(seq.fork() if seq and seq in claimed else seq)
+            claimed.add(seq)
+        seqs = list(map(self._advance, sources, grammars, histories))
+        self._replace_rows([_Row(*pair) for pair in zip(histories, seqs, strict=True)])
+        return seqs
+
+    def _advance(
+        self, seq: Sequence | None, grammar: Grammar | None, history: list[int]
+    ) -> Sequence | None:
+        if grammar is None:
+            return None
+        if seq is None or seq.error is not None:
+            # An error is for good, but the history that caused it may have been dropped.
+            seq = self._client.open(grammar, self._stop_tokens)
+        tokens, history = seq.tokens, until_stop(history, self._stop_tokens)
+        kept = min(len(tokens), len(history))
+        while tokens[:kept] != history[:kept]:
+            kept -= 1
+        seq.rollback(len(tokens) - kept)
+        with contextlib.suppress(TokenRejected):
+            seq.accept(history[kept:])
+        return seq
+
+    def _grammar(self, row: int, rows: int) -> Grammar | None:
+        """Beams and samples of one prompt are neighbouring rows."""
+        if not self._grammars or rows % len(self._grammars):
+            raise UsageError(f"{len(self._grammars)} grammars do not fit a batch of {rows} rows")
+        return self._grammars[row * len(self._grammars) // rows]
+
+    def _replace_rows(self, rows: list[_Row]) -> None:
+        for seq in {row.seq for row in self._rows} - {row.seq for row in rows}:
+            if seq is not None:
+                seq.close()
+        self._rows = rows

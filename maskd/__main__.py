@@ -1,0 +1,5 @@
+import sys
+
+from maskd.cli.main import main
+
+sys.exit(main())

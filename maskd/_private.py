@@ -1,0 +1,57 @@
+"""A daemon that belongs to one program."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_EXIT_TIMEOUT = 15.0
+
+
+@contextlib.contextmanager
+def private_daemon(*flags: str) -> Iterator[str]:
+    """Runs a daemon on a socket of its own, and yields the target to connect to.
+
+    `flags` are those of `maskd serve`. The daemon ends with the block, or with this
+    process. Raises DaemonUnavailable if it cannot start.
+    """
+    # Imported late: workers fork from a process that imports this package, and gRPC must
+    # stay out of it.
+    from maskd_client import DaemonUnavailable
+
+    with tempfile.TemporaryDirectory(prefix="maskd-", dir=_socket_parent()) as folder:
+        target = f"unix:{folder}/maskd.sock"
+        command = [sys.executable, "-P", "-m", "maskd", "serve", "--listen", target]
+        daemon = subprocess.Popen(
+            [*command, "--exit-with-stdin", *flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"MASKD_LOG_LEVEL": "warning", **os.environ},
+            # Ctrl-C is for the program, which then leaves the block in good order.
+            start_new_session=True,
+        )
+        assert daemon.stdin is not None
+        assert daemon.stdout is not None
+        try:
+            if not daemon.stdout.readline():
+                raise DaemonUnavailable(
+                    f"the daemon exited with status {daemon.wait()}; its reason is on stderr"
+                )
+            yield target
+        finally:
+            daemon.terminate()
+            try:
+                daemon.wait(_EXIT_TIMEOUT)
+            except subprocess.TimeoutExpired:
+                daemon.kill()
+                daemon.wait()
+            daemon.stdin.close()
+            daemon.stdout.close()
+
+
+def _socket_parent() -> str:
+    # A socket's whole path must fit in about 100 bytes.
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) < 60 else "/tmp"

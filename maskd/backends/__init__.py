@@ -1,0 +1,1 @@
+"""Grammar libraries behind one small interface. Only child processes import them."""

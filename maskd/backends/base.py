@@ -1,0 +1,65 @@
+"""What a grammar library has to provide."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskd.grammar.spec import Spec
+
+Bitmask = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Vocab:
+    tokens: list[bytes]
+    special: frozenset[int]
+    width: int
+    tokenizer_json: str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A compiled grammar on its way from a compiler to the workers."""
+
+    backend: str
+    payload: bytes
+    # The memory that one worker needs to hold it.
+    loaded_bytes: int
+    named_special: frozenset[int]
+
+
+class Matcher(Protocol):
+    """A position in a grammar. It knows nothing of stop tokens or spans."""
+
+    def accept(self, token: int) -> bool:
+        """Moves past the token if it is allowed. Otherwise nothing changes."""
+
+    def rollback(self, n: int) -> None: ...
+
+    def fork(self) -> "Matcher": ...
+
+    def fill(self, mask: Bitmask) -> None:
+        """Overwrites `mask` with exactly the tokens that `accept` would take."""
+
+    def forced_bytes(self) -> bytes:
+        """Bytes that every continuation starts with. It may find fewer than there are."""
+
+    def can_end(self) -> bool: ...
+
+
+class LoadedGrammar(Protocol):
+    def matcher(self) -> Matcher: ...
+
+
+class Backend(Protocol):
+    def compile(self, spec: Spec) -> Compiled:
+        """Raises Refused. May take any time or memory, so it runs where it can be killed."""
+
+    def load(self, compiled: Compiled) -> LoadedGrammar: ...
+
+
+def bitmask_of(allowed: NDArray[np.bool_]) -> Bitmask:
+    padded = np.pad(allowed, (0, -len(allowed) % 32))
+    return np.packbits(padded, bitorder="little").view(np.int32)

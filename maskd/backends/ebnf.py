@@ -1,0 +1,109 @@
+"""Writing xgrammar's EBNF, and reading the normal form in which it prints a grammar."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_LEXEME = re.compile(
+    rf"""
+    ^(?P<rule>[^\s\[]+)(?:\[(?:{_STRING}|[^\]"])*\])?\ ::=
+    | (?P<string>{_STRING})
+    | \[(?:[^\]\\]|\\.)*\]
+    | (?P<open>\(=|[\w.\-]*=?\()
+    | (?P<close>\))
+    | (?P<bar>\|)
+    | (?P<name>[\w.\-]+)(?P<optional>\{{0,)?
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_ESCAPE = re.compile(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8})|(.))")
+_SHORT_ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
+# What these hold is excluded, or looked ahead to; the rule does not match it.
+_UNMATCHED = {"(=", "excludes=(", "ExcludeToken("}
+
+
+class Outline(NamedTuple):
+    # For each rule and alternative, the rules that it cannot do without.
+    needs: dict[str, list[set[str]]]
+    uses: dict[str, set[str]]
+    literals: list[str]
+    token_ids: set[int]
+
+
+def choice(strings: Iterable[str]) -> str:
+    return "root ::= " + " | ".join(_literal(string) for string in strings)
+
+
+def outline(printed: str) -> Outline:
+    result = Outline({}, {}, [], set())
+    groups: list[str] = []
+    rule, after_string = "", False
+    for lexeme in _LEXEME.finditer(printed):
+        if lexeme["rule"]:
+            rule, groups = lexeme["rule"], []
+            result.needs[rule], result.uses[rule] = [set()], set()
+        elif lexeme["open"]:
+            groups.append(lexeme["open"])
+        elif lexeme["close"]:
+            del groups[-1:]
+        elif _UNMATCHED.intersection(groups):
+            pass
+        elif lexeme["bar"]:
+            result.needs[rule].append(set())
+        elif lexeme["string"]:
+            # A regex is printed one character at a time.
+            start = result.literals.pop() if after_string else ""
+            result.literals.append(start + _ESCAPE.sub(_unescape, lexeme["string"][1:-1]))
+        elif name := lexeme["name"]:
+            in_macro = any(group != "(" for group in groups)
+            if name.isdigit() and any(group.startswith("Token") for group in groups):
+                result.token_ids.add(int(name))
+            result.uses[rule].add(name)
+            if not lexeme["optional"] and not in_macro:
+                result.needs[rule][-1].add(name)
+        after_string = bool(lexeme["string"]) and not _UNMATCHED.intersection(groups)
+    return result
+
+
+def endless_rule(grammar: Outline, root: str = "root") -> str | None:
+    """A reachable rule that matches no finite text, if there is one."""
+    waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
+    ready = []
+    for rule, alternatives in grammar.needs.items():
+        for names in alternatives:
+            missing = {name for name in names if name in grammar.needs}
+            if not missing:
+                ready.append(rule)
+            for name in missing:
+                waiting[name].append((rule, missing))
+    finite = set()
+    while ready:
+        done = ready.pop()
+        finite.add(done)
+        for rule, missing in waiting.pop(done, ()):
+            missing.remove(done)
+            if not missing:
+                ready.append(rule)
+
+    seen, stack = {root}, [root]
+    while stack:
+        rule = stack.pop()
+        if rule not in finite:
+            return rule
+        new = sorted(name for name in grammar.uses[rule] - seen if name in grammar.needs)
+        seen.update(new)
+        stack += new
+    return None
+
+
+def _literal(string: str) -> str:
+    escaped = (c if c.isascii() and c.isalnum() else f"\\U{ord(c):08x}" for c in string)
+    return f'"{"".join(escaped)}"'
+
+
+def _unescape(match: re.Match[str]) -> str:
+    if match[4]:
+        return _SHORT_ESCAPES.get(match[4], match[4])
+    return chr(int(match[1] or match[2] or match[3], 16))

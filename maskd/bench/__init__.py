@@ -1,0 +1,1 @@
+"""The measurements behind `maskd bench`, each beside xgrammar in process."""

@@ -1,0 +1,1 @@
+"""The `maskd` command: one file per subcommand."""

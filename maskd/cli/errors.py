@@ -1,0 +1,24 @@
+"""What the subcommands share: their error, and their checks of a flag's value."""
+
+import argparse
+import math
+
+
+class CommandError(Exception):
+    """Ends the command with this message and no traceback."""
+
+
+def positive_int(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return value

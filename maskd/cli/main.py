@@ -1,0 +1,33 @@
+"""The entry point. Subcommands import what is heavy only when they run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from maskd.cli import bench, generate, serve
+from maskd.cli.errors import CommandError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="maskd", description="Token masks and forced spans for LLM inference engines."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("maskd"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in {"serve": serve, "generate": generate, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+
+    from maskd_client import MaskdError
+
+    try:
+        args.run(args)
+    except (CommandError, MaskdError) as error:
+        print(f"maskd {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Reading, lowering and routing a grammar. Pure functions."""

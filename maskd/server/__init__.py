@@ -1,0 +1,1 @@
+"""The process that speaks gRPC. It loads no grammar library."""

@@ -1,0 +1,57 @@
+"""A session's sequences: which worker holds each, and under which key."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from maskd.server.cache import Entry, GrammarCache
+from maskd.server.pool import Pool
+from maskd.server.worker import WorkerHandle
+from maskd.worker.messages import Failure, Fault, Open
+from maskd_client._proto import maskd_pb2 as pb
+
+# Unique across sessions, so no client can name another's sequence. 0 means none.
+_keys = itertools.count(1)
+
+_NO_GRAMMAR = Failure(Fault.UNKNOWN_GRAMMAR, "unknown grammar: send its source, or compile it")
+
+
+class Held(NamedTuple):
+    worker: WorkerHandle
+    key: int
+    entry: Entry
+
+
+class Sequences:
+    def __init__(self, pool: Pool, cache: GrammarCache) -> None:
+        self.held: dict[int, Held] = {}
+        self._pool, self._cache = pool, cache
+
+    def open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
+        """Assigns a worker, and returns what to tell it."""
+        self.close([request.sequence])
+        stop_tokens, width = frozenset(request.stop_tokens), self._pool.vocab.width
+        if not stop_tokens or max(stop_tokens) >= width:
+            return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
+        if entry is None:
+            return _NO_GRAMMAR
+        parent = self.held.get(request.parent) if request.HasField("parent") else None
+        if parent is not None and (parent.entry is not entry or not parent.worker.alive):
+            parent = None
+        worker = parent.worker if parent else self._pool.place(entry.serial, entry.compiled)
+        if worker is None:
+            return _NO_GRAMMAR
+        worker.sequences += 1
+        entry.users += 1
+        self.held[request.sequence] = Held(worker, next(_keys), entry)
+        return Open(entry.serial, stop_tokens, parent.key if parent else None)
+
+    def close(self, sequences: Iterable[int]) -> None:
+        keys = defaultdict(list)
+        for sequence in sequences:
+            if held := self.held.pop(sequence, None):
+                keys[held.worker].append(held.key)
+                self._cache.release(held.entry)
+        for worker, closed in keys.items():
+            worker.forget_sequences(closed)

@@ -1,0 +1,176 @@
+"""One client's stream: steps in, spans and mask rows out."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+
+from maskd.grammar.spec import Refused
+from maskd.server import wire
+from maskd.server.batch import Batch, Reply
+from maskd.server.cache import Entry, GrammarCache
+from maskd.server.child import ChildLost
+from maskd.server.pool import Pool
+from maskd.server.sequences import Sequences
+from maskd.server.settings import Settings
+from maskd.server.table import MaskTable
+from maskd.server.table_file import TableFile
+from maskd.worker.messages import Failure, Fault
+from maskd_client._mask import mask_bytes
+from maskd_client._proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_MAX_TABLE_ROWS = 1 << 16
+_CODES = {fault: pb.FailureCode.Value(f"FAILURE_CODE_{fault.name}") for fault in Fault}
+_UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in this session")
+
+
+class Session:
+    def __init__(
+        self, start: pb.Start, pool: Pool, cache: GrammarCache, settings: Settings
+    ) -> None:
+        # Responses to send; None once the last has been queued.
+        self.outbox: asyncio.Queue[pb.SessionResponse | None] = asyncio.Queue()
+        self._pool, self._cache = pool, cache
+        self._sequences = Sequences(pool, cache)
+        self._timeout = start.step_timeout_ms / 1000
+        self._in_flight: dict[int, tuple[Batch, asyncio.TimerHandle | None]] = {}
+        # Steps that wait for a compile, with the sequences closed since they arrived.
+        self._compiling: dict[asyncio.Task[None], set[int]] = {}
+        self._ending = False
+
+        row_bytes = mask_bytes(pool.vocab.width)
+        rows = min(settings.table_bytes // row_bytes, _MAX_TABLE_ROWS)
+        if start.HasField("table_rows"):
+            rows = min(rows, start.table_rows)
+        self._table = MaskTable(rows)
+        self._file: TableFile | None = None
+        started = pb.Started(table_rows=rows)
+        if start.shared_memory:
+            try:
+                self._file = TableFile(settings.table_dir, rows, row_bytes)
+                started.table_path, started.table_epoch = self._file.path, self._file.epoch
+            except OSError as error:
+                log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
+        self.outbox.put_nowait(pb.SessionResponse(started=started))
+        pool.sessions += 1
+
+    def handle(self, request: pb.SessionRequest) -> None:
+        """Never waits. Raises Malformed."""
+        if request.HasField("start"):
+            raise wire.Malformed("only the first request of a session may hold start")
+        for step in request.release_steps:
+            self._table.release(step)
+        if request.HasField("step"):
+            self._take(request.step)
+        if request.close_sequences:
+            self._sequences.close(request.close_sequences)
+            for closed in self._compiling.values():
+                closed.update(request.close_sequences)
+
+    def end(self) -> None:
+        """Ends the outbox once the steps in flight have been answered."""
+        self._ending = True
+        if not self._in_flight:
+            self.outbox.put_nowait(None)
+
+    def close(self) -> None:
+        for task in self._compiling:
+            task.cancel()
+        for batch, timer in self._in_flight.values():
+            batch.done = True
+            if timer is not None:
+                timer.cancel()
+        log.debug("session ended with %d sequences open", len(self._sequences.held))
+        self._sequences.close(list(self._sequences.held))
+        self._pool.sessions -= 1
+        if self._file is not None:
+            self._file.close()
+
+    def _take(self, step: pb.Step) -> None:
+        if step.id in self._in_flight:
+            raise wire.Malformed(f"step {step.id} is still in flight")
+        batch = Batch(wire.read_edits(step), step.jump, lambda reply: self._answer(step, reply))
+        timer = None
+        if self._timeout:
+            late = Failure(Fault.DEADLINE_EXCEEDED, f"the step took over {self._timeout:g} s")
+            timer = asyncio.get_running_loop().call_later(self._timeout, batch.expire, late)
+        self._in_flight[step.id] = batch, timer
+        if any(request.HasField("source") for request in step.opens):
+            closed: set[int] = set()
+            task = asyncio.create_task(self._compile_then_dispatch(step, batch, closed))
+            self._compiling[task] = closed
+            task.add_done_callback(self._compiling.pop)
+        else:
+            self._dispatch(step, batch, {})
+
+    async def _compile_then_dispatch(self, step: pb.Step, batch: Batch, closed: set[int]) -> None:
+        async with contextlib.AsyncExitStack() as holds:
+
+            async def compile_source(source: pb.Grammar) -> Entry | Failure:
+                try:
+                    held = self._cache.get(self._pool, wire.read_spec(source))
+                    return await holds.enter_async_context(held)
+                except Refused as refusal:
+                    return Failure(Fault.GRAMMAR, str(refusal))
+                except ChildLost as error:
+                    return Failure(Fault.INTERNAL, str(error))
+
+            sources = {r.sequence: r.source for r in step.opens if r.HasField("source")}
+            results = await asyncio.gather(*map(compile_source, sources.values()))
+            if not batch.done:
+                self._dispatch(step, batch, dict(zip(sources, results, strict=True)))
+                self._sequences.close(closed.intersection(sources))
+
+    def _dispatch(
+        self, step: pb.Step, batch: Batch, compiled: Mapping[int, Entry | Failure]
+    ) -> None:
+        opens = {}
+        for request in step.opens:
+            entry = compiled.get(request.sequence)
+            entry = entry or self._cache.find(self._pool, request.grammar_id)
+            is_failure = isinstance(entry, Failure)
+            opens[request.sequence] = entry if is_failure else self._sequences.open(request, entry)
+        held = self._sequences.held
+        for row, sequence in enumerate(step.sequences):
+            opened, place = opens.get(sequence), held.get(sequence)
+            if isinstance(opened, Failure):
+                batch.fail(row, opened)
+            elif place is None:
+                batch.fail(row, _UNKNOWN)
+            else:
+                batch.add(row, place.worker, place.key, opened)
+        batch.dispatch()
+
+    def _answer(self, step: pb.Step, result: Reply) -> None:
+        response = pb.SessionResponse()
+        reply = response.reply
+        reply.step = step.id
+        for row, (fault, message) in result.failures.items():
+            reply.failures.add(sequence=step.sequences[row], code=_CODES[fault], message=message)
+        if result.failures:
+            self._sequences.close(failure.sequence for failure in reply.failures)
+        if result.spans is not None:
+            reply.spans.SetInParent()
+            reply.spans.counts.extend(map(len, result.spans))
+            reply.spans.tokens.extend([token for span in result.spans for token in span])
+        if result.masks is not None:
+            self._write_masks(step.id, result.masks, reply.masks)
+            reply.masks.valid.extend(result.valid)
+            if timer := self._in_flight.pop(step.id)[1]:
+                timer.cancel()
+        self.outbox.put_nowait(response)
+        if self._ending:
+            self.end()
+
+    def _write_masks(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
+        positions, writes, overflow = self._table.place(step, masks)
+        message.SetInParent()
+        message.positions.extend(positions)
+        message.overflow.extend(overflow)
+        for row, mask in writes:
+            if self._file is None:
+                message.writes.add(row=row, mask=mask)
+            else:
+                message.writes.add(row=row, version=self._file.write(row, mask))

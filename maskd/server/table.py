@@ -1,0 +1,63 @@
+"""A session's mask table: which mask is in which row."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Placement(NamedTuple):
+    positions: list[int]
+    writes: list[tuple[int, bytes]]
+    overflow: list[bytes]
+
+
+class MaskTable:
+    """Addressed by content. A row is reused, oldest first, once no unreleased step names it."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self._row_of: OrderedDict[bytes, int] = OrderedDict()
+        self._pins: Counter[int] = Counter()
+        self._pinned_by: dict[int, list[int]] = {}
+
+    def place(self, step: int, masks: Iterable[bytes | int]) -> Placement:
+        """Gives each mask its position. An int is the code of a mask that needs no row."""
+        result = Placement([], [], [])
+        pinned = self._pinned_by.setdefault(step, [])
+        placed: dict[bytes, int] = {}
+        full = False
+        for mask in masks:
+            if isinstance(mask, int):
+                result.positions.append(mask)
+                continue
+            position = placed.get(mask)
+            if position is None:
+                position = self._row_of.get(mask)
+                if position is not None:
+                    self._row_of.move_to_end(mask)
+                elif not full and (position := self._free_row()) is not None:
+                    self._row_of[mask] = position
+                    result.writes.append((position, mask))
+                if position is None:
+                    full = True
+                    position = self.rows + len(result.overflow)
+                    result.overflow.append(mask)
+                else:
+                    self._pins[position] += 1
+                    pinned.append(position)
+                placed[mask] = position
+            result.positions.append(position)
+        return result
+
+    def release(self, step: int) -> None:
+        for row in self._pinned_by.pop(step, ()):
+            self._pins[row] -= 1
+
+    def _free_row(self) -> int | None:
+        if len(self._row_of) < self.rows:
+            return len(self._row_of)
+        for mask, row in self._row_of.items():
+            if not self._pins[row]:
+                del self._row_of[mask]
+                return row
+        return None

@@ -1,0 +1,64 @@
+"""The file through which a client on the same machine reads new rows."""
+
+import contextlib
+import fcntl
+import itertools
+import mmap
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from maskd_client._table import WORD, row_offset, version_offset
+
+_PREFIX, _SUFFIX = "maskd-", ".table"
+
+
+class TableFile:
+    """Private to the user, and locked while it lives so that `sweep` can tell it is in use."""
+
+    def __init__(self, folder: str, rows: int, row_bytes: int) -> None:
+        """Raises OSError."""
+        self.epoch = secrets.randbits(64)
+        self._rows, self._row_bytes = rows, row_bytes
+        self._versions = itertools.count(1)
+        size = row_offset(rows, rows, row_bytes)
+        self._fd, self.path = tempfile.mkstemp(_SUFFIX, _PREFIX, folder)
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            os.ftruncate(self._fd, size)
+            # Touching a page that a full file system cannot back would kill the server.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._fd, 0, size)
+            self._map = mmap.mmap(self._fd, size)
+        except OSError:
+            self._remove()
+            raise
+        WORD.pack_into(self._map, 0, self.epoch)
+
+    def write(self, row: int, mask: bytes) -> int:
+        """Returns the row's new version."""
+        version, start = next(self._versions), row_offset(row, self._rows, self._row_bytes)
+        WORD.pack_into(self._map, version_offset(row), 0)
+        self._map[start : start + self._row_bytes] = mask
+        WORD.pack_into(self._map, version_offset(row), version)
+        return version
+
+    def close(self) -> None:
+        self._map.close()
+        self._remove()
+
+    def _remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
+        os.close(self._fd)
+
+
+def sweep(folder: str) -> None:
+    """Removes the tables of daemons that were killed."""
+    for path in Path(folder).glob(f"{_PREFIX}*{_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            # A new table is empty until it has been locked.
+            if path.is_file() and path.stat().st_size:
+                with path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()

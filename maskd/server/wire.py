@@ -1,0 +1,103 @@
+"""Reading and checking the protocol's messages."""
+
+import itertools
+from collections.abc import Sequence
+
+from google.protobuf.message import Message
+
+from maskd.backends.base import Vocab
+from maskd.grammar.spec import Refused, Spec, Whitespace
+from maskd.worker.messages import Draft, Edit
+from maskd_client._proto import maskd_pb2 as pb
+
+MAX_VOCAB_SIZE = 1 << 22
+
+_WHITESPACE: dict[int, Whitespace] = {
+    pb.WHITESPACE_UNSPECIFIED: "spaced",
+    pb.WHITESPACE_SPACED: "spaced",
+    pb.WHITESPACE_COMPACT: "compact",
+    pb.WHITESPACE_FLEXIBLE: "flexible",
+}
+
+
+class Malformed(Exception):
+    """A message cannot be understood as a whole, which ends its call."""
+
+
+def refuse_unknown_fields(message: Message) -> None:
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise Malformed(
+            f"the {message.DESCRIPTOR.name} has an option that this daemon does not know; "
+            "upgrade the daemon"
+        )
+
+
+def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
+    tokens, width = list(tokenizer.tokens), tokenizer.vocab_size
+    if not any(tokens):
+        raise Malformed("the tokenizer has no tokens")
+    if not len(tokens) <= width <= MAX_VOCAB_SIZE:
+        raise Malformed(f"vocab_size is {width}, not from {len(tokens)} to {MAX_VOCAB_SIZE}")
+    special = frozenset(tokenizer.special_tokens)
+    if special and max(special) >= len(tokens):
+        raise Malformed(f"special token {max(special)} is out of range for {len(tokens)} tokens")
+    return Vocab(tokens, special, width, tokenizer.tokenizer_json)
+
+
+def read_spec(grammar: pb.Grammar) -> Spec:
+    kind = grammar.WhichOneof("kind")
+    if kind is None:
+        raise Refused("the request holds no grammar")
+    if kind == "choice":
+        return Spec(kind, choices=tuple(grammar.choice.strings), backend=grammar.backend)
+    if kind == "json_schema":
+        schema = grammar.json_schema
+        if schema.whitespace not in _WHITESPACE:
+            raise Refused(f"unknown whitespace mode {schema.whitespace}")
+        return Spec(
+            kind,
+            schema.schema,
+            whitespace=_WHITESPACE[schema.whitespace],
+            extra_properties=schema.extra_properties,
+            backend=grammar.backend,
+        )
+    return Spec(kind, getattr(grammar, kind), backend=grammar.backend)
+
+
+def read_edits(step: pb.Step) -> list[Edit]:
+    """Each edit starts with the client's number for its sequence."""
+    sequences = list(step.sequences)
+    count = len(sequences)
+    named = set(sequences)
+    if len(named) != count:
+        raise Malformed("a sequence appears twice in the step")
+    opened = {entry.sequence for entry in step.opens}
+    if len(opened) != len(step.opens) or not opened <= named:
+        raise Malformed("each of opens must name another of the step's sequences")
+    if len(step.keep) != count or len(step.max_spans) not in (0, count):
+        raise Malformed("keep and max_spans must have one entry per sequence")
+    appends = _cut(step.append, step.append_counts, count, "append")
+    caps = step.max_spans or [None] * count
+    return list(zip(sequences, step.keep, appends, caps, _read_drafts(step, count), strict=True))
+
+
+def _read_drafts(step: pb.Step, count: int) -> Sequence[Draft | None]:
+    if not (step.draft_counts or step.draft_tokens or step.draft_parents):
+        return [None] * count
+    if step.jump:
+        raise Malformed("drafts cannot be combined with jump")
+    tokens = _cut(step.draft_tokens, step.draft_counts, count, "draft_tokens")
+    if step.draft_parents:
+        parents = _cut(step.draft_parents, step.draft_counts, count, "draft_parents")
+    else:
+        parents = [list(range(-1, len(chain) - 1)) for chain in tokens]
+    return list(zip(tokens, parents, strict=True))
+
+
+def _cut(column: Sequence[int], counts: Sequence[int], rows: int, name: str) -> list[list[int]]:
+    values, ends = list(column), [0, *itertools.accumulate(counts)]
+    if len(counts) != rows or ends[-1] != len(values):
+        raise Malformed(f"{name} needs one count per sequence, adding up to its length")
+    return [values[start:end] for start, end in itertools.pairwise(ends)]

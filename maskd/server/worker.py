@@ -1,0 +1,128 @@
+"""The server's handle on one worker process."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from maskd.backends.base import Compiled, Vocab
+from maskd.server.child import Child, ChildLost, context
+from maskd.worker import main
+from maskd.worker.messages import Failure, Fault, Forget, Job, Load, Masks, Spans
+
+log = logging.getLogger(__name__)
+
+_WATCH_TICKS = 4
+
+LOST = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it was lost with its worker")
+
+
+class Receiver(Protocol):
+    def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None: ...
+
+    def on_masks(self, reply: Masks, numbered: list[bytes]) -> None: ...
+
+    def on_lost(self, culprit: int, failure: Failure) -> None:
+        """The worker is gone. `failure` is for the sequence that it was busy with."""
+
+
+class WorkerHandle:
+    def __init__(self, child: Child, busy_with: ctypes.c_uint64, stall_timeout: float) -> None:
+        self.alive = True
+        self.sequences = 0
+        self.grammars: set[int] = set()
+        self.on_death: Callable[[WorkerHandle], None] = lambda _: None
+        self._child, self._busy_with = child, busy_with
+        self._steps, self._loads = child.links
+        self._steps.on_message, self._steps.on_lost = self._on_reply, self._on_lost
+        self._loading: dict[int, asyncio.Task[bool]] = {}
+        self._receivers: deque[Receiver] = deque()
+        self._numbered: list[bytes] = []
+        self._replies = 0
+        self._failure = Failure(Fault.INTERNAL, "the sequence crashed its worker")
+        self._watch = asyncio.create_task(self._kill_when_stalled(stall_timeout))
+
+    @classmethod
+    async def start(cls, vocab: Vocab, stall_timeout: float) -> WorkerHandle:
+        busy_with = context.RawValue(ctypes.c_uint64, 0)
+        child = await Child.start(main.run_worker, 2, vocab, busy_with)
+        if child.links[0].lost:
+            raise ChildLost
+        log.info("worker %s started", child.pid)
+        return cls(child, busy_with, stall_timeout)
+
+    def submit(self, job: Job, receiver: Receiver) -> None:
+        if self.alive:
+            self._receivers.append(receiver)
+            self._steps.send(job)
+        else:
+            receiver.on_lost(0, LOST)
+
+    def load(self, grammar: int, compiled: Compiled) -> asyncio.Task[bool]:
+        """Whether the worker holds the grammar in the end."""
+        if grammar not in self._loading:
+            self._loading[grammar] = asyncio.create_task(self._load(grammar, compiled))
+        return self._loading[grammar]
+
+    def forget_sequences(self, keys: list[int]) -> None:
+        self.sequences -= len(keys)
+        self._steps.send(Forget(sequences=keys))
+
+    def forget_grammar(self, grammar: int) -> None:
+        def forget(_: object) -> None:
+            self.grammars.discard(grammar)
+            self._steps.send(Forget(grammars=[grammar]))
+
+        # Loads travel on another socket, so a Forget could overtake one.
+        if loading := self._loading.pop(grammar, None):
+            loading.add_done_callback(forget)
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    async def _load(self, grammar: int, compiled: Compiled) -> bool:
+        try:
+            reason = await self._loads.ask(Load(grammar, compiled))
+        except ChildLost:
+            return False
+        if reason is not None:
+            log.error("worker %s could not load a grammar: %s", self._child.pid, reason)
+            return False
+        self.grammars.add(grammar)
+        return True
+
+    def _on_reply(self, reply: Spans | Masks) -> None:
+        self._replies += 1
+        if isinstance(reply, Spans):
+            self._receivers[0].on_spans(reply.spans, reply.failures)
+            return
+        if reply.reset:
+            self._numbered = []
+        self._numbered += reply.new_masks
+        self._receivers.popleft().on_masks(reply, self._numbered)
+
+    def _on_lost(self) -> None:
+        self.alive = False
+        self._watch.cancel()
+        self._child.kill()
+        self.on_death(self)
+        culprit = self._busy_with.value
+        while self._receivers:
+            self._receivers.popleft().on_lost(culprit, self._failure)
+
+    async def _kill_when_stalled(self, timeout: float) -> None:
+        # Counting ticks, not seconds, forgives a pause of the whole machine.
+        last, ticks = None, 0
+        while ticks < _WATCH_TICKS:
+            await asyncio.sleep(timeout / _WATCH_TICKS)
+            progress = (self._replies, self._busy_with.value) if self._receivers else None
+            ticks = ticks + 1 if progress is not None and progress == last else 0
+            last = progress
+        log.warning("worker %s made no progress for %g s", self._child.pid, timeout)
+        message = f"the sequence stalled its worker for {timeout:g} s (--stall-timeout)"
+        self._failure = Failure(Fault.DEADLINE_EXCEEDED, message)
+        self.kill()

@@ -1,0 +1,1 @@
+"""The child processes: workers, which hold matchers, and compilers."""

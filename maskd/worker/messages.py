@@ -1,0 +1,108 @@
+"""What the server and its child processes say to each other, and how it is framed."""
+
+import enum
+import pickle
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from maskd.backends.base import Compiled
+
+HEADER = struct.Struct("<Q")
+
+# Masks that need no bytes. The numbers are those of `Masks.positions` in the protocol.
+NOTHING = -1
+
+
+def only(token: int) -> int:
+    return -2 - token
+
+
+class Fault(enum.Enum):
+    """Named after the protocol's failure codes."""
+
+    TOKEN_REJECTED = enum.auto()
+    UNKNOWN_SEQUENCE = enum.auto()
+    UNKNOWN_GRAMMAR = enum.auto()
+    INVALID_EDIT = enum.auto()
+    GRAMMAR = enum.auto()
+    DEADLINE_EXCEEDED = enum.auto()
+    INTERNAL = enum.auto()
+
+
+class Failure(NamedTuple):
+    fault: Fault
+    message: str
+
+
+class Open(NamedTuple):
+    grammar: int
+    stop_tokens: frozenset[int]
+    parent: int | None
+
+
+# (tokens, parents)
+Draft = tuple[list[int], list[int]]
+# (sequence, keep, append, max_span, draft). A plain tuple pickles several times faster.
+Edit = tuple[int, int, list[int], int | None, Draft | None]
+
+
+class Job(NamedTuple):
+    """One worker's share of a step. It gets Spans if it jumps, and always Masks."""
+
+    opens: dict[int, Open]
+    edits: list[Edit]
+    jump: bool
+
+
+class Forget(NamedTuple):
+    sequences: Sequence[int] = ()
+    grammars: Sequence[int] = ()
+
+
+class Load(NamedTuple):
+    """Answered with None, or the reason why it failed."""
+
+    grammar: int
+    compiled: Compiled
+
+
+class Spans(NamedTuple):
+    spans: list[Sequence[int]]
+    # By index in the job.
+    failures: dict[int, Failure]
+
+
+class Masks(NamedTuple):
+    # None if they were sent ahead.
+    spans: list[Sequence[int]] | None
+    # Per edit and position: a negative code, or the number of a mask sent now or before.
+    positions: list[list[int]]
+    valid: list[int]
+    failures: dict[int, Failure]
+    # Masks are numbered in the order sent, from 0 again after a reset.
+    reset: bool
+    new_masks: list[bytes]
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body
+
+
+class Pipe:
+    """A child's end of a socket to the server."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._reader = sock.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(frame(message))
+
+    def receive(self) -> Any:
+        header = self._reader.read(HEADER.size)
+        if len(header) < HEADER.size:
+            raise EOFError
+        return pickle.loads(self._reader.read(HEADER.unpack(header)[0]))
