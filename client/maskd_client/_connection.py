@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import grpc
 
 from maskd_client import _errors
-from maskd_client._errors import DaemonError, DaemonUnavailable, MaskdError, UsageError
+from maskd_client._errors import DaemonError, DaemonUnavailable, UsageError
+from maskd_client._links import GrpcLink, Link, SocketLink
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._stream import Stream
+from maskd_client._table import Table
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._vocabulary import Vocabulary
 
@@ -35,6 +37,8 @@ def open_channel(target: str) -> grpc.Channel:
         "grpc.max_reconnect_backoff_ms": 500,
         "grpc.use_local_subchannel_pool": 1,
         "grpc.enable_http_proxy": 0,
+        # A step is never retried by gRPC, and being ready to costs CPU time.
+        "grpc.enable_retries": 0,
     }
     return grpc.insecure_channel(target, options=list(options.items()))
 
@@ -83,22 +87,31 @@ def open_stream(
     stub: MaskServiceStub, target: str, start: pb.Start, width: int, timeout: float, transport: str
 ) -> Stream:
     """Tries shared memory if `start` asks for it, and falls back to inline under "auto"."""
+    step_timeout = start.step_timeout_ms / 1000
     reason = "the daemon does not offer it"
     if start.shared_memory:
+        session = GrpcLink(stub, target, start, timeout)
         try:
-            stream = Stream(stub, target, start, width, timeout)
-        except MaskdError:
-            raise
+            if not session.started.table_path:
+                raise OSError("the daemon could not create its table; see its log")
+            table = Table(session.started, width)
         except OSError as error:
+            session.close()
             reason = str(error)
         else:
-            if stream.table.shared:
-                return stream
-            stream.close()
-            reason = "the daemon could not create its table; see its log"
+            return Stream(_cheapest_link(session, target), table, width, step_timeout)
     if transport == SHARED_MEMORY:
         raise DaemonError(f"shared memory does not work with the daemon at {target}: {reason}")
     if transport == "auto":
         log.info("masks travel inline, since shared memory does not work: %s", reason)
     start.shared_memory = False
-    return Stream(stub, target, start, width, timeout)
+    session = GrpcLink(stub, target, start, timeout)
+    return Stream(session, Table(session.started, width), width, step_timeout)
+
+
+def _cheapest_link(session: GrpcLink, target: str) -> Link:
+    try:
+        return SocketLink(session, target)
+    except OSError as error:
+        log.info("steps travel over gRPC, since the local socket does not work: %s", error)
+        return session

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import time
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from maskd_client import _errors
 from maskd_client._draft import Tree
-from maskd_client._errors import DeadlineExceeded, MaskdError
+from maskd_client._errors import MaskdError
 from maskd_client._mask import Mask
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._stream import Stream
@@ -25,10 +25,10 @@ _GRACE = 1.0
 
 
 class Exchange:
-    """Holds one result per sequence, in `spans`, `masks` and `valid`.
+    """Holds one result per sequence, in `spans`, `masks`, `draft_masks` and `valid`.
 
-    Replies arrive on the stream's thread. Sequences change only in the wait methods, on
-    the caller's, so a log never moves behind its owner's back.
+    Any thread may deliver a reply, but sequences change only in the wait methods, so a log
+    never moves behind its owner's back.
     """
 
     def __init__(
@@ -41,80 +41,73 @@ class Exchange:
     ) -> None:
         count = len(seqs)
         self.spans: list[list[int] | None] = [None] * count
-        self.masks: list[list[Mask | None] | None] = [None] * count
+        self.masks: list[Mask | None] = [None] * count
+        self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
+        self.deadline = time.monotonic() + stream.step_timeout + _GRACE
         self._stream, self._seqs = stream, seqs
         self._jump, self._caps, self._drafts = jump, caps, drafts
-        self._lengths = [len(seq._tokens) for seq in seqs]
         self._errors: dict[int, MaskdError] = {}
-        self._asked = list(range(count))
+        # The rows of the request in flight, and those of them that need a replay.
+        self._asked: Collection[int] = range(count)
         self._lost: set[int] = set()
         self._replays = 0
-        self._deadline = time.monotonic() + stream.step_timeout + _GRACE
-        self._changed = threading.Condition(threading.RLock())
-        self._has_spans = self._has_masks = not seqs
-        self._spans_logged = self._settled = not seqs
+        self._unread_spans: pb.Spans | None = None
+        self._has_spans = self._has_masks = self._spans_logged = self._settled = not seqs
         if seqs:
-            for seq in seqs:
-                seq._pending = self
-            stream.send(self._first_request(), self)
+            request = self._first_request()
+            with stream.lock:
+                stream.send(request, self)
 
     def wait_spans(self) -> None:
-        with self._changed:
-            while not self._has_spans:
-                self._sleep()
+        with self._stream.lock:
+            self._stream.wait(self, lambda: self._has_spans)
+            self._read_spans()
             self._log_spans()
 
     def wait_masks(self) -> None:
         if self._settled:
             return
-        with self._changed:
-            while not self._has_masks:
-                self._sleep()
+        with self._stream.lock:
+            self._stream.wait(self, lambda: self._has_masks)
             if self._settled:
                 return
             self._log_spans()
-            drafts = self._drafts or [None] * len(self._seqs)
-            for seq, masks, draft in zip(self._seqs, self.masks, drafts, strict=True):
-                seq._receive(masks, draft)
+            for row, masks in self.draft_masks.items():
+                assert self._drafts is not None
+                self._seqs[row]._draft = self._drafts[row], masks
+            for seq, mask in zip(self._seqs, self.masks, strict=True):
+                seq._receive(mask)
             self._settled = True
 
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
-        with self._changed:
-            if self._has_masks:
+        if self._has_masks:
+            return
+        if reply.HasField("spans"):
+            self._unread_spans = reply.spans
+        elif reply.failures:
+            # These spans were given before the failures, and stand.
+            self._read_spans()
+        if reply.failures:
+            self._read_failures(reply)
+            self._read_spans()
+        if masks is not None:
+            self._read_masks(masks, reply.masks)
+            if self._lost:
+                self._replay()
                 return
-            if reply.failures:
-                self._read_failures(reply)
-            if reply.HasField("spans"):
-                self._read_spans(reply.spans)
-            if masks is not None:
-                self._read_masks(masks, reply.masks)
-                if self._lost:
-                    self._replay()
-                    return
-                self._has_masks = True
-            if not self._lost:
-                self._has_spans = True
-                self._changed.notify_all()
+            self._has_masks = True
+        self._has_spans |= not self._lost
 
     def abort(self, error: MaskdError) -> None:
-        with self._changed:
-            if not self._has_masks:
-                for row in self._asked:
-                    self._errors.setdefault(row, error)
-                self._has_spans = self._has_masks = True
-                self._changed.notify_all()
-
-    def _sleep(self) -> None:
-        remaining = self._deadline - time.monotonic()
-        if remaining > 0:
-            self._changed.wait(remaining)
-        else:
-            timeout = self._stream.step_timeout
-            self.abort(DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s"))
+        if not self._has_masks:
+            for row in self._asked:
+                self._errors.setdefault(row, error)
+            self._has_spans = self._has_masks = True
 
     def _log_spans(self) -> None:
         if self._jump and not self._spans_logged:
+            self._read_spans()
             for seq, span in zip(self._seqs, self.spans, strict=True):
                 if span and not seq._closed:
                     seq._tokens += span
@@ -125,9 +118,16 @@ class Exchange:
     def _first_request(self) -> pb.SessionRequest:
         request = pb.SessionRequest()
         step = request.step
+        ids, keep, counts = [], [], []
         append: list[int] = []
         for seq in self._seqs:
-            append += seq._tokens[seq._synced :]
+            seq._pending = self
+            seq._mask = seq._last_mask = seq._draft = None
+            new = seq._tokens[seq._synced :]
+            ids.append(seq._id)
+            keep.append(seq._synced)
+            counts.append(len(new))
+            append += new
             if not seq._opened:
                 seq._opened = True
                 step.opens.add(
@@ -136,9 +136,9 @@ class Exchange:
                     stop_tokens=seq._stop_tokens,
                     parent=seq._parent,
                 )
-        keep = [seq._synced for seq in self._seqs]
+        step.sequences.extend(ids)
         step.keep.extend(keep)
-        step.append_counts.extend([n - kept for n, kept in zip(self._lengths, keep, strict=True)])
+        step.append_counts.extend(counts)
         step.append.extend(append)
         self._add_options(step, self._caps)
         return request
@@ -146,20 +146,20 @@ class Exchange:
     def _replay(self) -> None:
         self._asked, self._lost = sorted(self._lost), set()
         self._replays += 1
-        self._deadline = time.monotonic() + self._stream.step_timeout + _GRACE
+        self.deadline = time.monotonic() + self._stream.step_timeout + _GRACE
         request = pb.SessionRequest()
         step = request.step
         caps = []
         for row in self._asked:
             seq, span = self._seqs[row], self.spans[row]
-            log = seq._tokens[: self._lengths[row]]
-            cap = self._caps[row] if self._caps else NO_CAP
+            log, cap = seq._tokens, self._caps[row] if self._caps else NO_CAP
             if self._jump and span is not None:
                 # The engine may have used this span already, so it stands.
-                log, cap = log + span, 0
+                log, cap = log if self._spans_logged else log + span, 0
             step.opens.add(
                 sequence=seq._id, source=seq._grammar._source, stop_tokens=seq._stop_tokens
             )
+            step.sequences.append(seq._id)
             step.keep.append(0)
             step.append_counts.append(len(log))
             step.append.extend(log)
@@ -172,8 +172,6 @@ class Exchange:
                 self._stream.close_sequence(self._seqs[row]._id)
 
     def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
-        seqs = self._seqs
-        step.sequences.extend([seqs[row]._id for row in self._asked])
         step.jump = self._jump
         if caps:
             step.max_spans.extend(caps)
@@ -192,20 +190,26 @@ class Exchange:
             else:
                 self._errors[row] = _errors.from_failure(failure)
 
-    def _read_spans(self, spans: pb.Spans) -> None:
-        tokens, start = list(spans.tokens), 0
-        for row, count in zip(self._asked, spans.counts, strict=True):
+    def _read_spans(self) -> None:
+        """Put off until they are needed, since most steps that do not jump never ask."""
+        if self._unread_spans is None:
+            return
+        message, self._unread_spans = self._unread_spans, None
+        tokens, start = message.tokens[:], 0
+        for row, count in zip(self._asked, message.counts[:], strict=True):
             if self.spans[row] is None and row not in self._lost:
                 self.spans[row] = tokens[start : start + count]
             start += count
 
     def _read_masks(self, masks: list[Mask | None], reply: pb.Masks) -> None:
-        if not self._drafts:
-            for row, mask in zip(self._asked, masks, strict=True):
-                self.masks[row] = [mask]
+        if not self._drafts and not self._replays:
+            self.masks = masks
             return
         start = 0
-        for row, valid in zip(self._asked, reply.valid, strict=True):
-            end = start + 1 + len(self._drafts[row].tokens)
-            self.masks[row], self.valid[row] = masks[start:end], valid
-            start = end
+        for place, row in enumerate(self._asked):
+            self.masks[row] = masks[start]
+            start += 1
+            if self._drafts:
+                end = start + len(self._drafts[row].tokens)
+                self.draft_masks[row], self.valid[row] = masks[start:end], reply.valid[place]
+                start = end

@@ -22,6 +22,28 @@ class Sequence:
     Editing it first waits for its pending step, if it has one.
     """
 
+    __slots__ = (
+        "__weakref__",
+        "_closed",
+        "_draft",
+        "_error",
+        "_grammar",
+        "_id",
+        "_last_mask",
+        "_last_step",
+        "_mask",
+        "_masks_at",
+        "_opened",
+        "_parent",
+        "_pending",
+        "_stop_tokens",
+        "_stop_unchecked",
+        "_stopped",
+        "_stream",
+        "_synced",
+        "_tokens",
+    )
+
     def __init__(self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
         self._id = next(_ids)
         self._stream, self._grammar, self._stop_tokens = stream, grammar, stop_tokens
@@ -37,10 +59,12 @@ class Sequence:
         self._parent: int | None = None
         self._pending: Exchange | None = None
         self._last_step: object = None
-        # The masks last received: for the log at length `_masks_at`, then after each draft token.
-        self._masks: list[Mask | None] | None = None
+        # The masks last received: for the log at length `_masks_at`, and after each draft token.
         self._masks_at = 0
-        self._draft: Tree | None = None
+        self._last_mask: Mask | None = None
+        self._draft: tuple[Tree, list[Mask | None]] | None = None
+        # `_last_mask`, for as long as nothing has happened to the sequence since.
+        self._mask: Mask | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -69,7 +93,15 @@ class Sequence:
         a stop token, reading `finished` or `error` waits for that check. Further stop
         tokens after the end are padding, and are passed over.
         """
+        mask, self._mask = self._mask, None
+        # The usual call, made once per row and step.
+        if mask is not None and type(tokens) is list and len(tokens) == 1:
+            token = tokens[0]
+            if type(token) is int and mask.allows(token) and token not in self._stop_tokens:
+                self._tokens.append(token)
+                return
         self._settle()
+        self._mask = None
         log, width = self._tokens, self._stream.width
         for token in integers(tokens):
             is_stop = token in self._stop_tokens
@@ -94,9 +126,10 @@ class Sequence:
         if n:
             del self._tokens[-n:]
             self._stopped = self._stop_unchecked = False
+            self._mask = None
             self._synced = min(self._synced, len(self._tokens))
             if len(self._tokens) < self._masks_at:
-                self._masks = None
+                self._last_mask = self._draft = None
 
     def fork(self) -> Sequence:
         """An independent sequence with the same log and state."""
@@ -104,7 +137,7 @@ class Sequence:
         twin = Sequence(self._stream, self._grammar, self._stop_tokens)
         twin._tokens, twin._error = self._tokens.copy(), self._error
         twin._stopped, twin._stop_unchecked = self._stopped, self._stop_unchecked
-        twin._masks, twin._masks_at, twin._draft = self._masks, self._masks_at, self._draft
+        twin._masks_at, twin._last_mask, twin._draft = self._masks_at, self._last_mask, self._draft
         twin._parent = self._id if self._opened else self._parent
         return twin
 
@@ -112,7 +145,7 @@ class Sequence:
         """Frees its matcher in the daemon. The log stays readable. Never waits."""
         if not self._closed:
             self._closed = True
-            self._last_step = self._masks = None
+            self._last_step = self._mask = None
             if self._opened:
                 self._stream.close_sequence(self._id)
 
@@ -140,28 +173,28 @@ class Sequence:
         if self._pending is not None:
             self._pending.wait_masks()
 
-    def _receive(self, masks: list[Mask | None] | None, draft: Tree | None) -> None:
-        self._masks, self._draft = masks, draft
+    def _receive(self, mask: Mask | None) -> None:
         self._synced = self._masks_at = len(self._tokens)
         if self._stop_unchecked:
             self._stopped, self._stop_unchecked = True, False
-        # Last, since another thread takes it as leave to edit.
+        elif self._error is None and not self._closed:
+            self._mask = self._last_mask = mask
+        # Last, since the owner's thread takes it as leave to edit.
         self._pending = None
 
     def _next_mask(self) -> Mask | None:
-        if self._masks is None:
-            return None
         if len(self._tokens) == self._masks_at:
-            return self._masks[0]
+            return self._last_mask
         if self._draft is None:
             return None
-        edges = list(zip(self._draft.parents, self._draft.tokens, strict=True))
+        draft, masks = self._draft
+        edges = list(zip(draft.parents, draft.tokens, strict=True))
         node = -1
         for token in self._tokens[self._masks_at :]:
             if (node, token) not in edges:
                 return None
             node = edges.index((node, token))
-        return self._masks[node + 1]
+        return masks[node]
 
     def _reject(self, message: str) -> NoReturn:
         error = TokenRejected(message)

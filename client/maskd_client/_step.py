@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -38,28 +38,28 @@ class Step:
     ) -> None:
         self._seqs = list(seqs)
         self._width = stream.width
-        self._constrained = [seq for seq in self._seqs if seq is not None]
-        _check_sequences(self._constrained, stream)
+        self._constrained = _check_sequences(self._seqs, stream)
         caps = _read_caps(max_span, len(self._seqs))
         self._drafts = _read_drafts(drafts, len(self._seqs), jump, stream.width)
         self._released = False
         self._masks: list[Mask] | None = None
         # Sequences point at this token and not at the step, which would be a cycle.
-        self._life = object()
+        life = self._life = object()
+        # Only unfinished sequences concern the daemon.
+        live = []
         for seq in self._constrained:
             if seq._pending is not None:
                 seq._pending.wait_masks()
-            seq._last_step = self._life
-
-        # Only unfinished sequences concern the daemon.
-        self._rows = [
-            row
-            for row, seq in enumerate(self._seqs)
-            if seq is not None and not seq._stopped and seq._error is None
-        ]
+            seq._last_step = life
+            if not seq._stopped and seq._error is None:
+                live.append(seq)
+        self._rows: Collection[int] = range(len(live))
+        if len(live) < len(self._seqs):
+            is_live = set(live)
+            self._rows = [row for row, seq in enumerate(self._seqs) if seq in is_live]
         self._exchange = Exchange(
             stream,
-            [seq for seq in self._constrained if not seq._stopped and seq._error is None],
+            live,
             jump,
             caps and [caps[row] for row in self._rows],
             self._drafts and [self._drafts[row] for row in self._rows],
@@ -122,22 +122,26 @@ class Step:
     def _position_masks(self) -> list[Mask]:
         self.wait()
         if self._masks is None:
-            answers = dict(zip(self._rows, self._exchange.masks, strict=True))
+            exchange = self._exchange
+            places = {row: place for place, row in enumerate(self._rows)}
             masks: list[Mask] = []
             for row, seq in enumerate(self._seqs):
-                positions = 1 + len(self._drafts[row].tokens) if self._drafts else 1
-                if seq is None:
-                    masks += [anything(self._width)] * positions
-                else:
-                    stop = stop_only(seq._stop_tokens, self._width)
-                    masks += [mask or stop for mask in answers.get(row) or [None] * positions]
+                drafted = len(self._drafts[row].tokens) if self._drafts else 0
+                answer: list[Mask | None] = [None] * (1 + drafted)
+                if (place := places.get(row)) is not None:
+                    answer = [exchange.masks[place], *exchange.draft_masks.get(place, answer[1:])]
+                otherwise = (
+                    stop_only(seq._stop_tokens, self._width) if seq else anything(self._width)
+                )
+                masks += [mask or otherwise for mask in answer]
             self._masks = masks
         return self._masks
 
 
-def _check_sequences(seqs: list[Sequence], stream: Stream) -> None:
+def _check_sequences(batch: list[Sequence | None], stream: Stream) -> list[Sequence]:
+    seqs = [seq for seq in batch if seq is not None]
     for seq in seqs:
-        if not isinstance(seq, Sequence):
+        if type(seq) is not Sequence:
             raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
         if seq._stream is not stream:
             raise UsageError("unknown sequence: it belongs to another client")
@@ -145,6 +149,7 @@ def _check_sequences(seqs: list[Sequence], stream: Stream) -> None:
             raise UsageError("unknown sequence: it is closed")
     if len(set(seqs)) != len(seqs):
         raise UsageError("a sequence appears twice in the step")
+    return seqs
 
 
 def _read_caps(max_span: MaxSpan, count: int) -> list[int] | None:

@@ -1,4 +1,4 @@
-"""The session's gRPC stream: one thread sends, another hands replies to their steps."""
+"""A session: sends steps, and hands each reply to the step that it answers."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-import grpc
-
-from maskd_client import _errors
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
+from maskd_client._links import Link
 from maskd_client._mask import Mask
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._table import Table
-
-if TYPE_CHECKING:
-    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
 
 # How long a close waits for a step to travel with, which saves a message.
 _CLOSE_DELAY = 0.05
 
 
 class Listener(Protocol):
+    """Its methods are called with the stream's lock held."""
+
+    deadline: float
+
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
         """`masks` is None until the step's last reply."""
 
@@ -34,120 +33,115 @@ class Listener(Protocol):
 
 
 class Stream:
-    def __init__(
-        self, stub: MaskServiceStub, target: str, start: pb.Start, width: int, timeout: float
-    ) -> None:
-        """Raises MaskdError, or OSError if the shared table cannot be mapped."""
-        self.width = width
-        self.step_timeout = start.step_timeout_ms / 1000
-        self._target = target
-        self._step_ids = itertools.count(1)
-        self._lock = threading.Lock()
-        self._listeners: dict[int, Listener] = {}
+    """Whichever thread waits first reads the replies, its own and those of the others."""
+
+    def __init__(self, link: Link, table: Table, width: int, step_timeout: float) -> None:
+        self.table, self.width, self.step_timeout = table, width, step_timeout
+        self.lock = threading.Lock()
+        self._link = link
+        self._read_ended = threading.Condition(self.lock)
+        self._reading = False
         self._error: MaskdError | None = None
-        self._answered: deque[int] = deque()
-        # A request, the number of a sequence to close, or None to end the stream.
-        self._outbox: queue.SimpleQueue[pb.SessionRequest | int | None] = queue.SimpleQueue()
-        self._outbox.put(pb.SessionRequest(start=start))
-        self._call = stub.Session(self._requests())
-        try:
-            self.table = Table(self._await_start(timeout), width)
-        except BaseException:
-            self._hang_up()
-            raise
-        self._reader = threading.Thread(target=self._read, name="maskd-replies", daemon=True)
-        self._reader.start()
+        self._step_ids = itertools.count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._answered: list[int] = []
+        self._closes: deque[int] = deque()
+        self._close_due = False
+        self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=self._send_closes, name="maskd-closes", daemon=True).start()
 
     def send(self, request: pb.SessionRequest, listener: Listener) -> None:
-        """Numbers the request's step and queues it. Never blocks or raises."""
+        """Numbers the request's step and sends it. Call with the lock held."""
+        if self._error is not None:
+            listener.abort(self._error)
+            return
         step = request.step.id = next(self._step_ids)
-        with self._lock:
-            error = self._error
-            if error is None:
-                self._listeners[step] = listener
-                self._outbox.put(request)
-                return
-        listener.abort(error)
+        self._listeners[step] = listener
+        self._send(request)
+
+    def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
+        """Returns once `done`, aborting the listener at its deadline. Call with the lock held."""
+        while not done():
+            remaining = max(0.0, listener.deadline - time.monotonic())
+            # A caller that comes late may find its reply waiting, so reading goes first.
+            progressed = (
+                self._read_ended.wait(remaining) if self._reading else self._read(remaining)
+            )
+            if not remaining and not progressed:
+                timeout = self.step_timeout
+                listener.abort(
+                    DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
+                )
 
     def close_sequence(self, sequence: int) -> None:
         """Takes no lock, so a finalizer may call it."""
         if self._error is None:
-            self._outbox.put(sequence)
+            self._closes.append(sequence)
+            if not self._close_due:
+                self._close_due = True
+                self._alarm.put(True)
 
     def close(self) -> None:
-        self._fail(UsageError("the client is closed"))
-        if threading.current_thread() is not self._reader:
-            self._reader.join()
+        with self.lock:
+            self._fail(UsageError("the client is closed"))
 
-    def _await_start(self, timeout: float) -> pb.Started:
-        timer = threading.Timer(timeout, self._call.cancel)
-        timer.start()
+    def _send(self, request: pb.SessionRequest) -> None:
+        while self._closes:
+            request.close_sequences.append(self._closes.popleft())
+        request.release_steps.extend(self._answered)
+        self._answered.clear()
+        self._link.send(request)
+
+    def _send_closes(self) -> None:
+        while self._alarm.get():
+            time.sleep(_CLOSE_DELAY)
+            self._close_due = False
+            with self.lock:
+                if self._closes and self._error is None:
+                    self._send(pb.SessionRequest())
+
+    def _read(self, timeout: float) -> bool:
         try:
-            return next(self._call).started
-        except grpc.RpcError as error:
-            if self._call.cancelled():
-                raise DeadlineExceeded(f"the daemon at {self._target} began no session") from None
-            raise _errors.from_rpc(error, self._target) from None
-        finally:
-            timer.cancel()
-
-    def _requests(self) -> Iterator[pb.SessionRequest]:
-        closes: list[int] = []
-        due = 0.0
-        while True:
-            try:
-                item = self._outbox.get(timeout=max(0, due - time.monotonic()) if closes else None)
-            except queue.Empty:
-                item = pb.SessionRequest()
-            if item is None:
-                return
-            if isinstance(item, int):
-                if not closes:
-                    due = time.monotonic() + _CLOSE_DELAY
-                closes.append(item)
-                continue
-            if closes:
-                item.close_sequences.extend(closes)
-                closes.clear()
-            while self._answered:
-                item.release_steps.append(self._answered.popleft())
-            yield item
-
-    def _read(self) -> None:
-        try:
-            for response in self._call:
+            responses = self._receive_unlocked(timeout)
+            for response in responses:
                 self._deliver(response.reply)
-            self._fail(_errors.DaemonUnavailable(f"the daemon at {self._target} hung up"))
-        except grpc.RpcError as error:
-            self._fail(_errors.from_rpc(error, self._target))
+        except MaskdError as error:
+            self._fail(error)
         except Exception as error:
             self._fail(DaemonError(f"could not read the daemon's reply: {error!r}"))
+        except BaseException:
+            # A reply may be half read, and the table then stale.
+            self._fail(DaemonError("the connection was interrupted while it waited for a step"))
+            raise
+        else:
+            return bool(responses)
+        return True
+
+    def _receive_unlocked(self, timeout: float) -> list[pb.SessionResponse]:
+        self._reading = True
+        self.lock.release()
+        try:
+            return self._link.receive(timeout)
         finally:
-            self.table.close()
+            self.lock.acquire()
+            self._reading = False
+            self._read_ended.notify_all()
 
     def _deliver(self, reply: pb.StepReply) -> None:
-        step = reply.step
-        masks = None
+        step, masks = reply.step, None
         if reply.HasField("masks"):
             masks = self.table.read(reply.masks)
             # The table holds copies, so the daemon may reuse the rows at once.
             self._answered.append(step)
-        listener = self._listeners.get(step)
-        if listener is not None:
-            listener.on_reply(reply, masks)
-            if masks is not None:
-                self._listeners.pop(step, None)
+        self._listeners[step].on_reply(reply, masks)
+        if masks is not None:
+            del self._listeners[step]
 
     def _fail(self, error: MaskdError) -> None:
-        with self._lock:
-            if self._error is not None:
-                return
+        if self._error is None:
             self._error = error
-            listeners, self._listeners = self._listeners, {}
-        self._hang_up()
-        for listener in list(listeners.values()):
-            listener.abort(error)
-
-    def _hang_up(self) -> None:
-        self._outbox.put(None)
-        self._call.cancel()
+            self._link.close()
+            self.table.close()
+            self._alarm.put(False)
+            while self._listeners:
+                self._listeners.popitem()[1].abort(error)

@@ -38,11 +38,10 @@ class Table:
         rows, width = self._rows, self._width
         for write in masks.writes:
             rows[write.row] = self._mask(self._copy(write))
+        positions = masks.positions[:]
         if masks.overflow:
             rows = rows + [self._mask(bits) for bits in masks.overflow]
-        return [
-            rows[p] if p >= 0 else None if p == -1 else only(-2 - p, width) for p in masks.positions
-        ]
+        return [rows[p] if p >= 0 else None if p == -1 else only(-2 - p, width) for p in positions]
 
     def close(self) -> None:
         if self._file is not None:

@@ -30,7 +30,18 @@ class Sequences:
 
     def open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
         """Assigns a worker, and returns what to tell it."""
-        self.close([request.sequence])
+        replaced = self.held.pop(request.sequence, None)
+        try:
+            return self._open(request, entry)
+        finally:
+            # Only now, or the cache might evict the very grammar that is being opened.
+            if replaced is not None:
+                self._free([replaced])
+
+    def close(self, sequences: Iterable[int]) -> None:
+        self._free([held for sequence in sequences if (held := self.held.pop(sequence, None))])
+
+    def _open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
         stop_tokens, width = frozenset(request.stop_tokens), self._pool.vocab.width
         if not stop_tokens or max(stop_tokens) >= width:
             return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
@@ -47,11 +58,10 @@ class Sequences:
         self.held[request.sequence] = Held(worker, next(_keys), entry)
         return Open(entry.serial, stop_tokens, parent.key if parent else None)
 
-    def close(self, sequences: Iterable[int]) -> None:
+    def _free(self, sequences: list[Held]) -> None:
         keys = defaultdict(list)
-        for sequence in sequences:
-            if held := self.held.pop(sequence, None):
-                keys[held.worker].append(held.key)
-                self._cache.release(held.entry)
+        for held in sequences:
+            keys[held.worker].append(held.key)
+            self._cache.release(held.entry)
         for worker, closed in keys.items():
             worker.forget_sequences(closed)

@@ -12,7 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from maskd.server import child, listen, table_file
+from maskd.server import child, listen, table_file, wire
 from maskd.server.service import MaskService
 from maskd.server.settings import Settings
 from maskd.worker.main import PRELOAD
@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"].full_name
 _OPTIONS = {
-    # A tokenizer.json alone can pass the default of 4 MB several times over.
-    "grpc.max_receive_message_length": 256 << 20,
+    "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.max_send_message_length": -1,
     # Otherwise two daemons would silently share one port.
     "grpc.so_reuseport": 0,

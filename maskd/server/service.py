@@ -12,6 +12,7 @@ from maskd.grammar.spec import Refused
 from maskd.server import wire
 from maskd.server.cache import GrammarCache
 from maskd.server.child import BadTokenizer, ChildLost
+from maskd.server.local_socket import LocalSocket
 from maskd.server.pool import Pool
 from maskd.server.session import Session
 from maskd.server.settings import Settings
@@ -84,28 +85,37 @@ class MaskService:
         if not first.HasField("start"):
             await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, "a session begins with start")
         pool = await self._pool(first.start.tokenizer_id, context)
-        session = Session(first.start, pool, self._cache, self._settings)
+        # Responses, and then how the session ended.
+        outbox: asyncio.Queue[pb.SessionResponse | Exception | None] = asyncio.Queue()
+        session = Session(first.start, pool, self._cache, self._settings, outbox.put_nowait)
+        local = LocalSocket(session, outbox.put_nowait)
+        if session.started.table_path:
+            try:
+                session.started.socket_path = local.listen(session.started.table_path)
+            except OSError as error:
+                log.warning("could not create a socket beside the mask table: %s", error)
+        outbox.put_nowait(pb.SessionResponse(started=session.started))
 
         async def read() -> None:
             try:
                 async for request in requests:
-                    wire.refuse_unknown_fields(request)
                     session.handle(request)
-            except Exception:
-                session.outbox.put_nowait(None)
-                raise
-            session.end()
+                session.when_idle(lambda: outbox.put_nowait(None))
+            except Exception as error:
+                outbox.put_nowait(error)
 
         reader = asyncio.create_task(read())
         try:
-            while (response := await session.outbox.get()) is not None:
-                await context.write(response)
-            await reader
-        except wire.Malformed as error:
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            while isinstance(item := await outbox.get(), pb.SessionResponse):
+                await context.write(item)
         finally:
             reader.cancel()
+            local.close()
             session.close()
+        if isinstance(item, wire.Malformed):
+            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(item))
+        if item is not None:
+            raise item
 
     async def _pool(self, tokenizer_id: str, context: Context) -> Pool:
         pool = self._tokenizers.find(tokenizer_id)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from maskd.grammar.spec import Refused
 from maskd.server import wire
@@ -28,17 +28,21 @@ _UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in 
 
 class Session:
     def __init__(
-        self, start: pb.Start, pool: Pool, cache: GrammarCache, settings: Settings
+        self,
+        start: pb.Start,
+        pool: Pool,
+        cache: GrammarCache,
+        settings: Settings,
+        send: Callable[[pb.SessionResponse], None],
     ) -> None:
-        # Responses to send; None once the last has been queued.
-        self.outbox: asyncio.Queue[pb.SessionResponse | None] = asyncio.Queue()
+        self.send = send
         self._pool, self._cache = pool, cache
         self._sequences = Sequences(pool, cache)
         self._timeout = start.step_timeout_ms / 1000
         self._in_flight: dict[int, tuple[Batch, asyncio.TimerHandle | None]] = {}
         # Steps that wait for a compile, with the sequences closed since they arrived.
         self._compiling: dict[asyncio.Task[None], set[int]] = {}
-        self._ending = False
+        self._when_idle: Callable[[], None] | None = None
 
         row_bytes = mask_bytes(pool.vocab.width)
         rows = min(settings.table_bytes // row_bytes, _MAX_TABLE_ROWS)
@@ -46,18 +50,18 @@ class Session:
             rows = min(rows, start.table_rows)
         self._table = MaskTable(rows)
         self._file: TableFile | None = None
-        started = pb.Started(table_rows=rows)
+        started = self.started = pb.Started(table_rows=rows)
         if start.shared_memory:
             try:
                 self._file = TableFile(settings.table_dir, rows, row_bytes)
                 started.table_path, started.table_epoch = self._file.path, self._file.epoch
             except OSError as error:
                 log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
-        self.outbox.put_nowait(pb.SessionResponse(started=started))
         pool.sessions += 1
 
     def handle(self, request: pb.SessionRequest) -> None:
         """Never waits. Raises Malformed."""
+        wire.refuse_unknown_fields(request)
         if request.HasField("start"):
             raise wire.Malformed("only the first request of a session may hold start")
         for step in request.release_steps:
@@ -69,11 +73,11 @@ class Session:
             for closed in self._compiling.values():
                 closed.update(request.close_sequences)
 
-    def end(self) -> None:
-        """Ends the outbox once the steps in flight have been answered."""
-        self._ending = True
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Calls back once the steps in flight have been answered."""
+        self._when_idle = callback
         if not self._in_flight:
-            self.outbox.put_nowait(None)
+            callback()
 
     def close(self) -> None:
         for task in self._compiling:
@@ -160,9 +164,9 @@ class Session:
             reply.masks.valid.extend(result.valid)
             if timer := self._in_flight.pop(step.id)[1]:
                 timer.cancel()
-        self.outbox.put_nowait(response)
-        if self._ending:
-            self.end()
+        self.send(response)
+        if self._when_idle is not None:
+            self.when_idle(self._when_idle)
 
     def _write_masks(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
         positions, writes, overflow = self._table.place(step, masks)

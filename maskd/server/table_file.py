@@ -12,6 +12,7 @@ from pathlib import Path
 from maskd_client._table import WORD, row_offset, version_offset
 
 _PREFIX, _SUFFIX = "maskd-", ".table"
+SOCKET_SUFFIX = ".sock"
 
 
 class TableFile:
@@ -61,4 +62,5 @@ def sweep(folder: str) -> None:
             if path.is_file() and path.stat().st_size:
                 with path.open("rb") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    Path(f"{path}{SOCKET_SUFFIX}").unlink(missing_ok=True)
                     path.unlink()

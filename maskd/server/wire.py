@@ -11,6 +11,8 @@ from maskd.worker.messages import Draft, Edit
 from maskd_client._proto import maskd_pb2 as pb
 
 MAX_VOCAB_SIZE = 1 << 22
+# A tokenizer.json alone can pass gRPC's default of 4 MB several times over.
+MAX_MESSAGE_BYTES = 256 << 20
 
 _WHITESPACE: dict[int, Whitespace] = {
     pb.WHITESPACE_UNSPECIFIED: "spaced",

@@ -568,19 +568,27 @@ class Started(google.protobuf.message.Message):
     TABLE_ROWS_FIELD_NUMBER: builtins.int
     TABLE_PATH_FIELD_NUMBER: builtins.int
     TABLE_EPOCH_FIELD_NUMBER: builtins.int
+    SOCKET_PATH_FIELD_NUMBER: builtins.int
     table_rows: builtins.int
     table_path: builtins.str
     """Empty if rows travel inline, as they do when the file could not be made."""
     table_epoch: builtins.int
     """Random. A file that starts with another number is not this table."""
+    socket_path: builtins.str
+    """A Unix socket beside the table, or empty. It takes one connection, and carries
+    SessionRequest and SessionResponse, each after its length in 4 little-endian
+    bytes. It costs a Python client far less CPU time than the gRPC stream, which
+    stays open: the session ends when either does.
+    """
     def __init__(
         self,
         *,
         table_rows: builtins.int = ...,
         table_path: builtins.str = ...,
         table_epoch: builtins.int = ...,
+        socket_path: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["table_epoch", b"table_epoch", "table_path", b"table_path", "table_rows", b"table_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["socket_path", b"socket_path", "table_epoch", b"table_epoch", "table_path", b"table_path", "table_rows", b"table_rows"]) -> None: ...
 
 global___Started = Started
 

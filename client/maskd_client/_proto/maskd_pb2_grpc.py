@@ -38,6 +38,8 @@ class MaskServiceStub(object):
     - A request with a `step` gets one `reply` holding spans and masks. With
     `jump` it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
+    - A client on the same machine may send its further requests to the socket
+    that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -95,6 +97,8 @@ class MaskServiceServicer(object):
     - A request with a `step` gets one `reply` holding spans and masks. With
     `jump` it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
+    - A client on the same machine may send its further requests to the socket
+    that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -183,6 +187,8 @@ class MaskService(object):
     - A request with a `step` gets one `reply` holding spans and masks. With
     `jump` it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
+    - A client on the same machine may send its further requests to the socket
+    that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,

@@ -30,6 +30,8 @@ class MaskServiceStub:
        - A request with a `step` gets one `reply` holding spans and masks. With
          `jump` it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
+       - A client on the same machine may send its further requests to the socket
+         that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -84,6 +86,8 @@ class MaskServiceAsyncStub:
        - A request with a `step` gets one `reply` holding spans and masks. With
          `jump` it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
+       - A client on the same machine may send its further requests to the socket
+         that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -137,6 +141,8 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
        - A request with a `step` gets one `reply` holding spans and masks. With
          `jump` it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
+       - A client on the same machine may send its further requests to the socket
+         that `started` names, and then gets the responses there.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,

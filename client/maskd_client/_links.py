@@ -1,0 +1,149 @@
+"""The two ways that a session's messages travel: its gRPC stream, or its local socket."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import select
+import socket
+import struct
+import threading
+from typing import TYPE_CHECKING, Protocol
+
+import grpc
+
+from maskd_client import _errors
+from maskd_client._errors import DaemonUnavailable, DeadlineExceeded, MaskdError
+from maskd_client._proto import maskd_pb2 as pb
+
+if TYPE_CHECKING:
+    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+
+LENGTH = struct.Struct("<I")
+
+_READ_SIZE = 1 << 16
+# A waiting reader looks this often for what another thread could not send.
+_POLL_SECONDS = 0.05
+
+
+class Link(Protocol):
+    """One thread at a time sends, and one receives."""
+
+    def send(self, request: pb.SessionRequest) -> None:
+        """Never blocks or raises; a broken link shows in `receive`."""
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        """What has arrived, which may be nothing even before the timeout. Raises MaskdError."""
+
+    def close(self) -> None: ...
+
+
+class GrpcLink:
+    def __init__(self, stub: MaskServiceStub, target: str, start: pb.Start, timeout: float) -> None:
+        """Begins the session. Raises MaskdError."""
+        self._target = target
+        self._outbox: queue.SimpleQueue[pb.SessionRequest | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[pb.SessionResponse | MaskdError] = queue.SimpleQueue()
+        self._outbox.put(pb.SessionRequest(start=start))
+        self._call = stub.Session(iter(self._outbox.get, None))
+        # A gRPC read cannot time out, so it gets a thread.
+        threading.Thread(target=self._read, name="maskd-replies", daemon=True).start()
+        try:
+            responses = self.receive(timeout)
+            if not responses:
+                raise DeadlineExceeded(f"the daemon at {target} began no session in {timeout:g} s")
+        except BaseException:
+            self.close()
+            raise
+        self.started = responses[0].started
+
+    def send(self, request: pb.SessionRequest) -> None:
+        self._outbox.put(request)
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        try:
+            item = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        if isinstance(item, MaskdError):
+            raise item
+        return [item]
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._call.cancel()
+
+    def _read(self) -> None:
+        try:
+            for response in self._call:
+                self._inbox.put(response)
+            self._inbox.put(DaemonUnavailable(f"the daemon at {self._target} hung up"))
+        except grpc.RpcError as error:
+            self._inbox.put(_errors.from_rpc(error, self._target))
+
+
+class SocketLink:
+    """Costs the engine a fraction of gRPC's CPU time, since no other thread takes part."""
+
+    def __init__(self, session: GrpcLink, target: str) -> None:
+        """Raises OSError. The session lasts as long as its gRPC stream, so that stays open."""
+        self._session, self._target = session, target
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(False)
+        try:
+            self._socket.connect(session.started.socket_path)
+        except OSError:
+            self._socket.close()
+            raise
+        self._poll = select.poll()
+        self._sending = threading.Lock()
+        self._unsent = bytearray()
+        self._received = bytearray()
+
+    def send(self, request: pb.SessionRequest) -> None:
+        body = request.SerializeToString()
+        self._flush(LENGTH.pack(len(body)) + body)
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        try:
+            self._poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self._unsent))
+            if not self._poll.poll(1000 * min(timeout, _POLL_SECONDS)):
+                return []
+            if self._unsent:
+                self._flush(b"")
+            while len(data := self._socket.recv(_READ_SIZE)) == _READ_SIZE:
+                self._received += data
+            if not data:
+                raise ConnectionError("it hung up")
+            self._received += data
+        except BlockingIOError:
+            pass
+        except (OSError, ValueError) as error:
+            raise DaemonUnavailable(f"lost the daemon at {self._target}: {error}") from None
+        return [pb.SessionResponse.FromString(body) for body in take_frames(self._received)]
+
+    def close(self) -> None:
+        self._session.close()
+        # Shutting down wakes a thread that is receiving; closing alone would not.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _flush(self, data: bytes) -> None:
+        with self._sending:
+            self._unsent += data
+            # A full socket keeps the rest for later; a broken one shows in `receive`.
+            with contextlib.suppress(OSError):
+                del self._unsent[: self._socket.send(self._unsent)]
+
+
+def take_frames(buffer: bytearray) -> list[bytes]:
+    """Removes the complete messages from the front of the buffer."""
+    frames = []
+    while len(buffer) >= LENGTH.size:
+        end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            break
+        frames.append(bytes(buffer[LENGTH.size : end]))
+        del buffer[:end]
+    return frames

@@ -1,0 +1,41 @@
+"""That the benchmark runs and reports. Its times are never asserted."""
+
+import json
+
+from support import MODEL, PERSON, PERSON_TEXT
+
+from maskd.bench import extraction, llama3
+from maskd.cli import models
+from maskd.cli.main import main
+
+
+def test_both_parts_report_as_text_and_json(capsys, monkeypatch, model):
+    monkeypatch.setattr(models, "load_model", lambda _: model)
+    monkeypatch.setattr(extraction, "PROMPTS", extraction.PROMPTS[:1])
+    flags = ["--tokenizer", MODEL, "--batch=1", "--batch=8", "--steps=20", "--rounds=1", "--json"]
+    assert main(["bench", *flags]) == 0
+    out, err = capsys.readouterr()
+    results = json.loads(out)
+    assert [row["batch"] for row in results["steps"]["batches"]] == [1, 8]
+    assert results["steps"]["documents"] == 8
+    ours, peer = results["model"]["maskd"], results["model"]["xgrammar"]
+    assert ours["forward_passes"] < peer["forward_passes"] / 2
+    assert all(title in err for title in ("Five-field", "CPU per step", "Wait left"))
+
+
+def test_a_corpus_is_replayed_with_llama_3(tmp_path):
+    tests = [{"valid": True, "data": json.loads(PERSON_TEXT)}, {"valid": False, "data": {}}]
+    for name in "abc":
+        (tmp_path / f"{name}.json").write_text(json.dumps({"schema": PERSON, "tests": tests}))
+    flags = ["--only=steps", "--batch=2", "--steps=5", "--schemas=2", f"--json={tmp_path}/out"]
+    assert main(["bench", "--corpus", str(tmp_path), *flags]) == 0
+    results = json.loads((tmp_path / "out").read_text())
+    assert (results["steps"]["documents"], results["steps"]["vocab_size"]) == (2, 128_256)
+    assert "model" not in results
+    assert llama3.load().encode("Hello world") == [9906, 1917]
+
+
+def test_a_file_in_another_format_is_named(tmp_path, capsys):
+    (tmp_path / "odd.json").write_text("[]")
+    assert main(["bench", "--corpus", str(tmp_path)]) == 1
+    assert "odd.json is not in MaskBench's format" in capsys.readouterr().err

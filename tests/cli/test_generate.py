@@ -1,0 +1,95 @@
+import io
+import json
+import re
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+from support import MODEL, ROOT
+
+from maskd.bench import extraction
+from maskd.cli import models
+from maskd.cli.main import main
+
+
+@pytest.fixture
+def run(daemon, model, tokenizer, capsys, monkeypatch):
+    """Runs the command in this process, with the model that is loaded already."""
+    monkeypatch.setattr(models, "load_model", lambda _: model)
+    monkeypatch.setattr(models, "load_tokenizer", lambda _: tokenizer)
+
+    def command(*flags):
+        status = main(["generate", "--model", MODEL, "--target", daemon.target, *map(str, flags)])
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_it_starts_its_own_daemon_and_prints_the_output_alone(tmp_path):
+    schema = ROOT / "examples/person.json"
+    command = ["generate", "--model", MODEL, "--schema", schema, extraction.PROMPTS[0]]
+    result = subprocess.run(
+        [sys.executable, "-m", "maskd", *command], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(schema.read_text()) == extraction.SCHEMA
+    jsonschema.validate(json.loads(result.stdout), extraction.SCHEMA)
+    assert "Lisbon" in result.stdout
+    assert re.search(r"\d+ forward passes, [1-9]\d saved", result.stderr)
+
+
+TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "größe 🦜"}}
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "encoding", "output"),
+    [
+        ("--schema", '{"const":\r\n [1, 2]}', "utf-8-sig", "[1, 2]"),
+        ("--ebnf", 'root ::= "größe 🦜"', "utf-16", "größe 🦜"),
+        ("--lark", 'start: "größe 🦜"\r\n', "utf-8", "größe 🦜"),
+        ("--structural-tag", json.dumps(TAG), "utf-8", "größe 🦜"),
+    ],
+)
+def test_grammar_files(run, tmp_path, flag, content, encoding, output):
+    (tmp_path / "grammar").write_bytes(content.encode(encoding))
+    assert run(flag, tmp_path / "grammar", "--raw", "Hi")[:2] == (0, output + "\n")
+
+
+def test_schema_options(run, tmp_path):
+    (tmp_path / "s").write_text('{"const": [1, 2]}')
+    assert run("--schema", tmp_path / "s", "--whitespace=compact", "--raw", "Hi")[1] == "[1,2]\n"
+    (tmp_path / "s").write_text('{"type": "object", "properties": {"qq": {"type": "null"}}}')
+    flags = ["--schema", tmp_path / "s", "--max-tokens=3", "--raw", '{"name": 1}\n{"name": 2}\n']
+    assert "name" in run(*flags, "--extra-properties")[1]
+    assert "name" not in run(*flags)[1]
+
+
+def test_forced_tokens_are_highlighted(run):
+    _, out, _ = run("--regex", "The answer is:[0-9]", "--color=always", "--raw", "Hi")
+    assert re.fullmatch(r"\x1b\[1;36mThe answer is\x1b\[0m:\d\n", out)
+
+
+def test_the_prompt_may_come_from_stdin(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("The capital of France is"))
+    assert run("--choice", " Rome", "--choice", " Paris", "--raw", "-")[1] == " Paris\n"
+
+
+def test_a_seed_makes_sampling_repeatable(run):
+    flags = ["--regex", "[a-z]{5}", "--temperature=3", "--raw", "Hi", "--seed"]
+    assert run(*flags, 1)[1] == run(*flags, 1)[1] != run(*flags, 2)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--json", "--max-tokens=1"], "incomplete after 1 tokens"),
+        (["--regex", "("], "bad regex"),
+        (["--schema", "missing.json"], "cannot read missing.json"),
+        (["--json", "--extra-properties"], "go with --schema"),
+    ],
+)
+def test_a_failure_is_a_message_and_a_status(run, flags, message):
+    status, _, err = run(*flags, "Hi")
+    assert status == 1
+    assert message in err

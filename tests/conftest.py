@@ -1,0 +1,52 @@
+import shutil
+from importlib import resources
+
+import pytest
+import torch
+import transformers
+from support import MODEL, PERSON, Daemon
+
+import maskd_client as mc
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    with Daemon("--workers", "2", "--listen", "127.0.0.1:0", listen=2) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    """Mistral 7B's tokenizer, which falls back to bytes."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    source = resources.files("mistral_common") / "data/tokenizer.model.v1"
+    shutil.copy(source, folder / "tokenizer.model")
+    return transformers.LlamaTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def client(daemon, tokenizer):
+    with mc.connect(daemon.target, tokenizer=tokenizer) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def vocabulary(client):
+    """The same tokenizer, read once, for tests that connect many times."""
+    return client.vocabulary
+
+
+@pytest.fixture(scope="session")
+def person(client):
+    return client.compile(mc.JsonSchema(PERSON), backend="xgrammar")

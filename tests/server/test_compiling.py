@@ -1,0 +1,76 @@
+import pytest
+from support import PERSON, Daemon, allowed, eventually, sample
+
+import maskd_client as mc
+
+CACHE_BYTES = 400_000
+
+
+def slow(seed):
+    """Takes minutes: xgrammar walks the whole vocabulary for each of many wide classes."""
+    rules = [f'r{n} ::= [^"\\u{0x100 + n + seed:04x}]* [a-z] r{n + 1}' for n in range(3000)]
+    return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
+
+
+def numbered(n):
+    return mc.Regex(f"{n} [a-m]{{1,3}} [0-9]")
+
+
+@pytest.fixture(scope="module")
+def small():
+    flags = ["--workers=1", "--compilers=2", "--compile-timeout=3", f"--cache-bytes={CACHE_BYTES}"]
+    with Daemon(*flags) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="module")
+def client(small, tokenizer):
+    with mc.connect(small.target, tokenizer) as connected:
+        yield connected
+
+
+def test_identical_compiles_run_once_for_all_clients(small, client):
+    with mc.connect(small.target, client.vocabulary) as other:
+        futures = [c.compile_async(mc.JsonSchema(PERSON)) for c in [client, other] * 8]
+        [grammar] = {future.result() for future in futures}
+    assert client.compile(mc.JsonSchema(PERSON), backend=grammar.backend) == grammar
+    assert small.log().count(f"grammar {grammar.id[:12]} compiled") == 1
+
+
+def test_a_slow_compile_holds_up_nothing_and_is_refused_at_the_timeout(client):
+    grammar = client.compile(numbered(0))
+    future = client.compile_async(slow(0), backend="xgrammar")
+    sample(client, grammar, seed=0)
+    client.compile(mc.Regex("another"))
+    assert not future.done()
+    with pytest.raises(mc.GrammarError, match="--compile-timeout"):
+        future.result()
+    assert client.compile(mc.Regex("and another"))
+
+
+def test_the_callers_own_timeout_is_a_typed_error(client):
+    with pytest.raises(mc.DeadlineExceeded):
+        client.compile(slow(1), backend="xgrammar", timeout=0.2)
+
+
+def test_an_evicted_grammar_still_opens_and_one_in_use_stays(small, client):
+    evicted, in_use = (client.compile(numbered(n), backend="xgrammar") for n in (1, 2))
+    expected = sample(client, evicted, seed=0).tokens
+    seq = client.open(in_use)
+    before = allowed(client, seq)
+    fillers = iter(range(3, 1000))
+
+    def evict():
+        client.compile(numbered(next(fillers)), backend="xgrammar")
+        return f"grammar {evicted.id[:12]} evicted" in small.log()
+
+    eventually(evict)
+    assert sample(client, evicted, seed=0, jump=True).tokens == expected
+    assert allowed(client, seq.fork()) == before
+    assert f"grammar {in_use.id[:12]} evicted" not in small.log()
+
+
+def test_a_grammar_larger_than_the_cache_is_refused(client):
+    with pytest.raises(mc.GrammarError, match="--cache-bytes"):
+        client.compile(mc.Choice([f"{n:x} {n}" for n in range(3000)]), backend="xgrammar")

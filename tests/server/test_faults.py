@@ -1,0 +1,135 @@
+"""Real processes, killed and frozen."""
+
+import contextlib
+
+import psutil
+import pytest
+from support import NON_ASCII, Daemon, allowed, eventually, sample, tokens_of
+
+import maskd_client as mc
+from maskd.server import table_file, tokenizers
+
+EOS = 2
+# After "x", the search for forced bytes has a billion of them to walk.
+STALLS = mc.Ebnf('root ::= [xy] a\na ::= b{1000}\nb ::= c{1000}\nc ::= "z"{1000}')
+
+
+@pytest.fixture(scope="module")
+def fragile():
+    with Daemon("--workers=2", "--stall-timeout=1.5") as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def client(fragile, tokenizer):
+    with mc.connect(fragile.target, tokenizer) as connected:
+        eventually(lambda: len(fragile.workers()) == 2)
+        yield connected
+
+
+def spread(client, spec, count):
+    """Sequences on both workers, once both hold the grammar."""
+    grammar = client.compile(spec)
+    sample(client, grammar, seed=0)
+    seqs = [client.open(grammar) for _ in range(count)]
+    client.step(seqs).wait()
+    return seqs
+
+
+@pytest.mark.parametrize("jump", [False, True])
+def test_the_sequences_of_a_killed_worker_are_replayed(fragile, client, jump):
+    seqs = spread(client, mc.JsonSchema(NON_ASCII), 4)
+    twins = [seq.fork() for seq in seqs]
+    expected = client.step(twins, jump=jump)
+    expected.wait()
+    for worker in fragile.workers():
+        worker.suspend()
+    step = client.step(seqs, jump=jump)
+    for worker in fragile.workers():
+        worker.kill()
+    assert step.forced() == expected.forced()
+    assert (step.bitmask() == expected.bitmask()).all()
+    assert [(seq.tokens, seq.error) for seq in seqs] == [(twin.tokens, None) for twin in twins]
+
+
+def test_a_sequence_that_stalls_its_worker_fails_alone(client, tokenizer):
+    healthy = spread(client, mc.JsonSchema(NON_ASCII), 4)
+    expected = allowed(client, healthy[0])
+    culprit = client.open(client.compile(STALLS, backend="xgrammar"))
+    culprit.accept(tokenizer.encode("x"))
+    masks = client.step([*healthy, culprit]).bitmask()
+    assert "--stall-timeout" in str(culprit.error)
+    assert [set(tokens_of(row)) for row in masks] == [expected] * 4 + [{EOS}]
+    assert [seq.error for seq in healthy] == [None] * 4
+
+
+def test_past_the_deadline_only_the_late_sequences_fail(fragile, client):
+    with mc.connect(fragile.target, client.vocabulary, step_timeout=0.7) as hurried:
+        seqs = spread(hurried, mc.JsonSchema(NON_ASCII), 8)
+        frozen = fragile.workers()[0]
+        frozen.suspend()
+        hurried.step(seqs, jump=True).wait()
+        frozen.resume()
+    assert {type(seq.error) for seq in seqs} == {type(None), mc.DeadlineExceeded}
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "inline"])
+def test_a_frozen_daemon_fails_the_step_closed_and_the_client_goes_on(fragile, client, transport):
+    grammar, server = client.compile(mc.Regex("[a-z]+")), psutil.Process(fragile.process.pid)
+    with mc.connect(fragile.target, client.vocabulary, step_timeout=0.5, transport=transport) as c:
+        seq = c.open(grammar)
+        server.suspend()
+        try:
+            assert allowed(c, seq) == {EOS}
+        finally:
+            server.resume()
+        assert isinstance(seq.error, mc.DeadlineExceeded)
+        assert allowed(c, c.open(grammar)) == allowed(client, client.open(grammar))
+
+
+def test_a_killed_compiler_is_replaced(fragile, client):
+    client.compile(mc.Regex("first"))
+    compilers = [child for child in fragile.children() if child.nice() > psutil.Process().nice()]
+    assert compilers
+    for compiler in compilers:
+        compiler.kill()
+    psutil.wait_procs(compilers, 10)
+    assert client.compile(mc.Regex("second"))
+
+
+def test_unused_tokenizers_give_up_their_processes(fragile, client):
+    for n in range(tokenizers.MAX_UNUSED + 3):
+        mc.connect(fragile.target, mc.Vocabulary([b"a", bytes([n])], [1])).close()
+    eventually(lambda: len(fragile.workers()) <= 2 * (tokenizers.MAX_UNUSED + 2))
+    assert allowed(client, client.open(client.compile(mc.Regex("a?")))) >= {EOS}
+
+
+def test_a_killed_daemon_fails_closed_and_leaves_nothing_running(vocabulary):
+    with Daemon() as doomed, contextlib.ExitStack() as stack:
+        clients = [
+            stack.enter_context(mc.connect(doomed.target, vocabulary, transport=transport))
+            for transport in ("shared_memory", "inline")
+        ]
+        grammar, children = clients[0].compile(mc.Regex("[a-z]+")), doomed.children()
+        assert "xgrammar" not in str(psutil.Process(doomed.process.pid).memory_maps())
+        table_file.sweep(doomed.folder)
+        assert len(list(doomed.folder.glob("*.table"))) == 1
+        doomed.process.kill()
+        doomed.process.wait()
+        for client in clients:
+            seq = client.open(grammar)
+            assert allowed(client, seq) == {EOS}
+            assert isinstance(seq.error, mc.DaemonUnavailable)
+            with pytest.raises(mc.DaemonUnavailable):
+                client.compile(mc.Json())
+        eventually(lambda: not any(map(is_running, children)))
+        table_file.sweep(doomed.folder)
+        assert not list(doomed.folder.glob("*.table*"))
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

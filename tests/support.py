@@ -1,0 +1,151 @@
+"""What the tests share: a daemon process, a reference matcher, and a few grammars."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import xgrammar as xgr
+
+ROOT = Path(__file__).parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def closed(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+PERSON = closed(name={"type": "string"}, age_in_years={"type": "integer"})
+PERSON_TEXT = '{"name": "Ada", "age_in_years": 36}'
+NON_ASCII = closed(
+    **{
+        "größe": {"type": "boolean"},
+        "名前と住所": {"enum": ["東京", "東北", "🦜🦚", "🦜🦩"]},
+        "🧭 ключ": {"type": "null"},
+        "list": {"type": "array", "items": {"enum": ["é", "è"]}, "maxItems": 3},
+    }
+)
+
+
+class Daemon:
+    """`maskd serve` as an operator would run it, with its log in a file."""
+
+    def __init__(self, *flags, env=None, listen=1):
+        self._folder = tempfile.TemporaryDirectory(prefix="maskd-")
+        self.folder = Path(self._folder.name)
+        self.target = f"unix:{self.folder}/d.sock"
+        command = [sys.executable, "-m", "maskd", "serve", "--listen", self.target]
+        with open(self.folder / "log", "w") as log:
+            self.process = subprocess.Popen(
+                [*command, "--table-dir", self.folder, "--log-level", "debug", *flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=env,
+                text=True,
+            )
+        self.addresses = [self.process.stdout.readline().strip() for _ in range(listen)]
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def workers(self):
+        started = {int(pid) for pid in re.findall(r"worker (\d+) started", self.log())}
+        return [child for child in self.children() if child.pid in started]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(self.process.pid).resume()
+        self.process.wait(30)
+        self.process.stdout.close()
+        self._folder.cleanup()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def tokens_of(row):
+    """The ids whose bits are set in one row of a bitmask."""
+    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+
+
+def allowed(client, seq):
+    return set(tokens_of(client.step([seq]).bitmask()[0]).tolist())
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def text_of(client, seq):
+    tokens = [token for token in seq.tokens if token not in client.stop_tokens]
+    return client.vocabulary.decode(tokens).decode()
+
+
+def accepts(client, grammar, tokens):
+    with client.open(grammar) as seq:
+        seq.accept([*tokens, client.stop_tokens[0]])
+        assert seq.finished
+        return seq.error is None
+
+
+def sample(client, grammar, seed, jump=False, max_span=None, limit=400):
+    """Generates with a model whose logits depend only on the seed and the position."""
+    seq = client.open(grammar)
+    while not seq.finished:
+        assert len(seq.tokens) < limit
+        step = client.step([seq], jump=jump, max_span=max_span)
+        step.wait()
+        logits = np.random.default_rng([seed, len(seq.tokens)]).random(client.vocab_size)
+        step.apply(logits)
+        seq.accept([logits.argmax()])
+    assert seq.error is None
+    return seq
+
+
+class Reference:
+    """xgrammar in this process, set up from the tokenizer in its own way."""
+
+    def __init__(self, tokenizer, width=None, stop_tokens=None):
+        self.info = xgr.TokenizerInfo.from_huggingface(
+            tokenizer, vocab_size=width, stop_token_ids=stop_tokens
+        )
+        self.compiler = xgr.GrammarCompiler(self.info)
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        special = {token for token, entry in added.items() if entry.special}
+        self._banned = list(special - set(self.info.stop_token_ids))
+
+    def schema(self, schema):
+        return self.compiler.compile_json_schema(schema, any_whitespace=False)
+
+    def allowed(self, grammar, tokens):
+        """Its mask after these tokens, without the special tokens that it lets into strings."""
+        matcher = xgr.GrammarMatcher(grammar)
+        assert all(map(matcher.accept_token, tokens))
+        if matcher.is_terminated():
+            return np.array(sorted(self.info.stop_token_ids))
+        bitmask = xgr.allocate_token_bitmask(1, self.info.vocab_size)
+        matcher.fill_next_token_bitmask(bitmask)
+        bits = np.unpackbits(bitmask.numpy().view(np.uint8), bitorder="little")
+        bits[self._banned] = 0
+        return np.flatnonzero(bits[: self.info.vocab_size])

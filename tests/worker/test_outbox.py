@@ -1,0 +1,26 @@
+from maskd.worker import outbox
+from maskd.worker.messages import NOTHING
+
+
+class Fixed:
+    def __init__(self, word):
+        self.word = word
+
+    def fill(self, mask):
+        mask[:] = self.word
+
+
+def test_a_mask_crosses_once_until_the_numbering_restarts():
+    box = outbox.Outbox(32, max_bytes=8)
+    assert [box.position(Fixed(word)) for word in (5, 5, 0)] == [0, 0, NOTHING]
+    assert box.take() == (True, [b"\x05\0\0\0"])
+    assert [box.position(Fixed(word)) for word in (6, 5, 7)] == [1, 0, 2]
+    assert box.take() == (False, [b"\x06\0\0\0", b"\x07\0\0\0"])
+    assert box.position(Fixed(7)) == 0
+    assert box.take() == (True, [b"\x07\0\0\0"])
+
+
+def test_masks_with_the_same_hash_stay_apart(monkeypatch):
+    monkeypatch.setattr(outbox.xxhash, "xxh3_64_intdigest", lambda _: 1)
+    box = outbox.Outbox(32)
+    assert [box.position(Fixed(word)) for word in (5, 6)] == [0, 1]
