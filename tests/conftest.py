@@ -7,6 +7,7 @@ import transformers
 from support import MODEL, PERSON, Daemon
 
 import maskd_client as mc
+from maskd_client._vocabulary import read_vocabulary
 
 
 @pytest.fixture(scope="session")
@@ -42,9 +43,9 @@ def client(daemon, tokenizer):
 
 
 @pytest.fixture(scope="session")
-def vocabulary(client):
+def vocabulary(tokenizer):
     """The same tokenizer, read once, for tests that connect many times."""
-    return client.vocabulary
+    return read_vocabulary(tokenizer)
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def load() -> Any:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             built = Path(folder, saved.name)
-            converter = _Converter(_download(folder), extra_special_tokens=_SPECIAL)
+            converter = _Converter(_download(folder), extra_special_tokens=_SPECIAL)  # type: ignore[no-untyped-call]
             converter.converted().save(str(built))
             built.replace(saved)
     return PreTrainedTokenizerFast(tokenizer_file=str(saved), eos_token=_STOP)

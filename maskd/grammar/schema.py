@@ -80,7 +80,7 @@ def _spell_out_constants(node: Node) -> Node:
     values = [node["const"]] if "const" in node else node.get("enum")
     if not isinstance(values, list) or not any(isinstance(v, dict | list) for v in values):
         return node
-    definitions = {key: node[key] for key in ("$defs", "definitions") if key in node}
+    definitions: Node = {key: node[key] for key in ("$defs", "definitions") if key in node}
     return {**definitions, "anyOf": [_exactly(value) for value in values]}
 
 

@@ -22,6 +22,7 @@ from maskd_client._proto import maskd_pb2_grpc
 log = logging.getLogger(__name__)
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"].full_name
+_STOP_GRACE = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.max_send_message_length": -1,
@@ -41,7 +42,7 @@ async def serve(settings: Settings) -> None:
     table_file.sweep(settings.table_dir)
 
     server = grpc.aio.server(options=list(_OPTIONS.items()))
-    service, status = MaskService(settings), health.aio.HealthServicer()  # type: ignore[attr-defined]
+    service, status = MaskService(settings), health.aio.HealthServicer()
     maskd_pb2_grpc.add_MaskServiceServicer_to_server(service, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
@@ -67,7 +68,8 @@ async def serve(settings: Settings) -> None:
         await stop.wait()
     finally:
         warming.cancel()
-        await server.stop(grace=None)
+        service.end_sessions()
+        await server.stop(grace=_STOP_GRACE)
         service.close()
 
 

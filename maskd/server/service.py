@@ -24,9 +24,15 @@ from maskd_client._version import PROTOCOL_VERSION, __version__
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+# A session's responses, and then how it ended.
+Outbox = asyncio.Queue[pb.SessionResponse | Exception | None]
 
 # A status message travels in a header, whose size gRPC limits.
 _MAX_STATUS_CHARS = 600
+
+
+class _Stopping(Exception):
+    pass
 
 
 class MaskService:
@@ -34,6 +40,11 @@ class MaskService:
         self._settings = settings
         self._cache = GrammarCache(settings)
         self._tokenizers = Tokenizers(settings, self._cache)
+        self._outboxes: set[Outbox] = set()
+
+    def end_sessions(self) -> None:
+        for outbox in self._outboxes:
+            outbox.put_nowait(_Stopping())
 
     def close(self) -> None:
         self._tokenizers.close()
@@ -85,8 +96,7 @@ class MaskService:
         if not first.HasField("start"):
             await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, "a session begins with start")
         pool = await self._pool(first.start.tokenizer_id, context)
-        # Responses, and then how the session ended.
-        outbox: asyncio.Queue[pb.SessionResponse | Exception | None] = asyncio.Queue()
+        outbox: Outbox = asyncio.Queue()
         session = Session(first.start, pool, self._cache, self._settings, outbox.put_nowait)
         local = LocalSocket(session, outbox.put_nowait)
         if session.started.table_path:
@@ -105,15 +115,19 @@ class MaskService:
                 outbox.put_nowait(error)
 
         reader = asyncio.create_task(read())
+        self._outboxes.add(outbox)
         try:
             while isinstance(item := await outbox.get(), pb.SessionResponse):
                 await context.write(item)
         finally:
+            self._outboxes.remove(outbox)
             reader.cancel()
             local.close()
             session.close()
         if isinstance(item, wire.Malformed):
             await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(item))
+        if isinstance(item, _Stopping):
+            await _abort(context, grpc.StatusCode.UNAVAILABLE, "it is shutting down")
         if item is not None:
             raise item
 

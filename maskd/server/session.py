@@ -15,7 +15,7 @@ from maskd.server.sequences import Sequences
 from maskd.server.settings import Settings
 from maskd.server.table import MaskTable
 from maskd.server.table_file import TableFile
-from maskd.worker.messages import Failure, Fault
+from maskd.worker.messages import Failure, Fault, Open
 from maskd_client._mask import mask_bytes
 from maskd_client._proto import maskd_pb2 as pb
 
@@ -130,12 +130,14 @@ class Session:
     def _dispatch(
         self, step: pb.Step, batch: Batch, compiled: Mapping[int, Entry | Failure]
     ) -> None:
-        opens = {}
+        opens: dict[int, Open | Failure] = {}
         for request in step.opens:
             entry = compiled.get(request.sequence)
-            entry = entry or self._cache.find(self._pool, request.grammar_id)
-            is_failure = isinstance(entry, Failure)
-            opens[request.sequence] = entry if is_failure else self._sequences.open(request, entry)
+            if isinstance(entry, Failure):
+                opens[request.sequence] = entry
+            else:
+                entry = entry or self._cache.find(self._pool, request.grammar_id)
+                opens[request.sequence] = self._sequences.open(request, entry)
         held = self._sequences.held
         for row, sequence in enumerate(step.sequences):
             opened, place = opens.get(sequence), held.get(sequence)

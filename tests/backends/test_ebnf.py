@@ -26,5 +26,5 @@ def test_finds_reachable_rules_that_never_finish(text, endless):
 
 
 def test_reads_literals_and_token_ids_but_not_exclusions():
-    result = outline('root ::= "<\\u2581größe" "\\n>" [a] "b" Token(4, 5) ExcludeToken(6)')
+    result = outline('root ::= "<\\u2581größe" "\\n>" [a-c] "b" Token(4, 5) ExcludeToken(6)')
     assert (result.literals, result.token_ids) == (["<\u2581größe\n>", "b"], {4, 5})

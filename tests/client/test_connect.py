@@ -7,7 +7,8 @@ import pytest
 from support import NON_ASCII, eventually, sample
 
 import maskd_client as mc
-from maskd_client import _links, _table
+from maskd_client import _connection, _links, _table
+from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
 
 
 def test_no_daemon_is_a_typed_error_that_says_what_to_do(tmp_path, vocabulary):
@@ -40,15 +41,16 @@ def test_tcp_gives_the_same_tokens(daemon, client, vocabulary):
         assert sample(remote, grammar, 1).tokens == sample(client, grammar, 1).tokens
 
 
-def test_a_tokenizer_is_uploaded_once(daemon, client, vocabulary, monkeypatch):
-    sent, request = [], mc._connection.pb.RegisterTokenizerRequest
-    monkeypatch.setattr(
-        mc._connection.pb,
-        "RegisterTokenizerRequest",
-        lambda **fields: sent.extend(fields) or request(**fields),
-    )
-    mc.connect(daemon.target, vocabulary).close()
-    assert sent == ["tokenizer_id"]
+def test_a_tokenizer_is_uploaded_once(daemon, client, vocabulary):
+    def forbid(*_):
+        raise AssertionError("the tokenizer was sent again")
+
+    channel = _connection.open_channel(daemon.target)
+    stub = MaskServiceStub(channel)
+    real = stub.RegisterTokenizer
+    stub.RegisterTokenizer = lambda r, **o: forbid() if r.HasField("tokenizer") else real(r, **o)
+    assert _connection.register(stub, "", vocabulary, client.vocab_size) == client._tokenizer_id
+    channel.close()
 
 
 def test_a_table_out_of_reach_means_inline_or_an_error(daemon, vocabulary, person, monkeypatch):

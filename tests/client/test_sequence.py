@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import NON_ASCII, PERSON, PERSON_TEXT, allowed, encode, sample, tokens_of
+from support import NON_ASCII, PERSON, PERSON_TEXT, allowed, closed, encode, sample, tokens_of
 
 import maskd_client as mc
 
@@ -168,7 +168,7 @@ def test_a_bad_step_is_refused_before_it_touches_a_sequence(daemon, client, pers
         (mc.StructuralTag({"type": "structural_tag"}), "format"),
         (mc.Choice([]), "at least one"),
         (mc.Ebnf('root ::= "a" root'), "never finish"),
-        (mc.JsonSchema(PERSON | {"properties": {"name": {"$ref": "#"}}}), "never finish"),
+        (mc.JsonSchema(closed(again={"$ref": "#"})), "never finish"),
         (PERSON, "such as JsonSchema"),
     ],
 )

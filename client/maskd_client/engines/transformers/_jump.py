@@ -58,15 +58,18 @@ class JumpLoop:
         self._before, self._after = logits_processor[:mark], logits_processor[mark + 1 :]
         self._criteria, self._config = stopping_criteria, generation_config
         pad = generation_config.pad_token_id
-        self._columns = self.streamer and ColumnStreamer(self.streamer, input_ids, pad)
+        self._columns = None
+        if self.streamer is not None:
+            self._columns = ColumnStreamer(self.streamer, input_ids, pad)
         feeder = Feeder(model, model_kwargs, pad)
 
         with contextlib.ExitStack() as cleanup:
             rows = []
             for index, ids in enumerate(input_ids):
                 prompt = index * len(self.prompts) // len(input_ids)
-                grammar = self.grammars[prompt]
-                seq = grammar and cleanup.enter_context(self.client.open(grammar, self.stop_tokens))
+                seq = None
+                if grammar := self.grammars[prompt]:
+                    seq = cleanup.enter_context(self.client.open(grammar, self.stop_tokens))
                 rows.append(_Row(index, seq, ids[None], list(self.prompts[prompt]), Result()))
             while not all(row.ended for row in rows):
                 self._step(rows, feeder)
@@ -155,7 +158,7 @@ class JumpLoop:
             row.ids = torch.cat([row.ids, row.ids.new_tensor([[token]])], 1)
             if token in self.stop_tokens:
                 row.result.finish_reason = "stop"
-            if token in self.stop_tokens or self._criteria(row.ids, None).any():  # type: ignore[arg-type]
+            if token in self.stop_tokens or self._criteria(row.ids, None).any():
                 row.ended = True
                 break
         row.queue += kept

@@ -60,7 +60,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
             for row, tokens in enumerate(outputs)
         ]
         self._client.step(seqs).wait()
-        return [seq and seq.error for seq in seqs]
+        return [seq.error if seq else None for seq in seqs]
 
     def reset(self) -> None:
         """Frees the sequences, and gets ready for another call of `model.generate`."""
@@ -75,7 +75,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
             self.reset()
             self._prompts = input_ids.clone()
         histories = input_ids[:, self._prompts.shape[1] :].tolist()
-        if self._rows and len(histories[0]) > len(self._rows[0].history) + 1:
+        # Within one call, a history is always a known one, cut short or not, and one more token.
+        known = histories[0][:-1]
+        if known and not any(row.history[: len(known)] == known for row in self._rows):
             raise UsageError("the prompt extends that of an earlier call; call reset() first")
 
         by_history = {(row.seq._grammar, *row.history): row for row in self._rows if row.seq}
