@@ -10,6 +10,7 @@ from maskd_client._errors import (
     MaskdError,
     TokenRejected,
     UsageError,
+    ValidationFailed,
 )
 from maskd_client._grammar import (
     Choice,
@@ -21,6 +22,8 @@ from maskd_client._grammar import (
     Regex,
     Spec,
     StructuralTag,
+    Tools,
+    from_response_format,
 )
 from maskd_client._sequence import Sequence
 from maskd_client._step import Step
@@ -47,8 +50,11 @@ __all__ = [
     "Step",
     "StructuralTag",
     "TokenRejected",
+    "Tools",
     "UsageError",
+    "ValidationFailed",
     "Vocabulary",
     "__version__",
     "connect",
+    "from_response_format",
 ]

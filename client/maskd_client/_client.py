@@ -123,18 +123,34 @@ class Client:
         """False if the tokenizer came without an encoder, so that every span is empty."""
         return bool(self._vocabulary.tokenizer_json)
 
-    def compile(self, spec: Spec, backend: str = "auto", *, timeout: float = 300.0) -> Grammar:
-        """Raises GrammarError with the reason if the grammar is refused."""
-        return self.compile_async(spec, backend, timeout=timeout).result()
+    def compile(
+        self,
+        spec: Spec,
+        backend: str = "auto",
+        *,
+        best_effort: bool = False,
+        timeout: float = 300.0,
+    ) -> Grammar:
+        """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
+
+        `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
+        spec on, whatever its kind.
+        """
+        return self.compile_async(spec, backend, best_effort=best_effort, timeout=timeout).result()
 
     def compile_async(
-        self, spec: Spec, backend: str = "auto", *, timeout: float = 300.0
+        self,
+        spec: Spec,
+        backend: str = "auto",
+        *,
+        best_effort: bool = False,
+        timeout: float = 300.0,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
         self._check_open()
         result: Future[Grammar] = Future()
         try:
-            source = to_message(spec, backend)
+            source = to_message(spec, backend, best_effort)
         except GrammarError as error:
             result.set_exception(error)
             return result
@@ -204,9 +220,10 @@ class Client:
         except grpc.FutureCancelledError:
             raise UsageError("the client is closed") from None
         if response.HasField("refusal"):
-            raise GrammarError(response.refusal.message)
+            raise _errors.from_problem(response.refusal)
         source.backend = response.grammar.backend
-        return Grammar(response.grammar.id, source.backend, self._tokenizer_id, source)
+        unenforced = tuple(map(_errors.from_problem, response.grammar.unenforced))
+        return Grammar(response.grammar.id, source.backend, unenforced, self._tokenizer_id, source)
 
 
 def _read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:

@@ -10,7 +10,19 @@ class MaskdError(Exception):
 
 
 class GrammarError(MaskdError, ValueError):
-    """The grammar was refused, or no token of the vocabulary can continue it."""
+    """The grammar was refused, or no token of the vocabulary can continue it.
+
+    For a fault in a schema, `pointer` is the JSON pointer of its `keyword`, and `tool` names the
+    tool whose schema it is. Each is None where it does not apply.
+    """
+
+    pointer: str | None = None
+    keyword: str | None = None
+    tool: str | None = None
+
+
+class ValidationFailed(MaskdError, ValueError):
+    """The finished output violates what a best-effort grammar left unenforced."""
 
 
 class TokenRejected(MaskdError, ValueError):
@@ -37,8 +49,16 @@ _BY_FAILURE: dict[int, type[MaskdError]] = {
     pb.FAILURE_CODE_TOKEN_REJECTED: TokenRejected,
     pb.FAILURE_CODE_INVALID_EDIT: UsageError,
     pb.FAILURE_CODE_GRAMMAR: GrammarError,
+    pb.FAILURE_CODE_VALIDATION: ValidationFailed,
     pb.FAILURE_CODE_DEADLINE_EXCEEDED: DeadlineExceeded,
 }
+
+
+def from_problem(problem: pb.Problem) -> GrammarError:
+    error = GrammarError(problem.message)
+    error.pointer = problem.pointer if problem.HasField("pointer") else None
+    error.keyword, error.tool = problem.keyword or None, problem.tool or None
+    return error
 
 
 def from_failure(failure: pb.Failure) -> MaskdError:

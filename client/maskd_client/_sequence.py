@@ -50,7 +50,7 @@ class Sequence:
         self._tokens: list[int] = []
         self._error: MaskdError | None = None
         self._stopped = False
-        # The log ends in a stop token that no mask vouched for.
+        # The log ends in a stop token that the daemon has yet to check.
         self._stop_unchecked = False
         self._closed = False
         # What the daemon holds: nothing yet, or the first `_synced` tokens.
@@ -90,8 +90,9 @@ class Sequence:
 
         A token that the masks last received disallow fails the sequence and raises
         TokenRejected. Tokens with no known mask are checked by the next step; if one is
-        a stop token, reading `finished` or `error` waits for that check. Further stop
-        tokens after the end are padding, and are passed over.
+        a stop token, or the grammar is not exact, reading `finished` or `error` waits for
+        that check. Further stop tokens
+        after the end are padding, and are passed over.
         """
         mask, self._mask = self._mask, None
         # The usual call, made once per row and step.
@@ -116,7 +117,8 @@ class Sequence:
                 self._reject(f"token {token} is not allowed at position {len(log)}")
             log.append(token)
             if is_stop:
-                self._stopped, self._stop_unchecked = mask is not None, mask is None
+                self._stopped = mask is not None and self._grammar.exact
+                self._stop_unchecked = not self._stopped
 
     def rollback(self, n: int) -> None:
         """Drops the last n tokens, span and stop tokens included. An error stays."""

@@ -1,12 +1,16 @@
 """What a grammar library has to provide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.spec import Spec
+from maskd.grammar.spec import Problem
+
+if TYPE_CHECKING:
+    from maskd.grammar.lower import Lowered
 
 Bitmask = NDArray[np.int32]
 
@@ -19,6 +23,18 @@ class Vocab:
     tokenizer_json: str
 
 
+class Check(NamedTuple):
+    """A schema that the captures of this name must satisfy; with no name, the whole output."""
+
+    capture: str
+    schema: str
+    tool: str
+
+
+class MatcherGaveUp(Exception):
+    """The library met one of its own limits. The matcher is of no further use."""
+
+
 @dataclass(frozen=True)
 class Compiled:
     """A compiled grammar on its way from a compiler to the workers."""
@@ -27,7 +43,9 @@ class Compiled:
     payload: bytes
     # The memory that one worker needs to hold it.
     loaded_bytes: int
-    named_special: frozenset[int]
+    named_special: frozenset[int] = frozenset()
+    unenforced: tuple[Problem, ...] = ()
+    checks: tuple[Check, ...] = ()
 
 
 class Matcher(Protocol):
@@ -48,13 +66,15 @@ class Matcher(Protocol):
 
     def can_end(self) -> bool: ...
 
+    def captures(self) -> Sequence[tuple[str, bytes]]: ...
+
 
 class LoadedGrammar(Protocol):
     def matcher(self) -> Matcher: ...
 
 
 class Backend(Protocol):
-    def compile(self, spec: Spec) -> Compiled:
+    def compile(self, lowered: "Lowered") -> Compiled:
         """Raises Refused. May take any time or memory, so it runs where it can be killed."""
 
     def load(self, compiled: Compiled) -> LoadedGrammar: ...

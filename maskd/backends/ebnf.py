@@ -1,8 +1,7 @@
-"""Writing xgrammar's EBNF, and reading the normal form in which it prints a grammar."""
+"""Reading the normal form of EBNF in which xgrammar prints a grammar."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -30,10 +29,6 @@ class Outline(NamedTuple):
     uses: dict[str, set[str]]
     literals: list[str]
     token_ids: set[int]
-
-
-def choice(strings: Iterable[str]) -> str:
-    return "root ::= " + " | ".join(_literal(string) for string in strings)
 
 
 def outline(printed: str) -> Outline:
@@ -96,11 +91,6 @@ def endless_rule(grammar: Outline, root: str = "root") -> str | None:
         seen.update(new)
         stack += new
     return None
-
-
-def _literal(string: str) -> str:
-    escaped = (c if c.isascii() and c.isalnum() else f"\\U{ord(c):08x}" for c in string)
-    return f'"{"".join(escaped)}"'
 
 
 def _unescape(match: re.Match[str]) -> str:

@@ -2,21 +2,22 @@
 
 import json
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xgrammar as xgr
 
-from maskd.backends import ebnf
+from maskd.backends import ebnf, ebnf_writer
 from maskd.backends.base import Bitmask, Compiled, Vocab, bitmask_of
-from maskd.grammar import schema
-from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.lower import Lowered
+from maskd.grammar.spec import Refused
+from maskd.grammar.tags import PART
 
 NAME = "xgrammar"
 
 # Compiles share the masks of common rules, such as a JSON string, through this cache.
 _RULE_CACHE_BYTES = 64 << 20
-_MAX_WHITESPACE = 32
-_SEPARATORS = {"spaced": (", ", ": "), "compact": (",", ":")}
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -40,6 +41,9 @@ class XgrammarMatcher:
 
     def forced_bytes(self) -> bytes:
         return self._matcher.find_jump_forward_string().encode()
+
+    def captures(self) -> Sequence[tuple[str, bytes]]:
+        return self._matcher.get_captures()
 
 
 class XgrammarGrammar:
@@ -66,14 +70,14 @@ class XgrammarBackend:
         )
         self._never = vocab.special | set(self._info.special_token_ids)
 
-    def compile(self, spec: Spec) -> Compiled:
+    def compile(self, lowered: Lowered) -> Compiled:
         try:
-            compiled = self._compile(spec)
+            compiled = self._compile(lowered)
         except RecursionError:
             raise
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _SOURCE_LOCATION.sub("", str(error)).strip()
-            raise Refused(f"bad {spec.kind.replace('_', ' ')}: {reason}") from error
+            raise Refused(f"bad {lowered.kind.replace('_', ' ')}: {reason}") from error
         outline = ebnf.outline(str(compiled.grammar))
         # The search for forced bytes would never return from such a rule.
         if rule := ebnf.endless_rule(outline):
@@ -81,8 +85,7 @@ class XgrammarBackend:
                 f"the rule {rule!r} can never finish: every way through it recurses; "
                 "make the recursion optional"
             )
-        # JSON is text throughout: a constant that looks like a special token is spelled out.
-        named = frozenset() if spec.kind == "json_schema" else self._named_special(outline)
+        named = self._named_special(outline) if lowered.may_name_special else frozenset()
         return Compiled(NAME, compiled.serialize_json().encode(), compiled.memory_size_bytes, named)
 
     def load(self, compiled: Compiled) -> XgrammarGrammar:
@@ -91,35 +94,28 @@ class XgrammarBackend:
         banned = self._never - named if named else self._never
         return XgrammarGrammar(loaded, banned, self._vocab.width)
 
-    def _compile(self, spec: Spec) -> xgr.CompiledGrammar:
+    def _compile(self, lowered: Lowered) -> xgr.CompiledGrammar:
         # Never from an xgr.Grammar: the cache prints and rereads one, and that garbles a
         # non-ASCII letter before a hexadecimal digit, as in "größe".
-        if "\0" in spec.text:
+        if "\0" in lowered.text:
             raise Refused("the grammar holds a raw NUL character; write it as an escape")
-        compiler = self._compiler
-        match spec.kind:
-            case "json_schema":
-                flexible = spec.whitespace == "flexible"
-                return compiler.compile_json_schema(
-                    json.dumps(schema.lower(spec.text, spec.extra_properties)),
-                    any_whitespace=flexible,
-                    separators=_SEPARATORS.get(spec.whitespace),
-                    max_whitespace_cnt=_MAX_WHITESPACE if flexible else None,
-                    strict_mode=False,
+        if lowered.kind == "ebnf":
+            return self._compiler.compile_grammar(lowered.text)
+        if lowered.kind == "lark":
+            if lowered.parts:
+                raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
+            return self._compiler.compile_lark(lowered.text)
+        texts = {}
+        for part in lowered.parts:
+            try:
+                texts[part.name] = ebnf_writer.write(
+                    part.root, part.name if part.unenforced else ""
                 )
-            case "regex":
-                return compiler.compile_regex(spec.text)
-            case "choice":
-                if not spec.choices:
-                    raise Refused("a choice needs at least one string")
-                return compiler.compile_grammar(ebnf.choice(spec.choices))
-            case "ebnf":
-                return compiler.compile_grammar(spec.text)
-            case "lark":
-                return compiler.compile_lark(spec.text)
-            case "structural_tag":
-                schema.read_json(spec.text, "structural tag")
-                return compiler.compile_structural_tag(spec.text)
+            except Refused as refusal:
+                raise Refused(refusal.problem._replace(tool=part.tool)) from None
+        if lowered.kind == "rules":
+            return self._compiler.compile_grammar(texts[""])
+        return self._compiler.compile_structural_tag(json.dumps(_put_back(lowered.tag, texts)))
 
     def _named_special(self, outline: ebnf.Outline) -> frozenset[int]:
         text = b"\xff".join(literal.encode(errors="replace") for literal in outline.literals)
@@ -128,3 +124,13 @@ class XgrammarBackend:
             for token in self._vocab.special
             if (name := self._vocab.tokens[token]) and (token in outline.token_ids or name in text)
         )
+
+
+def _put_back(node: Any, texts: dict[str, str]) -> Any:
+    if isinstance(node, list):
+        return [_put_back(item, texts) for item in node]
+    if not isinstance(node, dict) or "json_schema" in node:
+        return node
+    if node.get("type") == PART and node.get("name") in texts:
+        return {"type": "grammar", "grammar": texts[node["name"]]}
+    return {key: _put_back(value, texts) for key, value in node.items()}

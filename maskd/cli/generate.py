@@ -7,12 +7,12 @@ import codecs
 import contextlib
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maskd import private_daemon
-from maskd.cli import models
+from maskd.cli import models, specs
 from maskd.cli.errors import CommandError, positive_float, positive_int
+from maskd.cli.files import read_data, read_text
 
 if TYPE_CHECKING:
     import maskd_client as mc
@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the prompt, or - to read it from stdin")
     parser.add_argument("--model", required=True, metavar="NAME", help="a hub name or a folder")
     kind = parser.add_argument_group("grammar").add_mutually_exclusive_group(required=True)
-    kind.add_argument("--schema", metavar="FILE", help="a JSON Schema")
+    kind.add_argument("--schema", metavar="FILE", help="a JSON Schema or a response_format")
+    kind.add_argument("--tools", metavar="FILE", help="a tool list, or a request that has one")
     kind.add_argument("--json", action="store_true", help="any JSON value")
     kind.add_argument("--regex", metavar="PATTERN", help="a regular expression")
     kind.add_argument("--choice", action="append", metavar="TEXT", help="one option; repeatable")
@@ -33,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind.add_argument("--lark", metavar="FILE", help="a Lark grammar")
     kind.add_argument("--structural-tag", metavar="FILE", help="an xgrammar structural tag")
     add = parser.add_argument
-    add("--whitespace", choices=["spaced", "compact", "flexible"], help="for --schema (spaced)")
-    add("--extra-properties", action="store_true", help="for --schema: allow undeclared names")
     add("--target", metavar="ADDRESS", help="a running daemon (default: start a private one)")
     add("--max-tokens", type=positive_int, metavar="N", help="most tokens to generate (1024)")
     add("--temperature", type=positive_float, metavar="T", help="sample (default: greedy)")
@@ -46,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="highlight forced tokens (auto: on a terminal)",
     )
+    specs.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,6 +59,10 @@ def run(args: argparse.Namespace) -> None:
         tokenizer, model = models.load_tokenizer(args.model), models.load_model(args.model)
         client = stack.enter_context(mc.connect(target, tokenizer, models.logits_width(model)))
 
+        grammar = client.compile(spec, args.backend)
+        for problem in grammar.unenforced:
+            print(f"checked at the end: {problem}", file=sys.stderr)
+
         import transformers
 
         from maskd_client.engines.transformers import generate
@@ -71,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
         ids = models.encode_prompt(tokenizer, prompt, chat=not args.raw)
         stop_tokens = {*client.stop_tokens, *_listed(model.generation_config.eos_token_id)}
         printer = _Printer(client.vocabulary, stop_tokens, _wants_color(args.color))
-        [result] = generate(client, model, [ids], spec, on_tokens=printer.show, **options)
+        [result] = generate(client, model, [ids], grammar, on_tokens=printer.show, **options)
     print()
 
     if result.error is not None:
@@ -112,29 +116,21 @@ def _listed(tokens: int | list[int] | None) -> list[int]:
 def _read_spec(args: argparse.Namespace) -> mc.Spec:
     import maskd_client as mc
 
-    if args.schema is not None:
-        return mc.JsonSchema(_read(args.schema), args.whitespace or "spaced", args.extra_properties)
-    if args.whitespace or args.extra_properties:
-        raise CommandError("--whitespace and --extra-properties go with --schema")
+    if args.schema is not None or args.tools is not None:
+        spec = specs.from_file(args.schema or args.tools, args)
+        if isinstance(spec, mc.Tools) != (args.tools is not None):
+            raise CommandError("give a tool list with --tools, and a schema with --schema")
+        return spec
+    if args.structural_tag is not None:
+        return mc.StructuralTag(read_data(args.structural_tag), **specs.schema_options(args))
+    if specs.schema_options(args) or args.tool_format:
+        raise CommandError("those options go with --schema, --tools or --structural-tag")
     if args.regex is not None:
         return mc.Regex(args.regex)
     if args.choice is not None:
         return mc.Choice(args.choice)
     if args.ebnf is not None:
-        return mc.Ebnf(_read(args.ebnf))
+        return mc.Ebnf(read_text(args.ebnf))
     if args.lark is not None:
-        return mc.Lark(_read(args.lark))
-    if args.structural_tag is not None:
-        return mc.StructuralTag(_read(args.structural_tag))
+        return mc.Lark(read_text(args.lark))
     return mc.Json()
-
-
-def _read(path: str) -> str:
-    try:
-        data = Path(path).read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise CommandError(f"{path} is not UTF-8 text: {error}") from None

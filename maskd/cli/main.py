@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from maskd.cli import bench, generate, serve
+from maskd.cli import bench, check, generate, serve
 from maskd.cli.errors import CommandError
 
 
@@ -15,19 +15,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("maskd"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in {"serve": serve, "generate": generate, "bench": bench}.items():
+    modules = {"serve": serve, "generate": generate, "check": check, "bench": bench}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run, failure_status=1)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
 
     from maskd_client import MaskdError
 
     try:
-        args.run(args)
+        return int(args.run(args) or 0)
     except (CommandError, MaskdError) as error:
         print(f"maskd {args.command}: {error}", file=sys.stderr)
-        return 1
+        return int(args.failure_status)
     except KeyboardInterrupt:
         return 130
-    return 0

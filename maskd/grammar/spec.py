@@ -1,21 +1,62 @@
 """A grammar as a client sent it, and the error that refuses it."""
 
+import json
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-Kind = Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag"]
+Kind = Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"]
 Whitespace = Literal["spaced", "compact", "flexible"]
 
 
 @dataclass(frozen=True)
 class Spec:
+    """`whitespace`, `extra_properties` and `best_effort` apply to every schema in it."""
+
     kind: Kind
     text: str = ""
     choices: tuple[str, ...] = ()
     whitespace: Whitespace = "spaced"
     extra_properties: bool = False
+    best_effort: bool = False
     backend: str = ""
 
 
+class Problem(NamedTuple):
+    """Something that cannot be enforced: why, what to do, and where if it is in a schema."""
+
+    reason: str
+    pointer: str | None = None
+    keyword: str = ""
+    tool: str = ""
+
+    def __str__(self) -> str:
+        where = [f"tool {self.tool!r}"] if self.tool else []
+        if self.pointer is not None:
+            where.append(f"{self.keyword or 'the schema'} at #{self.pointer}")
+        return ": ".join([*where, self.reason])
+
+
 class Refused(Exception):
-    """The grammar cannot be enforced. The message tells its author why."""
+    def __init__(self, problem: Problem | str) -> None:
+        super().__init__(problem)
+        self.problem = Problem(problem) if isinstance(problem, str) else problem
+
+
+def read_json(text: str, what: str) -> Any:
+    def finite(number: str) -> float:
+        if not math.isfinite(value := float(number)):
+            raise ValueError(f"{number} is not a finite number")
+        return value
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) != value:
+                raise ValueError(f"the key {key!r} appears twice, with different values")
+        return result
+
+    try:
+        return json.loads(text, parse_constant=finite, parse_float=finite, object_pairs_hook=unique)
+    except ValueError as error:
+        raise Refused(f"the {what} is not valid JSON: {error}") from None

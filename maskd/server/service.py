@@ -84,9 +84,10 @@ class MaskService:
         try:
             async with self._cache.get(pool, wire.read_spec(request.grammar)) as entry:
                 grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
+                grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
                 return pb.CompileResponse(grammar=grammar)
         except Refused as refusal:
-            return pb.CompileResponse(refusal=pb.Refusal(message=str(refusal)))
+            return pb.CompileResponse(refusal=wire.write_problem(refusal.problem))
         except ChildLost as error:
             await _abort(context, grpc.StatusCode.INTERNAL, str(error))
 

@@ -117,7 +117,7 @@ class Session:
                     held = self._cache.get(self._pool, wire.read_spec(source))
                     return await holds.enter_async_context(held)
                 except Refused as refusal:
-                    return Failure(Fault.GRAMMAR, str(refusal))
+                    return Failure(Fault.GRAMMAR, wire.write_problem(refusal.problem).message)
                 except ChildLost as error:
                     return Failure(Fault.INTERNAL, str(error))
 

@@ -1,12 +1,13 @@
 """Reading and checking the protocol's messages."""
 
 import itertools
+import json
 from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
 from maskd.backends.base import Vocab
-from maskd.grammar.spec import Refused, Spec, Whitespace
+from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
 from maskd.worker.messages import Draft, Edit
 from maskd_client._proto import maskd_pb2 as pb
 
@@ -52,20 +53,38 @@ def read_spec(grammar: pb.Grammar) -> Spec:
     kind = grammar.WhichOneof("kind")
     if kind is None:
         raise Refused("the request holds no grammar")
-    if kind == "choice":
-        return Spec(kind, choices=tuple(grammar.choice.strings), backend=grammar.backend)
-    if kind == "json_schema":
-        schema = grammar.json_schema
-        if schema.whitespace not in _WHITESPACE:
-            raise Refused(f"unknown whitespace mode {schema.whitespace}")
-        return Spec(
-            kind,
-            schema.schema,
-            whitespace=_WHITESPACE[schema.whitespace],
-            extra_properties=schema.extra_properties,
-            backend=grammar.backend,
-        )
-    return Spec(kind, getattr(grammar, kind), backend=grammar.backend)
+    options = grammar.schema_options
+    if options.whitespace not in _WHITESPACE:
+        raise Refused(f"unknown whitespace mode {options.whitespace}")
+    text = ""
+    if kind == "tools":
+        tools = grammar.tools
+        # Parsed by a compiler, since it may be large.
+        text = json.dumps([tools.tools, tools.tool_choice, tools.parallel_tool_calls, tools.format])
+    elif kind != "choice":
+        text = getattr(grammar, kind)
+    return Spec(
+        kind,
+        text,
+        tuple(grammar.choice.strings),
+        _WHITESPACE[options.whitespace],
+        options.extra_properties,
+        options.best_effort,
+        grammar.backend,
+    )
+
+
+def write_problem(problem: Problem) -> pb.Problem:
+    def clean(text: str) -> str:
+        # A schema may hold a lone surrogate, and a protobuf string may not.
+        return text.encode(errors="backslashreplace").decode()
+
+    return pb.Problem(
+        message=clean(str(problem)),
+        pointer=None if problem.pointer is None else clean(problem.pointer),
+        keyword=problem.keyword,
+        tool=clean(problem.tool),
+    )
 
 
 def read_edits(step: pb.Step) -> list[Edit]:

@@ -11,16 +11,19 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 
-from maskd.backends.base import Backend, Compiled, Vocab
-from maskd.grammar.spec import Refused, Spec
+from maskd.backends.base import Vocab
+from maskd.grammar.spec import Refused
 from maskd.worker.messages import Forget, Load, Pipe
 
 # Imported once by the fork server, so that a child starts in milliseconds, not seconds.
-PRELOAD = ["maskd.backends.xgrammar", "maskd.worker.worker", __name__]
+PRELOAD = ["maskd.backends.compile", "maskd.worker.worker", __name__]
 
 _COMPILER_NICENESS = 10
+# Lowering takes some ten frames for each level of a schema.
+_RECURSION_LIMIT = 3000
 
 
 def warm_up() -> None:
@@ -30,13 +33,13 @@ def warm_up() -> None:
 def run_worker(
     steps: socket.socket, loads: socket.socket, vocab: Vocab, busy_with: ctypes.c_uint64
 ) -> None:
-    from maskd.backends.xgrammar import XgrammarBackend
+    from maskd.backends.compile import load_backends
     from maskd.worker.worker import Worker
 
     _follow_the_server()
     pipe, load_pipe = Pipe(steps), Pipe(loads)
     try:
-        backend, worker = XgrammarBackend(vocab), Worker(vocab, busy_with)
+        backends, worker = load_backends(vocab), Worker(vocab, busy_with)
     except Exception as error:
         load_pipe.send(str(error))
         return
@@ -50,7 +53,7 @@ def run_worker(
             while True:
                 load: Load = load_pipe.receive()
                 try:
-                    worker.grammars[load.grammar] = backend.load(load.compiled)
+                    worker.load(load, backends[load.compiled.backend])
                 except Exception as error:
                     load_pipe.send(repr(error))
                 else:
@@ -68,28 +71,24 @@ def run_worker(
 
 
 def run_compiler(requests: socket.socket, vocab: Vocab) -> None:
-    from maskd.backends.xgrammar import XgrammarBackend
+    from maskd.backends.compile import compile_spec, load_backends
 
     _follow_the_server()
     # Steps come first when cores are scarce.
     os.nice(_COMPILER_NICENESS)
-    pipe, backend = Pipe(requests), XgrammarBackend(vocab)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    pipe, backends = Pipe(requests), load_backends(vocab)
     gc.freeze()
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(None)
         while True:
-            pipe.send(_compile(backend, pipe.receive()))
-
-
-def _compile(backend: Backend, spec: Spec) -> Compiled | Refused:
-    if spec.backend not in ("", "xgrammar"):
-        return Refused(f"unknown backend {spec.backend!r}; use 'auto' or 'xgrammar'")
-    try:
-        return backend.compile(spec)
-    except Refused as refusal:
-        return refusal
-    except RecursionError:
-        return Refused("the grammar is nested too deeply")
+            spec = pipe.receive()
+            try:
+                pipe.send(compile_spec(spec, vocab, backends))
+            except Refused as refusal:
+                pipe.send(refusal)
+            except RecursionError:
+                pipe.send(Refused("the grammar is nested too deeply"))
 
 
 def _follow_the_server() -> None:

@@ -29,6 +29,7 @@ class Fault(enum.Enum):
     GRAMMAR = enum.auto()
     DEADLINE_EXCEEDED = enum.auto()
     INTERNAL = enum.auto()
+    VALIDATION = enum.auto()
 
 
 class Failure(NamedTuple):

@@ -36,6 +36,11 @@ class Splitter:
 
     def split(self, recent: Sequence[int], forced: bytes) -> Split:
         """No tokens if the tokenizer cannot spell exactly these bytes."""
+        # Only whole characters can be encoded.
+        try:
+            forced.decode()
+        except UnicodeDecodeError as error:
+            forced = forced[: error.start]
         context = b"".join([self._tokens[token] for token in recent])
         split = self._cached_split if len(forced) <= _MAX_CACHED_BYTES else self._split
         return split(context, forced)

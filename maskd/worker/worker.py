@@ -5,9 +5,21 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from maskd.backends.base import LoadedGrammar, Vocab
+from maskd.backends.base import Backend, LoadedGrammar, MatcherGaveUp, Vocab
+from maskd.worker.checks import Checker
 from maskd.worker.cursor import Cursor
-from maskd.worker.messages import NOTHING, Draft, Failure, Fault, Forget, Job, Masks, Open, Spans
+from maskd.worker.messages import (
+    NOTHING,
+    Draft,
+    Failure,
+    Fault,
+    Forget,
+    Job,
+    Load,
+    Masks,
+    Open,
+    Spans,
+)
 from maskd.worker.outbox import Outbox
 from maskd.worker.spans import Splitter
 
@@ -22,20 +34,27 @@ class _Failed(Exception):
 class Worker:
     def __init__(self, vocab: Vocab, busy_with: ctypes.c_uint64) -> None:
         """`busy_with` is shared with the server, which reads it to blame a crash or a stall."""
-        self.grammars: dict[int, LoadedGrammar] = {}
+        self._grammars: dict[int, tuple[LoadedGrammar, Checker | None]] = {}
         self._vocab = vocab
         self._busy_with = busy_with
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
         self._outbox = Outbox(vocab.width)
         self._cursors: dict[int, Cursor] = {}
         self._origins: dict[int, tuple[int, frozenset[int]]] = {}
+        self._checkers: dict[int, Checker | None] = {}
+
+    def load(self, message: Load, backend: Backend) -> None:
+        checks = message.compiled.checks
+        loaded = backend.load(message.compiled), Checker(checks) if checks else None
+        self._grammars[message.grammar] = loaded
 
     def forget(self, message: Forget) -> None:
         for key in message.sequences:
             self._cursors.pop(key, None)
             self._origins.pop(key, None)
+            self._checkers.pop(key, None)
         for grammar in message.grammars:
-            self.grammars.pop(grammar, None)
+            self._grammars.pop(grammar, None)
 
     def run(self, job: Job) -> Iterator[Spans | Masks]:
         """A sequence that fails is forgotten, and the others go on."""
@@ -87,18 +106,22 @@ class Worker:
         assert cursor is not None
         cursor.truncate(keep)
         self._append(cursor, append)
+        if cursor.stopped and (checker := self._checkers[key]):
+            text = b"".join([self._vocab.tokens[token] for token in cursor.tokens[:-1]])
+            if violation := checker.violation(text, cursor.captures()):
+                raise _Failed(Fault.VALIDATION, violation)
         return cursor
 
     def _open(self, key: int, opened: Open) -> Cursor:
         origin = opened.grammar, opened.stop_tokens
         if opened.parent is not None and self._origins.get(opened.parent) == origin:
-            cursor = self._cursors[opened.parent].fork()
-        elif grammar := self.grammars.get(opened.grammar):
-            matcher = grammar.matcher()
+            cursor, checker = self._cursors[opened.parent].fork(), self._checkers[opened.parent]
+        elif loaded := self._grammars.get(opened.grammar):
+            matcher, checker = loaded[0].matcher(), loaded[1]
             cursor = Cursor(matcher, self._splitter, opened.stop_tokens, self._vocab.width)
         else:
             raise _Failed(Fault.UNKNOWN_GRAMMAR, "the grammar is no longer in the cache")
-        self._cursors[key], self._origins[key] = cursor, origin
+        self._cursors[key], self._origins[key], self._checkers[key] = cursor, origin, checker
         return cursor
 
     def _append(self, cursor: Cursor, tokens: Sequence[int]) -> None:
@@ -144,6 +167,8 @@ class Worker:
         self.forget(Forget(sequences=[key]))
         if isinstance(error, _Failed):
             return error.failure
+        if isinstance(error, MatcherGaveUp):
+            return Failure(Fault.GRAMMAR, f"the grammar became too costly to follow: {error}")
         log.error("a matcher raised", exc_info=error)
         return Failure(Fault.INTERNAL, f"the matcher raised {error!r}")
 

@@ -64,6 +64,8 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_CODE_DEADLINE_EXCEEDED: _FailureCode.ValueType  # 6
     FAILURE_CODE_INTERNAL: _FailureCode.ValueType  # 7
     """The sequence crashed its worker, or met another fault in the daemon."""
+    FAILURE_CODE_VALIDATION: _FailureCode.ValueType  # 8
+    """The finished output violates what its grammar left unenforced."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -81,6 +83,8 @@ FAILURE_CODE_GRAMMAR: FailureCode.ValueType  # 5
 FAILURE_CODE_DEADLINE_EXCEEDED: FailureCode.ValueType  # 6
 FAILURE_CODE_INTERNAL: FailureCode.ValueType  # 7
 """The sequence crashed its worker, or met another fault in the daemon."""
+FAILURE_CODE_VALIDATION: FailureCode.ValueType  # 8
+"""The finished output violates what its grammar left unenforced."""
 global___FailureCode = FailureCode
 
 @typing.final
@@ -200,27 +204,57 @@ class RegisterTokenizerResponse(google.protobuf.message.Message):
 global___RegisterTokenizerResponse = RegisterTokenizerResponse
 
 @typing.final
-class JsonSchema(google.protobuf.message.Message):
+class SchemaOptions(google.protobuf.message.Message):
+    """How to read the schemas of a grammar."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SCHEMA_FIELD_NUMBER: builtins.int
     WHITESPACE_FIELD_NUMBER: builtins.int
     EXTRA_PROPERTIES_FIELD_NUMBER: builtins.int
-    schema: builtins.str
-    """JSON text. `true` is any JSON value."""
+    BEST_EFFORT_FIELD_NUMBER: builtins.int
     whitespace: global___Whitespace.ValueType
     extra_properties: builtins.bool
     """False closes each object that lists properties and is silent on others."""
+    best_effort: builtins.bool
+    """Accept a schema that masks cannot enforce exactly; see CompiledGrammar.unenforced."""
     def __init__(
         self,
         *,
-        schema: builtins.str = ...,
         whitespace: global___Whitespace.ValueType = ...,
         extra_properties: builtins.bool = ...,
+        best_effort: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["extra_properties", b"extra_properties", "schema", b"schema", "whitespace", b"whitespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_effort", b"best_effort", "extra_properties", b"extra_properties", "whitespace", b"whitespace"]) -> None: ...
 
-global___JsonSchema = JsonSchema
+global___SchemaOptions = SchemaOptions
+
+@typing.final
+class Tools(google.protobuf.message.Message):
+    """Tool calls, from the fields of an OpenAI request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    tools: builtins.str
+    """JSON text, both."""
+    tool_choice: builtins.str
+    parallel_tool_calls: builtins.bool
+    format: builtins.str
+    """The model family whose syntax to use, as xgrammar names it."""
+    def __init__(
+        self,
+        *,
+        tools: builtins.str = ...,
+        tool_choice: builtins.str = ...,
+        parallel_tool_calls: builtins.bool = ...,
+        format: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["format", b"format", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+
+global___Tools = Tools
 
 @typing.final
 class Choice(google.protobuf.message.Message):
@@ -248,7 +282,11 @@ class Grammar(google.protobuf.message.Message):
     EBNF_FIELD_NUMBER: builtins.int
     LARK_FIELD_NUMBER: builtins.int
     STRUCTURAL_TAG_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
+    SCHEMA_OPTIONS_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """JSON text. `true` is any JSON value."""
     regex: builtins.str
     ebnf: builtins.str
     """In xgrammar's EBNF, starting at the rule `root`."""
@@ -256,25 +294,29 @@ class Grammar(google.protobuf.message.Message):
     structural_tag: builtins.str
     """JSON text in xgrammar's structural tag format."""
     backend: builtins.str
-    """A backend's name. Empty leaves the choice to the daemon."""
-    @property
-    def json_schema(self) -> global___JsonSchema: ...
+    """"xgrammar" or "llguidance". Empty leaves the choice to the daemon."""
     @property
     def choice(self) -> global___Choice: ...
+    @property
+    def tools(self) -> global___Tools: ...
+    @property
+    def schema_options(self) -> global___SchemaOptions: ...
     def __init__(
         self,
         *,
-        json_schema: global___JsonSchema | None = ...,
+        json_schema: builtins.str = ...,
         regex: builtins.str = ...,
         choice: global___Choice | None = ...,
         ebnf: builtins.str = ...,
         lark: builtins.str = ...,
         structural_tag: builtins.str = ...,
+        tools: global___Tools | None = ...,
         backend: builtins.str = ...,
+        schema_options: global___SchemaOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "structural_tag", b"structural_tag"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "structural_tag", b"structural_tag"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag"] | None: ...
+    def HasField(self, field_name: typing.Literal["choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "tools", b"tools"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "tools", b"tools"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"] | None: ...
 
 global___Grammar = Grammar
 
@@ -304,33 +346,56 @@ class CompiledGrammar(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
+    UNENFORCED_FIELD_NUMBER: builtins.int
     id: builtins.str
     backend: builtins.str
     """Name it when replaying, so that the masks stay the same."""
+    @property
+    def unenforced(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """What the masks let through. If there is any, an output is valid only once a step
+        that appends its stop token has not failed it.
+        """
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         backend: builtins.str = ...,
+        unenforced: collections.abc.Iterable[global___Problem] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "id", b"id", "unenforced", b"unenforced"]) -> None: ...
 
 global___CompiledGrammar = CompiledGrammar
 
 @typing.final
-class Refusal(google.protobuf.message.Message):
+class Problem(google.protobuf.message.Message):
+    """Something that cannot be enforced."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGE_FIELD_NUMBER: builtins.int
+    POINTER_FIELD_NUMBER: builtins.int
+    KEYWORD_FIELD_NUMBER: builtins.int
+    TOOL_FIELD_NUMBER: builtins.int
     message: builtins.str
+    """Complete in itself: where, why and what to do."""
+    pointer: builtins.str
+    """The JSON pointer of the keyword, if the problem is in a schema."""
+    keyword: builtins.str
+    tool: builtins.str
     def __init__(
         self,
         *,
         message: builtins.str = ...,
+        pointer: builtins.str | None = ...,
+        keyword: builtins.str = ...,
+        tool: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_pointer", b"_pointer", "pointer", b"pointer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_pointer", b"_pointer", "keyword", b"keyword", "message", b"message", "pointer", b"pointer", "tool", b"tool"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_pointer", b"_pointer"]) -> typing.Literal["pointer"] | None: ...
 
-global___Refusal = Refusal
+global___Problem = Problem
 
 @typing.final
 class CompileResponse(google.protobuf.message.Message):
@@ -341,12 +406,12 @@ class CompileResponse(google.protobuf.message.Message):
     @property
     def grammar(self) -> global___CompiledGrammar: ...
     @property
-    def refusal(self) -> global___Refusal: ...
+    def refusal(self) -> global___Problem: ...
     def __init__(
         self,
         *,
         grammar: global___CompiledGrammar | None = ...,
-        refusal: global___Refusal | None = ...,
+        refusal: global___Problem | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grammar", b"grammar", "refusal", b"refusal", "result", b"result"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "refusal", b"refusal", "result", b"result"]) -> None: ...

@@ -149,6 +149,9 @@ class JumpLoop:
             if self.logprobs:
                 row.logprobs.append(logits[row.index].log_softmax(-1)[token].item())
             self._append(row, [token], forced=False)
+            # A best-effort grammar checks its output only now.
+            if row.ended and row.seq is not None and row.seq.error is not None:
+                self._fail(row)
 
     def _append(self, row: _Row, tokens: list[int], forced: bool) -> None:
         """Token by token, so that a stop string or a limit cuts a span where it falls."""

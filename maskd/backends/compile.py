@@ -1,0 +1,38 @@
+"""Compiling a grammar with the first backend that can enforce it."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from maskd.backends import llguidance, tool_formats, xgrammar
+from maskd.backends.base import Backend, Check, Compiled, Vocab
+from maskd.grammar.lower import lower
+from maskd.grammar.route import route
+from maskd.grammar.spec import Refused, Spec
+
+
+def load_backends(vocab: Vocab) -> dict[str, Backend]:
+    return {
+        llguidance.NAME: llguidance.LlguidanceBackend(vocab),
+        xgrammar.NAME: xgrammar.XgrammarBackend(vocab),
+    }
+
+
+def compile_spec(spec: Spec, vocab: Vocab, backends: Mapping[str, Backend]) -> Compiled:
+    """Raises Refused, with the reason of the backend that was tried first."""
+    special = [vocab.tokens[token].decode(errors="replace") for token in vocab.special]
+    order = route(spec, special)
+    lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
+    inexact = [part for part in lowered.parts if part.unenforced]
+    refusals = []
+    for name in order:
+        try:
+            compiled = backends[name].compile(lowered)
+        except Refused as refusal:
+            refusals.append(refusal)
+            continue
+        return dataclasses.replace(
+            compiled,
+            unenforced=tuple(problem for part in inexact for problem in part.unenforced),
+            checks=tuple(Check(part.name, part.schema, part.tool) for part in inexact),
+        )
+    raise refusals[0]

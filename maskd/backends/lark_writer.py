@@ -1,0 +1,83 @@
+"""Writing a lowered grammar in llguidance's Lark."""
+
+import itertools
+import json
+
+from maskd.grammar import cfg
+from maskd.grammar.regular import algebra
+from maskd.grammar.regular.algebra import Op, Re
+
+
+def write(root: cfg.Rule) -> str:
+    writer = _Writer(cfg.reachable(root))
+    for rule, name in writer.names.items():
+        bodies = (" ".join(map(writer.symbol, body)) or '""' for body in rule.productions)
+        writer.lines.append(f"{name}: {' | '.join(bodies)}")
+    return "\n".join(["start: r0", *writer.lines, ""])
+
+
+class _Writer:
+    def __init__(self, rules: list[cfg.Rule]) -> None:
+        self.lines: list[str] = []
+        self.names = {rule: f"r{n}" for n, rule in enumerate(rules)}
+        self._terminals: dict[Re, str] = {}
+
+    def symbol(self, symbol: cfg.Symbol) -> str:
+        if isinstance(symbol, str):
+            return _string(symbol)
+        if isinstance(symbol, cfg.Rule):
+            return self.names[symbol]
+        if isinstance(symbol, cfg.Repeat):
+            return self.names[symbol.rule] + _times(symbol.low, symbol.high)
+        return self._terminal(symbol)
+
+    def _terminal(self, node: Re) -> str:
+        """Each part gets a name, so that shared parts are written once and nothing nests."""
+        if node not in self._terminals:
+            body = self._body(node)
+            name = self._terminals[node] = f"T{len(self._terminals)}"
+            self.lines.append(f"{name}: {body}")
+        return self._terminals[node]
+
+    def _body(self, node: Re) -> str:
+        match node.op:
+            case Op.EMPTY:
+                return '""'
+            case Op.CHARS:
+                return f"/[{''.join(f'{_char(a)}-{_char(b - 1)}' for a, b in node.data)}]/"
+            case Op.CAT:
+                return self._sequence(node)
+            case Op.ALT:
+                return " | ".join(map(self._sequence, node.parts))
+            case Op.REPEAT:
+                return self._terminal(node.parts[0]) + _times(*node.data)
+        parts = node.parts if node.op is Op.AND else (node,)
+        # llguidance's complement holds invalid UTF-8 too, so it never stands alone.
+        wanted = [part for part in parts if part.op is not Op.NOT] or [algebra.ANYTHING]
+        unwanted = ["~" + self._terminal(part.parts[0]) for part in parts if part.op is Op.NOT]
+        return " & ".join([*map(self._terminal, wanted), *unwanted])
+
+    def _sequence(self, node: Re) -> str:
+        pieces: list[str] = []
+        for is_literal, run in itertools.groupby(algebra.sequence(node), _is_one_character):
+            if is_literal:
+                pieces.append(_string("".join(chr(item.data[0][0]) for item in run)))
+            else:
+                pieces += map(self._terminal, run)
+        return " ".join(pieces)
+
+
+def _is_one_character(node: Re) -> bool:
+    return node.op is Op.CHARS and len(node.data) == 1 and node.data[0][1] - node.data[0][0] == 1
+
+
+def _times(low: int, high: int | None) -> str:
+    return f"{{{low},{'' if high is None else high}}}"
+
+
+def _char(code: int) -> str:
+    return f"\\x{{{code:x}}}"
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,136 @@
+"""The llguidance backend."""
+
+import json
+from collections.abc import Sequence
+
+import llguidance
+import numpy as np
+
+from maskd.backends import lark_writer
+from maskd.backends.base import Bitmask, Compiled, MatcherGaveUp, Vocab, bitmask_of
+from maskd.grammar.lower import Lowered
+from maskd.grammar.spec import Refused
+
+NAME = "llguidance"
+
+# Left on, llguidance narrows a mask to its own split of forced bytes. Spans are the worker's job.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+# Well above the defaults: the daemon has its own limits on time, and kills what passes them.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    step_max_items=1_000_000,
+    max_grammar_size=5_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+# It reports no size, so this stands in: about what a matcher's tables take per byte of source.
+_BYTES_PER_SOURCE_BYTE = 40
+
+
+class _Tokenizer:
+    """llguidance's end token is one past the vocabulary, since stop tokens differ by sequence."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, vocab: Vocab) -> None:
+        self.eos_token_id = vocab.width
+        self.tokens = [*vocab.tokens, *[b""] * (vocab.width - len(vocab.tokens)), b"<maskd end>"]
+        self.special_token_ids = [*vocab.special, vocab.width]
+
+    def __call__(self, text: str) -> list[int]:
+        """Only forcing encodes text, and that is off."""
+        return []
+
+
+class LlguidanceMatcher:
+    __slots__ = ("_grammar", "_matcher")
+
+    def __init__(self, grammar: "LlguidanceGrammar", matcher: llguidance.LLMatcher) -> None:
+        self._grammar, self._matcher = grammar, matcher
+
+    def accept(self, token: int) -> bool:
+        # Unlike consume_token, this survives a token that is not allowed.
+        if token not in self._grammar.banned and self._matcher.try_consume_tokens([token]):
+            return True
+        self._check()
+        return False
+
+    def rollback(self, n: int) -> None:
+        self._matcher.rollback(n)
+        self._check()
+
+    def fork(self) -> "LlguidanceMatcher":
+        return LlguidanceMatcher(self._grammar, self._matcher.deep_copy())
+
+    def fill(self, mask: Bitmask) -> None:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
+        self._check()
+        np.bitwise_and(bits, self._grammar.usable, out=mask)
+
+    def forced_bytes(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
+    def can_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def captures(self) -> Sequence[tuple[str, bytes]]:
+        return self._matcher.get_captures()
+
+    def _check(self) -> None:
+        """Its errors are states, not exceptions."""
+        if self._matcher.is_error():
+            raise MatcherGaveUp(_first_line(self._matcher.get_error()))
+
+
+class LlguidanceGrammar:
+    def __init__(self, start: llguidance.LLMatcher, banned: frozenset[int], usable: Bitmask):
+        self._start, self.banned, self.usable = start, banned, usable
+
+    def matcher(self) -> LlguidanceMatcher:
+        return LlguidanceMatcher(self, self._start.deep_copy())
+
+
+class LlguidanceBackend:
+    def __init__(self, vocab: Vocab) -> None:
+        tokenizer = _Tokenizer(vocab)
+        self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
+        # llguidance marks special tokens with the byte 0xFF, which valid UTF-8 never holds.
+        self._banned = frozenset(
+            token for token, text in enumerate(tokenizer.tokens) if text[:1] in (b"", b"\xff")
+        )
+        usable = np.ones(vocab.width, np.bool_)
+        usable[list(self._banned)] = False
+        self._usable = bitmask_of(usable)
+
+    def compile(self, lowered: Lowered) -> Compiled:
+        if lowered.kind == "rules":
+            sources = {"main": lark_writer.write(lowered.parts[0].root)}
+        elif lowered.kind == "lark":
+            sources = {"main": lowered.text}
+            sources |= {part.name: lark_writer.write(part.root) for part in lowered.parts}
+        else:
+            what = lowered.kind.replace("_", " ")
+            raise Refused(f"llguidance cannot enforce this kind of grammar ({what}); use 'auto'")
+        grammars = [{"name": k, "lark_grammar": text + _OPTIONS} for k, text in sources.items()]
+        source = json.dumps({"grammars": grammars})
+        matcher = self._matcher(source)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
+        return Compiled(NAME, source.encode(), len(source) * _BYTES_PER_SOURCE_BYTE)
+
+    def load(self, compiled: Compiled) -> LlguidanceGrammar:
+        start = self._matcher(compiled.payload.decode())
+        if start.is_error():
+            raise MatcherGaveUp(_first_line(start.get_error()))
+        return LlguidanceGrammar(start, self._banned, self._usable)
+
+    def _matcher(self, source: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]

@@ -1,0 +1,85 @@
+"""Random walks under the masks, and a tokenizer with one token per byte to take them with."""
+
+import itertools
+import random
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+import maskd_client as mc
+
+_END = "<|end|>"
+_CLOSERS = (b'"', b"}", b"]")
+
+
+class Walk(NamedTuple):
+    text: bytes
+    tokens: int
+    forced: int
+    # False if it was cut off, or failed.
+    valid: bool
+    error: mc.MaskdError | None
+
+
+def connect_bytewise(target: str) -> mc.Client:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    model = tokenizers.models.BPE({char: n for n, char in enumerate(alphabet)}, [])
+    tokenizer: Any = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens([_END])
+    return mc.connect(target, tokenizer, stop_tokens=[tokenizer.token_to_id(_END)])
+
+
+def allowed_tokens(step: mc.Step) -> Any:
+    """A boolean per token, for a step of one position."""
+    return np.unpackbits(step.bitmask()[0].view(np.uint8), bitorder="little").view(np.bool_)
+
+
+class Walker:
+    def __init__(self, client: mc.Client) -> None:
+        self._client = client
+        self._ids = {text: token for token, text in enumerate(client.vocabulary.tokens)}
+        self._closers = [*client.stop_tokens, *filter(None, map(self._ids.get, _CLOSERS))]
+        self._letters = [t for byte in range(32, 127) if (t := self._ids.get(bytes([byte])))]
+
+    def walk(
+        self, grammar: mc.Grammar, seed: int, hints: str = "", wander: int = 60, limit: int = 20_000
+    ) -> Walk:
+        """Wanders for some steps, then closes what it can.
+
+        It now and then types a word from `hints`, since chance alone would never spell what a
+        pattern searches for.
+        """
+        rng, client = random.Random(seed), self._client
+        words = re.findall(rb"\w+|\W", hints.encode(errors="replace")) or [b""]
+        typing, forced = b"", 0
+        with client.open(grammar) as seq:
+            for count in itertools.count():
+                if seq.finished or count == limit:
+                    break
+                step = client.step([seq], jump=True)
+                forced += len(step.forced()[0])
+                allowed = allowed_tokens(step)
+                letters = [token for token in self._letters if allowed[token]]
+                # Inside a string, a bracket closes nothing.
+                closers = self._closers[:-2] if len(letters) > 30 else self._closers
+                closers = [token for token in closers if allowed[token]]
+                if not typing and rng.random() < 0.5:
+                    start = rng.randrange(len(words))
+                    typing = b"".join(words[start : start + rng.randint(1, 5)])
+                typed = self._ids.get(typing[:1]) if typing else None
+                typing = typing[1:]
+                if closers and rng.random() < (0.95 if count > wander else 0.15):
+                    token = closers[0] if count > wander else rng.choice(closers)
+                elif typed is not None and allowed[typed]:
+                    token = typed
+                elif letters and rng.random() < 0.8:
+                    token = rng.choice(letters)
+                else:
+                    token = int(rng.choice(np.flatnonzero(allowed)))
+                seq.accept([token])
+            tokens = [token for token in seq.tokens if token not in client.stop_tokens]
+            valid = seq.finished and seq.error is None
+            return Walk(client.vocabulary.decode(tokens), len(tokens), forced, valid, seq.error)

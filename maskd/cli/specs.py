@@ -1,0 +1,72 @@
+"""From a file and a command's flags to a grammar."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from maskd.cli.errors import CommandError
+from maskd.cli.files import read_data, read_text
+
+if TYPE_CHECKING:
+    import maskd_client as mc
+
+_RESPONSE_FORMATS = ("json_schema", "json_object", "structural_tag")
+_TOOL_SCHEMAS = {"parameters", "inputSchema", "input_schema"}
+_SIGNS_OF_A_SCHEMA = {"type", "properties", "$schema", "$ref", "anyOf", "oneOf", "allOf", "enum"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("grammar options").add_argument
+    add("--whitespace", choices=["spaced", "compact", "flexible"], help="in JSON (spaced)")
+    add("--extra-properties", action="store_true", help="allow names that a schema does not give")
+    add("--best-effort", action="store_true", help="check at the end what masks cannot enforce")
+    add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
+    add("--backend", choices=["auto", "xgrammar", "llguidance"], default="auto", help="(auto)")
+
+
+def schema_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    names = ("whitespace", "extra_properties", "best_effort")
+    return {name: getattr(args, name) for name in names if getattr(args, name)}
+
+
+def from_file(path: str, args: argparse.Namespace) -> mc.Spec:
+    """By its name, EBNF, Lark or a regex; otherwise by its content."""
+    import maskd_client as mc
+
+    match Path(path).suffix.lower():
+        case ".ebnf" | ".gbnf":
+            return mc.Ebnf(read_text(path))
+        case ".lark":
+            return mc.Lark(read_text(path))
+        case ".regex":
+            return mc.Regex(read_text(path).removesuffix("\n"))
+    data, options = read_data(path), schema_options(args)
+    if isinstance(data, list):
+        data = {"tools": data}
+    if not isinstance(data, dict):
+        return mc.JsonSchema(data if isinstance(data, bool) else [data], **options)
+    is_schema = bool(_SIGNS_OF_A_SCHEMA & data.keys())
+    if data.get("type") == "function" or (not is_schema and _TOOL_SCHEMAS & data.keys()):
+        data, is_schema = {"tools": [data]}, False
+    if not is_schema and data.get("tools") and data.get("response_format"):
+        raise CommandError(f"{path} has both tools and a response_format; keep one to a file")
+    if not is_schema and data.get("tools"):
+        options |= {"format": args.tool_format} if args.tool_format else {}
+        parallel = data.get("parallel_tool_calls") is not False
+        choice = data.get("tool_choice", "auto")
+        return mc.Tools(data["tools"], choice, parallel_tool_calls=parallel, **options)
+    if not is_schema and data.keys() & {"response_format", "messages", "tools"}:
+        spec = mc.from_response_format(data.get("response_format"), **options)
+    elif data.get("type") in _RESPONSE_FORMATS:
+        spec = mc.from_response_format(data, **options)
+    elif not is_schema and isinstance(data.get("schema"), dict):
+        # Taken as a schema, this would allow anything.
+        spec = mc.JsonSchema(data["schema"], **options)
+    else:
+        spec = mc.JsonSchema(data, **options)
+    if spec is None:
+        raise CommandError(f"{path} is a request that constrains nothing")
+    return spec

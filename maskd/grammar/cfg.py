@@ -1,0 +1,80 @@
+"""A context-free grammar over JSON's tokens, which either backend can be given."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from maskd.grammar.regular.algebra import NOTHING, Re
+
+
+class Rule:
+    __slots__ = ("productions",)
+
+    def __init__(self, productions: Iterable[Production] = ()) -> None:
+        self.productions = list(productions)
+
+
+class Repeat(NamedTuple):
+    rule: Rule
+    low: int
+    high: int | None
+
+
+# A str or an Re is one whole token: llguidance's lexer is greedy, and never backs out of one.
+Symbol = str | Re | Rule | Repeat
+Production = tuple[Symbol, ...]
+
+
+def rules_in(production: Production) -> Iterator[Rule]:
+    for symbol in production:
+        if isinstance(symbol, Rule | Repeat):
+            yield symbol if isinstance(symbol, Rule) else symbol.rule
+
+
+def needs(production: Production) -> list[Rule]:
+    return list(rules_in(tuple(s for s in production if not isinstance(s, Repeat) or s.low)))
+
+
+def reachable(root: Rule) -> list[Rule]:
+    order, seen = [root], {root}
+    for rule in order:
+        for production in rule.productions:
+            for other in rules_in(production):
+                if other not in seen:
+                    seen.add(other)
+                    order.append(other)
+    return order
+
+
+def finite_rules(root: Rule) -> set[Rule]:
+    """The rules that match some text."""
+    waiting: dict[Rule, list[tuple[Rule, set[Rule]]]] = defaultdict(list)
+    ready = []
+    for rule in reachable(root):
+        for production in rule.productions:
+            if NOTHING not in production:
+                missing = set(needs(production))
+                for other in missing:
+                    waiting[other].append((rule, missing))
+                if not missing:
+                    ready.append(rule)
+    finite = set()
+    while ready:
+        finite.add(done := ready.pop())
+        for rule, missing in waiting.pop(done, ()):
+            missing.remove(done)
+            if not missing:
+                ready.append(rule)
+    return finite
+
+
+def prune(finite: set[Rule]) -> None:
+    """Drops every way into a dead end, so that no mask can be empty."""
+    for rule in finite:
+        rule.productions = [
+            tuple(s for s in production if not isinstance(s, Repeat) or s.rule in finite)
+            for production in rule.productions
+            if NOTHING not in production and finite.issuperset(needs(production))
+        ]

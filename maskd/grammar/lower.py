@@ -1,0 +1,70 @@
+"""Lowering a grammar of any kind. No schema reaches a library's own JSON Schema compiler."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from maskd.grammar import parts, tags
+from maskd.grammar.parts import Part
+from maskd.grammar.spec import Refused, Spec, read_json
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|(%json)\s*")
+_EBNF_SKIPPED = r"(?:\s|#.*)*"
+_EBNF_LEXEME = re.compile(
+    rf"{_STRING}|\[(?:[^\]\\\n]|\\.)*\]|#.*"
+    rf"|((?:::=|\||\((?!=))(?={_EBNF_SKIPPED}\|)|\|(?={_EBNF_SKIPPED}(?:\)|\Z|^[\w.\-]+\s*::=)))",
+    re.MULTILINE,
+)
+
+
+class Lowered(NamedTuple):
+    """For "rules", the grammar is its one part. Otherwise the parts belong in `text` or `tag`."""
+
+    kind: Literal["rules", "ebnf", "lark", "structural_tag"]
+    parts: Sequence[Part] = ()
+    text: str = ""
+    tag: Any = None
+    # JSON is text throughout: a constant that looks like a special token is spelled out.
+    may_name_special: bool = True
+
+
+def lower(spec: Spec) -> Lowered:
+    """Raises Refused."""
+    match spec.kind:
+        case "json_schema":
+            part = parts.from_schema(read_json(spec.text, "schema"), spec)
+            return Lowered("rules", [part], may_name_special=False)
+        case "regex":
+            return Lowered("rules", [parts.from_regex(spec.text)])
+        case "choice":
+            return Lowered("rules", [parts.from_choices(spec.choices)])
+        case "ebnf":
+            return Lowered("ebnf", text=_fill_empty_alternatives(spec.text))
+        case "lark":
+            return _lower_lark(spec)
+    tag, found = tags.lower_tag(read_json(spec.text, "structural tag"), spec)
+    return Lowered("structural_tag", found, tag=tag)
+
+
+def _fill_empty_alternatives(text: str) -> str:
+    """llama.cpp's grammars may leave an alternative blank; xgrammar wants `""` there."""
+    return _EBNF_LEXEME.sub(lambda found: found[0] + (' ""' if found[1] else ""), text)
+
+
+def _lower_lark(spec: Spec) -> Lowered:
+    text, found, pieces, done = spec.text, list[Part](), [], 0
+    position = 0
+    while lexeme := _LARK_LEXEME.search(text, position):
+        position = lexeme.end()
+        if lexeme[1]:
+            try:
+                position = json.JSONDecoder().raw_decode(text, lexeme.end())[1]
+            except ValueError as error:
+                raise Refused(f"bad lark: the schema after %json is not JSON: {error}") from None
+            schema = read_json(text[lexeme.end() : position], "schema")
+            found.append(parts.from_schema(schema, spec, f"maskd_part{len(found)}"))
+            pieces += [text[done : lexeme.start()], "@" + found[-1].name]
+            done = position
+    return Lowered("lark", found, "".join([*pieces, text[done:]]))

@@ -1,0 +1,1 @@
+"""Regular languages: patterns, formats, and the text of JSON strings and numbers."""

@@ -1,0 +1,210 @@
+"""The JSON text of the numbers within bounds, or with a given divisor."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import patterns
+from maskd.grammar.regular.algebra import Re, TooComplex
+
+MAX_DIGITS = 32
+
+# Divisibility must survive a reader that parses into a double.
+_DOUBLE_DIGITS = 15
+_MAX_MODULUS = 1100
+_MAX_EXPONENT = 300
+
+_DIGIT = patterns.whole("[0-9]")
+_DIGITS = a.repeat(_DIGIT)
+_MINUS, _POINT = a.literal("-"), a.literal(".")
+# With MAX_DIGITS digits before it, a larger one could overflow a double.
+_FINITE_EXPONENT = patterns.whole(r"([eE](-\d{1,3}|\+?([01]?\d?\d|2[0-6]\d)))?")
+_ANY_FRACTION = a.optional(a.cat(_POINT, _DIGITS))
+
+
+class Bound(NamedTuple):
+    value: Fraction
+    strict: bool
+
+
+def exact(number: float) -> Fraction:
+    """The decimal that a schema's author wrote, not the double nearest to it."""
+    return Fraction(number) if isinstance(number, int) else Fraction(repr(number))
+
+
+@lru_cache(maxsize=512)
+def language(
+    low: Bound | None,
+    high: Bound | None,
+    integer: bool,
+    divisor: Fraction | None,
+    non_divisors: frozenset[Fraction],
+) -> Re:
+    """Raises TooComplex if a divisor needs too many states."""
+    # A bound that only huge or tiny numbers meet stretches the limit on digits.
+    needed = max(low.value if low else 0, -high.value if high else 0, 0)
+    whole_digits = max(MAX_DIGITS, len(str(int(needed))) + 1)
+    places = max([MAX_DIGITS, *[_places(b.value) + 1 for b in (low, high) if b and low and high]])
+    divisors = [*non_divisors, *filter(None, [divisor])]
+    if divisors:
+        places = max(1, *map(_places, divisors), 6 if non_divisors else 0)
+        whole_digits = 20 if integer else max(1, _DOUBLE_DIGITS - places)
+    rules = [a.other_than(_multiples(step, whole_digits)) for step in sorted(non_divisors)]
+    if divisor:
+        rules.append(_multiples(divisor, whole_digits))
+
+    positive = patterns.whole(f"[1-9][0-9]{{0,{whole_digits - 1}}}")
+    whole = a.alt(a.literal("0"), a.cat(a.optional(_MINUS), positive))
+    if integer:
+        return _within(a.both(whole, *rules), low, high, whole_digits)
+    whole = a.cat(a.optional(_MINUS), a.alt(a.literal("0"), positive))
+    fraction = a.cat(_POINT, a.repeat(_DIGIT, 1, places))
+    if not (low or high or divisors):
+        return a.cat(whole, a.optional(fraction), _FINITE_EXPONENT)
+    decimals = a.both(a.cat(whole, fraction), *rules)
+    return a.alt(
+        _within(a.both(whole, *rules), low, high, whole_digits),
+        _within(decimals, _inward(low, math.inf), _inward(high, -math.inf), whole_digits),
+        a.NOTHING if divisors else _scientific(low, high, fraction),
+    )
+
+
+def _inward(bound: Bound | None, towards: float) -> Bound | None:
+    """A bound such that what meets it still meets the original once rounded to a double."""
+    if bound is None or not 1e-200 < abs(bound.value) < 1e300:
+        return bound
+    double = float(bound.value)
+    short = (exact(double) - bound.value) * (1 if towards > 0 else -1) < 0
+    outside = short or abs(double) >= 2**53
+    if bound.strict or outside:
+        double = math.nextafter(double, towards)
+    return Bound(exact(double), False)
+
+
+def _within(texts: Re, low: Bound | None, high: Bound | None, digits: int) -> Re:
+    rules = [texts]
+    if low and low.value > -(10**digits):
+        rules.append(_greater(low.value, or_equal=not low.strict))
+    if high and high.value < 10**digits:
+        rules.append(a.other_than(_greater(high.value, or_equal=high.strict)))
+    result = a.both(*rules)
+    return a.NOTHING if a.is_empty(result) else result
+
+
+def _greater(value: Fraction, or_equal: bool) -> Re:
+    """Among decimal texts. It may hold malformed ones too, which the caller excludes."""
+    if value > 0 or (value == 0 and not or_equal):
+        return _larger(value, or_equal)
+    smaller = a.other_than(_larger(-value, not or_equal))
+    return a.alt(a.cat(_DIGIT, a.ANYTHING), a.cat(_MINUS, smaller))
+
+
+def _larger(value: Fraction, or_equal: bool) -> Re:
+    """Unsigned texts."""
+    places = _places(value)
+    digits = str(int(value * 10**places)).rjust(places + 1, "0")
+    whole, fraction = digits[: len(digits) - places], digits[len(digits) - places :]
+
+    def beats(text: str, rest: Callable[[int], Re], tie: Re) -> Re:
+        for index in reversed(range(len(text))):
+            above = a.chars(a.merge([(ord(text[index]) + 1, ord("9") + 1)]))
+            tie = a.alt(a.cat(above, rest(index)), a.cat(a.literal(text[index]), tie))
+        return tie
+
+    def same_width(index: int) -> Re:
+        left = len(whole) - index - 1
+        return a.cat(a.repeat(_DIGIT, left, left), _ANY_FRACTION)
+
+    after = _DIGITS if or_equal else patterns.whole("0*[1-9][0-9]*")
+    tail = a.cat(_POINT, beats(fraction, lambda _: _DIGITS, after))
+    if or_equal and not fraction:
+        tail = a.optional(tail)
+    longer = a.cat(a.repeat(_DIGIT, len(whole) + 1), _ANY_FRACTION)
+    return a.alt(longer, beats(whole, same_width, tail))
+
+
+def _scientific(low: Bound | None, high: Bound | None, fraction: Re) -> Re:
+    """As in 1.5e-07, for the decades that lie wholly within the bounds."""
+    options = []
+    for sign in (1, -1):
+        least, most = [None if b is None else sign * b.value for b in (low, high)][::sign]
+        if most is not None and most <= 0:
+            continue
+        first, last = -_MAX_EXPONENT, _MAX_EXPONENT
+        if least is not None and least > 0:
+            first = max(first, _decade(least) + 1)
+        if most is not None:
+            last = min(last, _decade(most) - 2)
+        exponents = a.alt(
+            a.cat(_MINUS, _exponents(max(1, -last), -first)),
+            a.cat(patterns.whole(r"\+?"), _exponents(max(1, first), last)),
+        )
+        start = patterns.whole("[1-9]" if sign > 0 else "-[1-9]")
+        options.append(a.cat(start, a.optional(fraction), patterns.whole("[eE]"), exponents))
+    return a.alt(*options)
+
+
+def _exponents(low: int, high: int) -> Re:
+    if low > high:
+        return a.NOTHING
+    bounds = Bound(Fraction(low), False), Bound(Fraction(high), False)
+    return a.cat(patterns.whole("0?"), _within(patterns.whole("[1-9][0-9]{0,2}"), *bounds, 3))
+
+
+def _decade(value: Fraction) -> int:
+    """The power of ten at or below the value."""
+    guess = len(str(value.numerator)) - len(str(value.denominator))
+    return guess if Fraction(10) ** guess <= value else guess - 1
+
+
+def _places(value: Fraction) -> int:
+    places = 0
+    while 10**places % value.denominator:
+        places += 1
+    return places
+
+
+def _multiples(step: Fraction, whole_digits: int) -> Re:
+    """One remainder is tracked per prime power, which keeps the states few."""
+    places = _places(step)
+    left, moduli = int(step * 10**places), []
+    for prime in range(2, _MAX_MODULUS):
+        modulus = 1
+        while left % prime == 0:
+            left, modulus = left // prime, modulus * prime
+        moduli += [modulus] * (modulus > 1)
+    if left > 1 or max(moduli, default=1) > _MAX_MODULUS or places >= _DOUBLE_DIGITS:
+        raise TooComplex
+    unsigned = [_divisible(modulus, places, whole_digits) for modulus in moduli or [1]]
+    return a.both(*[a.cat(a.optional(_MINUS), part) for part in unsigned])
+
+
+@lru_cache(maxsize=64)
+def _divisible(modulus: int, places: int, whole_digits: int) -> Re:
+    """Unsigned texts that are whole multiples of `modulus` when scaled by 10 ** places."""
+    zeros = a.repeat(a.literal("0"))
+
+    def digit_then(remainder: int, following: Callable[[int], Re]) -> Re:
+        groups: dict[Re, str] = {}
+        for digit in range(10):
+            state = following((remainder * 10 + digit) % modulus)
+            groups[state] = groups.get(state, "") + str(digit)
+        return a.alt(*[a.cat(a.chars(a.ranges_of(d)), state) for state, d in groups.items()])
+
+    @cache
+    def fraction(remainder: int, left: int) -> Re:
+        if not left:
+            return a.NOTHING if remainder else zeros
+        ends = a.NOTHING if remainder * 10**left % modulus else a.EMPTY
+        return a.alt(ends, digit_then(remainder, lambda r: fraction(r, left - 1)))
+
+    @cache
+    def whole(remainder: int, left: int) -> Re:
+        ends = a.NOTHING if remainder * 10**places % modulus else a.EMPTY
+        more = digit_then(remainder, lambda r: whole(r, left - 1)) if left else a.NOTHING
+        return a.alt(ends, a.cat(_POINT, fraction(remainder, places)), more)
+
+    return whole(0, whole_digits)

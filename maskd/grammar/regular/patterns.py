@@ -1,0 +1,257 @@
+"""Reading a regular expression.
+
+JSON Schema means ECMA-262, yet users validate with Python, and the two disagree: on what
+`\\d`, `\\w`, `\\s` and `.` match, and on `$` before a last newline. So a pattern is read either
+narrowly, as what matches under both, or widely, as what matches under either.
+"""
+
+import re
+import sys
+import warnings
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import regex
+
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular.algebra import Ranges, Re
+
+# Python's own parser, so that the syntax is read exactly as a validator reads it.
+_parser: Any = sys.modules["re._parser"]
+
+_ECMA = {
+    "DIGIT": a.ranges_of("0123456789"),
+    "WORD": ((0x30, 0x3A), (0x41, 0x5B), (0x5F, 0x60), (0x61, 0x7B)),
+    "SPACE": a.merge(
+        [
+            (0x2000, 0x200B),
+            *a.ranges_of("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
+        ]
+    ),
+}
+_ECMA_SYNTAX = re.compile(
+    r"\\[pP]\{[^}]*\}|\\u\{\w+\}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\c[A-Za-z]|\\."
+    r"|\[\^\]|\[\^?\]?|\]|\(\?<(?![=!])",
+    re.DOTALL,
+)
+_POSITIONAL = ("AT", "ASSERT", "ASSERT_NOT", "FAILURE")
+
+
+class BadPattern(Exception):
+    """Not a regular expression."""
+
+
+class Unsupported(Exception):
+    """A regular expression with a feature that no automaton here can express."""
+
+
+class _Rest(NamedTuple):
+    """What the rest of the text must match, if nothing came before it and if something did."""
+
+    at_start: Re
+    later: Re
+
+
+@lru_cache(maxsize=512)
+def search(pattern: str, wide: bool = False) -> Re:
+    """The texts in which the pattern is found."""
+    rest = _read(pattern, wide, a.ANYTHING)
+    if rest.at_start is rest.later:
+        always = rest.later.nullable and a.sequence(rest.later)[-1] is a.ANYTHING
+        return a.ANYTHING if always else a.cat(a.ANYTHING, rest.later)
+    return a.alt(rest.at_start, a.cat(a.ANY_CHAR, a.ANYTHING, rest.later))
+
+
+@lru_cache(maxsize=512)
+def whole(pattern: str) -> Re:
+    """The texts that the pattern matches from start to end, read narrowly."""
+    return _read(pattern, False, a.EMPTY).at_start
+
+
+def _read(pattern: str, wide: bool, after: Re) -> _Rest:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            parsed = _parser.parse(_to_python(pattern))
+    except (re.error, regex.error, OverflowError, ValueError) as error:
+        raise BadPattern(str(error)) from None
+    return _Reader(wide, parsed.state.flags).items(parsed, _Rest(after, after))
+
+
+def _to_python(pattern: str) -> str:
+    in_class = False
+
+    def rewrite(match: re.Match[str]) -> str:
+        nonlocal in_class
+        text = match[0]
+        if text[0] in "[]":
+            if text == "[^]" and not in_class:
+                return r"[\s\S]"
+            in_class = text[0] == "[" and not (in_class and text[-1] == "]")
+        elif text[:3] in (r"\p{", r"\P{"):
+            members = "".join(rf"\U{low:08x}-\U{end - 1:08x}" for low, end in _members(text, regex))
+            return members if in_class else f"[{members}]"
+        elif text[:3] == r"\u{":
+            return rf"\U{int(text[3:-1], 16):08x}"
+        elif text[:2] == r"\u" and len(text) > 2:
+            pair = bytes.fromhex(text.replace("\\u", "")).decode("utf-16-be")
+            return rf"\U{ord(pair):08x}"
+        elif text[:2] == r"\c" and len(text) > 2:
+            return rf"\x{ord(text[2]) % 32:02x}"
+        elif text == r"\z":
+            return r"\Z"
+        elif text == "(?<" and not in_class:
+            return "(?P<"
+        return text
+
+    return _ECMA_SYNTAX.sub(rewrite, pattern)
+
+
+@cache
+def _every_character() -> str:
+    return "".join(map(chr, range(a.END)))
+
+
+@lru_cache(maxsize=64)
+def _members(escape: str, library: Any) -> Ranges:
+    return tuple(found.span() for found in library.finditer(f"{escape}+", _every_character()))
+
+
+class _Reader:
+    def __init__(self, wide: bool, flags: int) -> None:
+        if flags & re.MULTILINE:
+            raise Unsupported("the multiline flag")
+        self._wide, self._flags = wide, flags
+
+    def items(self, items: Any, rest: _Rest) -> _Rest:
+        """Goes from right to left, since an assertion constrains all that follows it."""
+        for op, argument in reversed(items):
+            rest = self._item(op.name, argument, rest)
+        return rest
+
+    def _item(self, op: str, argument: Any, rest: _Rest) -> _Rest:
+        if not _is_positional(op, argument):
+            head = self._plain(op, argument)
+            later = a.cat(head, rest.later)
+            if rest.at_start is rest.later or not head.nullable:
+                return _Rest(later, later)
+            consumed = a.cat(a.with_length(head, 1, None), rest.later)
+            return _Rest(a.alt(consumed, rest.at_start), later)
+        match op:
+            case "FAILURE":
+                return _Rest(a.NOTHING, a.NOTHING)
+            case "AT":
+                return self._anchor(argument.name, rest)
+            case "SUBPATTERN":
+                return self._group(argument).items(argument[3], rest)
+            case "BRANCH":
+                return _union([self.items(branch, rest) for branch in argument[1]])
+            case "ASSERT" | "ASSERT_NOT":
+                if argument[0] < 0:
+                    raise Unsupported("a lookbehind")
+                negated = op == "ASSERT_NOT"
+                reader = _Reader(self._wide != negated, self._flags)
+                ahead = reader.items(argument[1], _Rest(a.ANYTHING, a.ANYTHING))
+                tests = map(a.other_than, ahead) if negated else ahead
+                return _Rest(*map(a.both, tests, rest))
+        return self._repeat_with_assertions(*argument, rest)
+
+    def _repeat_with_assertions(self, low: int, high: int, body: Any, rest: _Rest) -> _Rest:
+        # A body that starts with ^ cannot match again once it has matched some text.
+        once_only = self.items(body, _Rest(a.ANYTHING, a.ANYTHING)).later is a.NOTHING
+        if low <= 1 and once_only and body.getwidth()[0]:
+            high = min(high, 1)
+        if high > 8:
+            raise Unsupported("an anchor or a lookahead inside a repetition")
+        options = [rest]
+        while len(options) <= high:
+            options.append(self.items(body, options[-1]))
+        return _union(options[low : high + 1])
+
+    def _anchor(self, name: str, rest: _Rest) -> _Rest:
+        if name.startswith("AT_BEGINNING"):
+            return _Rest(rest.at_start, a.NOTHING)
+        if not name.startswith("AT_END"):
+            raise Unsupported("a word boundary")
+        ends = ["", "\n"] if self._wide and name == "AT_END" else [""]
+        return _Rest(*(a.alt(*[a.literal(e) for e in ends if r.matches(e)]) for r in rest))
+
+    def _group(self, argument: Any) -> "_Reader":
+        return _Reader(self._wide, (self._flags | argument[1]) & ~argument[2])
+
+    def _sequence(self, items: Any) -> Re:
+        return a.cat(*[self._plain(op.name, argument) for op, argument in items])
+
+    def _plain(self, op: str, argument: Any) -> Re:
+        match op:
+            case "LITERAL" | "NOT_LITERAL":
+                return self._class([(_parser.LITERAL, argument)], op == "NOT_LITERAL")
+            case "IN":
+                negated = argument[0][0].name == "NEGATE"
+                return self._class(argument[negated:], negated)
+            case "ANY":
+                breaks = "\n" if self._wide else "\n\r\u2028\u2029"
+                return a.chars(a.invert(a.ranges_of("" if self._flags & re.DOTALL else breaks)))
+            case "BRANCH":
+                return a.alt(*map(self._sequence, argument[1]))
+            case "SUBPATTERN":
+                return self._group(argument)._sequence(argument[3])
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                low, high, body = argument
+                return a.repeat(
+                    self._sequence(body), low, None if high == _parser.MAXREPEAT else high
+                )
+        raise Unsupported("a back-reference" if "GROUPREF" in op else "a possessive match")
+
+    def _class(self, members: Any, negated: bool) -> Re:
+        wide = self._wide != negated
+        ranges: list[tuple[int, int]] = []
+        categories = set()
+        for op, argument in members:
+            if op.name == "CATEGORY":
+                categories.add(argument.name.removeprefix("CATEGORY_"))
+            else:
+                low, high = argument if op.name == "RANGE" else (argument, argument)
+                ranges.append((low, high + 1))
+        if self._flags & re.IGNORECASE:
+            ranges = _either_case(ranges, wide)
+        # The class is built whole under each reading, or [\s\S] would have holes.
+        ecma, python = list(ranges), list(ranges)
+        for category in categories:
+            name, complement = category.removeprefix("NOT_"), category.startswith("NOT_")
+            # Python's digits and word characters include ECMA's, which spares a scan of Unicode.
+            same = self._flags & re.ASCII or (
+                name != "SPACE" and wide == complement and len(categories) == 1
+            )
+            unicode = _ECMA[name] if same else _members("\\" + name[0].lower(), re)
+            ecma += a.invert(_ECMA[name]) if complement else _ECMA[name]
+            python += a.invert(unicode) if complement else unicode
+        matched = a.merge(ecma + python)
+        if categories and not wide:
+            matched = a.overlap(a.merge(ecma), a.merge(python))
+        return a.chars(a.invert(matched) if negated else matched)
+
+
+def _either_case(ranges: list[tuple[int, int]], wide: bool) -> list[tuple[int, int]]:
+    members = "".join(rf"\U{low:08x}-\U{end - 1:08x}" for low, end in ranges)
+    if not members:
+        return ranges
+    if wide or any(end > 128 for _, end in ranges):
+        return list(_members(f"(?i:[{members}])", re))
+    text = "".join(chr(code) for low, end in ranges for code in range(low, end))
+    return list(a.ranges_of(text + text.swapcase()))
+
+
+def _is_positional(op: str, argument: Any) -> bool:
+    if op in _POSITIONAL:
+        return True
+    bodies = []
+    if op == "BRANCH":
+        bodies = argument[1]
+    elif op in ("SUBPATTERN", "MAX_REPEAT", "MIN_REPEAT"):
+        bodies = [argument[-1]]
+    return any(_is_positional(inner.name, value) for body in bodies for inner, value in body)
+
+
+def _union(options: list[_Rest]) -> _Rest:
+    return _Rest(a.alt(*[o.at_start for o in options]), a.alt(*[o.later for o in options]))

@@ -1,0 +1,70 @@
+"""The JSON text, quotes included, of the strings in a language."""
+
+import json
+from functools import lru_cache
+
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import patterns
+from maskd.grammar.regular.algebra import Op, Ranges, Re
+
+_QUOTE = a.literal('"')
+_MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
+_RAW = a.invert(_MUST_ESCAPE)
+_HEX = "[0-9a-fA-F]"
+# One character in any spelling. A surrogate escape is valid only as half of a pair.
+_ANY_SPELLING = a.alt(
+    a.chars(_RAW),
+    patterns.whole(
+        rf'\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+        rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+    ),
+)
+
+
+def dumps(text: str) -> str:
+    """As `json.dumps` without `ensure_ascii`, but a lone surrogate stays an escape."""
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+@lru_cache(maxsize=512)
+def quoted(language: Re) -> Re:
+    """Under a pattern each character has one spelling, or an escape could dodge the pattern."""
+    if language.op is Op.REPEAT and language.parts[0] is a.ANY_CHAR:
+        return a.cat(_QUOTE, a.repeat(_ANY_SPELLING, *language.data), _QUOTE)
+    # With the intersection outermost, llguidance can tell which tokens every part allows.
+    parts = language.parts if language.op is Op.AND else (language,)
+    spelled: dict[Re, Re] = {}
+    wanted = [part for part in parts if part.op is not Op.NOT] or [a.ANYTHING]
+    unwanted = [part.parts[0] for part in parts if part.op is Op.NOT]
+    return a.both(
+        *[a.cat(_QUOTE, _spell(part, spelled), _QUOTE) for part in wanted],
+        *[a.other_than(a.cat(_QUOTE, _spell(part, spelled), _QUOTE)) for part in unwanted],
+    )
+
+
+def _spell(language: Re, done: dict[Re, Re]) -> Re:
+    if language not in done:
+        inner = a.sequence(language) if language.op is Op.CAT else language.parts
+        parts = [_spell(part, done) for part in inner]
+        match language.op:
+            case Op.CHARS:
+                result = _spell_class(language.data)
+            case Op.REPEAT:
+                result = a.repeat(parts[0], *language.data)
+            case Op.NOT:
+                result = a.both(_spell(a.ANYTHING, done), a.other_than(parts[0]))
+            case op:
+                result = (a.alt if op is Op.ALT else a.both if op is Op.AND else a.cat)(*parts)
+        done[language] = result
+    return done[language]
+
+
+@lru_cache(maxsize=1024)
+def _spell_class(ranges: Ranges) -> Re:
+    endings: dict[str, str] = {}
+    for start, end in a.overlap(ranges, _MUST_ESCAPE):
+        for code in range(start, end):
+            escape = json.dumps(chr(code))[1:-1]
+            endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
+    escapes = [a.cat(a.literal(stem), a.chars(a.ranges_of(last))) for stem, last in endings.items()]
+    return a.alt(a.chars(a.overlap(ranges, _RAW)), *escapes)

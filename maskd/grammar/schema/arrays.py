@@ -1,0 +1,140 @@
+"""The rules for an array."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from maskd.grammar.cfg import Production, Repeat, Rule, Symbol
+from maskd.grammar.schema.cases import Array, Gap, Goal, Number, Values, join
+
+if TYPE_CHECKING:
+    from maskd.grammar.schema.layout import Layout
+
+MAX_STATES = 4096
+
+_MAX_LISTED_INTEGERS = 64
+_NOT_FEW = (
+    "a mask can keep items distinct only among a few listed values (12, or more with a small "
+    "maxItems); remove it and drop duplicates afterwards"
+)
+
+
+class _TooMany(Exception):
+    pass
+
+
+class _State(NamedTuple):
+    length: int
+    counts: tuple[int, ...]
+    used: frozenset[tuple[str, Any]]
+
+
+def productions(case: Array, layout: Layout) -> Iterator[Production]:
+    # An item that cannot exist ends the array, as after a closed tuple.
+    for index in range(len(case.prefix) + 1):
+        if index >= case.low and not layout.solver.solve(case.item(index)):
+            case = replace(case, high=index if case.high is None else min(index, case.high))
+            break
+    if case.high is not None and case.high <= 1:
+        case = replace(case, unique=None)
+    if not case.low and not any(need.low for need in case.contains):
+        yield layout.mark("["), "]"
+    if case.high == 0:
+        return
+    marks: list[Symbol] = []
+    while case.unique or case.contains:
+        try:
+            yield *marks, layout.mark("["), _with_memory(case, layout), layout.mark("]")
+            return
+        except _TooMany:
+            if case.unique:
+                marks.append(layout.gap(Gap(case.unique, _NOT_FEW)))
+                case = replace(case, unique=None)
+            else:
+                reason = "counting these items takes too many states; lower or drop the counts"
+                marks += [layout.gap(Gap(need.place, reason)) for need in case.contains]
+                case = replace(case, contains=())
+    yield *marks, layout.mark("["), _by_position(case, layout), layout.mark("]")
+
+
+def _by_position(case: Array, layout: Layout) -> Rule:
+    """One item or more."""
+    comma = layout.mark(",")
+    fixed = max(1, len(case.prefix))
+    tail: Production = ()
+    if case.high is None or case.high > fixed:
+        more = layout.rule((comma, layout.value(case.rest)))
+        tail = (Repeat(more, max(0, case.low - fixed), case.high and case.high - fixed),)
+    for index in reversed(range(1, min(fixed, case.high or fixed))):
+        ends: list[Production] = [()] if index >= case.low else []
+        tail = (layout.rule(*ends, (comma, layout.value(case.item(index)), *tail)),)
+    return layout.rule((layout.value(case.item(0)), *tail))
+
+
+def _with_memory(case: Array, layout: Layout) -> Rule:
+    """One item or more, with a rule for each set of counts and of values used so far."""
+    last = case.high or max(1, case.low, len(case.prefix), *[n.start for n in case.contains])
+    start = _State(0, (0,) * len(case.contains), frozenset())
+    rules, queue = {start: Rule()}, [start]
+    for state in queue:
+        enough = all(n >= need.low for n, need in zip(state.counts, case.contains, strict=True))
+        if enough and state.length >= max(1, case.low):
+            rules[state].productions.append(())
+        if state.length == case.high:
+            continue
+        comma = (layout.mark(","),) if state.length else ()
+        for item, counts, used in _moves(case, state, layout):
+            following = _State(min(state.length + 1, last), counts, used)
+            if following not in rules:
+                rules[following] = Rule()
+                queue.append(following)
+            rules[state].productions.append((*comma, item, rules[following]))
+        if len(rules) > MAX_STATES:
+            raise _TooMany
+    return rules[start]
+
+
+def _moves(
+    case: Array, state: _State, layout: Layout
+) -> Iterator[tuple[Symbol, tuple[int, ...], frozenset[tuple[str, Any]]]]:
+    options: list[list[tuple[Goal, int]]] = []
+    for need, count in zip(case.contains, state.counts, strict=True):
+        formula, holds = need.goal
+        # An item may go uncounted unless there is a maximum.
+        options.append([((), count)])
+        if state.length >= need.start:
+            if need.high is not None:
+                options[-1] = [(((formula, not holds),), count)]
+            if count < (need.low if need.high is None else need.high):
+                options[-1].append(((need.goal,), count + 1))
+    if math.prod(map(len, options)) > MAX_STATES:
+        raise _TooMany
+    for choice in itertools.product(*options):
+        goal = join(case.item(state.length), *[extra for extra, _ in choice])
+        counts = tuple(count for _, count in choice)
+        if not case.unique:
+            yield layout.value(goal), counts, state.used
+            continue
+        for value in _listed(goal, layout):
+            if value not in state.used:
+                yield layout.scalar(value[1]), counts, state.used | {value}
+
+
+def _listed(goal: Goal, layout: Layout) -> Iterator[tuple[str, Any]]:
+    for case in layout.solver.solve(goal):
+        if case.gaps:
+            raise _TooMany
+        if isinstance(case, Values):
+            yield from ((case.kind, value) for value in case.values)
+        elif isinstance(case, Number) and case.integer and case.low and case.high:
+            low, high = math.ceil(case.low.value), math.floor(case.high.value)
+            if high - low > _MAX_LISTED_INTEGERS:
+                raise _TooMany
+            yield from (("number", n) for n in range(low, high + 1) if case.holds(Fraction(n)))
+        else:
+            raise _TooMany

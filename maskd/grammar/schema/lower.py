@@ -1,0 +1,62 @@
+"""From a schema to a grammar with no dead end, or to the reason why there is none."""
+
+from typing import Any, NamedTuple
+
+from maskd.grammar import cfg
+from maskd.grammar.schema.cases import Array, Goal, Object, Place
+from maskd.grammar.schema.document import Document
+from maskd.grammar.schema.layout import MAX_WHITESPACE, Layout
+from maskd.grammar.schema.read import Reader
+from maskd.grammar.spec import Problem, Refused, Spec
+
+
+class Lowered(NamedTuple):
+    root: cfg.Rule
+    # Empty if every text of the grammar satisfies the schema.
+    unenforced: tuple[Problem, ...]
+
+
+def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowered:
+    """Takes its options from `spec`. Raises Refused."""
+    document = Document(schema)
+    layout = Layout(spec.whitespace, spec.extra_properties, max_whitespace)
+    goal = ((Reader(document).root(), True),)
+    root = layout.grammar(goal)
+    finite = cfg.finite_rules(root)
+    if root not in finite:
+        raise Refused(_why_unsatisfiable(goal, finite, layout, document))
+    cfg.prune(finite)
+
+    gaps = [layout.gaps[rule] for rule in cfg.reachable(root) if rule in layout.gaps]
+    for gap in gaps:
+        if gap.fatal:
+            raise Refused(document.problem(gap.place, gap.reason))
+    problems = tuple(dict.fromkeys(document.problem(gap.place, gap.reason) for gap in gaps))
+    if problems and not spec.best_effort:
+        advice = ", or pass best_effort=True to have it checked when the output ends"
+        raise Refused(problems[0]._replace(reason=problems[0].reason + advice))
+    return Lowered(root, problems)
+
+
+def _why_unsatisfiable(
+    goal: Goal, finite: set[cfg.Rule], layout: Layout, document: Document
+) -> Problem:
+    """Follows the members that are needed and impossible, to a contradiction or round a cycle."""
+    seen = set()
+    while (rule := layout.value(goal)) not in seen:
+        seen.add(rule)
+        members: list[Goal] = []
+        for case in layout.cases(goal):
+            if isinstance(case, Object):
+                members += case.goals(case.required, surely=False).values()
+            elif isinstance(case, Array):
+                members += map(case.item, range(min(case.low, len(case.prefix) + 1)))
+        impossible = [member for member in members if layout.value(member) not in finite]
+        if not impossible:
+            place = layout.solver.blame.get(goal, goal[0][0].place)
+            reason = "no value can satisfy it together with the keywords around it; loosen one"
+            return document.problem(place, reason)
+        goal = impossible[0]
+    schema = goal[0][0].place.schema
+    reason = "a document can never finish, since it must contain itself; make this part optional"
+    return document.problem(Place(schema, "$ref" if "$ref" in schema else ""), reason)

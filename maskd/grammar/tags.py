@@ -1,0 +1,66 @@
+"""Lowering the schemas and regexes inside a structural tag, as if they stood alone."""
+
+import dataclasses
+import re
+from typing import Any
+
+from maskd.grammar import parts
+from maskd.grammar.parts import Part
+from maskd.grammar.schema.layout import MAX_WHITESPACE
+from maskd.grammar.schema.plain import as_plain
+from maskd.grammar.spec import Refused, Spec
+
+# A keyword that carries a tool's name along with its schema.
+TOOL_NAME = "x-maskd-tool"
+# The format that stands where a part was taken out.
+PART = "maskd_part"
+
+_NAME_IN_TAG = re.compile(r'name"?\s*[:=]\s*"([^"]+)"|[=:]([\w.\-]+)')
+
+
+def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
+    found: list[Part] = []
+
+    def take(part: Part) -> dict[str, Any]:
+        found.append(part)
+        return {"type": PART, "name": part.name}
+
+    def walk(node: Any, tool: str) -> Any:
+        if isinstance(node, list):
+            return [walk(item, tool) for item in node]
+        if not isinstance(node, dict):
+            return node
+        kind, name = node.get("type"), f"part{len(found)}"
+        if kind == "regex" and isinstance(node.get("pattern"), str):
+            return take(parts.from_regex(node["pattern"], name))
+        if kind == "grammar" and "%json" in str(node.get("grammar")):
+            raise Refused("inside a structural tag, give a schema as json_schema and not as %json")
+        if "json_schema" in node:
+            schema = node["json_schema"]
+            if isinstance(schema, dict):
+                tool = str(schema.get(TOOL_NAME, tool))
+            if (
+                kind == "json_schema"
+                and node.get("style", "json") == "json"
+                and not node.get("excludes")
+            ):
+                return take(_json_part(node, spec, name, tool))
+            limit = node.get("max_whitespace_cnt") or MAX_WHITESPACE
+            plain = {"json_schema": as_plain(schema, tool), "any_order": False}
+            return node | plain | {"max_whitespace_cnt": limit}
+        if isinstance(node.get("begin"), str):
+            named = _NAME_IN_TAG.search(node["begin"])
+            tool = (named[1] or named[2]) if named else node["begin"].strip()
+        return {key: walk(value, tool) for key, value in node.items()}
+
+    return walk(tag, ""), found
+
+
+def _json_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part:
+    limit = node.get("max_whitespace_cnt")
+    if limit is None:
+        return parts.from_schema(node["json_schema"], spec, name, tool)
+    if not isinstance(limit, int) or limit < 1:
+        raise Refused("max_whitespace_cnt must be a positive whole number")
+    flexible = dataclasses.replace(spec, whitespace="flexible")
+    return parts.from_schema(node["json_schema"], flexible, name, tool, limit)

@@ -1,0 +1,47 @@
+"""Validating a finished output against the schemas that its grammar enforces only in part."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jsonschema
+from jsonschema_specifications import REGISTRY
+
+from maskd.backends.base import Check
+
+_MAX_MESSAGE = 300
+
+
+class Checker:
+    def __init__(self, checks: Sequence[Check]) -> None:
+        self._validators = {
+            check.capture: (_validator(check.schema), check.tool) for check in checks
+        }
+
+    def violation(self, text: bytes, captures: Sequence[tuple[str, bytes]]) -> str | None:
+        for capture, document in [("", text), *captures]:
+            if capture not in self._validators:
+                continue
+            validator, tool = self._validators[capture]
+            where = f"the call of {tool!r}" if tool else "the output"
+            try:
+                error = jsonschema.exceptions.best_match(
+                    validator.iter_errors(json.loads(document))
+                )
+            # What cannot be checked does not pass.
+            except Exception as failure:
+                return f"{where} could not be validated: {failure!r}"[:_MAX_MESSAGE]
+            if error is not None:
+                message = (
+                    f"{where} violates {error.validator} at {error.json_path}: {error.message}"
+                )
+                return message[:_MAX_MESSAGE]
+        return None
+
+
+def _validator(text: str) -> Any:
+    schema = json.loads(text)
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # Given a registry, the library fetches nothing. Formats are asserted, as the masks do.
+    formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    return kind(schema, registry=REGISTRY, format_checker=formats)

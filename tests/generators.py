@@ -1,0 +1,91 @@
+"""Random schemas that mix every keyword, and random values to try against them."""
+
+NAMES = ["a", "b", "ab", "é", 'q"']
+STRINGS = ["", "a", "ab", "ba", "abc", "1", "é", "\n", 'q"', "2024-02-29", "1.2.3.4"]
+NUMBERS = [0, 1, -1, 2, 3, 6, 10, -7, 0.5, -1.5, 2.25, 2**63]
+PATTERNS = ["^a", "b$", "b", "^[ab]*$", r"^\d+$", r"\S", "^(?!a)", "^.{2}$", r"^\w|é"]
+TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
+
+
+def value(rng, depth=2):
+    kind = rng.randrange(7 if depth else 4)
+    if kind < 4:
+        return rng.choice([STRINGS, NUMBERS, [True, False, None], NUMBERS[:4]][kind])
+    if kind == 4:
+        return [value(rng, depth - 1) for _ in range(rng.randrange(4))]
+    return {name: value(rng, depth - 1) for name in rng.sample(NAMES, rng.randrange(4))}
+
+
+def document(rng):
+    root = schema(rng, 3)
+    return root if isinstance(root, bool) else root | {"$defs": {"d": schema(rng, 1, refs=False)}}
+
+
+def schema(rng, depth, refs=True):
+    if rng.random() < 0.06:
+        return rng.random() < 0.6
+
+    def sub():
+        return schema(rng, depth - 1, refs)
+
+    def subs():
+        return [sub() for _ in range(rng.randint(1, 3))]
+
+    def names():
+        return rng.sample(NAMES, rng.randint(1, 2))
+
+    def count():
+        return rng.randrange(4)
+
+    def member():
+        return {"$ref": "#"} if refs and rng.random() < 0.1 else sub()
+
+    def number():
+        return rng.choice(NUMBERS)
+
+    families = {
+        "string": {
+            "minLength": count,
+            "maxLength": count,
+            "pattern": lambda: rng.choice(PATTERNS),
+            "format": lambda: rng.choice(["date", "ipv4", "colour"]),
+        },
+        "number": {
+            **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], number),
+            "multipleOf": lambda: rng.choice([2, 3, 0.5, 0.25]),
+        },
+        "array": {"minItems": count, "maxItems": count, "uniqueItems": lambda: True},
+        "object": {"required": names, "minProperties": count, "maxProperties": count},
+    }
+    common = {
+        "enum": lambda: [value(rng, 1) for _ in range(rng.randint(1, 4))],
+        "const": lambda: value(rng, 1),
+        "type": lambda: rng.sample(TYPES, rng.randint(1, 3)),
+    }
+    if depth:
+        families["array"] |= {
+            **dict.fromkeys(["items", "contains", "unevaluatedItems"], member),
+            **dict.fromkeys(["minContains", "maxContains"], count),
+            "prefixItems": subs,
+        }
+        families["object"] |= {
+            "properties": lambda: {name: member() for name in names()},
+            "patternProperties": lambda: {rng.choice(PATTERNS): sub()},
+            "dependentRequired": lambda: {rng.choice(NAMES): names()},
+            "dependentSchemas": lambda: {rng.choice(NAMES): sub()},
+            **dict.fromkeys(
+                ["additionalProperties", "unevaluatedProperties", "propertyNames"], sub
+            ),
+        }
+        common |= dict.fromkeys(["allOf", "anyOf", "oneOf"], subs)
+        common |= dict.fromkeys(["not", "if"], sub)
+        common |= {"$ref": lambda: "#/$defs/d"} if refs else {}
+
+    kind = rng.choice([*families, "object"])
+    result = {"type": kind} if rng.random() < 0.5 else {}
+    for table, most in ((families[kind], 3), (common, 2 if depth else 1)):
+        for keyword in rng.sample(list(table), rng.randint(0, most)):
+            result[keyword] = table[keyword]()
+    if "if" in result:
+        result |= {keyword: sub() for keyword in rng.sample(["then", "else"], rng.randint(1, 2))}
+    return result
