@@ -7,6 +7,7 @@ import transformers
 from support import MODEL, PERSON, Daemon
 
 import maskd_client as mc
+from maskd.bench.walks import connect_bytewise
 from maskd_client._vocabulary import read_vocabulary
 
 
@@ -46,6 +47,17 @@ def client(daemon, tokenizer):
 def vocabulary(tokenizer):
     """The same tokenizer, read once, for tests that connect many times."""
     return read_vocabulary(tokenizer)
+
+
+@pytest.fixture(scope="session")
+def bytewise(daemon):
+    with connect_bytewise(daemon.target) as connected:
+        yield connected
+
+
+@pytest.fixture(params=["llguidance", "xgrammar"])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -109,6 +109,19 @@ def accepts(client, grammar, tokens):
         return seq.error is None
 
 
+def passes(client, grammar, text):
+    """For a client with a token per byte: whether the masks let the text through to its end."""
+    ids = {piece: token for token, piece in enumerate(client.vocabulary.tokens)}
+    tokens = [ids[bytes([byte])] for byte in text.encode(errors="surrogateescape")]
+    tokens.append(client.stop_tokens[0])
+    with client.open(grammar) as seq:
+        masks = client.step([seq], drafts=[tokens]).bitmask()
+        assert seq.error is None
+    return all(
+        row[token // 32] >> token % 32 & 1 for row, token in zip(masks, tokens, strict=False)
+    )
+
+
 def sample(client, grammar, seed, jump=False, max_span=None, limit=400):
     """Generates with a model whose logits depend only on the seed and the position."""
     seq = client.open(grammar)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -15,12 +16,38 @@ if TYPE_CHECKING:
 Bitmask = NDArray[np.int32]
 
 
+class Ban(NamedTuple):
+    tokens: frozenset[int]
+    # Every other token.
+    usable: Bitmask
+
+
 @dataclass(frozen=True)
 class Vocab:
     tokens: list[bytes]
     special: frozenset[int]
     width: int
     tokenizer_json: str
+
+    def special_in(self, text: str) -> frozenset[int]:
+        data = text.encode(errors="replace")
+        return frozenset(t for t in self.special if self.tokens[t] and self.tokens[t] in data)
+
+    def ban(self, named_special: frozenset[int]) -> Ban:
+        """The libraries take a special token for its text, so those not named are banned."""
+        return (
+            self._ban(self._plain_ban.tokens - named_special) if named_special else self._plain_ban
+        )
+
+    @cached_property
+    def _plain_ban(self) -> Ban:
+        empty = [token for token, text in enumerate(self.tokens) if not text]
+        return self._ban(self.special.union(empty, range(len(self.tokens), self.width)))
+
+    def _ban(self, tokens: frozenset[int]) -> Ban:
+        usable = np.ones(self.width, np.bool_)
+        usable[list(tokens)] = False
+        return Ban(tokens, bitmask_of(usable))
 
 
 class Check(NamedTuple):

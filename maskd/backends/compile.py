@@ -17,14 +17,12 @@ def load_backends(vocab: Vocab) -> dict[str, Backend]:
     }
 
 
-def compile_spec(spec: Spec, vocab: Vocab, backends: Mapping[str, Backend]) -> Compiled:
+def compile_spec(spec: Spec, backends: Mapping[str, Backend]) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
-    special = [vocab.tokens[token].decode(errors="replace") for token in vocab.special]
-    order = route(spec, special)
     lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
     inexact = [part for part in lowered.parts if part.unenforced]
     refusals = []
-    for name in order:
+    for name in route(lowered, spec.backend):
         try:
             compiled = backends[name].compile(lowered)
         except Refused as refusal:

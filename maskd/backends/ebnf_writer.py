@@ -1,16 +1,20 @@
 """Writing a lowered grammar in xgrammar's EBNF."""
 
+import math
 from collections import Counter
 
 from maskd.grammar import cfg
-from maskd.grammar.regular import algebra
+from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Ranges, Re
 from maskd.grammar.spec import Refused
 
+# xgrammar walks the whole vocabulary, some 20 ms, for each state that many characters leave.
+MAX_WIDE_STATES = 400
 MAX_STATES = 10_000
 
-# An automaton gives the fastest masks, but xgrammar walks the vocabulary for each of its states.
-_MAX_OPTIONAL_STATES = 64
+_WIDE = 40
+# An automaton gives the fastest masks, so one this small is used even where it need not be.
+_SMALL = 800
 
 
 def write(root: cfg.Rule, capture: str = "") -> str:
@@ -28,8 +32,8 @@ class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[cfg.Rule, str] = {}
-        self._terms: dict[Re, str] = {}
-        self._states: dict[Re, str] = {}
+        self._terms: dict[Re | cfg.Text, str] = {}
+        self._states: dict[tuple[Re, bool | None], str] = {}
 
     def define(self, name: str, body: str) -> str:
         self.lines.append(f"{name} ::= {body}")
@@ -46,37 +50,50 @@ class _Writer:
             self._terms[symbol] = self._token(symbol)
         return self._terms[symbol]
 
-    def _token(self, language: Re) -> str:
-        try:
-            if not language.plain:
-                return self._automaton(language, MAX_STATES)
-        except algebra.TooComplex:
-            raise Refused(
-                f"for xgrammar, one string or number would take over {MAX_STATES} states; "
-                "lower its length limit, or leave the choice of backend to 'auto'"
-            ) from None
-        try:
-            if language.longest == float("inf"):
-                return self._automaton(language, _MAX_OPTIONAL_STATES)
-        except algebra.TooComplex:
-            pass
-        uses: Counter[Re] = Counter()
-        stack = [language]
-        while stack:
-            uses[node := stack.pop()] += 1
-            stack += node.parts if uses[node] == 1 else ()
-        return self._expression(language, uses, {})
+    def _token(self, token: Re | cfg.Text) -> str:
+        language = token.language if isinstance(token, cfg.Text) else token
+        free = strings.is_free(language) if isinstance(token, cfg.Text) else None
+        needed = not language.plain or (free is not None and _counts_escapes(language))
+        if needed or language.longest == math.inf:
+            try:
+                return self._automaton(language, free, MAX_STATES if needed else _SMALL)
+            except algebra.TooComplex:
+                if needed:
+                    raise Refused(
+                        "for xgrammar, a string's length limit or pattern takes too many states "
+                        f"(about {MAX_WIDE_STATES} characters fit); lower it, or use llguidance"
+                    ) from None
+        return self._inline(language if free is None else strings.quoted(language))
 
-    def _automaton(self, language: Re, limit: int) -> str:
+    def _automaton(self, language: Re, free: bool | None, limit: int) -> str:
+        """For a JSON string, `free` is not None, and an escape is one edge."""
         states = algebra.automaton(language, limit)
-        new = [state for state in states if state not in self._states]
-        self._states |= {state: f"s{len(self._states) + n}" for n, state in enumerate(new)}
+        widths = (sum(b - a for r in edges.values() for a, b in r) for edges in states.values())
+        if sum(width > _WIDE for width in widths) > MAX_WIDE_STATES:
+            raise algebra.TooComplex
+        names, quote = self._states, "" if free is None else '"'
+        new = [state for state in states if (state, free) not in names]
+        names |= {(state, free): f"s{len(names) + n}" for n, state in enumerate(new)}
         for state in new:
-            options = ['""'] if state.nullable else []
+            options = [_string(quote)] if state.nullable else []
             for target, ranges in states[state].items():
-                options.append(f"{_class(ranges)} {self._states[target] if states[target] else ''}")
-            self.define(self._states[state], " | ".join(options))
-        return self._states[language]
+                raw, escape = algebra.chars(ranges), algebra.NOTHING
+                if free is not None:
+                    raw, escape = strings.spellings(ranges, free)
+                ways = [_class(raw.data)] if raw is not algebra.NOTHING else []
+                ways += [self._shared(escape)] if escape is not algebra.NOTHING else []
+                options += [f"{way} {names[target, free]}" for way in ways]
+            self.define(names[state, free], " | ".join(options))
+        return f"{_string(quote)} {names[language, free]}"
+
+    def _shared(self, language: Re) -> str:
+        if language not in self._terms:
+            body = self._inline(language)
+            self._terms[language] = self.define(f"t{len(self.lines)}", body)
+        return self._terms[language]
+
+    def _inline(self, language: Re) -> str:
+        return self._expression(language, _uses(language), {})
 
     def _expression(self, node: Re, uses: Counter[Re], named: dict[Re, str]) -> str:
         if node.op is Op.EMPTY:
@@ -94,6 +111,25 @@ class _Writer:
                 return text
             named[node] = self.define(f"t{len(self.lines)}", text)
         return named[node]
+
+
+def _uses(language: Re) -> Counter[Re]:
+    uses: Counter[Re] = Counter()
+    stack = [language]
+    while stack:
+        uses[node := stack.pop()] += 1
+        stack += node.parts if uses[node] == 1 else ()
+    return uses
+
+
+def _counts_escapes(language: Re) -> bool:
+    """Counting characters that may be escaped takes xgrammar a second per mask."""
+    for node in _uses(language):
+        if node.op is Op.REPEAT and max(node.data[0], node.data[1] or 0) > 1:
+            classes = (part.data for part in _uses(node) if part.op is Op.CHARS)
+            if any(strings.spellings(c, False)[1] is not algebra.NOTHING for c in classes):
+                return True
+    return False
 
 
 def _times(low: int, high: int | None) -> str:

@@ -2,17 +2,20 @@
 
 import itertools
 import json
+from collections.abc import Mapping
 
 from maskd.grammar import cfg
-from maskd.grammar.regular import algebra
+from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Re
 
 
-def write(root: cfg.Rule) -> str:
+def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
+    """A matcher records the text of each rule in `captures` under its name."""
     writer = _Writer(cfg.reachable(root))
     for rule, name in writer.names.items():
         bodies = (" ".join(map(writer.symbol, body)) or '""' for body in rule.productions)
-        writer.lines.append(f"{name}: {' | '.join(bodies)}")
+        label = f'[capture="{captures[rule]}"]' if rule in captures else ""
+        writer.lines.append(f"{name}{label}: {' | '.join(bodies)}")
     return "\n".join(["start: r0", *writer.lines, ""])
 
 
@@ -29,6 +32,8 @@ class _Writer:
             return self.names[symbol]
         if isinstance(symbol, cfg.Repeat):
             return self.names[symbol.rule] + _times(symbol.low, symbol.high)
+        if isinstance(symbol, cfg.Text):
+            return self._terminal(strings.quoted(symbol.language))
         return self._terminal(symbol)
 
     def _terminal(self, node: Re) -> str:

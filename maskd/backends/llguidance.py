@@ -1,5 +1,6 @@
 """The llguidance backend."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 
@@ -7,9 +8,10 @@ import llguidance
 import numpy as np
 
 from maskd.backends import lark_writer
-from maskd.backends.base import Bitmask, Compiled, MatcherGaveUp, Vocab, bitmask_of
-from maskd.grammar.lower import Lowered
+from maskd.backends.base import Ban, Bitmask, Compiled, MatcherGaveUp, Vocab
+from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
+from maskd.grammar.tag_rules import to_rules
 
 NAME = "llguidance"
 
@@ -37,8 +39,13 @@ class _Tokenizer:
 
     def __init__(self, vocab: Vocab) -> None:
         self.eos_token_id = vocab.width
-        self.tokens = [*vocab.tokens, *[b""] * (vocab.width - len(vocab.tokens)), b"<maskd end>"]
-        self.special_token_ids = [*vocab.special, vocab.width]
+        self.tokens = [
+            # To llguidance 0xFF marks a special token. Valid UTF-8 never holds it anyway.
+            *[b"" if b"\xff" in text else text for text in vocab.tokens],
+            *[b""] * (vocab.width - len(vocab.tokens)),
+            b"<maskd end>",
+        ]
+        self.special_token_ids = [vocab.width]
 
     def __call__(self, text: str) -> list[int]:
         """Only forcing encodes text, and that is off."""
@@ -86,8 +93,9 @@ class LlguidanceMatcher:
 
 
 class LlguidanceGrammar:
-    def __init__(self, start: llguidance.LLMatcher, banned: frozenset[int], usable: Bitmask):
-        self._start, self.banned, self.usable = start, banned, usable
+    def __init__(self, start: llguidance.LLMatcher, ban: Ban) -> None:
+        self._start = start
+        self.banned, self.usable = ban
 
     def matcher(self) -> LlguidanceMatcher:
         return LlguidanceMatcher(self, self._start.deep_copy())
@@ -97,36 +105,38 @@ class LlguidanceBackend:
     def __init__(self, vocab: Vocab) -> None:
         tokenizer = _Tokenizer(vocab)
         self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
-        # llguidance marks special tokens with the byte 0xFF, which valid UTF-8 never holds.
-        self._banned = frozenset(
-            token for token, text in enumerate(tokenizer.tokens) if text[:1] in (b"", b"\xff")
-        )
-        usable = np.ones(vocab.width, np.bool_)
-        usable[list(self._banned)] = False
-        self._usable = bitmask_of(usable)
+        self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
 
     def compile(self, lowered: Lowered) -> Compiled:
-        if lowered.kind == "rules":
-            sources = {"main": lark_writer.write(lowered.parts[0].root)}
-        elif lowered.kind == "lark":
-            sources = {"main": lowered.text}
-            sources |= {part.name: lark_writer.write(part.root) for part in lowered.parts}
+        captures = {part.root: part.name for part in lowered.parts if part.unenforced and part.name}
+        if lowered.kind == "ebnf":
+            raise Refused("llguidance's greedy lexer cannot enforce EBNF exactly; use 'auto'")
+        if lowered.kind == "lark":
+            sources = {"main": self._with_token_ids(lowered.text)}
+            sources |= {p.name: lark_writer.write(p.root, captures) for p in lowered.parts}
+        elif lowered.kind == "structural_tag":
+            sources = {"main": lark_writer.write(to_rules(lowered.tag, lowered.parts), captures)}
         else:
-            what = lowered.kind.replace("_", " ")
-            raise Refused(f"llguidance cannot enforce this kind of grammar ({what}); use 'auto'")
+            sources = {"main": lark_writer.write(lowered.parts[0].root, captures)}
         grammars = [{"name": k, "lark_grammar": text + _OPTIONS} for k, text in sources.items()]
         source = json.dumps({"grammars": grammars})
         matcher = self._matcher(source)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
-        return Compiled(NAME, source.encode(), len(source) * _BYTES_PER_SOURCE_BYTE)
+        named = self._vocab.special_in(lowered.mentions)
+        return Compiled(NAME, source.encode(), len(source) * _BYTES_PER_SOURCE_BYTE, named)
 
     def load(self, compiled: Compiled) -> LlguidanceGrammar:
         start = self._matcher(compiled.payload.decode())
         if start.is_error():
             raise MatcherGaveUp(_first_line(start.get_error()))
-        return LlguidanceGrammar(start, self._banned, self._usable)
+        return LlguidanceGrammar(start, self._vocab.ban(compiled.named_special))
+
+    def _with_token_ids(self, text: str) -> str:
+        """llguidance is not told which tokens are special, so it cannot look their names up."""
+        ids = {self._vocab.tokens[t].decode(errors="replace"): t for t in self._vocab.special}
+        return LARK_LEXEME.sub(lambda m: f"<[{ids[m[0]]}]>" if m[0] in ids else m[0], text)
 
     def _matcher(self, source: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)

@@ -5,11 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import xgrammar as xgr
 
 from maskd.backends import ebnf, ebnf_writer
-from maskd.backends.base import Bitmask, Compiled, Vocab, bitmask_of
+from maskd.backends.base import Ban, Bitmask, Compiled, Vocab
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
 from maskd.grammar.tags import PART
@@ -18,6 +17,9 @@ NAME = "xgrammar"
 
 # Compiles share the masks of common rules, such as a JSON string, through this cache.
 _RULE_CACHE_BYTES = 64 << 20
+# The serialized form grows with the square of the rules. Past this many, workers get the source
+# and compile it again, now that it is known to be safe.
+_MAX_SERIALIZED_RULES = 200
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -47,14 +49,9 @@ class XgrammarMatcher:
 
 
 class XgrammarGrammar:
-    """xgrammar treats a special token as its text, so those not named are banned here."""
-
-    def __init__(self, compiled: xgr.CompiledGrammar, banned: frozenset[int], width: int) -> None:
+    def __init__(self, compiled: xgr.CompiledGrammar, ban: Ban) -> None:
         self._compiled = compiled
-        self.banned = banned
-        usable = np.ones(width, np.bool_)
-        usable[list(banned)] = False
-        self.usable = bitmask_of(usable)
+        self.banned, self.usable = ban
 
     def matcher(self) -> XgrammarMatcher:
         return XgrammarMatcher(self, xgr.GrammarMatcher(self._compiled))
@@ -68,11 +65,11 @@ class XgrammarBackend:
         self._compiler = xgr.GrammarCompiler(
             self._info, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
         )
-        self._never = vocab.special | set(self._info.special_token_ids)
 
     def compile(self, lowered: Lowered) -> Compiled:
+        kind, source = self._source(lowered)
         try:
-            compiled = self._compile(lowered)
+            compiled = self._compile(kind, source)
         except RecursionError:
             raise
         except (RuntimeError, ValueError, TypeError) as error:
@@ -85,26 +82,32 @@ class XgrammarBackend:
                 f"the rule {rule!r} can never finish: every way through it recurses; "
                 "make the recursion optional"
             )
-        named = self._named_special(outline) if lowered.may_name_special else frozenset()
-        return Compiled(NAME, compiled.serialize_json().encode(), compiled.memory_size_bytes, named)
+        named = self._named_special(outline, lowered)
+        if len(outline.needs) <= _MAX_SERIALIZED_RULES:
+            kind, source = "compiled", compiled.serialize_json()
+        return Compiled(NAME, f"{kind} {source}".encode(), compiled.memory_size_bytes, named)
 
     def load(self, compiled: Compiled) -> XgrammarGrammar:
-        loaded = xgr.CompiledGrammar.deserialize_json(compiled.payload.decode(), self._info)
-        named = compiled.named_special
-        banned = self._never - named if named else self._never
-        return XgrammarGrammar(loaded, banned, self._vocab.width)
+        kind, _, source = compiled.payload.decode().partition(" ")
+        return XgrammarGrammar(self._compile(kind, source), self._vocab.ban(compiled.named_special))
 
-    def _compile(self, lowered: Lowered) -> xgr.CompiledGrammar:
+    def _compile(self, kind: str, source: str) -> xgr.CompiledGrammar:
         # Never from an xgr.Grammar: the cache prints and rereads one, and that garbles a
         # non-ASCII letter before a hexadecimal digit, as in "größe".
+        match kind:
+            case "compiled":
+                return xgr.CompiledGrammar.deserialize_json(source, self._info)
+            case "lark":
+                return self._compiler.compile_lark(source)
+            case "structural_tag":
+                return self._compiler.compile_structural_tag(source)
+        return self._compiler.compile_grammar(source)
+
+    def _source(self, lowered: Lowered) -> tuple[str, str]:
         if "\0" in lowered.text:
             raise Refused("the grammar holds a raw NUL character; write it as an escape")
-        if lowered.kind == "ebnf":
-            return self._compiler.compile_grammar(lowered.text)
-        if lowered.kind == "lark":
-            if lowered.parts:
-                raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
-            return self._compiler.compile_lark(lowered.text)
+        if lowered.kind == "lark" and lowered.parts:
+            raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
         texts = {}
         for part in lowered.parts:
             try:
@@ -113,17 +116,16 @@ class XgrammarBackend:
                 )
             except Refused as refusal:
                 raise Refused(refusal.problem._replace(tool=part.tool)) from None
-        if lowered.kind == "rules":
-            return self._compiler.compile_grammar(texts[""])
-        return self._compiler.compile_structural_tag(json.dumps(_put_back(lowered.tag, texts)))
+        if lowered.kind == "structural_tag":
+            return lowered.kind, json.dumps(_put_back(lowered.tag, texts))
+        return ("ebnf", texts[""]) if lowered.kind == "rules" else (lowered.kind, lowered.text)
 
-    def _named_special(self, outline: ebnf.Outline) -> frozenset[int]:
-        text = b"\xff".join(literal.encode(errors="replace") for literal in outline.literals)
-        return frozenset(
-            token
-            for token in self._vocab.special
-            if (name := self._vocab.tokens[token]) and (token in outline.token_ids or name in text)
-        )
+    def _named_special(self, outline: ebnf.Outline, lowered: Lowered) -> frozenset[int]:
+        if lowered.kind == "rules":
+            return self._vocab.special_in(lowered.mentions)
+        # A token that is only excluded is not named.
+        named = self._vocab.special_in("\n".join(outline.literals))
+        return named | (self._vocab.special & outline.token_ids)
 
 
 def _put_back(node: Any, texts: dict[str, str]) -> Any:

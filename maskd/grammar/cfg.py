@@ -22,8 +22,14 @@ class Repeat(NamedTuple):
     high: int | None
 
 
-# A str or an Re is one whole token: llguidance's lexer is greedy, and never backs out of one.
-Symbol = str | Re | Rule | Repeat
+class Text(NamedTuple):
+    """A JSON string, quotes included, whose value is in the language."""
+
+    language: Re
+
+
+# A str, Re or Text is one whole token: llguidance's lexer is greedy, and never backs out of one.
+Symbol = str | Re | Text | Rule | Repeat
 Production = tuple[Symbol, ...]
 
 

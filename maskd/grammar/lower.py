@@ -10,7 +10,7 @@ from maskd.grammar.parts import Part
 from maskd.grammar.spec import Refused, Spec, read_json
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|(%json)\s*")
+LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|<[^<>\s]+>|(%json)\s*")
 _EBNF_SKIPPED = r"(?:\s|#.*)*"
 _EBNF_LEXEME = re.compile(
     rf"{_STRING}|\[(?:[^\]\\\n]|\\.)*\]|#.*"
@@ -26,8 +26,8 @@ class Lowered(NamedTuple):
     parts: Sequence[Part] = ()
     text: str = ""
     tag: Any = None
-    # JSON is text throughout: a constant that looks like a special token is spelled out.
-    may_name_special: bool = True
+    # The text in which it may name special tokens. JSON has none: it spells everything out.
+    mentions: str = ""
 
 
 def lower(spec: Spec) -> Lowered:
@@ -35,17 +35,21 @@ def lower(spec: Spec) -> Lowered:
     match spec.kind:
         case "json_schema":
             part = parts.from_schema(read_json(spec.text, "schema"), spec)
-            return Lowered("rules", [part], may_name_special=False)
+            return Lowered("rules", [part])
         case "regex":
-            return Lowered("rules", [parts.from_regex(spec.text)])
+            return Lowered(
+                "rules", [parts.from_regex(spec.text)], mentions=spec.text.replace("\\", "")
+            )
         case "choice":
-            return Lowered("rules", [parts.from_choices(spec.choices)])
+            return Lowered(
+                "rules", [parts.from_choices(spec.choices)], mentions="\n".join(spec.choices)
+            )
         case "ebnf":
-            return Lowered("ebnf", text=_fill_empty_alternatives(spec.text))
+            return Lowered("ebnf", text=_fill_empty_alternatives(spec.text), mentions=spec.text)
         case "lark":
             return _lower_lark(spec)
     tag, found = tags.lower_tag(read_json(spec.text, "structural tag"), spec)
-    return Lowered("structural_tag", found, tag=tag)
+    return Lowered("structural_tag", found, tag=tag, mentions=tags.matched_text(tag))
 
 
 def _fill_empty_alternatives(text: str) -> str:
@@ -56,7 +60,7 @@ def _fill_empty_alternatives(text: str) -> str:
 def _lower_lark(spec: Spec) -> Lowered:
     text, found, pieces, done = spec.text, list[Part](), [], 0
     position = 0
-    while lexeme := _LARK_LEXEME.search(text, position):
+    while lexeme := LARK_LEXEME.search(text, position):
         position = lexeme.end()
         if lexeme[1]:
             try:
@@ -67,4 +71,5 @@ def _lower_lark(spec: Spec) -> Lowered:
             found.append(parts.from_schema(schema, spec, f"maskd_part{len(found)}"))
             pieces += [text[done : lexeme.start()], "@" + found[-1].name]
             done = position
-    return Lowered("lark", found, "".join([*pieces, text[done:]]))
+    text = "".join([*pieces, text[done:]])
+    return Lowered("lark", found, text, mentions=text)

@@ -18,6 +18,7 @@ class Part(NamedTuple):
     unenforced: tuple[Problem, ...] = ()
     schema: str = ""
     tool: str = ""
+    is_json: bool = False
 
 
 def from_schema(
@@ -28,7 +29,7 @@ def from_schema(
     except Refused as refusal:
         raise Refused(refusal.problem._replace(tool=tool)) from None
     problems = tuple(problem._replace(tool=tool) for problem in unenforced)
-    return Part(root, name, problems, json.dumps(schema) if problems else "", tool)
+    return Part(root, name, problems, json.dumps(schema) if problems else "", tool, is_json=True)
 
 
 def from_regex(pattern: str, name: str = "") -> Part:

@@ -1,27 +1,38 @@
-"""Which backends to try for a grammar, cheapest first."""
+"""Which backends to try for a grammar, cheapest first. Each enforces it exactly, or refuses."""
 
-from collections.abc import Iterable
-
-from maskd.grammar.spec import Refused, Spec
+from maskd.grammar import cfg
+from maskd.grammar.lower import Lowered
+from maskd.grammar.regular import algebra
+from maskd.grammar.spec import Refused
 
 XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
 
+_MAX_LIGHT_LENGTH = 40
 
-def route(spec: Spec, special_tokens: Iterable[str]) -> tuple[str, ...]:
-    """Both get the same lowered grammar. llguidance is ready in milliseconds, so it goes first."""
-    if spec.backend in (XGRAMMAR, LLGUIDANCE):
-        return (spec.backend,)
-    if spec.backend:
-        raise Refused(
-            f"unknown backend {spec.backend!r}; use 'auto', {XGRAMMAR!r} or {LLGUIDANCE!r}"
-        )
-    if spec.kind in ("ebnf", "structural_tag", "tools"):
+
+def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
+    if backend in (XGRAMMAR, LLGUIDANCE):
+        return (backend,)
+    if backend:
+        raise Refused(f"unknown backend {backend!r}; use 'auto', {XGRAMMAR!r} or {LLGUIDANCE!r}")
+    if lowered.kind == "ebnf":
         return (XGRAMMAR,)
-    # llguidance's greedy lexer can lose texts that a hand-written grammar allows, and it
-    # never takes a special token for its text.
-    text = "\n".join([spec.text.replace("\\", ""), *spec.choices])
-    if spec.kind == "lark" or (
-        spec.kind != "json_schema" and any(name and name in text for name in special_tokens)
-    ):
-        return XGRAMMAR, LLGUIDANCE
-    return LLGUIDANCE, XGRAMMAR
+    if lowered.kind == "structural_tag":
+        # xgrammar's masks in free text are cheaper, if it can compile the schemas in good time.
+        xgrammar_first = all(_is_light(part.root) for part in lowered.parts if part.is_json)
+    else:
+        # llguidance is ready in milliseconds, but its greedy lexer can lose texts that a
+        # hand-written grammar allows.
+        xgrammar_first = lowered.kind == "lark" and not lowered.parts
+    return (XGRAMMAR, LLGUIDANCE) if xgrammar_first else (LLGUIDANCE, XGRAMMAR)
+
+
+def _is_light(root: cfg.Rule) -> bool:
+    """xgrammar walks the whole vocabulary for each state of a string, and each count is one."""
+    for rule in cfg.reachable(root):
+        for symbol in (symbol for production in rule.productions for symbol in production):
+            if isinstance(symbol, cfg.Text) and symbol.language is not algebra.ANYTHING:
+                language = symbol.language
+                if not language.plain or language.longest > _MAX_LIGHT_LENGTH:
+                    return False
+    return True

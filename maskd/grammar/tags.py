@@ -64,3 +64,10 @@ def _json_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part:
         raise Refused("max_whitespace_cnt must be a positive whole number")
     flexible = dataclasses.replace(spec, whitespace="flexible")
     return parts.from_schema(node["json_schema"], flexible, name, tool, limit)
+
+
+def matched_text(node: Any) -> str:
+    """The strings of a tag, but for its schemas and what it excludes."""
+    if isinstance(node, dict):
+        node = [v for key, v in node.items() if key != "json_schema" and "exclude" not in key]
+    return "\n".join(map(matched_text, node)) if isinstance(node, list) else str(node)

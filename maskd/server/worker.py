@@ -39,7 +39,9 @@ class WorkerHandle:
         self._child, self._busy_with = child, busy_with
         self._steps, self._loads = child.links
         self._steps.on_message, self._steps.on_lost = self._on_reply, self._on_lost
-        self._loading: dict[int, asyncio.Task[bool]] = {}
+        self._loading: dict[int, asyncio.Future[bool]] = {}
+        self._unanswered: dict[int, asyncio.Future[bool]] = {}
+        self._loads.on_message = self._on_loaded
         self._receivers: deque[Receiver] = deque()
         self._numbered: list[bytes] = []
         self._replies = 0
@@ -62,10 +64,12 @@ class WorkerHandle:
         else:
             receiver.on_lost(0, LOST)
 
-    def load(self, grammar: int, compiled: Compiled) -> asyncio.Task[bool]:
+    def load(self, grammar: int, compiled: Compiled) -> asyncio.Future[bool]:
         """Whether the worker holds the grammar in the end."""
         if grammar not in self._loading:
-            self._loading[grammar] = asyncio.create_task(self._load(grammar, compiled))
+            answer = asyncio.get_running_loop().create_future()
+            self._loading[grammar] = self._unanswered[grammar] = answer
+            self._loads.send(Load(grammar, compiled))
         return self._loading[grammar]
 
     def forget_sequences(self, keys: list[int]) -> None:
@@ -84,16 +88,13 @@ class WorkerHandle:
     def kill(self) -> None:
         self._child.kill()
 
-    async def _load(self, grammar: int, compiled: Compiled) -> bool:
-        try:
-            reason = await self._loads.ask(Load(grammar, compiled))
-        except ChildLost:
-            return False
-        if reason is not None:
+    def _on_loaded(self, message: tuple[int, str | None]) -> None:
+        grammar, reason = message
+        if reason is None:
+            self.grammars.add(grammar)
+        else:
             log.error("worker %s could not load a grammar: %s", self._child.pid, reason)
-            return False
-        self.grammars.add(grammar)
-        return True
+        self._unanswered.pop(grammar).set_result(reason is None)
 
     def _on_reply(self, reply: Spans | Masks) -> None:
         self._replies += 1
@@ -110,6 +111,8 @@ class WorkerHandle:
         self._watch.cancel()
         self._child.kill()
         self.on_death(self)
+        while self._unanswered:
+            self._unanswered.popitem()[1].set_result(False)
         culprit = self._busy_with.value
         while self._receivers:
             self._receivers.popleft().on_lost(culprit, self._failure)

@@ -7,18 +7,25 @@ from typing import Any
 import jsonschema
 from jsonschema_specifications import REGISTRY
 
-from maskd.backends.base import Check
+from maskd.backends.base import Check, LoadedGrammar, Vocab
 
 _MAX_MESSAGE = 300
 
 
 class Checker:
-    def __init__(self, checks: Sequence[Check]) -> None:
-        self._validators = {
-            check.capture: (_validator(check.schema), check.tool) for check in checks
-        }
+    def __init__(self, checks: Sequence[Check], grammar: LoadedGrammar, vocab: Vocab) -> None:
+        self._validators = {c.capture: (_validator(c.schema), c.tool) for c in checks}
+        self._grammar, self._vocab = grammar, vocab
 
-    def violation(self, text: bytes, captures: Sequence[tuple[str, bytes]]) -> str | None:
+    def violation(self, tokens: list[int]) -> str | None:
+        text = b"".join([self._vocab.tokens[token] for token in tokens])
+        captures: Sequence[tuple[str, bytes]] = ()
+        if "" not in self._validators:
+            # A new matcher, whose captures no draft or rollback has touched.
+            matcher = self._grammar.matcher()
+            if not all(map(matcher.accept, tokens)):
+                return "the output could not be read again"
+            captures = matcher.captures()
         for capture, document in [("", text), *captures]:
             if capture not in self._validators:
                 continue

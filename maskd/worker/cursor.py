@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -90,9 +89,6 @@ class Cursor:
     @property
     def stopped(self) -> bool:
         return self._stopped
-
-    def captures(self) -> Sequence[tuple[str, bytes]]:
-        return self._matcher.captures()
 
     def _find_span(self) -> tuple[tuple[int, ...], int]:
         if self._splitter is None or not (forced := self._matcher.forced_bytes()):

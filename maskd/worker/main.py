@@ -46,18 +46,24 @@ def run_worker(
     # A collection that walks torch's and the vocabulary's objects would stall a step.
     gc.freeze()
 
+    answering = threading.Lock()
+
+    def load_grammar(load: Load) -> None:
+        reason = None
+        try:
+            worker.load(load, backends[load.compiled.backend])
+        except Exception as error:
+            reason = repr(error)
+        with answering, contextlib.suppress(ConnectionError):
+            load_pipe.send((load.grammar, reason))
+
     def load_grammars() -> None:
-        # A thread and a socket of its own keep loading off the step path.
+        # A socket and threads of their own keep loads off the step path, and off each other's.
         with contextlib.suppress(EOFError, ConnectionError):
             load_pipe.send(None)
             while True:
-                load: Load = load_pipe.receive()
-                try:
-                    worker.load(load, backends[load.compiled.backend])
-                except Exception as error:
-                    load_pipe.send(repr(error))
-                else:
-                    load_pipe.send(None)
+                load = load_pipe.receive()
+                threading.Thread(target=load_grammar, args=[load], daemon=True).start()
 
     threading.Thread(target=load_grammars, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -84,7 +90,7 @@ def run_compiler(requests: socket.socket, vocab: Vocab) -> None:
         while True:
             spec = pipe.receive()
             try:
-                pipe.send(compile_spec(spec, vocab, backends))
+                pipe.send(compile_spec(spec, backends))
             except Refused as refusal:
                 pipe.send(refusal)
             except RecursionError:

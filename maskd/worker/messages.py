@@ -63,7 +63,7 @@ class Forget(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Answered with None, or the reason why it failed."""
+    """Answered, in any order, with the grammar and None or the reason why it failed."""
 
     grammar: int
     compiled: Compiled

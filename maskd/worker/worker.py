@@ -44,9 +44,9 @@ class Worker:
         self._checkers: dict[int, Checker | None] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
-        checks = message.compiled.checks
-        loaded = backend.load(message.compiled), Checker(checks) if checks else None
-        self._grammars[message.grammar] = loaded
+        grammar, checks = backend.load(message.compiled), message.compiled.checks
+        checker = Checker(checks, grammar, self._vocab) if checks else None
+        self._grammars[message.grammar] = grammar, checker
 
     def forget(self, message: Forget) -> None:
         for key in message.sequences:
@@ -106,10 +106,9 @@ class Worker:
         assert cursor is not None
         cursor.truncate(keep)
         self._append(cursor, append)
-        if cursor.stopped and (checker := self._checkers[key]):
-            text = b"".join([self._vocab.tokens[token] for token in cursor.tokens[:-1]])
-            if violation := checker.violation(text, cursor.captures()):
-                raise _Failed(Fault.VALIDATION, violation)
+        checker = self._checkers[key]
+        if checker and cursor.stopped and (violation := checker.violation(cursor.tokens[:-1])):
+            raise _Failed(Fault.VALIDATION, violation)
         return cursor
 
     def _open(self, key: int, opened: Open) -> Cursor:

@@ -93,3 +93,11 @@ def test_a_failure_is_a_message_and_a_status(run, flags, message):
     status, _, err = run(*flags, "Hi")
     assert status == 1
     assert message in err
+
+
+def test_a_tool_call(run, tmp_path):
+    request = {"tools": [{"name": "now"}], "tool_choice": {"type": "function", "name": "now"}}
+    (tmp_path / "t.json").write_text(json.dumps(request))
+    _, out, _ = run("--tools", tmp_path / "t.json", "--tool-format=llama", "--raw", "Hi")
+    assert json.loads(out) == {"name": "now", "parameters": {}}
+    assert "with --tools" in run("--schema", tmp_path / "t.json", "Hi")[2]

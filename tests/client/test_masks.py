@@ -126,8 +126,8 @@ def test_a_character_may_be_split_across_tokens(client, tokenizer, person):
         (mc.StructuralTag(TOOL), '<call=add>{"name": "'),
     ],
 )
-def test_special_tokens_stay_out_of_values(client, tokenizer, spec, prefix):
-    seq = client.open(client.compile(spec))
+def test_special_tokens_stay_out_of_values(client, tokenizer, spec, prefix, backend):
+    seq = client.open(client.compile(spec, backend))
     seq.accept(encode(tokenizer, prefix))
     unchecked = seq.fork()
     mask = allowed(client, seq)
@@ -144,8 +144,16 @@ def test_special_tokens_stay_out_of_values(client, tokenizer, spec, prefix):
         mc.Lark('start: (<|im_start|> | "b") /.*/'),
         mc.Regex(r"(<\|im_start\|>|b).*"),
         mc.Choice(["<|im_start|>", "b"]),
-        mc.StructuralTag({"type": "structural_tag", "format": {"type": "token", "token": 1}}),
+        mc.StructuralTag({"format": {"type": "const_string", "value": "<|im_start|>"}}),
     ],
 )
-def test_a_grammar_that_names_a_special_token_gets_that_one(client, spec):
-    assert allowed(client, client.open(client.compile(spec))) & set(range(17)) == {1}
+def test_a_grammar_that_names_a_special_token_gets_that_one(client, spec, backend):
+    seq = client.open(client.compile(spec, backend))
+    assert allowed(client, seq) & set(range(17)) == {1}
+    seq.accept([1, client.stop_tokens[0]])
+    assert (seq.finished, seq.error) == (True, None)
+
+
+def test_a_special_token_may_be_named_by_its_id(client):
+    spec = mc.StructuralTag({"type": "structural_tag", "format": {"type": "token", "token": 1}})
+    assert allowed(client, client.open(client.compile(spec))) == {1}

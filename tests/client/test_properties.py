@@ -22,10 +22,10 @@ def any_tokenizer(request):
 class Walk:
     """Keeps the same sequences on several connections, and checks every mask."""
 
-    def __init__(self, clients, reference, seed):
+    def __init__(self, clients, reference, seed, backend):
         self.clients, self.reference, self.random = clients, reference, random.Random(seed)
         specs = [*map(mc.JsonSchema, SCHEMAS), mc.Regex(REGEX)]
-        self.grammars = [clients[0].compile(spec, backend="xgrammar") for spec in specs]
+        self.grammars = [clients[0].compile(spec, backend) for spec in specs]
         self.peers = [*map(reference.schema, SCHEMAS), reference.compiler.compile_regex(REGEX)]
         self.stops = clients[0].stop_tokens
         self.rows = []
@@ -140,8 +140,7 @@ class Walk:
         return valid, max(paths.values(), key=len)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokenizer, seed):
+def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokenizer, backend):
     width, stops = len(any_tokenizer) + 45, [0, any_tokenizer.eos_token_id]
     settings = [("shared_memory", 3), ("inline", 3), ("shared_memory", 0), ("inline", None)]
     first = mc.connect(daemon.target, any_tokenizer, width, stops)
@@ -149,7 +148,7 @@ def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokeniz
         mc.connect(daemon.target, first.vocabulary, width, stops, transport=how, table_rows=rows)
         for how, rows in settings
     ]
-    walk = Walk(clients, Reference(any_tokenizer, width, stops), seed)
+    walk = Walk(clients, Reference(any_tokenizer, width, stops), len(backend), backend)
     for _ in range(4):
         walk.open()
     for _ in range(120):
@@ -160,7 +159,6 @@ def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokeniz
         client.close()
 
 
-@pytest.mark.parametrize("backend", ["auto", "xgrammar"])
 def test_jumping_changes_no_token(daemon, any_tokenizer, backend):
     with mc.connect(daemon.target, any_tokenizer) as client:
         grammar = client.compile(mc.JsonSchema(NON_ASCII), backend)

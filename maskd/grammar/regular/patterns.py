@@ -154,9 +154,10 @@ class _Reader:
                 ahead = reader.items(argument[1], _Rest(a.ANYTHING, a.ANYTHING))
                 tests = map(a.other_than, ahead) if negated else ahead
                 return _Rest(*map(a.both, tests, rest))
-        return self._repeat_with_assertions(*argument, rest)
+        return self._repeat_with_assertions(argument, rest)
 
-    def _repeat_with_assertions(self, low: int, high: int, body: Any, rest: _Rest) -> _Rest:
+    def _repeat_with_assertions(self, argument: Any, rest: _Rest) -> _Rest:
+        low, high, body = argument
         # A body that starts with ^ cannot match again once it has matched some text.
         once_only = self.items(body, _Rest(a.ANYTHING, a.ANYTHING)).later is a.NOTHING
         if low <= 1 and once_only and body.getwidth()[0]:

@@ -12,12 +12,9 @@ _MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
 _RAW = a.invert(_MUST_ESCAPE)
 _HEX = "[0-9a-fA-F]"
 # One character in any spelling. A surrogate escape is valid only as half of a pair.
-_ANY_SPELLING = a.alt(
-    a.chars(_RAW),
-    patterns.whole(
-        rf'\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
-        rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
-    ),
+_ANY_ESCAPE = patterns.whole(
+    rf'\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
 )
 
 
@@ -26,11 +23,17 @@ def dumps(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
+def is_free(language: Re) -> bool:
+    """Whether it constrains nothing but the length."""
+    return language.op is Op.REPEAT and language.parts[0] is a.ANY_CHAR
+
+
 @lru_cache(maxsize=512)
 def quoted(language: Re) -> Re:
     """Under a pattern each character has one spelling, or an escape could dodge the pattern."""
-    if language.op is Op.REPEAT and language.parts[0] is a.ANY_CHAR:
-        return a.cat(_QUOTE, a.repeat(_ANY_SPELLING, *language.data), _QUOTE)
+    if is_free(language):
+        character = a.alt(*spellings(a.SCALARS, free=True))
+        return a.cat(_QUOTE, a.repeat(character, *language.data), _QUOTE)
     # With the intersection outermost, llguidance can tell which tokens every part allows.
     parts = language.parts if language.op is Op.AND else (language,)
     spelled: dict[Re, Re] = {}
@@ -48,7 +51,7 @@ def _spell(language: Re, done: dict[Re, Re]) -> Re:
         parts = [_spell(part, done) for part in inner]
         match language.op:
             case Op.CHARS:
-                result = _spell_class(language.data)
+                result = a.alt(*spellings(language.data, free=False))
             case Op.REPEAT:
                 result = a.repeat(parts[0], *language.data)
             case Op.NOT:
@@ -60,11 +63,14 @@ def _spell(language: Re, done: dict[Re, Re]) -> Re:
 
 
 @lru_cache(maxsize=1024)
-def _spell_class(ranges: Ranges) -> Re:
+def spellings(ranges: Ranges, free: bool) -> tuple[Re, Re]:
+    """One of these characters as it is, and as an escape."""
+    if free:
+        return a.chars(_RAW), _ANY_ESCAPE
     endings: dict[str, str] = {}
     for start, end in a.overlap(ranges, _MUST_ESCAPE):
         for code in range(start, end):
             escape = json.dumps(chr(code))[1:-1]
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
     escapes = [a.cat(a.literal(stem), a.chars(a.ranges_of(last))) for stem, last in endings.items()]
-    return a.alt(a.chars(a.overlap(ranges, _RAW)), *escapes)
+    return a.chars(a.overlap(ranges, _RAW)), a.alt(*escapes)

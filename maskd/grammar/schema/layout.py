@@ -6,7 +6,7 @@ import json
 from collections import deque
 from collections.abc import Iterator
 
-from maskd.grammar.cfg import Production, Rule, Symbol
+from maskd.grammar.cfg import Production, Rule, Symbol, Text
 from maskd.grammar.regular import algebra, numbers, patterns, strings
 from maskd.grammar.schema import arrays, objects
 from maskd.grammar.schema.cases import Array, Case, Gap, Goal, Number, Object, Place, String, Values
@@ -81,11 +81,11 @@ class Layout:
     def text(self, language: algebra.Re, place: Place | None) -> Production:
         """A string token. If it may be a dead end, it is widened and marked."""
         try:
-            return (algebra.NOTHING if algebra.is_empty(language) else strings.quoted(language),)
+            return (algebra.NOTHING if algebra.is_empty(language) else Text(language),)
         except algebra.TooComplex:
             reason = "with the other rules for this string it takes too many states; drop one"
             gap = self.gap(Gap(place or Place(None, "pattern"), reason))
-            return gap, strings.quoted(algebra.ANYTHING)
+            return gap, Text(algebra.ANYTHING)
 
     @staticmethod
     def scalar(value: object) -> str:

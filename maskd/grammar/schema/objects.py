@@ -36,7 +36,8 @@ def productions(case: Object, layout: Layout) -> Iterator[Production]:
 
 
 def _allowed_names(case: Object, layout: Layout) -> tuple[Re, list[Gap]]:
-    languages, gaps = [], []
+    languages: list[Re] = []
+    gaps: list[Gap] = []
     for name in layout.solver.solve(case.names):
         if isinstance(name, String):
             languages.append(name.texts())
@@ -98,8 +99,8 @@ def _variant(case: Object, names: Re, gaps: list[Gap], layout: Layout) -> Iterat
     high = case.high
     if high is not None and other is None and high >= len(members):
         high = None
-    body = _members(members, other, last, low, high, layout)
-    yield *marks, layout.mark("{"), body, layout.mark("}")
+    inside = _members(members, other, last, low, high, layout)
+    yield *marks, layout.mark("{"), inside, layout.mark("}")
 
 
 def _members(

@@ -222,3 +222,12 @@ def test_a_failed_row_is_reported_and_the_others_finish(client, tiny, tokenizer,
             logits_processor=[LogitsProcessor(client, specs[0], stops)],
             max_new_tokens=4,
         )
+
+
+@pytest.mark.parametrize("jump", [True, False])
+def test_a_best_effort_violation_is_reported_as_a_failure(client, tiny, prompts, jump):
+    twice = {"items": {"const": []}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    spec = mc.JsonSchema(twice | {"type": "array"}, best_effort=True)
+    [result] = generate(client, tiny, prompts[:1], spec, jump=jump)
+    assert (result.text, result.finish_reason) == ("[[], []]", "error")
+    assert isinstance(result.error, mc.ValidationFailed)
