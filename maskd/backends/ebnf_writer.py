@@ -33,7 +33,7 @@ class _Writer:
         self.lines: list[str] = []
         self.names: dict[cfg.Rule, str] = {}
         self._terms: dict[Re | cfg.Text, str] = {}
-        self._states: dict[tuple[Re, bool | None], str] = {}
+        self._states: dict[tuple[Re, object], str] = {}
 
     def define(self, name: str, body: str) -> str:
         self.lines.append(f"{name} ::= {body}")
@@ -51,40 +51,43 @@ class _Writer:
         return self._terms[symbol]
 
     def _token(self, token: Re | cfg.Text) -> str:
+        is_string = isinstance(token, cfg.Text)
         language = token.language if isinstance(token, cfg.Text) else token
-        free = strings.is_free(language) if isinstance(token, cfg.Text) else None
-        needed = not language.plain or (free is not None and _counts_escapes(language))
+        needed = not language.plain or (is_string and _counts_escapes(language))
         if needed or language.longest == math.inf:
             try:
-                return self._automaton(language, free, MAX_STATES if needed else _SMALL)
+                return self._automaton(language, is_string, MAX_STATES if needed else _SMALL)
             except algebra.TooComplex:
                 if needed:
                     raise Refused(
                         "for xgrammar, a string's length limit or pattern takes too many states "
                         f"(about {MAX_WIDE_STATES} characters fit); lower it, or use llguidance"
                     ) from None
-        return self._inline(language if free is None else strings.quoted(language))
+        return self._inline(strings.quoted(language) if is_string else language)
 
-    def _automaton(self, language: Re, free: bool | None, limit: int) -> str:
-        """For a JSON string, `free` is not None, and an escape is one edge."""
+    def _automaton(self, language: Re, is_string: bool, limit: int) -> str:
+        """In a JSON string, a whole escape is one edge."""
         states = algebra.automaton(language, limit)
         widths = (sum(b - a for r in edges.values() for a, b in r) for edges in states.values())
         if sum(width > _WIDE for width in widths) > MAX_WIDE_STATES:
             raise algebra.TooComplex
-        names, quote = self._states, "" if free is None else '"'
-        new = [state for state in states if (state, free) not in names]
-        names |= {(state, free): f"s{len(names) + n}" for n, state in enumerate(new)}
+        names, quote = self._states, '"' * is_string
+        any_escape = strings.any_escape(language) if is_string else None
+        style = is_string, any_escape
+        new = [state for state in states if (state, style) not in names]
+        names |= {(state, style): f"s{len(names) + n}" for n, state in enumerate(new)}
         for state in new:
             options = [_string(quote)] if state.nullable else []
             for target, ranges in states[state].items():
                 raw, escape = algebra.chars(ranges), algebra.NOTHING
-                if free is not None:
-                    raw, escape = strings.spellings(ranges, free)
+                if is_string:
+                    raw, escape = strings.spellings(ranges)
+                    escape = any_escape or escape
                 ways = [_class(raw.data)] if raw is not algebra.NOTHING else []
                 ways += [self._shared(escape)] if escape is not algebra.NOTHING else []
-                options += [f"{way} {names[target, free]}" for way in ways]
-            self.define(names[state, free], " | ".join(options))
-        return f"{_string(quote)} {names[language, free]}"
+                options += [f"{way} {names[target, style]}" for way in ways]
+            self.define(names[state, style], " | ".join(options))
+        return f"{_string(quote)} {names[language, style]}"
 
     def _shared(self, language: Re) -> str:
         if language not in self._terms:
@@ -127,7 +130,7 @@ def _counts_escapes(language: Re) -> bool:
     for node in _uses(language):
         if node.op is Op.REPEAT and max(node.data[0], node.data[1] or 0) > 1:
             classes = (part.data for part in _uses(node) if part.op is Op.CHARS)
-            if any(strings.spellings(c, False)[1] is not algebra.NOTHING for c in classes):
+            if any(strings.spellings(c)[1] is not algebra.NOTHING for c in classes):
                 return True
     return False
 

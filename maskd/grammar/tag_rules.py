@@ -24,6 +24,8 @@ def to_rules(tag: Any, parts: Sequence[Part]) -> Rule:
         if tag.get("type", "structural_tag") != "structural_tag":
             raise ValueError("its type must be structural_tag")
         return Rule([_Writer(parts).then(tag["format"], _THE_END)])
+    except a.TooComplex:
+        raise _unsupported("so complex a regex") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Refused(f"bad structural tag: {error!r}") from None
 
@@ -36,6 +38,10 @@ def _text(value: Any) -> Production:
     if not isinstance(value, str):
         raise _unsupported("a token")
     return (value,) if value else ()
+
+
+def _ending(follows: _Follows) -> Production:
+    return (Rule(map(_text, follows)),) if follows else ()
 
 
 def _any_of(texts: Sequence[str]) -> a.Re:
@@ -59,11 +65,7 @@ class _Writer:
         """The format, and after it one of `follows`."""
         match node.get("type", "tag"):
             case "sequence" if node["elements"]:
-                *first, last = node["elements"]
-                return (
-                    *[s for item in first for s in self.then(item, None)],
-                    *self.then(last, follows),
-                )
+                return self._sequence(node["elements"], follows)
             case "or":
                 return (Rule([self.then(item, follows) for item in node["elements"]]),)
             case "any_text" if follows and (follows is _THE_END or all(follows)):
@@ -72,7 +74,27 @@ class _Writer:
                 return _free_text(() if follows is _THE_END else follows, node.get("excludes", ()))
             case "triggered_tags" if follows is _THE_END:
                 return self._triggered(node)
-        return (*self._closed(node), *([Rule(map(_text, follows))] if follows else []))
+            case kind if kind == PART and follows and not self._parts[node["name"]].is_json:
+                return self._regex(self._parts[node["name"]], follows)
+        return *self._closed(node), *_ending(follows)
+
+    def _sequence(self, elements: list[Any], follows: _Follows) -> Production:
+        first, *rest = elements
+        if not rest:
+            return self.then(first, follows)
+        if rest[0].get("type") != "const_string" or not rest[0]["value"]:
+            return *self.then(first, None), *self._sequence(rest, follows)
+        after = self._sequence(rest[1:], follows) if rest[1:] else _ending(follows)
+        return *self.then(first, [rest[0]["value"]]), *after
+
+    def _regex(self, part: Part, follows: Sequence[str]) -> Production:
+        if follows is _THE_END:
+            return (part.root,)
+        languages = [p[0] if p else a.EMPTY for p in part.root.productions]
+        token = a.cat(a.alt(*[x for x in languages if isinstance(x, a.Re)]), _any_of(follows))
+        if token.nullable or not a.is_empty(a.both(token, a.cat(token, a.ANY_CHAR, a.ANYTHING))):
+            raise _unsupported("a regex that may run into what follows it")
+        return (token,)
 
     def _closed(self, node: Any) -> Production:
         """A format whose end shows without looking ahead."""

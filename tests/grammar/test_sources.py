@@ -14,6 +14,8 @@ from support import closed, passes
 import maskd_client as mc
 from maskd.bench.walks import Walker
 
+RATE = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)$"
+
 
 class Size(enum.Enum):
     SMALL = "s"
@@ -33,7 +35,8 @@ class Dog(pydantic.BaseModel):
 class Order(pydantic.BaseModel):
     id: uuid.UUID
     total: decimal.Decimal
-    rate: Annotated[decimal.Decimal, pydantic.Field(max_digits=5, decimal_places=2)]
+    # Some releases of pydantic describe a Decimal with lookaheads like these.
+    rate: Annotated[decimal.Decimal, pydantic.WithJsonSchema({"type": "string", "pattern": RATE})]
     placed: datetime.datetime
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
     sizes: set[Size]
@@ -55,14 +58,14 @@ def test_a_pydantic_model(bytewise):
     )
     data = order.model_dump(mode="json")
     assert passes(bytewise, grammar, json.dumps(data, ensure_ascii=False))
-    for change in ({"total": "."}, {"total": "abc"}, {"pet": {"kind": "cat", "lives": 0}}):
+    for change in ({"rate": "."}, {"rate": "1.234"}, {"pet": {"kind": "cat", "lives": 0}}):
         assert not passes(bytewise, grammar, json.dumps(data | change, ensure_ascii=False))
     adapter = bytewise.compile(mc.JsonSchema(pydantic.TypeAdapter(list[int])))
     assert passes(bytewise, adapter, "[1, 2]")
 
 
 def test_a_schema_in_the_manner_of_zod(bytewise):
-    email = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    email = r"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@([a-z\d][a-z\d-]*\.)+[a-z]{2,}$"
     schema = closed(
         to={"type": "string", "format": "email", "pattern": email},
         cc={"anyOf": [{"not": {}}, {"$ref": "#/properties/to"}, {"type": "null"}]},

@@ -11,8 +11,9 @@ _QUOTE = a.literal('"')
 _MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
 _RAW = a.invert(_MUST_ESCAPE)
 _HEX = "[0-9a-fA-F]"
-# One character in any spelling. A surrogate escape is valid only as half of a pair.
-_ANY_ESCAPE = patterns.whole(
+_ANY_ESCAPE = patterns.whole(rf'\\(["\\/bfnrt]|u{_HEX}{{4}})')
+# Where characters are counted, a surrogate escape comes only as half of a pair.
+_ONE_ESCAPED_CHARACTER = patterns.whole(
     rf'\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
 )
@@ -23,16 +24,20 @@ def dumps(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def is_free(language: Re) -> bool:
-    """Whether it constrains nothing but the length."""
-    return language.op is Op.REPEAT and language.parts[0] is a.ANY_CHAR
+def any_escape(language: Re) -> Re | None:
+    """The escapes of a string that is limited in length at most. None for any other.
+
+    Under a pattern each character has one spelling, or an escape could dodge the pattern.
+    """
+    if language.op is not Op.REPEAT or language.parts[0] is not a.ANY_CHAR:
+        return None
+    return _ANY_ESCAPE if language is a.ANYTHING else _ONE_ESCAPED_CHARACTER
 
 
 @lru_cache(maxsize=512)
 def quoted(language: Re) -> Re:
-    """Under a pattern each character has one spelling, or an escape could dodge the pattern."""
-    if is_free(language):
-        character = a.alt(*spellings(a.SCALARS, free=True))
+    if escape := any_escape(language):
+        character = a.alt(a.chars(_RAW), escape)
         return a.cat(_QUOTE, a.repeat(character, *language.data), _QUOTE)
     # With the intersection outermost, llguidance can tell which tokens every part allows.
     parts = language.parts if language.op is Op.AND else (language,)
@@ -51,7 +56,7 @@ def _spell(language: Re, done: dict[Re, Re]) -> Re:
         parts = [_spell(part, done) for part in inner]
         match language.op:
             case Op.CHARS:
-                result = a.alt(*spellings(language.data, free=False))
+                result = a.alt(*spellings(language.data))
             case Op.REPEAT:
                 result = a.repeat(parts[0], *language.data)
             case Op.NOT:
@@ -63,10 +68,8 @@ def _spell(language: Re, done: dict[Re, Re]) -> Re:
 
 
 @lru_cache(maxsize=1024)
-def spellings(ranges: Ranges, free: bool) -> tuple[Re, Re]:
+def spellings(ranges: Ranges) -> tuple[Re, Re]:
     """One of these characters as it is, and as an escape."""
-    if free:
-        return a.chars(_RAW), _ANY_ESCAPE
     endings: dict[str, str] = {}
     for start, end in a.overlap(ranges, _MUST_ESCAPE):
         for code in range(start, end):
