@@ -11,19 +11,18 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jsonschema
 import llguidance
 import llguidance.hf
 import xgrammar as xgr
-from jsonschema_specifications import REGISTRY
 
 import maskd
 import maskd_client as mc
 from maskd.bench import corpus, llama3, walks
+from maskd.grammar.regular import patterns
+from maskd.worker.checks import validator_for
 
 Accepts = Callable[[list[int]], bool]
 
@@ -82,7 +81,12 @@ def compilers(
         start = llguidance.LLMatcher(llg_tokenizer, source, log_level=0)
         if start.is_error():
             raise ValueError(start.get_error())
-        return lambda tokens: start.deep_copy().try_consume_tokens(tokens) == len(tokens)
+
+        def accepts(tokens: list[int]) -> bool:
+            matcher = start.deep_copy()
+            return matcher.consume_tokens(tokens[:-1]) and matcher.is_accepting()
+
+        return accepts
 
     return {"maskd": with_maskd, "xgrammar": with_xgrammar, "llguidance": with_llguidance}
 
@@ -165,18 +169,6 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
     return counts
 
 
-def validator_for(schema: Any) -> Any:
-    """jsonschema with formats asserted, and multipleOf in decimal: in floats, 0.07 fails 0.01."""
-
-    def multiple_of(validator: Any, step: Any, value: Any, _: Any) -> Iterator[Exception]:
-        if validator.is_type(value, "number") and Decimal(repr(value)) % Decimal(repr(step)):
-            yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
-
-    base = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    kind = jsonschema.validators.extend(base, {"multipleOf": multiple_of})  # type: ignore[no-untyped-call]
-    return kind(schema, registry=REGISTRY, format_checker=base.FORMAT_CHECKER)
-
-
 def score_walks(client: mc.Client, groups: list[Group], backend: str, seeds: int) -> Counter[str]:
     counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
     walker = walks.Walker(client)
@@ -187,7 +179,7 @@ def score_walks(client: mc.Client, groups: list[Group], backend: str, seeds: int
             counts["refused schemas"] += 1
             continue
         validator = validator_for(group.schema)
-        hints = " ".join(patterns_in(group.schema))
+        hints = list(map(shortest_match, patterns_in(group.schema)))
         for seed in range(seeds):
             walk = walker.walk(grammar, seed, hints)
             verdict, detail = "cut off", repr(walk.text[-60:])
@@ -206,12 +198,23 @@ def score_walks(client: mc.Client, groups: list[Group], backend: str, seeds: int
     return counts
 
 
+def shortest_match(pattern: str) -> str:
+    try:
+        state, text = patterns.search(pattern), ""
+    except (patterns.BadPattern, patterns.Unsupported):
+        return ""
+    while not state.nullable and len(text) < 200 and (edges := state.edges()):
+        state = min(edges, key=lambda following: following.shortest)
+        text += chr(edges[state][-1][0])
+    return json.dumps(text, ensure_ascii=False)[1:]
+
+
 def patterns_in(schema: Any) -> Iterator[str]:
     if isinstance(schema, dict):
         if isinstance(schema.get("pattern"), str):
-            yield schema["pattern"].replace("\\", "")
+            yield schema["pattern"]
         if isinstance(schema.get("patternProperties"), dict):
-            yield from (key.replace("\\", "") for key in schema["patternProperties"])
+            yield from schema["patternProperties"]
     if isinstance(schema, dict | list):
         for child in schema.values() if isinstance(schema, dict) else schema:
             yield from patterns_in(child)

@@ -20,6 +20,8 @@ def load_backends(vocab: Vocab) -> dict[str, Backend]:
 def compile_spec(spec: Spec, backends: Mapping[str, Backend]) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
     lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
+    if lowered.kind == "lark":
+        xgrammar.refuse_endless_lark(lowered.text)
     inexact = [part for part in lowered.parts if part.unenforced]
     refusals = []
     for name in route(lowered, spec.backend):

@@ -9,7 +9,7 @@ import xgrammar as xgr
 
 from maskd.backends import ebnf, ebnf_writer
 from maskd.backends.base import Ban, Bitmask, Compiled, Vocab
-from maskd.grammar.lower import Lowered
+from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
 from maskd.grammar.tags import PART
 
@@ -75,13 +75,7 @@ class XgrammarBackend:
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _SOURCE_LOCATION.sub("", str(error)).strip()
             raise Refused(f"bad {lowered.kind.replace('_', ' ')}: {reason}") from error
-        outline = ebnf.outline(str(compiled.grammar))
-        # The search for forced bytes would never return from such a rule.
-        if rule := ebnf.endless_rule(outline):
-            raise Refused(
-                f"the rule {rule!r} can never finish: every way through it recurses; "
-                "make the recursion optional"
-            )
+        outline = _finite_outline(compiled.grammar)
         named = self._named_special(outline, lowered)
         if len(outline.needs) <= _MAX_SERIALIZED_RULES:
             kind, source = "compiled", compiled.serialize_json()
@@ -126,6 +120,27 @@ class XgrammarBackend:
         # A token that is only excluded is not named.
         named = self._vocab.special_in("\n".join(outline.literals))
         return named | (self._vocab.special & outline.token_ids)
+
+
+def refuse_endless_lark(text: str) -> None:
+    """llguidance would compile such a grammar, so xgrammar's reading of it is checked."""
+    stand_ins = LARK_LEXEME.sub(lambda found: '"x"' if found[0][0] in "<@" else found[0], text)
+    try:
+        grammar = xgr.Grammar.from_lark(stand_ins)
+    except RuntimeError:
+        return
+    _finite_outline(grammar)
+
+
+def _finite_outline(grammar: xgr.Grammar) -> ebnf.Outline:
+    outline = ebnf.outline(str(grammar))
+    # The search for forced bytes would never return from such a rule.
+    if rule := ebnf.endless_rule(outline):
+        raise Refused(
+            f"the rule {rule!r} can never finish: every way through it recurses; "
+            "make the recursion optional"
+        )
+    return outline
 
 
 def _put_back(node: Any, texts: dict[str, str]) -> Any:

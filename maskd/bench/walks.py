@@ -2,7 +2,7 @@
 
 import itertools
 import random
-import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,15 +45,19 @@ class Walker:
         self._letters = [t for byte in range(32, 127) if (t := self._ids.get(bytes([byte])))]
 
     def walk(
-        self, grammar: mc.Grammar, seed: int, hints: str = "", wander: int = 60, limit: int = 20_000
+        self,
+        grammar: mc.Grammar,
+        seed: int,
+        hints: Sequence[str] = (),
+        wander: int = 60,
+        limit: int = 20_000,
     ) -> Walk:
         """Wanders for some steps, then closes what it can.
 
-        It now and then types a word from `hints`, since chance alone would never spell what a
+        It now and then types one of `hints`, since chance alone would never spell what a
         pattern searches for.
         """
         rng, client = random.Random(seed), self._client
-        words = re.findall(rb"\w+|\W", hints.encode(errors="replace")) or [b""]
         typing, forced = b"", 0
         with client.open(grammar) as seq:
             for count in itertools.count():
@@ -66,15 +70,14 @@ class Walker:
                 # Inside a string, a bracket closes nothing.
                 closers = self._closers[:-2] if len(letters) > 30 else self._closers
                 closers = [token for token in closers if allowed[token]]
-                if not typing and rng.random() < 0.5:
-                    start = rng.randrange(len(words))
-                    typing = b"".join(words[start : start + rng.randint(1, 5)])
+                if hints and not typing and rng.random() < 0.2:
+                    typing = rng.choice(hints).encode()
                 typed = self._ids.get(typing[:1]) if typing else None
                 typing = typing[1:]
-                if closers and rng.random() < (0.95 if count > wander else 0.15):
-                    token = closers[0] if count > wander else rng.choice(closers)
-                elif typed is not None and allowed[typed]:
+                if typed is not None and allowed[typed] and (count <= wander or not closers):
                     token = typed
+                elif closers and rng.random() < (0.95 if count > wander else 0.15):
+                    token = closers[0] if count > wander else rng.choice(closers)
                 elif letters and rng.random() < 0.8:
                     token = rng.choice(letters)
                 else:

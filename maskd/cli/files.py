@@ -65,7 +65,9 @@ def read_data(path: str) -> Any:
             raise CommandError(f"{path} holds {len(nodes)} YAML documents; keep one to a file")
         return _YamlReader(path).value(nodes[0])
     except yaml.YAMLError as error:
-        raise CommandError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        hint = "; it holds a no-break space, which YAML takes for text" if "\xa0" in text else ""
+        raise CommandError(f"{path} is not valid YAML: {reason}{hint}") from None
     except RecursionError:
         raise CommandError(f"{path} nests too deeply, or an alias holds itself") from None
 

@@ -57,7 +57,12 @@ def run(args: argparse.Namespace) -> None:
         # The daemon starts first, so that it warms up while the model loads.
         target = args.target or stack.enter_context(private_daemon())
         tokenizer, model = models.load_tokenizer(args.model), models.load_model(args.model)
-        client = stack.enter_context(mc.connect(target, tokenizer, models.logits_width(model)))
+        stop_tokens = {
+            *_listed(tokenizer.eos_token_id),
+            *_listed(model.generation_config.eos_token_id),
+        }
+        width = models.logits_width(model)
+        client = stack.enter_context(mc.connect(target, tokenizer, width, stop_tokens))
 
         grammar = client.compile(spec, args.backend)
         for problem in grammar.unenforced:
@@ -73,7 +78,6 @@ def run(args: argparse.Namespace) -> None:
         options |= {"temperature": args.temperature} if args.temperature else {}
         options |= {"max_new_tokens": args.max_tokens} if args.max_tokens else {}
         ids = models.encode_prompt(tokenizer, prompt, chat=not args.raw)
-        stop_tokens = {*client.stop_tokens, *_listed(model.generation_config.eos_token_id)}
         printer = _Printer(client.vocabulary, stop_tokens, _wants_color(args.color))
         [result] = generate(client, model, [ids], grammar, on_tokens=printer.show, **options)
     print()

@@ -10,7 +10,7 @@ from maskd.grammar.parts import Part
 from maskd.grammar.spec import Refused, Spec, read_json
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|<[^<>\s]+>|(%json)\s*")
+LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|<[^<>\s]+>|@\w+|(%json)\s*")
 _EBNF_SKIPPED = r"(?:\s|#.*)*"
 _EBNF_LEXEME = re.compile(
     rf"{_STRING}|\[(?:[^\]\\\n]|\\.)*\]|#.*"

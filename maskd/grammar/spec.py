@@ -58,5 +58,18 @@ def read_json(text: str, what: str) -> Any:
 
     try:
         return json.loads(text, parse_constant=finite, parse_float=finite, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise Refused(f"the {what} is not valid JSON: {error}{_hint(text, error.pos)}") from None
     except ValueError as error:
         raise Refused(f"the {what} is not valid JSON: {error}") from None
+
+
+def _hint(text: str, position: int) -> str:
+    rest = text[position : position + 3]
+    if rest.startswith(("//", "/*", "#")):
+        return "; JSON has no comments"
+    if rest == "```":
+        return "; remove the Markdown fence"
+    if rest.startswith(("}", "]")) and text[:position].rstrip().endswith(","):
+        return "; remove the comma before it"
+    return f"; found {rest[:1]!r}" if rest else "; it ends too early"

@@ -7,6 +7,7 @@ free text has no such end are left to xgrammar.
 from collections.abc import Sequence
 from typing import Any
 
+from maskd.grammar import cfg
 from maskd.grammar.cfg import Production, Repeat, Rule
 from maskd.grammar.parts import Part
 from maskd.grammar.regular import algebra as a
@@ -23,11 +24,16 @@ def to_rules(tag: Any, parts: Sequence[Part]) -> Rule:
     try:
         if tag.get("type", "structural_tag") != "structural_tag":
             raise ValueError("its type must be structural_tag")
-        return Rule([_Writer(parts).then(tag["format"], _THE_END)])
+        root = Rule([_Writer(parts).then(tag["format"], _THE_END)])
     except a.TooComplex:
         raise _unsupported("so complex a regex") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Refused(f"bad structural tag: {error!r}") from None
+    finite = cfg.finite_rules(root)
+    if root not in finite:
+        raise Refused("bad structural tag: it matches no text")
+    cfg.prune(finite)
+    return root
 
 
 def _unsupported(what: str) -> Refused:

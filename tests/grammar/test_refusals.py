@@ -147,3 +147,16 @@ def test_a_schema_inside_lark_is_lowered_too(bytewise):
     grammar = bytewise.compile(mc.Lark(f"start: %json {json.dumps(TAGS)}"), best_effort=True)
     assert finish(bytewise, grammar, '["a"]') is None
     assert isinstance(finish(bytewise, grammar, '["a", "a"]'), mc.ValidationFailed)
+
+
+def test_a_lark_grammar_that_can_never_finish_is_refused(bytewise, backend):
+    for name in ("auto", backend):
+        with pytest.raises(mc.GrammarError, match="never finish"):
+            bytewise.compile(mc.Lark('start: "a" | loop\nloop: %json {} loop'), name)
+
+
+def test_the_final_check_reads_a_schema_as_the_masks_do(bytewise):
+    old_tuple = {"type": "array", "items": [{"multipleOf": 0.01}, TAGS]}
+    grammar = bytewise.compile(mc.JsonSchema(old_tuple), best_effort=True)
+    assert finish(bytewise, grammar, '[0.07, ["a"]]') is None
+    assert "uniqueItems" in str(finish(bytewise, grammar, '[0.07, ["a", "a"]]'))

@@ -179,7 +179,14 @@ def test_a_tag_goes_to_the_backend_that_suits_its_schemas(bytewise):
 def test_both_backends_read_a_tag_alike(bytewise, family, choice):
     spec = mc.Tools(TOOLS, choice, format=family)
     grammars = [bytewise.compile(spec, name) for name in ("llguidance", "xgrammar")]
-    hints = GET + '{"name": "now" <｜tool▁calls▁begin｜> <|tool_calls_section_begin|> <|end|>'  # noqa: RUF001
+    bar = "\uff5c"
+    hints = [
+        GET,
+        '{"name": ',
+        f"<{bar}tool▁calls▁begin{bar}>",
+        "<|tool_calls_section_begin|>",
+        "<|end|>",
+    ]
     walker = Walker(bytewise)
     walks = [(g, walker.walk(g, seed, hints, limit=400)) for g in grammars for seed in range(4)]
     # Only xgrammar lets bytes that are not UTF-8 into free text.

@@ -40,7 +40,7 @@ def test_walks_end_valid_and_no_invalid_value_passes_in_any_key_order(bytewise, 
             continue
         grammar, compiled = bytewise.compile(spec, backend), compiled + 1
         for walk_seed in range(3):
-            walk = walker.walk(grammar, walk_seed, json.dumps(schema), wander=20)
+            walk = walker.walk(grammar, walk_seed, generators.STRINGS, wander=20)
             assert walk.valid, (seed, walk)
             assert validator.is_valid(json.loads(walk.text)), (seed, walk)
         for value in values:
@@ -86,5 +86,5 @@ def test_every_format_of_the_specification_is_enforced(bytewise, name):
     assert passes(bytewise, grammar, json.dumps(EXAMPLES[name], ensure_ascii=False))
     walker = Walker(bytewise)
     for seed in range(15):
-        walk = walker.walk(grammar, seed, EXAMPLES[name], wander=30)
+        walk = walker.walk(grammar, seed, [EXAMPLES[name]], wander=30)
         assert FORMATS.conforms(json.loads(walk.text), name), walk.text
