@@ -70,10 +70,12 @@ def _spelling(pieces: Collection[str]) -> tuple[Callable[[str], bytes], Callable
     alphabet = _byte_level_alphabet()
     marked = sum(piece.startswith(_SPACE_MARK) for piece in pieces)
     byte_level = sum(piece.startswith("\u0120") for piece in pieces)
-    if marked > byte_level:
+    # Pieces that are decoded text have lost the bytes of partial characters.
+    decoded = sum(piece.startswith(" ") for piece in pieces)
+    if marked > max(byte_level, decoded):
         return _sentencepiece_bytes, _sentencepiece_bytes
     # Some byte-level vocabularies leave out bytes that their training text lacked.
-    if byte_level and sum(char in pieces for char in alphabet) >= 200:
+    if byte_level > decoded and sum(char in pieces for char in alphabet) >= 200:
 
         def unmap(piece: str) -> bytes:
             try:

@@ -13,9 +13,10 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from maskd.backends.base import Vocab
-from maskd.grammar.spec import Refused
+from maskd.backends.base import Compiled, Vocab
+from maskd.grammar.spec import Refused, Spec
 from maskd.worker.messages import Forget, Load, Pipe
 
 # Imported once by the fork server, so that a child starts in milliseconds, not seconds.
@@ -23,7 +24,9 @@ PRELOAD = ["maskd.backends.compile", "maskd.worker.worker", __name__]
 
 _COMPILER_NICENESS = 10
 # Lowering takes some ten frames for each level of a schema.
-_RECURSION_LIMIT = 3000
+_RECURSION_LIMIT = 10_000
+# llguidance recurses once per member of an object. Only what is touched takes memory.
+_STACK_BYTES = 256 << 20
 
 
 def warm_up() -> None:
@@ -45,7 +48,7 @@ def run_worker(
         return
     # A collection that walks torch's and the vocabulary's objects would stall a step.
     gc.freeze()
-
+    threading.stack_size(_STACK_BYTES)
     answering = threading.Lock()
 
     def load_grammar(load: Load) -> None:
@@ -85,16 +88,20 @@ def run_compiler(requests: socket.socket, vocab: Vocab) -> None:
     sys.setrecursionlimit(_RECURSION_LIMIT)
     pipe, backends = Pipe(requests), load_backends(vocab)
     gc.freeze()
-    with contextlib.suppress(EOFError, ConnectionError):
+
+    def answer(spec: Spec) -> Compiled | Refused:
+        try:
+            return compile_spec(spec, backends)
+        except Refused as refusal:
+            return refusal
+        except RecursionError:
+            return Refused("the grammar is nested too deeply")
+
+    threading.stack_size(_STACK_BYTES)
+    with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:
         pipe.send(None)
         while True:
-            spec = pipe.receive()
-            try:
-                pipe.send(compile_spec(spec, backends))
-            except Refused as refusal:
-                pipe.send(refusal)
-            except RecursionError:
-                pipe.send(Refused("the grammar is nested too deeply"))
+            pipe.send(thread.submit(answer, pipe.receive()).result())
 
 
 def _follow_the_server() -> None:

@@ -164,7 +164,7 @@ def test_a_bad_step_is_refused_before_it_touches_a_sequence(daemon, client, pers
         (mc.JsonSchema([1]), "object or a boolean"),
         (mc.JsonSchema({"const": {1}}), "not JSON serializable"),
         (mc.JsonSchema({}, whitespace="wide"), "whitespace"),
-        (mc.JsonSchema("[" * 5000 + "]" * 5000), "nested too deeply"),
+        (mc.JsonSchema("[" * 50_000 + "]" * 50_000), "nested too deeply"),
         (mc.StructuralTag({"type": "structural_tag"}), "format"),
         (mc.Choice([]), "at least one"),
         (mc.Ebnf('root ::= "a" root'), "never finish"),

@@ -248,3 +248,15 @@ def test_many_open_branches_of_a_one_of_are_kept_apart(bytewise):
     ]
     grammar = bytewise.compile(spec)
     assert [passes(bytewise, grammar, text) for text in texts] == [True, True, False, False]
+
+
+def test_an_object_with_thousands_of_optional_members(bytewise):
+    grammar = bytewise.compile(mc.JsonSchema({"properties": {f"p{n}": INT for n in range(3000)}}))
+    assert passes(bytewise, grammar, '{"p7": 1, "p2999": 2}')
+
+
+def test_a_long_list_of_branches_is_not_a_case_explosion(bytewise):
+    grammar = bytewise.compile(
+        mc.JsonSchema({"anyOf": [closed(k={"const": n}) for n in range(600)]})
+    )
+    assert [passes(bytewise, grammar, f'{{"k": {n}}}') for n in (599, 600)] == [True, False]

@@ -79,7 +79,7 @@ class Solver:
             kept = [c for c in cases if holds and formula.kind not in (None, c.kind)]
             met = [meet(c, option) for c in cases for option in options if option.kind == c.kind]
             self._work += len(met)
-            return self._bounded(kept + [c for c in met if c], cases, formula.place)
+            return self._bounded(kept + [c for c in met if c], cases, formula)
         if isinstance(formula, f.Not):
             return self._restrict(cases, formula.part, not holds, wide)
         if isinstance(formula, f.Disputed):
@@ -96,7 +96,7 @@ class Solver:
         if self._work > _MAX_WORK:
             return f.with_gap(cases, Gap(formula.place, _TOO_MANY))
         pieces = [piece for case in cases for piece in self._split(case, formula, holds, wide)]
-        return self._bounded(pieces, cases, formula.place)
+        return self._bounded(pieces, cases, formula)
 
     def _split(self, case: Case, formula: f.All | f.AnyOf, holds: bool, wide: bool) -> Cases:
         """Where some part holds, or fails."""
@@ -115,7 +115,7 @@ class Solver:
         parts = formula.parts
         branches = [self._live(self._restrict(cases, part, True, wide)) for part in parts]
         if wide:
-            return self._bounded(itertools.chain(*branches), cases, formula.place)
+            return self._bounded(itertools.chain(*branches), cases, formula)
         reach = [self._live(self._restrict(cases, part, True, True)) for part in parts]
         result: list[Case] = []
         for index, branch in enumerate(branches):
@@ -131,7 +131,7 @@ class Solver:
                 result += (
                     f.with_gap([case], Gap(formula.place, _TOO_MANY)) if apart is None else apart
                 )
-        return self._bounded(result, cases, formula.place)
+        return self._bounded(result, cases, formula)
 
     def _keep_apart(
         self, case: Case, rivals: list[f.Formula], limit: int, cheaply: bool
@@ -156,15 +156,18 @@ class Solver:
             first = self._live(self._restrict(cases, part, True, wide))
             for other in formula.parts[index + 1 :]:
                 several += self._live(self._restrict(first, other, True, wide))
-        return self._bounded([*none, *several], cases, formula.place)
+        return self._bounded([*none, *several], cases, formula)
 
     def _overlaps(self, case: Case, others: Cases) -> bool:
         met = (meet(case, other) for other in others if other.kind == case.kind)
         return any(both is not None and not self._is_dead(both) for both in met)
 
-    def _bounded(self, pieces: Iterable[Case], whole: Cases, place: Place) -> Cases:
-        distinct = _distinct(pieces)
-        return distinct if len(distinct) <= MAX_CASES else f.with_gap(whole, Gap(place, _TOO_MANY))
+    def _bounded(self, pieces: Iterable[Case], whole: Cases, formula: f.Formula) -> Cases:
+        """The bound is on splits that multiply, so a long list of branches raises it."""
+        distinct, branches = _distinct(pieces), len(getattr(formula, "parts", ()))
+        if len(distinct) <= max(MAX_CASES, len(whole), 2 * branches):
+            return distinct
+        return f.with_gap(whole, Gap(formula.place, _TOO_MANY))
 
     def _live(self, cases: Cases) -> list[Case]:
         return [case for case in cases if not self._is_dead(case)]
