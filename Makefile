@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS := client/maskd_client/_proto
 
-.PHONY: install demo test test-packaging lint bench proto check-proto pin
+.PHONY: install demo test test-gpu test-packaging lint bench proto check-proto pin
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# Needs a CUDA build of torch, and CuPy: see docs/gpu.md.
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 test-packaging: install
 	$(BIN)/pytest -m packaging

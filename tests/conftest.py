@@ -4,7 +4,7 @@ from importlib import resources
 import pytest
 import torch
 import transformers
-from support import MODEL, PERSON, Daemon
+from support import MODEL, PERSON, Daemon, encode
 
 import maskd_client as mc
 from maskd.bench.walks import connect_bytewise
@@ -63,3 +63,11 @@ def backend(request):
 @pytest.fixture(scope="session")
 def person(client):
     return client.compile(mc.JsonSchema(PERSON), backend="xgrammar")
+
+
+@pytest.fixture
+def step(client, tokenizer, person):
+    """Masks that allow one token, nearly all, about half, and all."""
+    start, string = client.open(person), client.open(person)
+    string.accept(encode(tokenizer, '{"name": "'))
+    return client.step([start, string, client.open(client.compile(mc.Regex("( [a-z]+)+"))), None])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 import xgrammar as xgr
 
 ROOT = Path(__file__).parent.parent
@@ -87,6 +88,13 @@ def eventually(condition, seconds=30):
 def tokens_of(row):
     """The ids whose bits are set in one row of a bitmask."""
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+
+
+def masked(step, logits, start=0):
+    """The plain reference for `apply`."""
+    bits = np.unpackbits(step.bitmask().view(np.uint8), axis=1, bitorder="little")
+    banned = torch.from_numpy(bits[:, start : start + logits.shape[1]] == 0)
+    return logits.masked_fill(banned.to(logits.device), -torch.inf)
 
 
 def allowed(client, seq):

@@ -1,6 +1,7 @@
 """The client of maskd: token masks and forced spans for a sampler, one call per step."""
 
 from maskd_client._client import Client, connect
+from maskd_client._device_masks import DeviceMasks
 from maskd_client._draft import Draft
 from maskd_client._errors import (
     DaemonError,
@@ -36,6 +37,7 @@ __all__ = [
     "DaemonError",
     "DaemonUnavailable",
     "DeadlineExceeded",
+    "DeviceMasks",
     "Draft",
     "Ebnf",
     "Grammar",

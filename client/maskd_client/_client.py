@@ -7,26 +7,24 @@ import math
 import operator
 from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import grpc
 
 from maskd_client import _connection, _errors
-from maskd_client._connection import SHARED_MEMORY, log
+from maskd_client._connection import Connection, Options, log
+from maskd_client._device_masks import DeviceMasks
 from maskd_client._draft import integers
-from maskd_client._errors import GrammarError, MaskdError, UsageError
+from maskd_client._errors import DaemonUnavailable, GrammarError, MaskdError, UsageError
 from maskd_client._grammar import Grammar, Spec, to_message
 from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._proto import maskd_pb2_grpc
 from maskd_client._sequence import Sequence
 from maskd_client._step import MaxSpan, Step
 from maskd_client._stream import Stream
+from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._vocabulary import Vocabulary, read_vocabulary
 
-if TYPE_CHECKING:
-    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
-
-_TRANSPORTS = ("auto", SHARED_MEMORY, "inline")
+_TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -38,7 +36,8 @@ def connect(
     *,
     timeout: float = 10.0,
     step_timeout: float = 30.0,
-    transport: Literal["auto", "shared_memory", "inline"] = "auto",
+    transport: Literal["auto", "cuda_ipc", "shared_memory", "inline"] = "auto",
+    cuda_ipc: bool = False,
     table_rows: int | None = None,
 ) -> Client:
     """Connects to the daemon at `unix:PATH` or `HOST:PORT`, and waits until it is ready.
@@ -46,12 +45,15 @@ def connect(
     `tokenizer` is from Hugging Face, or a Vocabulary. `vocab_size` is the width of the
     logits; it and `stop_tokens` default to the tokenizer's. `timeout` bounds the wait for
     a daemon to answer, and `step_timeout` each step, in seconds. `table_rows` makes the
-    mask table smaller than the daemon's bound.
+    mask table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on
+    torch's current device.
 
     Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
     """
     if transport not in _TRANSPORTS:
         raise UsageError(f"transport is {transport!r}, not one of {list(_TRANSPORTS)}")
+    if cuda_ipc and transport not in ("auto", CUDA_IPC):
+        raise UsageError(f"cuda_ipc cannot be combined with transport={transport!r}")
     if not (0 < timeout < math.inf and 0 < step_timeout <= _MAX_UINT32 / 1000):
         raise UsageError("timeout and step_timeout must be positive and finite")
     if table_rows is not None and not 0 <= table_rows <= _MAX_UINT32:
@@ -62,24 +64,14 @@ def connect(
         raise UsageError(f"vocab_size must be positive, not {width}")
     stops = _read_stop_tokens(vocabulary.stop_tokens if stop_tokens is None else stop_tokens, width)
 
-    channel = _connection.open_channel(target)
-    try:
-        stub = maskd_pb2_grpc.MaskServiceStub(channel)
-        daemon = _connection.handshake(stub, target, timeout)
-        start = pb.Start(
-            tokenizer_id=_connection.register(stub, target, vocabulary, width),
-            shared_memory=transport != "inline" and SHARED_MEMORY in daemon.capabilities,
-            table_rows=table_rows,
-            step_timeout_ms=math.ceil(step_timeout * 1000),
-        )
-        stream = _connection.open_stream(stub, target, start, width, timeout, transport)
-    except BaseException:
-        channel.close()
-        raise
-    log.debug("connected to maskd %s at %s", daemon.daemon_version, target)
+    described = _connection.describe(vocabulary, width)
+    options = Options(
+        timeout, step_timeout, transport, cuda_ipc or transport == CUDA_IPC, table_rows
+    )
+    stream = Stream(Connection(target, described, options), width, step_timeout)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
-    return Client(target, channel, stub, stream, start.tokenizer_id, vocabulary, stops)
+    return Client(stream, described.id, vocabulary, stops)
 
 
 class Client:
@@ -87,15 +79,12 @@ class Client:
 
     def __init__(
         self,
-        target: str,
-        channel: grpc.Channel,
-        stub: MaskServiceStub,
         stream: Stream,
         tokenizer_id: str,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
     ) -> None:
-        self._target, self._channel, self._stub, self._stream = target, channel, stub, stream
+        self._stream = stream
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
@@ -115,8 +104,8 @@ class Client:
 
     @property
     def transport(self) -> str:
-        """How new masks arrive: "shared_memory" or "inline"."""
-        return SHARED_MEMORY if self._stream.table.shared else "inline"
+        """How new masks arrive: "cuda_ipc", "shared_memory" or "inline"."""
+        return self._stream.table.transport
 
     @property
     def has_spans(self) -> bool:
@@ -164,7 +153,11 @@ class Client:
                     result.set_exception(error)
 
         request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source)
-        self._stub.Compile.future(request, timeout=timeout).add_done_callback(finish)
+        try:
+            call = self._stream.connection.stub.Compile.future(request, timeout=timeout)
+        except ValueError:
+            raise DaemonUnavailable("the connection was lost") from None
+        call.add_done_callback(finish)
         return result
 
     def open(self, grammar: Grammar, stop_tokens: Iterable[int] | None = None) -> Sequence:
@@ -194,11 +187,20 @@ class Client:
         self._check_open()
         return Step(self._stream, seqs, bool(jump), max_span, drafts)
 
+    def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
+        """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""
+        import torch
+
+        self._check_open()
+        if max_rows <= 0:
+            raise UsageError(f"max_rows must be positive, not {max_rows}")
+        table = self._stream.table.new_on_device(torch.device(device), max_rows)
+        return DeviceMasks(table, self.vocab_size)
+
     def close(self) -> None:
         """Frees every sequence in the daemon. Steps still in flight fail."""
         self._closed = True
         self._stream.close()
-        self._channel.close()
 
     def __enter__(self) -> Client:
         return self
@@ -216,7 +218,7 @@ class Client:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise GrammarError(error.details()) from None
-            raise _errors.from_rpc(error, self._target) from None
+            raise _errors.from_rpc(error, self._stream.connection.target) from None
         except grpc.FutureCancelledError:
             raise UsageError("the client is closed") from None
         if response.HasField("refusal"):

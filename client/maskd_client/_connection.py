@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
-from typing import TYPE_CHECKING
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 
@@ -12,56 +15,51 @@ from maskd_client import _errors
 from maskd_client._errors import DaemonError, DaemonUnavailable, UsageError
 from maskd_client._links import GrpcLink, Link, SocketLink
 from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._stream import Stream
-from maskd_client._table import Table
+from maskd_client._proto import maskd_pb2_grpc
+from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY, Table
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+    from maskd_client._device.exported import ExportedTable
 
 log = logging.getLogger("maskd_client")
 
-SHARED_MEMORY = "shared_memory"
-
 # A daemon that has just started is still importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
+_GIVE_BACK_TIMEOUT = 2.0
+_CHANNEL_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    # Notice a starting daemon promptly; the default backs off for seconds.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_http_proxy": 0,
+    # A step is never retried by gRPC, and being ready to costs CPU time.
+    "grpc.enable_retries": 0,
+}
 
 
-def open_channel(target: str) -> grpc.Channel:
-    options = {
-        "grpc.max_send_message_length": -1,
-        "grpc.max_receive_message_length": -1,
-        # Notice a starting daemon promptly; the default backs off for seconds.
-        "grpc.initial_reconnect_backoff_ms": 100,
-        "grpc.max_reconnect_backoff_ms": 500,
-        "grpc.use_local_subchannel_pool": 1,
-        "grpc.enable_http_proxy": 0,
-        # A step is never retried by gRPC, and being ready to costs CPU time.
-        "grpc.enable_retries": 0,
-    }
-    return grpc.insecure_channel(target, options=list(options.items()))
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `connect`, checked."""
+
+    timeout: float
+    step_timeout: float
+    transport: str
+    cuda_ipc: bool
+    table_rows: int | None
 
 
-def handshake(stub: MaskServiceStub, target: str, timeout: float) -> pb.HandshakeResponse:
-    request = pb.HandshakeRequest(
-        protocol_version=PROTOCOL_VERSION, client_version=__version__, capabilities=[SHARED_MEMORY]
-    )
+class Tokenizer(NamedTuple):
+    message: pb.Tokenizer
+    id: str
+
+
+def describe(vocabulary: Vocabulary, width: int) -> Tokenizer:
     try:
-        return stub.Handshake(request, timeout=timeout, wait_for_ready=True)
-    except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise DaemonUnavailable(
-                f"no daemon answered at {target} within {timeout:g} s; "
-                f"start one with `maskd serve --listen {target}`"
-            ) from None
-        raise _errors.from_rpc(error, target) from None
-
-
-def register(stub: MaskServiceStub, target: str, vocabulary: Vocabulary, width: int) -> str:
-    """Returns the tokenizer's id. Uploads it only if the daemon lacks it."""
-    try:
-        tokenizer = pb.Tokenizer(
+        message = pb.Tokenizer(
             tokens=vocabulary.tokens[:width],
             special_tokens=sorted(t for t in vocabulary.special_tokens if t < width),
             vocab_size=width,
@@ -69,49 +67,147 @@ def register(stub: MaskServiceStub, target: str, vocabulary: Vocabulary, width: 
         )
     except (TypeError, ValueError) as error:
         raise UsageError(f"bad vocabulary: {error}") from error
-    digest = hashlib.sha256(tokenizer.SerializeToString(deterministic=True)).hexdigest()
-    try:
+    return Tokenizer(message, tokenizer_id(message))
+
+
+def tokenizer_id(message: pb.Tokenizer) -> str:
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
+
+
+class Connection:
+    """A session with one daemon, over the best transport that works."""
+
+    def __init__(self, target: str, tokenizer: Tokenizer, options: Options) -> None:
+        """Raises MaskdError."""
+        self.target, self._options = target, options
+        self._width = tokenizer.message.vocab_size
+        self._channel = grpc.insecure_channel(target, options=list(_CHANNEL_OPTIONS.items()))
+        self.stub = maskd_pb2_grpc.MaskServiceStub(self._channel)
         try:
-            request = pb.RegisterTokenizerRequest(tokenizer_id=digest)
-            return stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
+            self.daemon = self._handshake()
+            self._start = pb.Start(
+                tokenizer_id=self._register(tokenizer),
+                table_rows=options.table_rows,
+                step_timeout_ms=math.ceil(options.step_timeout * 1000),
+            )
+            self._session, self.table = self._best_session()
+        except BaseException:
+            self._channel.close()
+            raise
+        self.link = self._cheapest_link()
+        log.debug("connected to maskd %s at %s", self.daemon.daemon_version, target)
+
+    def close(self) -> None:
+        if self.table.exported is not None:
+            _take_back(self._session, self.table.exported)
+        self.link.close()
+        self.table.close()
+        self._channel.close()
+
+    def _handshake(self) -> pb.HandshakeResponse:
+        request = pb.HandshakeRequest(
+            protocol_version=PROTOCOL_VERSION,
+            client_version=__version__,
+            capabilities=[SHARED_MEMORY, CUDA_IPC],
+        )
+        timeout = self._options.timeout
+        try:
+            return self.stub.Handshake(request, timeout=timeout, wait_for_ready=True)
         except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.NOT_FOUND:
-                raise
-        request = pb.RegisterTokenizerRequest(tokenizer=tokenizer)
-        return stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
-    except grpc.RpcError as error:
-        raise _errors.from_rpc(error, target) from None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise DaemonUnavailable(
+                    f"no daemon answered at {self.target} within {timeout:g} s; "
+                    f"start one with `maskd serve --listen {self.target}`"
+                ) from None
+            raise _errors.from_rpc(error, self.target) from None
 
-
-def open_stream(
-    stub: MaskServiceStub, target: str, start: pb.Start, width: int, timeout: float, transport: str
-) -> Stream:
-    """Tries shared memory if `start` asks for it, and falls back to inline under "auto"."""
-    step_timeout = start.step_timeout_ms / 1000
-    reason = "the daemon does not offer it"
-    if start.shared_memory:
-        session = GrpcLink(stub, target, start, timeout)
+    def _register(self, tokenizer: Tokenizer) -> str:
+        """Uploads the tokenizer only if the daemon lacks it."""
         try:
+            try:
+                request = pb.RegisterTokenizerRequest(tokenizer_id=tokenizer.id)
+                return self.stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise
+            request = pb.RegisterTokenizerRequest(tokenizer=tokenizer.message)
+            return self.stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
+        except grpc.RpcError as error:
+            raise _errors.from_rpc(error, self.target) from None
+
+    def _best_session(self) -> tuple[GrpcLink, Table]:
+        session = None
+        if self._options.transport != INLINE:
+            try:
+                session, table = self._shared_memory_session()
+            except OSError as error:
+                self._do_without(SHARED_MEMORY, "shared memory", error)
+        if session is None:
+            self._start.shared_memory = False
+            session = self._begin()
+            table = Table(session.started, self._width)
+        if self._options.cuda_ipc:
+            try:
+                better = self._cuda_ipc_session(session.started.table_rows)
+            except OSError as error:
+                self._do_without(CUDA_IPC, "CUDA IPC", error)
+            else:
+                session.close()
+                table.close()
+                return better
+        return session, table
+
+    def _shared_memory_session(self) -> tuple[GrpcLink, Table]:
+        if SHARED_MEMORY not in self.daemon.capabilities:
+            raise OSError("the daemon does not offer it")
+        self._start.shared_memory = True
+        with contextlib.ExitStack() as undo:
+            session = self._begin()
+            undo.callback(session.close)
             if not session.started.table_path:
                 raise OSError("the daemon could not create its table; see its log")
-            table = Table(session.started, width)
-        except OSError as error:
-            session.close()
-            reason = str(error)
-        else:
-            return Stream(_cheapest_link(session, target), table, width, step_timeout)
-    if transport == SHARED_MEMORY:
-        raise DaemonError(f"shared memory does not work with the daemon at {target}: {reason}")
-    if transport == "auto":
-        log.info("masks travel inline, since shared memory does not work: %s", reason)
-    start.shared_memory = False
-    session = GrpcLink(stub, target, start, timeout)
-    return Stream(session, Table(session.started, width), width, step_timeout)
+            table = Table(session.started, self._width)
+            undo.pop_all()
+        return session, table
+
+    def _cuda_ipc_session(self, rows: int) -> tuple[GrpcLink, Table]:
+        if CUDA_IPC not in self.daemon.capabilities:
+            raise OSError("the daemon was started without --cuda")
+        try:
+            from maskd_client._device.exported import ExportedTable
+        except ImportError as error:
+            raise OSError(f"it needs torch: {error}") from None
+        exported = ExportedTable(rows, self._width)
+        self._start.cuda_table.CopyFrom(exported.offer)
+        with contextlib.ExitStack() as undo:
+            session = self._begin()
+            undo.callback(_take_back, session, exported)
+            exported.probe(session.started)
+            table = Table(session.started, self._width, exported)
+            undo.pop_all()
+        return session, table
+
+    def _do_without(self, transport: str, name: str, error: OSError) -> None:
+        if isinstance(error, DaemonError):
+            raise error
+        message = f"{name} does not work with the daemon at {self.target}: {error}"
+        if self._options.transport == transport:
+            raise DaemonError(message) from None
+        log.info("%s", message)
+
+    def _begin(self) -> GrpcLink:
+        return GrpcLink(self.stub, self.target, self._start, self._options.timeout)
+
+    def _cheapest_link(self) -> Link:
+        if self._session.started.table_path:
+            try:
+                return SocketLink(self._session, self.target)
+            except OSError as error:
+                log.info("steps travel over gRPC, since the local socket does not work: %s", error)
+        return self._session
 
 
-def _cheapest_link(session: GrpcLink, target: str) -> Link:
-    try:
-        return SocketLink(session, target)
-    except OSError as error:
-        log.info("steps travel over gRPC, since the local socket does not work: %s", error)
-        return session
+def _take_back(session: GrpcLink, exported: ExportedTable) -> None:
+    if session.finish(_GIVE_BACK_TIMEOUT):
+        exported.given_back()
+    session.close()

@@ -44,6 +44,7 @@ class Exchange:
         self.masks: list[Mask | None] = [None] * count
         self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
+        self.leases: list[object] = []
         self.deadline = time.monotonic() + stream.step_timeout + _GRACE
         self._stream, self._seqs = stream, seqs
         self._jump, self._caps, self._drafts = jump, caps, drafts

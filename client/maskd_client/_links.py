@@ -47,7 +47,8 @@ class GrpcLink:
         self._outbox.put(pb.SessionRequest(start=start))
         self._call = stub.Session(iter(self._outbox.get, None))
         # A gRPC read cannot time out, so it gets a thread.
-        threading.Thread(target=self._read, name="maskd-replies", daemon=True).start()
+        self._reader = threading.Thread(target=self._read, name="maskd-replies", daemon=True)
+        self._reader.start()
         try:
             responses = self.receive(timeout)
             if not responses:
@@ -68,6 +69,12 @@ class GrpcLink:
         if isinstance(item, MaskdError):
             raise item
         return [item]
+
+    def finish(self, timeout: float) -> bool:
+        """Ends the session in good order. True once the daemon has let go of all that it held."""
+        self._outbox.put(None)
+        self._reader.join(timeout)
+        return not self._reader.is_alive() and self._call.code() == grpc.StatusCode.OK
 
     def close(self) -> None:
         self._outbox.put(None)

@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 _SPARSE = 12
 
 
+# `Mask.code` of the mask that allows every token.
+ANYTHING = -1
+
+
 class _Sparse(NamedTuple):
     allowed: bool
     tokens: NDArray[np.int32]
@@ -19,11 +23,15 @@ class _Sparse(NamedTuple):
 class Mask:
     """The tokens allowed at one position. Steps and sequences share these freely."""
 
-    __slots__ = ("_sparse", "_surveyed", "bits", "width")
+    __slots__ = ("_sparse", "_surveyed", "bits", "code", "exported", "width")
 
     def __init__(self, bits: bytes, width: int) -> None:
         self.bits = bits
         self.width = width
+        # What a kernel needs, if not the bits: ANYTHING, -2 - t for only the token t, or the
+        # row of the GPU table `exported` that holds it while its step lives.
+        self.code: int | None = None
+        self.exported: object = None
         self._sparse: _Sparse | None = None
         self._surveyed = False
 
@@ -62,6 +70,27 @@ class Mask:
         self._surveyed = True
 
 
+class Only(Mask):
+    """One token. Every forced token has such a mask, so it has bits only when asked."""
+
+    __slots__ = ("token",)
+
+    def __init__(self, token: int, width: int) -> None:
+        self.token, self.width, self.code = token, width, -2 - token
+
+    @property
+    def bits(self) -> bytes:  # type: ignore[override]
+        return mask_of([self.token], self.width).bits
+
+    def allows(self, token: int) -> bool:
+        return token == self.token
+
+    def apply(self, logits: NDArray[Any], start: int, minus_infinity: Any) -> None:
+        column = self.token - start
+        logits[: max(0, column)] = minus_infinity
+        logits[max(0, column + 1) :] = minus_infinity
+
+
 def mask_bytes(width: int) -> int:
     return (width + 31) // 32 * 4
 
@@ -73,16 +102,13 @@ def mask_of(tokens: Iterable[int], width: int) -> Mask:
     return Mask(bytes(bits), width)
 
 
-@lru_cache(maxsize=1024)
-def only(token: int, width: int) -> Mask:
-    return mask_of([token], width)
-
-
 @lru_cache(maxsize=64)
 def stop_only(stop_tokens: frozenset[int], width: int) -> Mask:
-    return mask_of(stop_tokens, width)
+    return Only(min(stop_tokens), width) if len(stop_tokens) == 1 else mask_of(stop_tokens, width)
 
 
 @lru_cache(maxsize=8)
 def anything(width: int) -> Mask:
-    return Mask(b"\xff" * mask_bytes(width), width)
+    mask = Mask(b"\xff" * mask_bytes(width), width)
+    mask.code = ANYTHING
+    return mask

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client._apply import apply_masks
+from maskd_client import _apply
 from maskd_client._draft import Tree, read_draft
 from maskd_client._errors import UsageError
 from maskd_client._exchange import NO_CAP, Exchange
@@ -37,7 +37,7 @@ class Step:
         drafts: Iterable[Any] | None,
     ) -> None:
         self._seqs = list(seqs)
-        self._width = stream.width
+        self._stream, self._width = stream, stream.width
         self._constrained = _check_sequences(self._seqs, stream)
         caps = _read_caps(max_span, len(self._seqs))
         self._drafts = _read_drafts(drafts, len(self._seqs), jump, stream.width)
@@ -99,8 +99,18 @@ class Step:
         `rows` gives the logits row of each position; other rows are left alone. The
         logits must be as wide as the connection's `vocab_size`, unless `vocab_start`
         says that they are a shard beginning at that token (0 for the first shard).
+        On a GPU this only queues work on the current stream.
         """
-        apply_masks(self._position_masks(), self._width, logits, rows, vocab_start)
+        masks, logits = self._position_masks(), _apply.as_matrix(logits)
+        _apply.check_width(logits.shape[1], self._width, vocab_start)
+        targets = _apply.target_rows(rows, len(masks), len(logits))
+        if _apply.is_on_host(logits):
+            _apply.apply_on_host(logits, targets, masks, vocab_start or 0)
+            return
+        table = self._stream.table.on_device(logits.device, len(logits))
+        with table.lock:
+            table.load(targets, masks, self._leases())
+            table.apply(logits, vocab_start or 0)
 
     def bitmask(self) -> NDArray[np.int32]:
         """One row per position; token t is bit t % 32 of word t // 32, as in xgrammar."""
@@ -112,6 +122,10 @@ class Step:
         """Ends the step's life now."""
         self._released = True
         self._masks = None
+        self._exchange.leases = []
+
+    def _leases(self) -> list[object]:
+        return self._exchange.leases
 
     def _check_alive(self) -> None:
         if self._released:

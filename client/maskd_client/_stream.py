@@ -10,11 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from maskd_client._connection import Connection
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
-from maskd_client._links import Link
 from maskd_client._mask import Mask
 from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._table import Table
 
 # How long a close waits for a step to travel with, which saves a message.
 _CLOSE_DELAY = 0.05
@@ -24,6 +23,7 @@ class Listener(Protocol):
     """Its methods are called with the stream's lock held."""
 
     deadline: float
+    leases: list[object]
 
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
         """`masks` is None until the step's last reply."""
@@ -32,19 +32,30 @@ class Listener(Protocol):
         """No more replies will come."""
 
 
+class _Lease:
+    """While it exists, the daemon leaves a step's rows in the GPU table alone."""
+
+    def __init__(self, step: int, released: deque[int]) -> None:
+        self._step, self._released = step, released
+
+    def __del__(self) -> None:
+        self._released.append(self._step)
+
+
 class Stream:
     """Whichever thread waits first reads the replies, its own and those of the others."""
 
-    def __init__(self, link: Link, table: Table, width: int, step_timeout: float) -> None:
-        self.table, self.width, self.step_timeout = table, width, step_timeout
+    def __init__(self, connection: Connection, width: int, step_timeout: float) -> None:
+        self.connection, self.table = connection, connection.table
+        self.width, self.step_timeout = width, step_timeout
         self.lock = threading.Lock()
-        self._link = link
+        self._link = connection.link
         self._read_ended = threading.Condition(self.lock)
         self._reading = False
         self._error: MaskdError | None = None
         self._step_ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
-        self._answered: list[int] = []
+        self._released: deque[int] = deque()
         self._closes: deque[int] = deque()
         self._close_due = False
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -88,8 +99,8 @@ class Stream:
     def _send(self, request: pb.SessionRequest) -> None:
         while self._closes:
             request.close_sequences.append(self._closes.popleft())
-        request.release_steps.extend(self._answered)
-        self._answered.clear()
+        while self._released:
+            request.release_steps.append(self._released.popleft())
         self._link.send(request)
 
     def _send_closes(self) -> None:
@@ -131,8 +142,11 @@ class Stream:
         step, masks = reply.step, None
         if reply.HasField("masks"):
             masks = self.table.read(reply.masks)
-            # The table holds copies, so the daemon may reuse the rows at once.
-            self._answered.append(step)
+            if self.table.exported is None:
+                # The table holds copies, so the daemon may reuse the rows at once.
+                self._released.append(step)
+            else:
+                self._listeners[step].leases.append(_Lease(step, self._released))
         self._listeners[step].on_reply(reply, masks)
         if masks is not None:
             del self._listeners[step]
@@ -140,8 +154,7 @@ class Stream:
     def _fail(self, error: MaskdError) -> None:
         if self._error is None:
             self._error = error
-            self._link.close()
-            self.table.close()
+            self.connection.close()
             self._alarm.put(False)
             while self._listeners:
                 self._listeners.popitem()[1].abort(error)

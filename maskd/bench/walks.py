@@ -1,5 +1,6 @@
 """Random walks under the masks, and a tokenizer with one token per byte to take them with."""
 
+import dataclasses
 import itertools
 import random
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import tokenizers
 
 import maskd_client as mc
+from maskd_client._vocabulary import read_vocabulary
 
 _END = "<|end|>"
 _CLOSERS = (b'"', b"}", b"]")
@@ -23,13 +25,17 @@ class Walk(NamedTuple):
     error: mc.MaskdError | None
 
 
-def connect_bytewise(target: str) -> mc.Client:
+def bytewise_vocabulary() -> mc.Vocabulary:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     model = tokenizers.models.BPE({char: n for n, char in enumerate(alphabet)}, [])
     tokenizer: Any = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.add_special_tokens([_END])
-    return mc.connect(target, tokenizer, stop_tokens=[tokenizer.token_to_id(_END)])
+    return dataclasses.replace(read_vocabulary(tokenizer), stop_tokens=[len(alphabet)])
+
+
+def connect_bytewise(target: str) -> mc.Client:
+    return mc.connect(target, bytewise_vocabulary())
 
 
 def allowed_tokens(step: mc.Step) -> Any:

@@ -15,14 +15,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("maskd"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    modules = {"serve": serve, "generate": generate, "check": check, "bench": bench}
-    for name, module in modules.items():
+    # Not at the top: child processes import this module, and gRPC must stay out of them.
+    from maskd_client import MaskdError, doctor
+
+    for module in (serve, generate, check, doctor, bench):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run, failure_status=1)
         module.add_arguments(command)
     args = parser.parse_args(argv)
-
-    from maskd_client import MaskdError
 
     try:
         return int(args.run(args) or 0)

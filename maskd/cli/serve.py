@@ -52,6 +52,7 @@ _FLAGS = {
     "cache_bytes": _Flag(_size, "SIZE", "bound on compiled grammars, for all clients"),
     "table_bytes": _Flag(_size, "SIZE", "bound on each connection's mask table"),
     "table_dir": _Flag(str, "DIR", "memory-backed folder for shared mask tables"),
+    "cuda": _Flag(_boolean, "", "write masks into the GPU of engines that ask, by CUDA IPC"),
     "log_level": _Flag(_log_level, "LEVEL", ", ".join(_LOG_LEVELS)),
     "exit_with_stdin": _Flag(_boolean, "", "stop when standard input closes"),
 }
@@ -89,12 +90,18 @@ def read_settings(args: argparse.Namespace, environment: Mapping[str, str]) -> S
 
 
 def run(args: argparse.Namespace) -> None:
+    from maskd.server import cuda_table
     from maskd.server.listen import CannotListen
     from maskd.server.serve import serve
 
     settings = read_settings(args, os.environ)
     logging.basicConfig(format="%(asctime)s maskd %(levelname)s %(message)s")
     logging.getLogger("maskd").setLevel(settings.log_level.upper())
+    if settings.cuda:
+        try:
+            cuda_table.check()
+        except OSError as error:
+            raise CommandError(f"--cuda: {error}") from None
     try:
         asyncio.run(serve(settings))
     except CannotListen as error:

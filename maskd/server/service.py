@@ -14,11 +14,12 @@ from maskd.server.cache import GrammarCache
 from maskd.server.child import BadTokenizer, ChildLost
 from maskd.server.local_socket import LocalSocket
 from maskd.server.pool import Pool
-from maskd.server.session import Session
+from maskd.server.rows import Rows
+from maskd.server.session import Broken, Session
 from maskd.server.settings import Settings
 from maskd.server.tokenizers import Tokenizers
-from maskd_client._connection import SHARED_MEMORY
 from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._table import CUDA_IPC, SHARED_MEMORY
 from maskd_client._version import PROTOCOL_VERSION, __version__
 
 log = logging.getLogger(__name__)
@@ -31,10 +32,6 @@ Outbox = asyncio.Queue[pb.SessionResponse | Exception | None]
 _MAX_STATUS_CHARS = 600
 
 
-class _Stopping(Exception):
-    pass
-
-
 class MaskService:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -44,7 +41,7 @@ class MaskService:
 
     def end_sessions(self) -> None:
         for outbox in self._outboxes:
-            outbox.put_nowait(_Stopping())
+            outbox.put_nowait(Broken("it is shutting down"))
 
     def close(self) -> None:
         self._tokenizers.close()
@@ -60,7 +57,8 @@ class MaskService:
                 f"and maskd {__version__} speaks {PROTOCOL_VERSION}",
             )
         log.info("a client of version %.40r connected", request.client_version)
-        shared = [name for name in request.capabilities if name == SHARED_MEMORY]
+        offered = (SHARED_MEMORY, CUDA_IPC) if self._settings.cuda else (SHARED_MEMORY,)
+        shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
 
     async def RegisterTokenizer(
@@ -98,17 +96,20 @@ class MaskService:
             await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, "a session begins with start")
         pool = await self._pool(first.start.tokenizer_id, context)
         outbox: Outbox = asyncio.Queue()
-        session = Session(first.start, pool, self._cache, self._settings, outbox.put_nowait)
-        local = LocalSocket(session, outbox.put_nowait)
-        if session.started.table_path:
+        rows, put = Rows(first.start, pool.vocab.width, self._settings), outbox.put_nowait
+        session = Session(first.start, pool, self._cache, rows, put, put)
+        local = LocalSocket(session, put)
+        if rows.started.table_path:
             try:
-                session.started.socket_path = local.listen(session.started.table_path)
+                rows.started.socket_path = local.listen(rows.started.table_path)
             except OSError as error:
                 log.warning("could not create a socket beside the mask table: %s", error)
-        outbox.put_nowait(pb.SessionResponse(started=session.started))
 
         async def read() -> None:
             try:
+                if first.start.HasField("cuda_table"):
+                    await rows.open_on_gpu(first.start.cuda_table)
+                put(pb.SessionResponse(started=rows.started))
                 async for request in requests:
                     session.handle(request)
                 session.when_idle(lambda: outbox.put_nowait(None))
@@ -127,8 +128,8 @@ class MaskService:
             session.close()
         if isinstance(item, wire.Malformed):
             await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(item))
-        if isinstance(item, _Stopping):
-            await _abort(context, grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+        if isinstance(item, Broken):
+            await _abort(context, grpc.StatusCode.UNAVAILABLE, str(item))
         if item is not None:
             raise item
 

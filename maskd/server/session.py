@@ -11,19 +11,19 @@ from maskd.server.batch import Batch, Reply
 from maskd.server.cache import Entry, GrammarCache
 from maskd.server.child import ChildLost
 from maskd.server.pool import Pool
+from maskd.server.rows import Rows
 from maskd.server.sequences import Sequences
-from maskd.server.settings import Settings
-from maskd.server.table import MaskTable
-from maskd.server.table_file import TableFile
 from maskd.worker.messages import Failure, Fault, Open
-from maskd_client._mask import mask_bytes
 from maskd_client._proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_MAX_TABLE_ROWS = 1 << 16
 _CODES = {fault: pb.FailureCode.Value(f"FAILURE_CODE_{fault.name}") for fault in Fault}
 _UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in this session")
+
+
+class Broken(Exception):
+    """The session cannot go on, through no fault of the client."""
 
 
 class Session:
@@ -32,10 +32,11 @@ class Session:
         start: pb.Start,
         pool: Pool,
         cache: GrammarCache,
-        settings: Settings,
+        rows: Rows,
         send: Callable[[pb.SessionResponse], None],
+        end: Callable[[Exception], None],
     ) -> None:
-        self.send = send
+        self.send, self._end, self._rows = send, end, rows
         self._pool, self._cache = pool, cache
         self._sequences = Sequences(pool, cache)
         self._timeout = start.step_timeout_ms / 1000
@@ -43,20 +44,6 @@ class Session:
         # Steps that wait for a compile, with the sequences closed since they arrived.
         self._compiling: dict[asyncio.Task[None], set[int]] = {}
         self._when_idle: Callable[[], None] | None = None
-
-        row_bytes = mask_bytes(pool.vocab.width)
-        rows = min(settings.table_bytes // row_bytes, _MAX_TABLE_ROWS)
-        if start.HasField("table_rows"):
-            rows = min(rows, start.table_rows)
-        self._table = MaskTable(rows)
-        self._file: TableFile | None = None
-        started = self.started = pb.Started(table_rows=rows)
-        if start.shared_memory:
-            try:
-                self._file = TableFile(settings.table_dir, rows, row_bytes)
-                started.table_path, started.table_epoch = self._file.path, self._file.epoch
-            except OSError as error:
-                log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
         pool.sessions += 1
 
     def handle(self, request: pb.SessionRequest) -> None:
@@ -65,7 +52,7 @@ class Session:
         if request.HasField("start"):
             raise wire.Malformed("only the first request of a session may hold start")
         for step in request.release_steps:
-            self._table.release(step)
+            self._rows.table.release(step)
         if request.HasField("step"):
             self._take(request.step)
         if request.close_sequences:
@@ -89,8 +76,7 @@ class Session:
         log.debug("session ended with %d sequences open", len(self._sequences.held))
         self._sequences.close(list(self._sequences.held))
         self._pool.sessions -= 1
-        if self._file is not None:
-            self._file.close()
+        self._rows.close()
 
     def _take(self, step: pb.Step) -> None:
         if step.id in self._in_flight:
@@ -162,21 +148,15 @@ class Session:
             reply.spans.counts.extend(map(len, result.spans))
             reply.spans.tokens.extend([token for span in result.spans for token in span])
         if result.masks is not None:
-            self._write_masks(step.id, result.masks, reply.masks)
+            try:
+                self._rows.write(step.id, result.masks, reply.masks)
+            except OSError as error:
+                # No later reply may name the rows that did not arrive.
+                self.send = lambda _: None
+                self._end(Broken(f"it could not write to the GPU: {error}"))
             reply.masks.valid.extend(result.valid)
             if timer := self._in_flight.pop(step.id)[1]:
                 timer.cancel()
         self.send(response)
         if self._when_idle is not None:
             self.when_idle(self._when_idle)
-
-    def _write_masks(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
-        positions, writes, overflow = self._table.place(step, masks)
-        message.SetInParent()
-        message.positions.extend(positions)
-        message.overflow.extend(overflow)
-        for row, mask in writes:
-            if self._file is None:
-                message.writes.add(row=row, mask=mask)
-            else:
-                message.writes.add(row=row, version=self._file.write(row, mask))

@@ -25,5 +25,6 @@ class Settings:
     cache_bytes: int = 1 << 30
     table_bytes: int = 32 << 20
     table_dir: str = field(default_factory=_default_table_dir)
+    cuda: bool = False
     exit_with_stdin: bool = False
     log_level: str = "info"

@@ -1,13 +1,13 @@
 """The registered tokenizers, each with its pool of processes."""
 
 import asyncio
-import hashlib
 import logging
 
 from maskd.server import wire
 from maskd.server.cache import GrammarCache
 from maskd.server.pool import Pool
 from maskd.server.settings import Settings
+from maskd_client import _connection
 from maskd_client._proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Tokenizers:
 
     async def register(self, tokenizer: pb.Tokenizer) -> str:
         """Raises Malformed, BadTokenizer or ChildLost."""
-        tokenizer_id = await asyncio.to_thread(_digest, tokenizer)
+        tokenizer_id = await asyncio.to_thread(_connection.tokenizer_id, tokenizer)
         if self.find(tokenizer_id) is None:
             if tokenizer_id not in self._starting:
                 pool = Pool(tokenizer_id, wire.read_vocab(tokenizer), self._settings)
@@ -55,7 +55,3 @@ class Tokenizers:
             old.close()
         self._pools[pool.tokenizer_id] = pool
         log.info("tokenizer %.12s registered, %d wide", pool.tokenizer_id, pool.vocab.width)
-
-
-def _digest(tokenizer: pb.Tokenizer) -> str:
-    return hashlib.sha256(tokenizer.SerializeToString(deterministic=True)).hexdigest()

@@ -1,30 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from support import encode
+from support import masked
 
 import maskd_client as mc
-from maskd_client._apply import apply_on_device
-
-
-@pytest.fixture
-def step(client, tokenizer, person):
-    """Masks that allow one token, nearly all, about half, and all."""
-    start, string = client.open(person), client.open(person)
-    string.accept(encode(tokenizer, '{"name": "'))
-    return client.step([start, string, client.open(client.compile(mc.Regex("( [a-z]+)+"))), None])
-
-
-def expected(step, logits, start=0):
-    bits = np.unpackbits(step.bitmask().view(np.uint8), axis=1, bitorder="little")
-    banned = torch.from_numpy(bits[:, start : start + logits.shape[1]] == 0)
-    return logits.masked_fill(banned, -torch.inf)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_torch_logits_are_masked_in_place(client, step, dtype):
     logits = torch.randn(4, client.vocab_size).to(dtype)
-    want = expected(step, logits)
+    want = masked(step, logits)
     step.apply(logits)
     assert torch.equal(logits, want)
 
@@ -32,7 +17,7 @@ def test_torch_logits_are_masked_in_place(client, step, dtype):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
 def test_numpy_logits_are_masked_in_place(client, step, dtype):
     logits = np.random.default_rng(0).normal(size=(4, client.vocab_size)).astype(dtype)
-    want = expected(step, torch.tensor(logits))
+    want = masked(step, torch.tensor(logits))
     step.apply(logits)
     assert np.array_equal(logits, want.numpy())
 
@@ -41,7 +26,7 @@ def test_strided_and_inference_mode_logits(client, step):
     with torch.inference_mode():
         whole = torch.randn(4, 3, 2 * client.vocab_size)
     before, view = whole.clone(), whole[:, -1, ::2]
-    want = expected(step, view)
+    want = masked(step, view)
     step.apply(view)
     assert torch.equal(view, want)
     assert torch.equal(whole[:, :, 1::2], before[:, :, 1::2])
@@ -50,7 +35,7 @@ def test_strided_and_inference_mode_logits(client, step):
 def test_rows_say_where_each_position_goes(client, step):
     logits, rows = torch.randn(6, client.vocab_size), [5, 0, 3, 1]
     want = logits.clone()
-    want[rows] = expected(step, logits[rows])
+    want[rows] = masked(step, logits[rows])
     step.apply(logits, rows=torch.tensor(rows))
     assert torch.equal(logits, want)
 
@@ -58,12 +43,9 @@ def test_rows_say_where_each_position_goes(client, step):
 @pytest.mark.parametrize("start", [0, 13, 29152])
 def test_a_shard_of_the_vocabulary(step, start):
     logits = torch.randn(4, 20000)
-    want, other = expected(step, logits, start), logits.clone()
+    want = masked(step, logits, start)
     step.apply(logits, vocab_start=start)
     assert torch.equal(logits, want)
-    # The code for other devices, run on this one.
-    apply_on_device(other, list(enumerate(step._position_masks()[:3])), start)
-    assert torch.equal(other, want)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from support import NON_ASCII, eventually, sample
 
 import maskd_client as mc
-from maskd_client import _connection, _links, _table
-from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+from maskd_client import _links, _table
+from maskd_client._proto import maskd_pb2 as pb
 
 
 def test_no_daemon_is_a_typed_error_that_says_what_to_do(tmp_path, vocabulary):
@@ -41,16 +41,13 @@ def test_tcp_gives_the_same_tokens(daemon, client, vocabulary):
         assert sample(remote, grammar, 1).tokens == sample(client, grammar, 1).tokens
 
 
-def test_a_tokenizer_is_uploaded_once(daemon, client, vocabulary):
-    def forbid(*_):
-        raise AssertionError("the tokenizer was sent again")
-
-    channel = _connection.open_channel(daemon.target)
-    stub = MaskServiceStub(channel)
-    real = stub.RegisterTokenizer
-    stub.RegisterTokenizer = lambda r, **o: forbid() if r.HasField("tokenizer") else real(r, **o)
-    assert _connection.register(stub, "", vocabulary, client.vocab_size) == client._tokenizer_id
-    channel.close()
+def test_a_tokenizer_is_uploaded_once(daemon, client, vocabulary, monkeypatch):
+    real = _connection.describe
+    # The daemon would refuse this one, were it sent.
+    empty = pb.Tokenizer(vocab_size=client.vocab_size)
+    monkeypatch.setattr(_connection, "describe", lambda *a: real(*a)._replace(message=empty))
+    with mc.connect(daemon.target, vocabulary) as other:
+        assert other.compile(mc.Json()).exact
 
 
 def test_a_table_out_of_reach_means_inline_or_an_error(daemon, vocabulary, person, monkeypatch):

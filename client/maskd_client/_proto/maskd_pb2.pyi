@@ -99,7 +99,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     client_version: builtins.str
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the client can use. Known so far: "shared_memory"."""
+        """What the client can use. Known so far: "shared_memory", "cuda_ipc"."""
 
     def __init__(
         self,
@@ -461,6 +461,7 @@ class Start(google.protobuf.message.Message):
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
     TABLE_ROWS_FIELD_NUMBER: builtins.int
     STEP_TIMEOUT_MS_FIELD_NUMBER: builtins.int
+    CUDA_TABLE_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
     shared_memory: builtins.bool
     """Write new table rows to a file for the client to map, not into replies."""
@@ -468,6 +469,10 @@ class Start(google.protobuf.message.Message):
     """Caps the table below the daemon's own bound."""
     step_timeout_ms: builtins.int
     """Sequences still unanswered this long after their step arrived fail. 0 is no deadline."""
+    @property
+    def cuda_table(self) -> global___CudaTable:
+        """Write new table rows to the client's GPU too. Needs the capability "cuda_ipc"."""
+
     def __init__(
         self,
         *,
@@ -475,12 +480,39 @@ class Start(google.protobuf.message.Message):
         shared_memory: builtins.bool = ...,
         table_rows: builtins.int | None = ...,
         step_timeout_ms: builtins.int = ...,
+        cuda_table: global___CudaTable | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_table_rows", b"_table_rows", "table_rows", b"table_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_table_rows", b"_table_rows", "shared_memory", b"shared_memory", "step_timeout_ms", b"step_timeout_ms", "table_rows", b"table_rows", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_table_rows", b"_table_rows", "cuda_table", b"cuda_table", "table_rows", b"table_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_table_rows", b"_table_rows", "cuda_table", b"cuda_table", "shared_memory", b"shared_memory", "step_timeout_ms", b"step_timeout_ms", "table_rows", b"table_rows", "tokenizer_id", b"tokenizer_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_table_rows", b"_table_rows"]) -> typing.Literal["table_rows"] | None: ...
 
 global___Start = Start
+
+@typing.final
+class CudaTable(google.protobuf.message.Message):
+    """GPU memory for the table's rows, one after another, in an allocation of its own.
+    A row has arrived before the reply that names it is sent. Release a step only
+    once the GPU work that reads its rows has ended, and free the memory only once
+    the session has ended with OK.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_UUID_FIELD_NUMBER: builtins.int
+    IPC_HANDLE_FIELD_NUMBER: builtins.int
+    device_uuid: builtins.bytes
+    """16 bytes."""
+    ipc_handle: builtins.bytes
+    """A cudaIpcMemHandle_t, 64 bytes."""
+    def __init__(
+        self,
+        *,
+        device_uuid: builtins.bytes = ...,
+        ipc_handle: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_uuid", b"device_uuid", "ipc_handle", b"ipc_handle"]) -> None: ...
+
+global___CudaTable = CudaTable
 
 @typing.final
 class Open(google.protobuf.message.Message):
@@ -634,6 +666,8 @@ class Started(google.protobuf.message.Message):
     TABLE_PATH_FIELD_NUMBER: builtins.int
     TABLE_EPOCH_FIELD_NUMBER: builtins.int
     SOCKET_PATH_FIELD_NUMBER: builtins.int
+    CUDA_PROBE_FIELD_NUMBER: builtins.int
+    CUDA_ERROR_FIELD_NUMBER: builtins.int
     table_rows: builtins.int
     table_path: builtins.str
     """Empty if rows travel inline, as they do when the file could not be made."""
@@ -645,6 +679,11 @@ class Started(google.protobuf.message.Message):
     bytes. It costs a Python client far less CPU time than the gRPC stream, which
     stays open: the session ends when either does.
     """
+    cuda_probe: builtins.int
+    """With `cuda_table`, one of these is set: the random number that the daemon wrote
+    to the table's first word, for the client to check, or why it could not.
+    """
+    cuda_error: builtins.str
     def __init__(
         self,
         *,
@@ -652,8 +691,10 @@ class Started(google.protobuf.message.Message):
         table_path: builtins.str = ...,
         table_epoch: builtins.int = ...,
         socket_path: builtins.str = ...,
+        cuda_probe: builtins.int = ...,
+        cuda_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["socket_path", b"socket_path", "table_epoch", b"table_epoch", "table_path", b"table_path", "table_rows", b"table_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cuda_error", b"cuda_error", "cuda_probe", b"cuda_probe", "socket_path", b"socket_path", "table_epoch", b"table_epoch", "table_path", b"table_path", "table_rows", b"table_rows"]) -> None: ...
 
 global___Started = Started
 

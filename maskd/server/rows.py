@@ -1,0 +1,64 @@
+"""How a session's new mask rows reach its client: inline, in a file, and on its GPU."""
+
+import asyncio
+import logging
+
+from maskd.server.cuda_table import CudaTable
+from maskd.server.settings import Settings
+from maskd.server.table import MaskTable
+from maskd.server.table_file import TableFile
+from maskd_client._mask import mask_bytes
+from maskd_client._proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_MAX_ROWS = 1 << 16
+
+
+class Rows:
+    def __init__(self, start: pb.Start, width: int, settings: Settings) -> None:
+        self._settings, self._row_bytes = settings, mask_bytes(width)
+        rows = min(settings.table_bytes // self._row_bytes, _MAX_ROWS)
+        if start.HasField("table_rows"):
+            rows = min(rows, start.table_rows)
+        self.table = MaskTable(rows)
+        self._file: TableFile | None = None
+        self._cuda: CudaTable | None = None
+        started = self.started = pb.Started(table_rows=rows)
+        if start.shared_memory:
+            try:
+                self._file = TableFile(settings.table_dir, rows, self._row_bytes)
+                started.table_path, started.table_epoch = self._file.path, self._file.epoch
+            except OSError as error:
+                log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
+
+    async def open_on_gpu(self, offer: pb.CudaTable) -> None:
+        try:
+            if not self._settings.cuda:
+                raise OSError("the daemon was started without --cuda")
+            self._cuda = await asyncio.to_thread(CudaTable, offer, self.table.rows, self._row_bytes)
+            self.started.cuda_probe = self._cuda.probe
+        except OSError as error:
+            log.warning("could not open an engine's GPU table: %s", error)
+            self.started.cuda_error = str(error)
+
+    def write(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
+        """Raises OSError if the GPU could not be written to. The table is then of no use."""
+        positions, writes, overflow = self.table.place(step, masks)
+        message.SetInParent()
+        message.positions.extend(positions)
+        if overflow:
+            message.overflow.extend(overflow)
+        if writes and self._cuda is not None:
+            self._cuda.write(writes)
+        for row, mask in writes:
+            if self._file is None:
+                message.writes.add(row=row, mask=mask)
+            else:
+                message.writes.add(row=row, version=self._file.write(row, mask))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        if self._cuda is not None:
+            self._cuda.close()
