@@ -40,7 +40,7 @@ class Exchange:
         drafts: list[Tree] | None = None,
     ) -> None:
         count = len(seqs)
-        self.spans: list[list[int] | None] = [None] * count
+        self.spans: list[list[int] | tuple[()] | None] = [None] * count
         self.masks: list[Mask | None] = [None] * count
         self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
@@ -78,7 +78,12 @@ class Exchange:
                 assert self._drafts is not None
                 self._seqs[row]._draft = self._drafts[row], masks
             for seq, mask in zip(self._seqs, self.masks, strict=True):
-                seq._receive(mask)
+                if seq._stop_unchecked:
+                    seq._stopped, seq._stop_unchecked = True, False
+                elif seq._error is None and not seq._closed:
+                    seq._mask = mask
+                # Last, since the owner's thread takes it as leave to edit.
+                seq._pending = None
             self._settled = True
 
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
@@ -112,6 +117,7 @@ class Exchange:
             for seq, span in zip(self._seqs, self.spans, strict=True):
                 if span and not seq._closed:
                     seq._tokens += span
+                    seq._synced += len(span)
         self._spans_logged = True
         for row, error in self._errors.items():
             self._seqs[row]._fail(error)
@@ -123,20 +129,24 @@ class Exchange:
         append: list[int] = []
         for seq in self._seqs:
             seq._pending = self
-            seq._mask = seq._last_mask = seq._draft = None
-            new = seq._tokens[seq._synced :]
-            ids.append(seq._id)
-            keep.append(seq._synced)
-            counts.append(len(new))
-            append += new
+            seq._mask = seq._draft = None
+            log, kept = seq._tokens, seq._synced
             if not seq._opened:
-                seq._opened = True
+                seq._opened, kept = True, 0
                 step.opens.add(
                     sequence=seq._id,
                     grammar_id=seq._grammar.id,
                     stop_tokens=seq._stop_tokens,
                     parent=seq._parent,
                 )
+            length = seq._synced = len(log)
+            ids.append(seq._id)
+            keep.append(kept)
+            counts.append(length - kept)
+            if length - kept == 1:
+                append.append(log[kept])
+            else:
+                append += log[kept:]
         step.sequences.extend(ids)
         step.keep.extend(keep)
         step.append_counts.extend(counts)
@@ -156,7 +166,7 @@ class Exchange:
             log, cap = seq._tokens, self._caps[row] if self._caps else NO_CAP
             if self._jump and span is not None:
                 # The engine may have used this span already, so it stands.
-                log, cap = log if self._spans_logged else log + span, 0
+                log, cap = log if self._spans_logged else [*log, *span], 0
             step.opens.add(
                 sequence=seq._id, source=seq._grammar._source, stop_tokens=seq._stop_tokens
             )
@@ -196,10 +206,10 @@ class Exchange:
         if self._unread_spans is None:
             return
         message, self._unread_spans = self._unread_spans, None
-        tokens, start = message.tokens[:], 0
+        tokens, start, spans = message.tokens[:], 0, self.spans
         for row, count in zip(self._asked, message.counts[:], strict=True):
-            if self.spans[row] is None and row not in self._lost:
-                self.spans[row] = tokens[start : start + count]
+            if spans[row] is None and row not in self._lost:
+                spans[row] = tokens[start : start + count] if count else ()
             start += count
 
     def _read_masks(self, masks: list[Mask | None], reply: pb.Masks) -> None:

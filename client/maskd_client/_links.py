@@ -113,11 +113,11 @@ class SocketLink:
 
     def receive(self, timeout: float) -> list[pb.SessionResponse]:
         try:
+            if self._unsent:
+                self._flush(b"")
             self._poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self._unsent))
             if not self._poll.poll(1000 * min(timeout, _POLL_SECONDS)):
                 return []
-            if self._unsent:
-                self._flush(b"")
             while len(data := self._socket.recv(_READ_SIZE)) == _READ_SIZE:
                 self._received += data
             if not data:
@@ -140,8 +140,10 @@ class SocketLink:
         with self._sending:
             self._unsent += data
             # A full socket keeps the rest for later; a broken one shows in `receive`.
-            with contextlib.suppress(OSError):
+            try:  # noqa: SIM105 (a context manager is slow for every step)
                 del self._unsent[: self._socket.send(self._unsent)]
+            except OSError:
+                pass
 
 
 def take_frames(buffer: bytearray) -> list[bytes]:

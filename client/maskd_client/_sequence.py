@@ -29,10 +29,8 @@ class Sequence:
         "_error",
         "_grammar",
         "_id",
-        "_last_mask",
         "_last_step",
         "_mask",
-        "_masks_at",
         "_opened",
         "_parent",
         "_pending",
@@ -59,12 +57,9 @@ class Sequence:
         self._parent: int | None = None
         self._pending: Exchange | None = None
         self._last_step: object = None
-        # The masks last received: for the log at length `_masks_at`, and after each draft token.
-        self._masks_at = 0
-        self._last_mask: Mask | None = None
-        self._draft: tuple[Tree, list[Mask | None]] | None = None
-        # `_last_mask`, for as long as nothing has happened to the sequence since.
+        # The masks last received: after `_synced` tokens, and after each draft token.
         self._mask: Mask | None = None
+        self._draft: tuple[Tree, list[Mask | None]] | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -91,19 +86,22 @@ class Sequence:
         A token that the masks last received disallow fails the sequence and raises
         TokenRejected. Tokens with no known mask are checked by the next step; if one is
         a stop token, or the grammar is not exact, reading `finished` or `error` waits for
-        that check. Further stop tokens
-        after the end are padding, and are passed over.
+        that check. Further stop tokens after the end are padding, and are passed over.
         """
-        mask, self._mask = self._mask, None
+        mask, log = self._mask, self._tokens
         # The usual call, made once per row and step.
         if mask is not None and type(tokens) is list and len(tokens) == 1:
             token = tokens[0]
-            if type(token) is int and mask.allows(token) and token not in self._stop_tokens:
-                self._tokens.append(token)
+            if (
+                type(token) is int
+                and len(log) == self._synced
+                and mask.allows(token)
+                and token not in self._stop_tokens
+            ):
+                log.append(token)
                 return
         self._settle()
-        self._mask = None
-        log, width = self._tokens, self._stream.width
+        width = self._stream.width
         for token in integers(tokens):
             is_stop = token in self._stop_tokens
             if self._stopped or self._stop_unchecked or self._error is not None:
@@ -128,10 +126,9 @@ class Sequence:
         if n:
             del self._tokens[-n:]
             self._stopped = self._stop_unchecked = False
-            self._mask = None
-            self._synced = min(self._synced, len(self._tokens))
-            if len(self._tokens) < self._masks_at:
-                self._last_mask = self._draft = None
+            if len(self._tokens) < self._synced:
+                self._synced = len(self._tokens)
+                self._mask = self._draft = None
 
     def fork(self) -> Sequence:
         """An independent sequence with the same log and state."""
@@ -139,7 +136,7 @@ class Sequence:
         twin = Sequence(self._stream, self._grammar, self._stop_tokens)
         twin._tokens, twin._error = self._tokens.copy(), self._error
         twin._stopped, twin._stop_unchecked = self._stopped, self._stop_unchecked
-        twin._masks_at, twin._last_mask, twin._draft = self._masks_at, self._last_mask, self._draft
+        twin._synced, twin._mask, twin._draft = self._synced, self._mask, self._draft
         twin._parent = self._id if self._opened else self._parent
         return twin
 
@@ -175,24 +172,15 @@ class Sequence:
         if self._pending is not None:
             self._pending.wait_masks()
 
-    def _receive(self, mask: Mask | None) -> None:
-        self._synced = self._masks_at = len(self._tokens)
-        if self._stop_unchecked:
-            self._stopped, self._stop_unchecked = True, False
-        elif self._error is None and not self._closed:
-            self._mask = self._last_mask = mask
-        # Last, since the owner's thread takes it as leave to edit.
-        self._pending = None
-
     def _next_mask(self) -> Mask | None:
-        if len(self._tokens) == self._masks_at:
-            return self._last_mask
+        if len(self._tokens) == self._synced:
+            return self._mask
         if self._draft is None:
             return None
         draft, masks = self._draft
         edges = list(zip(draft.parents, draft.tokens, strict=True))
         node = -1
-        for token in self._tokens[self._masks_at :]:
+        for token in self._tokens[self._synced :]:
             if (node, token) not in edges:
                 return None
             node = edges.index((node, token))
@@ -205,6 +193,6 @@ class Sequence:
 
     def _fail(self, error: MaskdError) -> None:
         if self._error is None:
-            self._error, self._stop_unchecked = error, False
+            self._error, self._stop_unchecked, self._mask = error, False, None
             if self._opened:
                 self._stream.close_sequence(self._id)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,21 +38,15 @@ class Step:
     ) -> None:
         self._seqs = list(seqs)
         self._stream, self._width = stream, stream.width
-        self._constrained = _check_sequences(self._seqs, stream)
+        self._constrained, live = _check_sequences(self._seqs, stream)
         caps = _read_caps(max_span, len(self._seqs))
         self._drafts = _read_drafts(drafts, len(self._seqs), jump, stream.width)
         self._released = False
         self._masks: list[Mask] | None = None
         # Sequences point at this token and not at the step, which would be a cycle.
         life = self._life = object()
-        # Only unfinished sequences concern the daemon.
-        live = []
         for seq in self._constrained:
-            if seq._pending is not None:
-                seq._pending.wait_masks()
             seq._last_step = life
-            if not seq._stopped and seq._error is None:
-                live.append(seq)
         self._rows: Collection[int] = range(len(live))
         if len(live) < len(self._seqs):
             is_live = set(live)
@@ -130,13 +124,19 @@ class Step:
     def _check_alive(self) -> None:
         if self._released:
             raise UsageError("the step was released")
-        if self._constrained and not any(s._last_step is self._life for s in self._constrained):
+        for seq in self._constrained:
+            if seq._last_step is self._life:
+                return
+        if self._constrained:
             raise UsageError("the step is over: each of its sequences has stepped again or closed")
 
     def _position_masks(self) -> list[Mask]:
         self.wait()
+        exchange = self._exchange
+        plain = not self._drafts and len(self._rows) == len(self._seqs)
+        if self._masks is None and plain and None not in exchange.masks:
+            self._masks = cast("list[Mask]", exchange.masks)
         if self._masks is None:
-            exchange = self._exchange
             places = {row: place for place, row in enumerate(self._rows)}
             masks: list[Mask] = []
             for row, seq in enumerate(self._seqs):
@@ -152,18 +152,29 @@ class Step:
         return self._masks
 
 
-def _check_sequences(batch: list[Sequence | None], stream: Stream) -> list[Sequence]:
-    seqs = [seq for seq in batch if seq is not None]
-    for seq in seqs:
+def _check_sequences(
+    batch: list[Sequence | None], stream: Stream
+) -> tuple[list[Sequence], list[Sequence]]:
+    """The constrained ones, and of those the unfinished ones, which alone concern the daemon."""
+    seqs: list[Sequence] = []
+    live: list[Sequence] = []
+    for seq in batch:
         if type(seq) is not Sequence:
+            if seq is None:
+                continue
             raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
         if seq._stream is not stream:
             raise UsageError("unknown sequence: it belongs to another client")
         if seq._closed:
             raise UsageError("unknown sequence: it is closed")
+        if seq._pending is not None:
+            seq._pending.wait_masks()
+        seqs.append(seq)
+        if not seq._stopped and seq._error is None:
+            live.append(seq)
     if len(set(seqs)) != len(seqs):
         raise UsageError("a sequence appears twice in the step")
-    return seqs
+    return seqs, live
 
 
 def _read_caps(max_span: MaxSpan, count: int) -> list[int] | None:

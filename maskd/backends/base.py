@@ -78,15 +78,20 @@ class Compiled:
 class Matcher(Protocol):
     """A position in a grammar. It knows nothing of stop tokens or spans."""
 
+    ban: Ban
+
     def accept(self, token: int) -> bool:
         """Moves past the token if it is allowed. Otherwise nothing changes."""
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        """Moves past as many as are allowed, and returns their count."""
 
     def rollback(self, n: int) -> None: ...
 
     def fork(self) -> "Matcher": ...
 
-    def fill(self, mask: Bitmask) -> None:
-        """Overwrites `mask` with exactly the tokens that `accept` would take."""
+    def raw_mask(self) -> bytes:
+        """The tokens that `accept` would take, were it not for `ban`. It may be too long."""
 
     def forced_bytes(self) -> bytes:
         """Bytes that every continuation starts with. It may find fewer than there are."""

@@ -1,14 +1,14 @@
 """The llguidance backend."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Sequence
 
 import llguidance
-import numpy as np
 
 from maskd.backends import lark_writer
-from maskd.backends.base import Ban, Bitmask, Compiled, MatcherGaveUp, Vocab
+from maskd.backends.base import Ban, Compiled, MatcherGaveUp, Vocab
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
 from maskd.grammar.tag_rules import to_rules
@@ -53,35 +53,38 @@ class _Tokenizer:
 
 
 class LlguidanceMatcher:
-    __slots__ = ("_grammar", "_matcher")
+    __slots__ = ("_matcher", "ban", "can_end", "forced_bytes")
 
-    def __init__(self, grammar: "LlguidanceGrammar", matcher: llguidance.LLMatcher) -> None:
-        self._grammar, self._matcher = grammar, matcher
+    def __init__(self, matcher: llguidance.LLMatcher, ban: Ban) -> None:
+        self._matcher, self.ban = matcher, ban
+        self.can_end = matcher.is_accepting
+        self.forced_bytes = matcher.compute_ff_bytes
 
     def accept(self, token: int) -> bool:
         # Unlike consume_token, this survives a token that is not allowed.
-        if token not in self._grammar.banned and self._matcher.try_consume_tokens([token]):
+        if token not in self.ban.tokens and self._matcher.try_consume_tokens([token]):
             return True
         self._check()
         return False
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        if not self.ban.tokens.isdisjoint(tokens):
+            tokens = list(itertools.takewhile(lambda t: t not in self.ban.tokens, tokens))
+        count = self._matcher.try_consume_tokens(list(tokens))
+        self._check()
+        return count
 
     def rollback(self, n: int) -> None:
         self._matcher.rollback(n)
         self._check()
 
     def fork(self) -> "LlguidanceMatcher":
-        return LlguidanceMatcher(self._grammar, self._matcher.deep_copy())
+        return LlguidanceMatcher(self._matcher.deep_copy(), self.ban)
 
-    def fill(self, mask: Bitmask) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
+    def raw_mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
         self._check()
-        np.bitwise_and(bits, self._grammar.usable, out=mask)
-
-    def forced_bytes(self) -> bytes:
-        return self._matcher.compute_ff_bytes()
-
-    def can_end(self) -> bool:
-        return self._matcher.is_accepting()
+        return mask
 
     def captures(self) -> Sequence[tuple[str, bytes]]:
         return self._matcher.get_captures()
@@ -94,11 +97,10 @@ class LlguidanceMatcher:
 
 class LlguidanceGrammar:
     def __init__(self, start: llguidance.LLMatcher, ban: Ban) -> None:
-        self._start = start
-        self.banned, self.usable = ban
+        self._start, self._ban = start, ban
 
     def matcher(self) -> LlguidanceMatcher:
-        return LlguidanceMatcher(self, self._start.deep_copy())
+        return LlguidanceMatcher(self._start.deep_copy(), self._ban)
 
 
 class LlguidanceBackend:

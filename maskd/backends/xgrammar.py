@@ -1,14 +1,16 @@
 """The xgrammar backend."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import xgrammar as xgr
 
 from maskd.backends import ebnf, ebnf_writer
-from maskd.backends.base import Ban, Bitmask, Compiled, Vocab
+from maskd.backends.base import Ban, Compiled, Vocab
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
 from maskd.grammar.tags import PART
@@ -24,22 +26,26 @@ _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false:
 
 
 class XgrammarMatcher:
-    __slots__ = ("_grammar", "_matcher", "can_end", "rollback")
+    __slots__ = ("_matcher", "ban", "can_end", "rollback")
 
-    def __init__(self, grammar: "XgrammarGrammar", matcher: xgr.GrammarMatcher) -> None:
-        self._grammar, self._matcher = grammar, matcher
+    def __init__(self, matcher: xgr.GrammarMatcher, ban: Ban) -> None:
+        self._matcher, self.ban = matcher, ban
         self.rollback = matcher.rollback
         self.can_end = matcher.is_completed
 
     def accept(self, token: int) -> bool:
-        return token not in self._grammar.banned and self._matcher.accept_token(token)
+        return token not in self.ban.tokens and self._matcher.accept_token(token)
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        return len(list(itertools.takewhile(self.accept, tokens)))
 
     def fork(self) -> "XgrammarMatcher":
-        return XgrammarMatcher(self._grammar, self._matcher.fork())
+        return XgrammarMatcher(self._matcher.fork(), self.ban)
 
-    def fill(self, mask: Bitmask) -> None:
+    def raw_mask(self) -> bytes:
+        mask = np.empty_like(self.ban.usable)
         self._matcher.fill_next_token_bitmask(mask)
-        mask &= self._grammar.usable
+        return mask.tobytes()
 
     def forced_bytes(self) -> bytes:
         return self._matcher.find_jump_forward_string().encode()
@@ -50,11 +56,10 @@ class XgrammarMatcher:
 
 class XgrammarGrammar:
     def __init__(self, compiled: xgr.CompiledGrammar, ban: Ban) -> None:
-        self._compiled = compiled
-        self.banned, self.usable = ban
+        self._compiled, self._ban = compiled, ban
 
     def matcher(self) -> XgrammarMatcher:
-        return XgrammarMatcher(self, xgr.GrammarMatcher(self._compiled))
+        return XgrammarMatcher(xgr.GrammarMatcher(self._compiled), self._ban)
 
 
 class XgrammarBackend:

@@ -1,45 +1,129 @@
 """The benchmark's results as text."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
 def render(results: dict[str, Any]) -> str:
-    sections = [", ".join(f"{name} {value}" for name, value in results["setup"].items())]
-    if model := results.get("model"):
-        rows = [
-            [side, f"{model[side]['seconds']:.2f}", f"{model[side]['forward_passes']:.1f}"]
-            for side in ("maskd", "xgrammar")
-        ]
-        sections.append(
-            f"Five-field extraction with {model['name']}, per prompt\n"
-            + _table(["", "seconds", "forward passes"], rows)
-            + f"\nxgrammar takes {model['speedup']:.2f} times as long"
-        )
-    if steps := results.get("steps"):
-        batches = steps["batches"]
-        cpu = [
-            [str(b["batch"])]
-            + [f"{b['cpu_ms'][side]:.2f}" for side in ("maskd", "xgrammar")]
-            + [f"{b['cpu_ratio']:.2f}", f"{b['cpu_ms']['maskd_jump']:.2f}"]
-            for b in batches
-        ]
-        sections.append(
-            f"Engine-process CPU per step, ms ({steps['documents']} documents, "
-            f"{steps['vocab_size']} tokens, {steps['transport']})\n"
-            + _table(["batch", "maskd", "xgrammar", "ratio", "maskd, jumping"], cpu)
-        )
-        columns = [(side, figure) for side in ("maskd", "xgrammar") for figure in ("median", "p99")]
-        waits = [
-            [str(b["batch"])] + [f"{b['wait_ms'][side][figure]:.2f}" for side, figure in columns]
-            for b in batches
-        ]
-        sections.append(
-            f"Wait left after a simulated {steps['forward_ms']:g} ms forward pass, ms\n"
-            + _table(["batch", *map(" ".join, columns)], waits)
-        )
+    sections = [write(results[name]) for name, write in _SECTIONS.items() if results.get(name)]
+    if targets := [[*row[:3], "met" if row[3] else "MISSED"] for row in _targets(results)]:
+        sections.append(_table(["measure", "figure", "target", ""], targets))
     return "\n\n".join(sections)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _model(model: dict[str, Any]) -> str:
+    rows = [
+        [side, f"{model[side]['seconds']:.2f}", f"{model[side]['forward_passes']:.1f}"]
+        for side in ("maskd", "xgrammar")
+    ]
+    return (
+        f"Five-field extraction with {model['name']}, per prompt\n"
+        + _table(["", "seconds", "forward passes"], rows)
+        + f"\nxgrammar takes {model['speedup']:.2f} times as long"
+    )
+
+
+def _steps(steps: dict[str, Any]) -> str:
+    batches = sorted(steps["batches"], key=lambda row: row["batch"])
+    cpu = [
+        [str(b["batch"]), *(f"{ms:.3f}" for ms in b["cpu_ms"].values()), f"{b['cpu_ratio']:.3f}"]
+        for b in batches
+    ]
+    waits = [
+        [str(b["batch"]), *(f"{w['median']:.2f} / {w['p99']:.2f}" for w in b["wait_ms"].values())]
+        for b in batches
+    ]
+    losses = [b["batch"] for b in batches if b["cpu_ratio"] >= 1]
+    wins = [b["batch"] for b in batches if b["batch"] > max(losses, default=0)]
+    verdict = [f"Masking in process costs less at batch {str(losses)[1:-1]}."] if losses else []
+    verdict += [f"Offloading pays from batch {wins[0]}."] if wins else []
+    return (
+        "Engine-process CPU per step, ms\n"
+        + _table(["batch", *batches[0]["cpu_ms"], "maskd / fastest"], cpu)
+        + f"\n{' '.join(verdict)}\n\n"
+        + f"Wait left after a simulated {steps['forward_ms']:g} ms forward pass, "
+        + "and for the spans before it: median / p99, ms\n"
+        + _table(["batch", *batches[0]["wait_ms"]], waits)
+    )
+
+
+def _apply(runs: list[dict[str, Any]]) -> str:
+    rows = [
+        [r["transport"], str(r["batch"]), f"{r['maskd_ms']:.3f}", f"{r['xgrammar_ms']:.3f}"]
+        for r in runs
+    ]
+    return f"Applying masks on {runs[0]['device']}, ms\n" + _table(
+        ["transport", "batch", "maskd", "xgrammar"], rows
+    )
+
+
+def _scaling(scaling: dict[str, Any]) -> str:
+    rows = [
+        [f"{run['size']} {name}", f"{run['seconds']:.2f}", f"{run['megabytes']:.1f}"]
+        for name, runs in scaling.items()
+        for run in runs
+    ]
+    return "Scaling\n" + _table(["", "seconds", "added MB"], rows)
+
+
+_SECTIONS: dict[str, Callable[[Any], str]] = {
+    "setup": _pairs,
+    "workload": _pairs,
+    "model": _model,
+    "steps": _steps,
+    "apply": _apply,
+    "throughput": (
+        "Masks per second: {per_worker:.0f} per worker, {bare_loop:.0f} from {backend} in a loop"
+    ).format_map,
+    "inline": (
+        "Bytes per step inline, batch 64: {cold_bytes:.0f} cold, {warm_bytes:.0f} warm, "
+        "{whole_bytes} as whole masks"
+    ).format_map,
+    "first_mask": (
+        "First mask of a new schema, median: {maskd_ms:.1f} ms; llguidance in process "
+        "{llguidance_ms:.1f} ms; a round trip {round_trip_ms:.2f} ms"
+    ).format_map,
+    "tools": (
+        "First mask for {tools} tools: {cold_ms:.0f} ms cold, "
+        "{one_changed_ms:.0f} ms with one changed"
+    ).format_map,
+    "scaling": _scaling,
+}
+
+
+def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
+    def at_most(name: str, figure: float, bound: float) -> tuple[str, str, str, bool]:
+        return name, f"{figure:.3g}", f"<= {bound:.3g}", figure <= bound
+
+    def at_least(name: str, figure: float, bound: float) -> tuple[str, str, str, bool]:
+        return name, f"{figure:.3g}", f">= {bound:.3g}", figure >= bound
+
+    if model := results.get("model"):
+        yield at_least("extraction, speed-up", model["speedup"], 2)
+    for row in results.get("steps", {}).get("batches", ()):
+        batch, waits = row["batch"], row["wait_ms"]
+        if bound := {64: 1 / 4, 256: 1 / 10}.get(batch):
+            yield at_most(f"CPU against the fastest peer, batch {batch}", row["cpu_ratio"], bound)
+        if batch == 64:
+            yield at_most("wait for masks, median ms", waits["maskd"]["median"], 0.3)
+            yield at_most("wait for masks, p99 ms", waits["maskd"]["p99"], 2)
+            yield at_most("wait for spans, median ms", waits["spans"]["median"], 1)
+    for run in results.get("apply", ()):
+        name = f"applying, speed-up, batch {run['batch']}, {run['transport']}"
+        yield at_least(name, run["speedup"], 3 if run["device"] == "cpu" else 2)
+    if throughput := results.get("throughput"):
+        yield at_least("masks per worker against a bare loop", throughput["ratio"], 0.8)
+    if inline := results.get("inline"):
+        yield at_most("bytes inline, warm, % of whole masks", 100 * inline["warm_share"], 2)
+    if first := results.get("first_mask"):
+        bound = 3 * first["llguidance_ms"] + first["round_trip_ms"]
+        yield at_most("first mask, median ms", first["maskd_ms"], bound)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in [header, *rows])
+    return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in [header, *rows])

@@ -8,6 +8,7 @@ from maskd.grammar.spec import Refused
 XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
 
 _MAX_LIGHT_LENGTH = 40
+_MAX_LIGHT_SCHEMAS = 16
 
 
 def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
@@ -19,7 +20,8 @@ def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
         return (XGRAMMAR,)
     if lowered.kind == "structural_tag":
         # xgrammar's masks in free text are cheaper, if it can compile the schemas in good time.
-        xgrammar_first = all(_is_light(part.root) for part in lowered.parts if part.is_json)
+        schemas = [part.root for part in lowered.parts if part.is_json]
+        xgrammar_first = len(schemas) <= _MAX_LIGHT_SCHEMAS and all(map(_is_light, schemas))
     else:
         # llguidance is ready in milliseconds, but its greedy lexer can lose texts that a
         # hand-written grammar allows.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from maskd.server.sequences import Held
 from maskd.server.worker import LOST, WorkerHandle
-from maskd.worker.messages import NOTHING, Edit, Failure, Job, Masks, Open
+from maskd.worker.messages import NOTHING, Edits, Failure, Job, Masks, Open
 
 
 class Reply(NamedTuple):
@@ -20,59 +22,66 @@ class Reply(NamedTuple):
 class Batch:
     """Calls `answer` with the last reply, and before that with the spans if it jumps."""
 
-    def __init__(self, edits: list[Edit], jump: bool, answer: Callable[[Reply], None]) -> None:
+    def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
         self.done = False
         self._edits, self._jump, self._answer = edits, jump, answer
-        self._parts: dict[WorkerHandle, _Part] = {}
-        self._spans: list[Sequence[int]] = [()] * len(edits)
-        self._masks: list[list[bytes | int] | None] = [None] * len(edits)
-        self._valid = [0] * len(edits)
+        self._parts: list[_Part] = []
+        self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
+        self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
+        self._drafts: list[list[bytes | int]] = [[NOTHING] * len(d[0]) for d in edits.drafts]
+        self._valid = [0] * len(edits.drafts)
         self._failed: set[int] = set()
         self._unreported: dict[int, Failure] = {}
         self._spans_sent = False
 
-    def add(self, row: int, worker: WorkerHandle, key: int, opened: Open | None) -> None:
-        part = self._parts.get(worker)
-        if part is None:
-            part = self._parts[worker] = _Part(self, Job({}, [], self._jump))
-        part.rows.append(row)
-        part.job.edits.append((key, *self._edits[row][1:]))
-        if opened is not None:
-            part.job.opens[key] = opened
-
     def fail(self, row: int, failure: Failure) -> None:
-        if row not in self._failed and self._masks[row] is None:
+        if row not in self._failed:
             self._failed.add(row)
             self._unreported[row] = failure
 
-    def dispatch(self) -> None:
-        for worker, part in self._parts.items():
-            worker.submit(part.job, part)
+    def dispatch(self, places: list[Held | None], opens: dict[int, Open]) -> None:
+        """Rows with no place have failed. `opens` is by the client's numbers."""
+        rows_of: dict[WorkerHandle, list[int]] = defaultdict(list)
+        keys = [0] * len(places)
+        for row, place in enumerate(places):
+            if place is not None:
+                rows_of[place.worker].append(row)
+                keys[row] = place.key
+        edits, jobs = self._edits._replace(sequences=keys), []
+        for rows in rows_of.values():
+            share = edits
+            if len(rows) < len(places):
+                share = Edits._make(column and [column[row] for row in rows] for column in edits)
+            numbers = self._edits.sequences
+            opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
+            self._parts.append(_Part(self, rows, share.sequences))
+            jobs.append(Job(opened, share, self._jump))
+        for worker, job, part in zip(rows_of, jobs, self._parts, strict=True):
+            worker.submit(job, part)
         self._advance()
 
     def expire(self, failure: Failure) -> None:
         """Answers now. Only the sequences without masks fail."""
-        for row in range(len(self._edits)):
-            self.fail(row, failure)
-        self._parts = {}
+        answered = {row for part in self._parts if part.has_masks for row in part.rows}
+        for row in range(len(self._masks)):
+            if row not in answered:
+                self.fail(row, failure)
+        self._parts = []
         self._advance()
 
     def _advance(self) -> None:
         if self.done:
             return
-        parts = self._parts.values()
-        if self._jump and not self._spans_sent and all(part.has_spans for part in parts):
+        if self._jump and not self._spans_sent and all(part.has_spans for part in self._parts):
             self._spans_sent = True
             self._answer(Reply(self._spans, None, [], self._take_failures()))
-        if all(part.has_masks for part in parts):
-            self.done = True
-            self._parts = {}
-            flat: list[bytes | int] = []
-            for masks, (_, _, _, _, draft) in zip(self._masks, self._edits, strict=True):
-                flat += masks or [NOTHING] * (1 + len(draft[0]) if draft else 1)
-            valid = self._valid if self._edits and self._edits[0][4] is not None else []
+        if all(part.has_masks for part in self._parts):
+            self.done, self._parts, masks = True, [], self._masks
+            if self._drafts:
+                pairs = zip(masks, self._drafts, strict=True)
+                masks = [mask for first, drafted in pairs for mask in (first, *drafted)]
             spans = None if self._jump else self._spans
-            self._answer(Reply(spans, flat, valid, self._take_failures()))
+            self._answer(Reply(spans, masks, self._valid, self._take_failures()))
 
     def _take_failures(self) -> dict[int, Failure]:
         failures, self._unreported = self._unreported, {}
@@ -82,11 +91,10 @@ class Batch:
 class _Part:
     """The rows of a batch that one worker holds."""
 
-    def __init__(self, batch: Batch, job: Job) -> None:
-        self.job = job
-        self.rows: list[int] = []
+    def __init__(self, batch: Batch, rows: list[int], keys: list[int]) -> None:
+        self.rows = rows
         self.has_spans = self.has_masks = False
-        self._batch = batch
+        self._batch, self._keys = batch, keys
 
     def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None:
         self._record(spans, failures)
@@ -95,16 +103,17 @@ class _Part:
     def on_masks(self, reply: Masks, numbered: list[bytes]) -> None:
         self._record(reply.spans, reply.failures)
         batch = self._batch
-        for row, positions, valid in zip(self.rows, reply.positions, reply.valid, strict=True):
-            if positions:
-                batch._masks[row] = [p if p < 0 else numbered[p] for p in positions]
-                batch._valid[row] = valid
+        for row, position in zip(self.rows, reply.positions, strict=True):
+            batch._masks[row] = position if position < 0 else numbered[position]
+        for row, (positions, valid) in zip(self.rows, reply.drafts, strict=False):
+            batch._drafts[row] = [p if p < 0 else numbered[p] for p in positions]
+            batch._valid[row] = valid
         self.has_masks = True
         batch._advance()
 
     def on_lost(self, culprit: int, failure: Failure) -> None:
-        for row, edit in zip(self.rows, self.job.edits, strict=True):
-            self._batch.fail(row, failure if edit[0] == culprit else LOST)
+        for row, key in zip(self.rows, self._keys, strict=True):
+            self._batch.fail(row, failure if key == culprit else LOST)
         self.has_spans = self.has_masks = True
         self._batch._advance()
 

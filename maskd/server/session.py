@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 from maskd.grammar.spec import Refused
 from maskd.server import wire
@@ -124,16 +125,13 @@ class Session:
             else:
                 entry = entry or self._cache.find(self._pool, request.grammar_id)
                 opens[request.sequence] = self._sequences.open(request, entry)
-        held = self._sequences.held
-        for row, sequence in enumerate(step.sequences):
-            opened, place = opens.get(sequence), held.get(sequence)
-            if isinstance(opened, Failure):
-                batch.fail(row, opened)
-            elif place is None:
-                batch.fail(row, _UNKNOWN)
-            else:
-                batch.add(row, place.worker, place.key, opened)
-        batch.dispatch()
+        places = list(map(self._sequences.held.get, step.sequences[:]))
+        if None in places:
+            for row, sequence in enumerate(step.sequences):
+                if places[row] is None:
+                    opened = opens.get(sequence)
+                    batch.fail(row, opened if isinstance(opened, Failure) else _UNKNOWN)
+        batch.dispatch(places, {n: o for n, o in opens.items() if isinstance(o, Open)})
 
     def _answer(self, step: pb.Step, result: Reply) -> None:
         response = pb.SessionResponse()
@@ -145,8 +143,8 @@ class Session:
             self._sequences.close(failure.sequence for failure in reply.failures)
         if result.spans is not None:
             reply.spans.SetInParent()
-            reply.spans.counts.extend(map(len, result.spans))
-            reply.spans.tokens.extend([token for span in result.spans for token in span])
+            reply.spans.counts.extend(list(map(len, result.spans)))
+            reply.spans.tokens.extend(list(chain.from_iterable(result.spans)))
         if result.masks is not None:
             try:
                 self._rows.write(step.id, result.masks, reply.masks)
@@ -154,7 +152,8 @@ class Session:
                 # No later reply may name the rows that did not arrive.
                 self.send = lambda _: None
                 self._end(Broken(f"it could not write to the GPU: {error}"))
-            reply.masks.valid.extend(result.valid)
+            if result.valid:
+                reply.masks.valid.extend(result.valid)
             if timer := self._in_flight.pop(step.id)[1]:
                 timer.cancel()
         self.send(response)

@@ -1,7 +1,7 @@
 """A session's mask table: which mask is in which row."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -17,36 +17,34 @@ class MaskTable:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self._row_of: OrderedDict[bytes, int] = OrderedDict()
-        self._pins: Counter[int] = Counter()
+        self._pins = [0] * rows
         self._pinned_by: dict[int, list[int]] = {}
 
-    def place(self, step: int, masks: Iterable[bytes | int]) -> Placement:
+    def place(self, step: int, masks: Sequence[bytes | int]) -> Placement:
         """Gives each mask its position. An int is the code of a mask that needs no row."""
         result = Placement([], [], [])
         pinned = self._pinned_by.setdefault(step, [])
-        placed: dict[bytes, int] = {}
+        placed: dict[bytes | int, int] = {}
         full = False
-        for mask in masks:
+        for mask in dict.fromkeys(masks):
             if isinstance(mask, int):
-                result.positions.append(mask)
+                placed[mask] = mask
                 continue
-            position = placed.get(mask)
+            position = self._row_of.get(mask)
+            if position is not None:
+                self._row_of.move_to_end(mask)
+            elif not full and (position := self._free_row()) is not None:
+                self._row_of[mask] = position
+                result.writes.append((position, mask))
             if position is None:
-                position = self._row_of.get(mask)
-                if position is not None:
-                    self._row_of.move_to_end(mask)
-                elif not full and (position := self._free_row()) is not None:
-                    self._row_of[mask] = position
-                    result.writes.append((position, mask))
-                if position is None:
-                    full = True
-                    position = self.rows + len(result.overflow)
-                    result.overflow.append(mask)
-                else:
-                    self._pins[position] += 1
-                    pinned.append(position)
-                placed[mask] = position
-            result.positions.append(position)
+                full = True
+                position = self.rows + len(result.overflow)
+                result.overflow.append(mask)
+            else:
+                self._pins[position] += 1
+                pinned.append(position)
+            placed[mask] = position
+        result.positions.extend(map(placed.__getitem__, masks))
         return result
 
     def release(self, step: int) -> None:

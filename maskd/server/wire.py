@@ -2,13 +2,13 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from typing import Any
 
 from google.protobuf.message import Message
 
 from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
-from maskd.worker.messages import Draft, Edit
+from maskd.worker.messages import Draft, Edits
 from maskd_client._proto import maskd_pb2 as pb
 
 MAX_VOCAB_SIZE = 1 << 22
@@ -87,9 +87,9 @@ def write_problem(problem: Problem) -> pb.Problem:
     )
 
 
-def read_edits(step: pb.Step) -> list[Edit]:
-    """Each edit starts with the client's number for its sequence."""
-    sequences = list(step.sequences)
+def read_edits(step: pb.Step) -> Edits:
+    """Its sequences are the client's numbers."""
+    sequences = step.sequences[:]
     count = len(sequences)
     named = set(sequences)
     if len(named) != count:
@@ -100,13 +100,12 @@ def read_edits(step: pb.Step) -> list[Edit]:
     if len(step.keep) != count or len(step.max_spans) not in (0, count):
         raise Malformed("keep and max_spans must have one entry per sequence")
     appends = _cut(step.append, step.append_counts, count, "append")
-    caps = step.max_spans or [None] * count
-    return list(zip(sequences, step.keep, appends, caps, _read_drafts(step, count), strict=True))
+    return Edits(sequences, step.keep[:], appends, step.max_spans[:], _read_drafts(step, count))
 
 
-def _read_drafts(step: pb.Step, count: int) -> Sequence[Draft | None]:
+def _read_drafts(step: pb.Step, count: int) -> list[Draft]:
     if not (step.draft_counts or step.draft_tokens or step.draft_parents):
-        return [None] * count
+        return []
     if step.jump:
         raise Malformed("drafts cannot be combined with jump")
     tokens = _cut(step.draft_tokens, step.draft_counts, count, "draft_tokens")
@@ -117,8 +116,8 @@ def _read_drafts(step: pb.Step, count: int) -> Sequence[Draft | None]:
     return list(zip(tokens, parents, strict=True))
 
 
-def _cut(column: Sequence[int], counts: Sequence[int], rows: int, name: str) -> list[list[int]]:
-    values, ends = list(column), [0, *itertools.accumulate(counts)]
+def _cut(column: Any, counts: Any, rows: int, name: str) -> list[list[int]]:
+    values, ends = column[:], [0, *itertools.accumulate(counts[:])]
     if len(counts) != rows or ends[-1] != len(values):
         raise Malformed(f"{name} needs one count per sequence, adding up to its length")
     return [values[start:end] for start, end in itertools.pairwise(ends)]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from functools import lru_cache
 
 import numpy as np
 
-from maskd.backends.base import Bitmask, Matcher, bitmask_of
+from maskd.backends.base import Bitmask, Matcher, MatcherGaveUp, bitmask_of
 from maskd.worker.messages import NOTHING, only
 from maskd.worker.spans import CONTEXT_TOKENS, Splitter
 
@@ -27,7 +28,11 @@ class Cursor:
         self.tokens: list[int] = []
         self._matcher, self._splitter = matcher, splitter
         self._stop_tokens, self._width = stop_tokens, width
-        self._stopped = False
+        self.stopped = False
+        # All that `finish` depends on, besides its arguments.
+        self.bans = matcher.ban.tokens, stop_tokens
+        # Finding a span walks the matcher to its end, where it waits for the log to follow.
+        self._ahead = 0
         # For each length of the log: a span, and how much of it has been taken.
         self._spans = [self._find_span()]
 
@@ -39,21 +44,38 @@ class Cursor:
 
     def push(self, token: int) -> bool:
         """Appends a token if the grammar allows it, even one that leaves the span."""
-        if self._stopped or not 0 <= token < self._width:
+        if self.stopped or not 0 <= token < self._width:
             return False
-        if token in self._stop_tokens:
+        span, taken = self._spans[-1]
+        follows = taken < len(span) and span[taken] == token
+        if self._ahead and not follows:
+            self._matcher.rollback(self._ahead)
+            self._ahead = 0
+        if self._ahead:
+            self._ahead -= 1
+        elif token in self._stop_tokens:
             if not self._matcher.can_end():
                 return False
-            self._stopped = True
+            self.stopped = True
         elif not self._matcher.accept(token):
             return False
         self.tokens.append(token)
-        span, taken = self._spans[-1]
-        if taken < len(span) and span[taken] == token:
+        if follows:
             self._spans.append((span, taken + 1))
         else:
-            self._spans.append(_NO_SPAN if self._stopped else self._find_span())
+            self._spans.append(_NO_SPAN if self.stopped else self._find_span())
         return True
+
+    def skip(self, count: int) -> None:
+        """Appends the span's first tokens."""
+        span, taken = self._spans[-1]
+        tokens = span[taken : taken + count]
+        if self._ahead:
+            self._ahead -= count
+        elif self._matcher.accept_all(tokens) < count:
+            raise MatcherGaveUp("it refused its own forced tokens")
+        self.tokens += tokens
+        self._spans += [(span, taken + n) for n in range(1, count + 1)]
 
     def push_sampled(self, token: int) -> bool:
         """Appends a token if the mask allows it."""
@@ -62,57 +84,49 @@ class Cursor:
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
-            if steps := len(self.tokens) - length - self._stopped:
+            if steps := len(self.tokens) + self._ahead - length - self.stopped:
                 self._matcher.rollback(steps)
-            self._stopped = False
+            self.stopped, self._ahead = False, 0
             del self.tokens[length:], self._spans[length + 1 :]
 
     def span(self) -> tuple[int, ...]:
         span, taken = self._spans[-1]
         return span[taken:]
 
-    def fill(self, mask: Bitmask) -> int | None:
-        """Writes the next position's mask, or returns the code of one that needs no bytes."""
-        if self._stopped:
+    def code(self) -> int | None:
+        """The code of the next position's mask, if that needs no bytes."""
+        if self.stopped:
             return NOTHING
         span, taken = self._spans[-1]
-        if taken < len(span):
-            return only(span[taken])
-        self._matcher.fill(mask)
-        stop, others = _stop_masks(self._stop_tokens, self._width)
-        if self._matcher.can_end():
-            mask |= stop
-        else:
-            mask &= others
-        return None
+        return only(span[taken]) if taken < len(span) else None
 
-    @property
-    def stopped(self) -> bool:
-        return self._stopped
+    def raw_mask(self) -> tuple[bytes, bool]:
+        """The library's mask, and whether the grammar may end."""
+        return self._matcher.raw_mask(), self._matcher.can_end()
+
+    def finish(self, raw: bytes, can_end: bool) -> Bitmask:
+        stop, others = _stop_masks(self._stop_tokens, self._width)
+        mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
+        return mask | stop if can_end else mask & others
 
     def _find_span(self) -> tuple[tuple[int, ...], int]:
         if self._splitter is None or not (forced := self._matcher.forced_bytes()):
             return _NO_SPAN
         tokens, length = self._splitter.split(self.tokens[-CONTEXT_TOKENS:], forced)
         # A stop token, or a special one that the grammar does not name, cuts the span short.
-        allowed = 0
-        for token in tokens:
-            if token in self._stop_tokens or not self._matcher.accept(token):
-                break
-            allowed += 1
+        if not self._stop_tokens.isdisjoint(tokens):
+            tokens = tuple(itertools.takewhile(lambda t: t not in self._stop_tokens, tokens))
+            length = min(length, len(tokens))
+        allowed = self._matcher.accept_all(tokens)
         if allowed == len(tokens) > length and self._must_end():
             length = allowed
-        if allowed:
-            self._matcher.rollback(allowed)
-        return tokens[: min(length, allowed)], 0
+        self._ahead = min(length, allowed)
+        if allowed > length:
+            self._matcher.rollback(allowed - length)
+        return tokens[: self._ahead], 0
 
     def _must_end(self) -> bool:
-        if not self._matcher.can_end():
-            return False
-        others = _stop_masks(self._stop_tokens, self._width)[1]
-        mask = np.empty_like(others)
-        self._matcher.fill(mask)
-        return not (mask & others).any()
+        return self._matcher.can_end() and not self.finish(self._matcher.raw_mask(), False).any()
 
 
 @lru_cache(maxsize=256)

@@ -23,6 +23,7 @@ from maskd.worker.messages import Forget, Load, Pipe
 PRELOAD = ["maskd.backends.compile", "maskd.worker.worker", __name__]
 
 _COMPILER_NICENESS = 10
+_LOADERS = 16
 # Lowering takes some ten frames for each level of a schema.
 _RECURSION_LIMIT = 10_000
 # llguidance recurses once per member of an object. Only what is touched takes memory.
@@ -63,10 +64,10 @@ def run_worker(
     def load_grammars() -> None:
         # A socket and threads of their own keep loads off the step path, and off each other's.
         with contextlib.suppress(EOFError, ConnectionError):
+            threads = ThreadPoolExecutor(_LOADERS)
             load_pipe.send(None)
             while True:
-                load = load_pipe.receive()
-                threading.Thread(target=load_grammar, args=[load], daemon=True).start()
+                threads.submit(load_grammar, load_pipe.receive())
 
     threading.Thread(target=load_grammars, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -87,6 +88,9 @@ def run_compiler(requests: socket.socket, vocab: Vocab) -> None:
     os.nice(_COMPILER_NICENESS)
     sys.setrecursionlimit(_RECURSION_LIMIT)
     pipe, backends = Pipe(requests), load_backends(vocab)
+    # Whatever is set up on first use should not fall on a user's grammar.
+    with contextlib.suppress(Refused):
+        compile_spec(Spec("json_schema", '{"type": "string"}'), backends)
     gc.freeze()
 
     def answer(spec: Spec) -> Compiled | Refused:

@@ -45,15 +45,23 @@ class Open(NamedTuple):
 
 # (tokens, parents)
 Draft = tuple[list[int], list[int]]
-# (sequence, keep, append, max_span, draft). A plain tuple pickles several times faster.
-Edit = tuple[int, int, list[int], int | None, Draft | None]
+
+
+class Edits(NamedTuple):
+    """In columns, which are cheap to build and to pickle. The last two may be empty."""
+
+    sequences: list[int]
+    keep: list[int]
+    append: list[list[int]]
+    max_spans: list[int]
+    drafts: list[Draft]
 
 
 class Job(NamedTuple):
     """One worker's share of a step. It gets Spans if it jumps, and always Masks."""
 
     opens: dict[int, Open]
-    edits: list[Edit]
+    edits: Edits
     jump: bool
 
 
@@ -78,9 +86,10 @@ class Spans(NamedTuple):
 class Masks(NamedTuple):
     # None if they were sent ahead.
     spans: list[Sequence[int]] | None
-    # Per edit and position: a negative code, or the number of a mask sent now or before.
-    positions: list[list[int]]
-    valid: list[int]
+    # Per edit: a negative code, or the number of a mask sent now or before. NOTHING if it failed.
+    positions: list[int]
+    # Per edit, if there are drafts: the same after each token, and how many of those are valid.
+    drafts: list[tuple[list[int], int]]
     failures: dict[int, Failure]
     # Masks are numbered in the order sent, from 0 again after a reset.
     reset: bool

@@ -10,7 +10,6 @@ from maskd.worker.checks import Checker
 from maskd.worker.cursor import Cursor
 from maskd.worker.messages import (
     NOTHING,
-    Draft,
     Failure,
     Fault,
     Forget,
@@ -25,6 +24,11 @@ from maskd.worker.spans import Splitter
 
 log = logging.getLogger(__name__)
 
+_DEAD_END = (
+    "no token can continue the grammar at position {}: it needs bytes that the vocabulary "
+    "lacks, or that only a stop token spells"
+)
+
 
 class _Failed(Exception):
     def __init__(self, fault: Fault, message: str) -> None:
@@ -38,7 +42,7 @@ class Worker:
         self._vocab = vocab
         self._busy_with = busy_with
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
-        self._outbox = Outbox(vocab.width)
+        self._outbox = Outbox()
         self._cursors: dict[int, Cursor] = {}
         self._origins: dict[int, tuple[int, frozenset[int]]] = {}
         self._checkers: dict[int, Checker | None] = {}
@@ -58,39 +62,46 @@ class Worker:
 
     def run(self, job: Job) -> Iterator[Spans | Masks]:
         """A sequence that fails is forgotten, and the others go on."""
+        keys, keep, append, max_spans, drafts = job.edits
+        busy_with, cursors, position = self._busy_with, self._cursors, self._outbox.position
         failures: dict[int, Failure] = {}
-        spans: list[Sequence[int]] = [()] * len(job.edits)
+        spans: list[Sequence[int]] = [()] * len(keys)
         # New sequences go first: a fork copies its parent before the parent moves on.
-        order: Sequence[int] = range(len(job.edits))
+        order: Sequence[int] = range(len(keys))
         if job.opens:
-            order = sorted(order, key=lambda index: job.edits[index][0] not in job.opens)
+            order = sorted(order, key=lambda index: keys[index] not in job.opens)
         for index in order:
-            key, keep, append, max_span, _ = job.edits[index]
-            self._busy_with.value = key
+            key = busy_with.value = keys[index]
             try:
-                cursor = self._edit(key, job.opens.get(key), keep, append)
-                span = spans[index] = cursor.span()[:max_span]
-                if span and job.jump:
-                    self._append(cursor, span)
+                cursor = self._edit(key, job.opens.get(key), keep[index], append[index])
+                if span := cursor.span():
+                    span = spans[index] = span[: max_spans[index]] if max_spans else span
+                    if job.jump:
+                        cursor.skip(len(span))
             except Exception as error:
                 failures[index], spans[index] = self._fail(key, error), ()
         if job.jump:
-            self._busy_with.value = 0
+            busy_with.value = 0
             yield Spans(spans, failures)
             failures = {}
 
-        positions: list[list[int]] = [[]] * len(job.edits)
-        valid = [0] * len(job.edits)
-        for index, (key, _, _, _, draft) in enumerate(job.edits):
-            if key not in self._cursors:
+        positions = [NOTHING] * len(keys)
+        drafted = [([NOTHING] * len(tokens), 0) for tokens, _ in drafts]
+        for index, key in enumerate(keys):
+            if key not in cursors:
                 continue
-            self._busy_with.value = key
+            busy_with.value = key
             try:
-                positions[index], valid[index] = self._masks(self._cursors[key], draft)
+                first = position(cursor := cursors[key])
+                if first == NOTHING and not cursor.stopped:
+                    raise _Failed(Fault.GRAMMAR, _DEAD_END.format(len(cursor.tokens)))
+                if drafts:
+                    drafted[index] = self._draft_masks(cursor, *drafts[index])
+                positions[index] = first
             except Exception as error:
                 failures[index] = self._fail(key, error)
-        self._busy_with.value = 0
-        yield Masks(None if job.jump else spans, positions, valid, failures, *self._outbox.take())
+        busy_with.value = 0
+        yield Masks(None if job.jump else spans, positions, drafted, failures, *self._outbox.take())
 
     def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> Cursor:
         cursor = self._cursors.get(key)
@@ -104,10 +115,13 @@ class Worker:
             keep = _common_prefix(cursor.tokens, append)
             append = append[keep:]
         assert cursor is not None
-        cursor.truncate(keep)
-        self._append(cursor, append)
-        checker = self._checkers[key]
-        if checker and cursor.stopped and (violation := checker.violation(cursor.tokens[:-1])):
+        if keep < len(cursor.tokens):
+            cursor.truncate(keep)
+        for token in append:
+            if not cursor.push(token):
+                raise _Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
+        checker = self._checkers[key] if cursor.stopped else None
+        if checker and (violation := checker.violation(cursor.tokens[:-1])):
             raise _Failed(Fault.VALIDATION, violation)
         return cursor
 
@@ -123,26 +137,14 @@ class Worker:
         self._cursors[key], self._origins[key], self._checkers[key] = cursor, origin, checker
         return cursor
 
-    def _append(self, cursor: Cursor, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            if not cursor.push(token):
-                width = self._vocab.width
-                message = f"token {token} is not allowed at position {len(cursor.tokens)}"
-                if token >= width:
-                    message = f"token {token} is out of range for a vocabulary of {width}"
-                raise _Failed(Fault.TOKEN_REJECTED, message)
+    def _rejection(self, token: int, position: int) -> str:
+        if token >= self._vocab.width:
+            return f"token {token} is out of range for a vocabulary of {self._vocab.width}"
+        return f"token {token} is not allowed at position {position}"
 
-    def _masks(self, cursor: Cursor, draft: Draft | None) -> tuple[list[int], int]:
-        first = self._outbox.position(cursor)
-        if first == NOTHING and not cursor.stopped:
-            raise _Failed(
-                Fault.GRAMMAR,
-                f"no token can continue the grammar at position {len(cursor.tokens)}: it needs "
-                "bytes that the vocabulary lacks, or that only a stop token spells",
-            )
-        if draft is None:
-            return [first], 0
-        tokens, parents = draft
+    def _draft_masks(
+        self, cursor: Cursor, tokens: list[int], parents: list[int]
+    ) -> tuple[list[int], int]:
         if not all(-1 <= parent < node for node, parent in enumerate(parents)):
             raise _Failed(Fault.INVALID_EDIT, "a draft parent must be -1 or an earlier index")
 
@@ -160,7 +162,7 @@ class Worker:
                 allowed[node], positions[node] = True, self._outbox.position(cursor)
                 stack += [(child, length + 1) for child in children[node]]
         cursor.truncate(base)
-        return [first, *positions], [*allowed, False].index(False)
+        return positions, [*allowed, False].index(False)
 
     def _fail(self, key: int, error: Exception) -> Failure:
         self.forget(Forget(sequences=[key]))

@@ -2,25 +2,38 @@
 
 import json
 
+import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import extraction, llama3
+from maskd.bench import extraction, llama3, scaling
 from maskd.cli import models
 from maskd.cli.main import main
 
 
-def test_both_parts_report_as_text_and_json(capsys, monkeypatch, model):
+def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_path):
     monkeypatch.setattr(models, "load_model", lambda _: model)
     monkeypatch.setattr(extraction, "PROMPTS", extraction.PROMPTS[:1])
-    flags = ["--tokenizer", MODEL, "--batch=1", "--batch=8", "--steps=20", "--rounds=1", "--json"]
-    assert main(["bench", *flags]) == 0
+    flags = ["--tokenizer", MODEL, "--batch=1", "--batch=64", "--steps=5", "--rounds=1", "--json"]
+    monkeypatch.setattr(scaling, "SEQUENCES", (2, 20))
+    monkeypatch.setattr(scaling, "TOKENS", (10, 100))
+    assert main(["bench", *flags, f"--plot={tmp_path}/plot.svg"]) == 0
     out, err = capsys.readouterr()
     results = json.loads(out)
-    assert [row["batch"] for row in results["steps"]["batches"]] == [1, 8]
-    assert results["steps"]["documents"] == 8
+    assert [row["batch"] for row in results["steps"]["batches"]] == [1, 64]
+    assert results["workload"]["documents"] == 8
+    assert results["inline"]["warm_bytes"] < results["inline"]["cold_bytes"]
+    assert [run["size"] for run in results["scaling"]["tokens"]] == [10, 100]
     ours, peer = results["model"]["maskd"], results["model"]["xgrammar"]
     assert ours["forward_passes"] < peer["forward_passes"] / 2
-    assert all(title in err for title in ("Five-field", "CPU per step", "Wait left"))
+    titles = ("Five-field", "CPU per step", "Wait left", "Applying", "100 tools", "bare loop")
+    assert all(title in err for title in titles)
+    assert "glrmask, in process" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_missing_gpu_is_a_failure(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "--device=cuda"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err
 
 
 def test_a_corpus_is_replayed_with_llama_3(tmp_path):
@@ -30,7 +43,7 @@ def test_a_corpus_is_replayed_with_llama_3(tmp_path):
     flags = ["--only=steps", "--batch=2", "--steps=5", "--schemas=2", f"--json={tmp_path}/out"]
     assert main(["bench", "--corpus", str(tmp_path), *flags]) == 0
     results = json.loads((tmp_path / "out").read_text())
-    assert (results["steps"]["documents"], results["steps"]["vocab_size"]) == (2, 128_256)
+    assert (results["workload"]["documents"], results["workload"]["vocab_size"]) == (2, 128_256)
     assert "model" not in results
     assert llama3.load().encode("Hello world") == [9906, 1917]
 

@@ -7,7 +7,7 @@ import pytest
 from support import NON_ASCII, eventually, sample
 
 import maskd_client as mc
-from maskd_client import _links, _table
+from maskd_client import _connection, _links, _table
 from maskd_client._proto import maskd_pb2 as pb
 
 

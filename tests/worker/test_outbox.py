@@ -1,17 +1,27 @@
+import numpy as np
+
 from maskd.worker import outbox
 from maskd.worker.messages import NOTHING
 
 
 class Fixed:
+    bans = ()
+
     def __init__(self, word):
         self.word = word
 
-    def fill(self, mask):
-        mask[:] = self.word
+    def code(self):
+        return None
+
+    def raw_mask(self):
+        return self.word.to_bytes(4, "little"), False
+
+    def finish(self, raw, can_end):
+        return np.frombuffer(raw, np.int32)
 
 
 def test_a_mask_crosses_once_until_the_numbering_restarts():
-    box = outbox.Outbox(32, max_bytes=8)
+    box = outbox.Outbox(max_bytes=16)
     assert [box.position(Fixed(word)) for word in (5, 5, 0)] == [0, 0, NOTHING]
     assert box.take() == (True, [b"\x05\0\0\0"])
     assert [box.position(Fixed(word)) for word in (6, 5, 7)] == [1, 0, 2]
@@ -22,5 +32,5 @@ def test_a_mask_crosses_once_until_the_numbering_restarts():
 
 def test_masks_with_the_same_hash_stay_apart(monkeypatch):
     monkeypatch.setattr(outbox.xxhash, "xxh3_64_intdigest", lambda _: 1)
-    box = outbox.Outbox(32)
+    box = outbox.Outbox()
     assert [box.position(Fixed(word)) for word in (5, 6)] == [0, 1]
