@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS := client/maskd_client/_proto
 
-.PHONY: install demo test test-gpu test-packaging lint bench proto check-proto pin
+.PHONY: install demo test test-gpu test-packaging soak lint bench proto check-proto pin
 
 install: .venv/.installed
 
@@ -17,7 +17,10 @@ demo: install
 		"Extract the person as JSON. Aiko Tanaka, a married teacher aged 28, has her home in Osaka."
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+soak: install
+	$(BIN)/pytest -m soak --capture no
 
 # Needs a CUDA build of torch, and CuPy: see docs/gpu.md.
 test-gpu: install

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ def private_daemon(*flags: str) -> Iterator[str]:
                 )
             yield target
         finally:
-            daemon.terminate()
+            daemon.send_signal(signal.SIGINT)
             try:
                 daemon.wait(_EXIT_TIMEOUT)
             except subprocess.TimeoutExpired:

@@ -15,7 +15,7 @@ from maskd_client._vocabulary import read_vocabulary
 def daemon():
     with Daemon("--workers", "2", "--listen", "127.0.0.1:0", listen=2) as running:
         yield running
-        assert "Traceback" not in running.log()
+        assert "Traceback" not in running.log(), running.log().partition("Traceback")[2][:3000]
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,10 @@ import psutil
 import torch
 import xgrammar as xgr
 
+import maskd_client as mc
+from maskd.bench.walks import bytewise_vocabulary
+
+BYTES = bytewise_vocabulary()
 ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -38,6 +43,12 @@ NON_ASCII = closed(
 )
 
 
+def slow_grammar(seed):
+    """Takes minutes: xgrammar walks the whole vocabulary for each of many wide classes."""
+    rules = [f'r{n} ::= [^"\\u{0x100 + n + seed:04x}]* [a-z] r{n + 1}' for n in range(3000)]
+    return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
+
+
 class Daemon:
     """`maskd serve` as an operator would run it, with its log in a file."""
 
@@ -46,15 +57,29 @@ class Daemon:
         self.folder = Path(self._folder.name)
         self.target = f"unix:{self.folder}/d.sock"
         command = [sys.executable, "-m", "maskd", "serve", "--listen", self.target]
-        with open(self.folder / "log", "w") as log:
+        self._command = [*command, "--table-dir", self.folder, "--log-level", "debug", *flags]
+        self._env, self._listen = env, listen
+        self.start()
+
+    def start(self):
+        with open(self.folder / "log", "a") as log:
             self.process = subprocess.Popen(
-                [*command, "--table-dir", self.folder, "--log-level", "debug", *flags],
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=env,
-                text=True,
+                self._command, stdout=subprocess.PIPE, stderr=log, env=self._env, text=True
             )
-        self.addresses = [self.process.stdout.readline().strip() for _ in range(listen)]
+        with self.process.stdout:
+            self.addresses = [self.process.stdout.readline().strip() for _ in range(self._listen)]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def log(self):
         return (self.folder / "log").read_text()
@@ -70,11 +95,10 @@ class Daemon:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         with contextlib.suppress(psutil.Error):
             psutil.Process(self.process.pid).resume()
         self.process.wait(30)
-        self.process.stdout.close()
         self._folder.cleanup()
 
 

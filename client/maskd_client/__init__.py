@@ -1,6 +1,7 @@
 """The client of maskd: token masks and forced spans for a sampler, one call per step."""
 
 from maskd_client._client import Client, connect
+from maskd_client._credentials import Credentials
 from maskd_client._device_masks import DeviceMasks
 from maskd_client._draft import Draft
 from maskd_client._errors import (
@@ -9,6 +10,7 @@ from maskd_client._errors import (
     DeadlineExceeded,
     GrammarError,
     MaskdError,
+    Overloaded,
     TokenRejected,
     UsageError,
     ValidationFailed,
@@ -34,6 +36,7 @@ from maskd_client._vocabulary import Vocabulary
 __all__ = [
     "Choice",
     "Client",
+    "Credentials",
     "DaemonError",
     "DaemonUnavailable",
     "DeadlineExceeded",
@@ -46,6 +49,7 @@ __all__ = [
     "JsonSchema",
     "Lark",
     "MaskdError",
+    "Overloaded",
     "Regex",
     "Sequence",
     "Spec",

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 from collections.abc import Iterable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any, Literal
 
-import grpc
-
-from maskd_client import _connection, _errors
-from maskd_client._connection import Connection, Options, log
+from maskd_client import _compiling, _connection, _credentials
+from maskd_client._connection import Options, log
+from maskd_client._credentials import Credentials
 from maskd_client._device_masks import DeviceMasks
 from maskd_client._draft import integers
-from maskd_client._errors import DaemonUnavailable, GrammarError, MaskdError, UsageError
+from maskd_client._errors import GrammarError, UsageError
 from maskd_client._grammar import Grammar, Spec, to_message
+from maskd_client._keeper import Keeper
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._sequence import Sequence
 from maskd_client._step import MaxSpan, Step
@@ -36,17 +35,22 @@ def connect(
     *,
     timeout: float = 10.0,
     step_timeout: float = 30.0,
+    recovery_timeout: float = 30.0,
     transport: Literal["auto", "cuda_ipc", "shared_memory", "inline"] = "auto",
     cuda_ipc: bool = False,
     table_rows: int | None = None,
+    credentials: Credentials | None = None,
 ) -> Client:
-    """Connects to the daemon at `unix:PATH` or `HOST:PORT`, and waits until it is ready.
+    """Connects to a daemon, waits until it is ready, and from then on stays connected.
 
-    `tokenizer` is from Hugging Face, or a Vocabulary. `vocab_size` is the width of the
-    logits; it and `stop_tokens` default to the tokenizer's. `timeout` bounds the wait for
-    a daemon to answer, and `step_timeout` each step, in seconds. `table_rows` makes the
-    mask table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on
-    torch's current device.
+    `target` is `unix:PATH` or `HOST:PORT`, or several with commas between. `tokenizer` is from
+    Hugging Face, or a Vocabulary. `vocab_size` is the width of the logits; it and `stop_tokens`
+    default to the tokenizer's.
+
+    In seconds, `timeout` bounds the wait for a first daemon, `step_timeout` each step, and
+    `recovery_timeout` the wait for another daemon once one is lost. `table_rows` makes the mask
+    table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on torch's
+    current device. `credentials` default to the MASKD_*_FILE variables.
 
     Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
     """
@@ -56,6 +60,8 @@ def connect(
         raise UsageError(f"cuda_ipc cannot be combined with transport={transport!r}")
     if not (0 < timeout < math.inf and 0 < step_timeout <= _MAX_UINT32 / 1000):
         raise UsageError("timeout and step_timeout must be positive and finite")
+    if not 0 <= recovery_timeout <= _MAX_UINT32:
+        raise UsageError("recovery_timeout must be finite, and not negative")
     if table_rows is not None and not 0 <= table_rows <= _MAX_UINT32:
         raise UsageError(f"table_rows is out of range: {table_rows}")
     vocabulary = read_vocabulary(tokenizer)
@@ -66,9 +72,15 @@ def connect(
 
     described = _connection.describe(vocabulary, width)
     options = Options(
-        timeout, step_timeout, transport, cuda_ipc or transport == CUDA_IPC, table_rows
+        timeout,
+        step_timeout,
+        recovery_timeout,
+        transport,
+        cuda_ipc or transport == CUDA_IPC,
+        table_rows,
+        credentials or _credentials.from_environment(),
     )
-    stream = Stream(Connection(target, described, options), width, step_timeout)
+    stream = Stream(Keeper(target, described, options), width, options)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
     return Client(stream, described.id, vocabulary, stops)
@@ -108,6 +120,12 @@ class Client:
         return self._stream.table.transport
 
     @property
+    def address(self) -> str | None:
+        """The daemon in use. None while none answers."""
+        connection = self._stream.connection
+        return None if connection is None else connection.target
+
+    @property
     def has_spans(self) -> bool:
         """False if the tokenizer came without an encoder, so that every span is empty."""
         return bool(self._vocabulary.tokenizer_json)
@@ -118,14 +136,16 @@ class Client:
         backend: str = "auto",
         *,
         best_effort: bool = False,
+        tenant: str = "",
         timeout: float = 300.0,
     ) -> Grammar:
         """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
-        spec on, whatever its kind.
+        spec on, whatever its kind. Tenants take turns in the daemon's queue.
         """
-        return self.compile_async(spec, backend, best_effort=best_effort, timeout=timeout).result()
+        request = self._compile_request(spec, backend, best_effort, tenant)
+        return _compiling.run(self._stream, request, timeout)
 
     def compile_async(
         self,
@@ -133,32 +153,17 @@ class Client:
         backend: str = "auto",
         *,
         best_effort: bool = False,
+        tenant: str = "",
         timeout: float = 300.0,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
-        self._check_open()
-        result: Future[Grammar] = Future()
         try:
-            source = to_message(spec, backend, best_effort)
+            request = self._compile_request(spec, backend, best_effort, tenant)
         except GrammarError as error:
-            result.set_exception(error)
-            return result
-
-        def finish(call: grpc.Future[pb.CompileResponse]) -> None:
-            # The caller may cancel the future at any moment.
-            with contextlib.suppress(InvalidStateError):
-                try:
-                    result.set_result(self._compiled(call, source))
-                except MaskdError as error:
-                    result.set_exception(error)
-
-        request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source)
-        try:
-            call = self._stream.connection.stub.Compile.future(request, timeout=timeout)
-        except ValueError:
-            raise DaemonUnavailable("the connection was lost") from None
-        call.add_done_callback(finish)
-        return result
+            refused: Future[Grammar] = Future()
+            refused.set_exception(error)
+            return refused
+        return _compiling.start(self._stream, request, timeout)
 
     def open(self, grammar: Grammar, stop_tokens: Iterable[int] | None = None) -> Sequence:
         """Starts a sequence. Its stop tokens are allowed only where the grammar may end."""
@@ -212,20 +217,15 @@ class Client:
         if self._closed:
             raise UsageError("the client is closed")
 
-    def _compiled(self, call: grpc.Future[pb.CompileResponse], source: pb.Grammar) -> Grammar:
+    def _compile_request(
+        self, spec: Spec, backend: str, best_effort: bool, tenant: str
+    ) -> pb.CompileRequest:
+        self._check_open()
+        source = to_message(spec, backend, best_effort)
         try:
-            response = call.result()
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise GrammarError(error.details()) from None
-            raise _errors.from_rpc(error, self._stream.connection.target) from None
-        except grpc.FutureCancelledError:
-            raise UsageError("the client is closed") from None
-        if response.HasField("refusal"):
-            raise _errors.from_problem(response.refusal)
-        source.backend = response.grammar.backend
-        unenforced = tuple(map(_errors.from_problem, response.grammar.unenforced))
-        return Grammar(response.grammar.id, source.backend, unenforced, self._tokenizer_id, source)
+            return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, tenant=tenant)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"bad tenant: {error}") from None
 
 
 def _read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:

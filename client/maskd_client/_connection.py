@@ -6,17 +6,20 @@ import contextlib
 import hashlib
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 
-from maskd_client import _errors
-from maskd_client._errors import DaemonError, DaemonUnavailable, UsageError
+from maskd_client import _credentials, _errors
+from maskd_client._errors import DaemonError, UsageError
 from maskd_client._links import GrpcLink, Link, SocketLink
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._proto import maskd_pb2_grpc
 from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY, Table
+from maskd_client._targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._vocabulary import Vocabulary
 
@@ -28,12 +31,13 @@ log = logging.getLogger("maskd_client")
 # A daemon that has just started is still importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
 _GIVE_BACK_TIMEOUT = 2.0
-_CHANNEL_OPTIONS = {
+_MAX_PING_TIMEOUT = 5.0
+_HEALTH = "/grpc.health.v1.Health/Check"
+# A HealthCheckResponse, spelled out to spare a dependency.
+_SERVING = b"\x08\x01"
+_CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_send_message_length": -1,
     "grpc.max_receive_message_length": -1,
-    # Notice a starting daemon promptly; the default backs off for seconds.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 500,
     "grpc.use_local_subchannel_pool": 1,
     "grpc.enable_http_proxy": 0,
     # A step is never retried by gRPC, and being ready to costs CPU time.
@@ -47,9 +51,11 @@ class Options:
 
     timeout: float
     step_timeout: float
+    recovery_timeout: float
     transport: str
     cuda_ipc: bool
     table_rows: int | None
+    credentials: _credentials.Credentials | None
 
 
 class Tokenizer(NamedTuple):
@@ -77,11 +83,19 @@ def tokenizer_id(message: pb.Tokenizer) -> str:
 class Connection:
     """A session with one daemon, over the best transport that works."""
 
-    def __init__(self, target: str, tokenizer: Tokenizer, options: Options) -> None:
-        """Raises MaskdError."""
-        self.target, self._options = target, options
+    def __init__(
+        self, address: Address, tokenizer: Tokenizer, options: Options, on_end: Callable[[], None]
+    ) -> None:
+        """Raises MaskdError, at once if nothing listens there."""
+        self.address, self.target = address, address.dial
+        self._options, self._on_end = options, on_end
         self._width = tokenizer.message.vocab_size
-        self._channel = grpc.insecure_channel(target, options=list(_CHANNEL_OPTIONS.items()))
+        self._credentials = options.credentials if address.host else None
+        self._patience = 1 + min(options.step_timeout, _MAX_PING_TIMEOUT)
+        self._channel = _open_channel(address, self._credentials)
+        self._health: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            _HEALTH
+        )
         self.stub = maskd_pb2_grpc.MaskServiceStub(self._channel)
         try:
             self.daemon = self._handshake()
@@ -95,10 +109,20 @@ class Connection:
             self._channel.close()
             raise
         self.link = self._cheapest_link()
-        log.debug("connected to maskd %s at %s", self.daemon.daemon_version, target)
+        log.debug("connected to maskd %s at %s", self.daemon.daemon_version, self.target)
 
-    def close(self) -> None:
-        if self.table.exported is not None:
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return _credentials.for_call(self._credentials)
+
+    def ping(self) -> bool:
+        """False if the daemon is draining. Raises MaskdError if it is gone or frozen."""
+        if self._session.ended is not None:
+            raise self._session.ended
+        return self._check_health()
+
+    def close(self, politely: bool) -> None:
+        """A daemon that may be frozen is not waited for."""
+        if politely and self.table.exported is not None:
             _take_back(self._session, self.table.exported)
         self.link.close()
         self.table.close()
@@ -110,30 +134,40 @@ class Connection:
             client_version=__version__,
             capabilities=[SHARED_MEMORY, CUDA_IPC],
         )
-        timeout = self._options.timeout
+        timeout = min(self._options.timeout, self._patience)
         try:
-            return self.stub.Handshake(request, timeout=timeout, wait_for_ready=True)
+            return self.stub.Handshake(request, timeout=timeout, metadata=self.metadata())
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise DaemonUnavailable(
-                    f"no daemon answered at {self.target} within {timeout:g} s; "
-                    f"start one with `maskd serve --listen {self.target}`"
-                ) from None
             raise _errors.from_rpc(error, self.target) from None
+
+    def _check_health(self) -> bool:
+        try:
+            return bool(self._health(b"", timeout=self._patience) == _SERVING)
+        except grpc.RpcError as error:
+            raise _errors.from_rpc(error, self.target) from None
+        except ValueError:
+            raise UsageError("the connection is closed") from None
 
     def _register(self, tokenizer: Tokenizer) -> str:
         """Uploads the tokenizer only if the daemon lacks it."""
         try:
             try:
-                request = pb.RegisterTokenizerRequest(tokenizer_id=tokenizer.id)
-                return self.stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
+                return self._call_register(pb.RegisterTokenizerRequest(tokenizer_id=tokenizer.id))
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.NOT_FOUND:
                     raise
-            request = pb.RegisterTokenizerRequest(tokenizer=tokenizer.message)
-            return self.stub.RegisterTokenizer(request, timeout=_REGISTER_TIMEOUT).tokenizer_id
+            return self._call_register(pb.RegisterTokenizerRequest(tokenizer=tokenizer.message))
         except grpc.RpcError as error:
             raise _errors.from_rpc(error, self.target) from None
+
+    def _call_register(self, request: pb.RegisterTokenizerRequest) -> str:
+        method = self.stub.RegisterTokenizer
+        call = method.future(request, timeout=_REGISTER_TIMEOUT, metadata=self.metadata())
+        while True:
+            try:
+                return call.result(timeout=1).tokenizer_id
+            except grpc.FutureTimeoutError:
+                self._check_health()
 
     def _best_session(self) -> tuple[GrpcLink, Table]:
         session = None
@@ -196,7 +230,8 @@ class Connection:
         log.info("%s", message)
 
     def _begin(self) -> GrpcLink:
-        return GrpcLink(self.stub, self.target, self._start, self._options.timeout)
+        call = partial(self.stub.Session, metadata=self.metadata())
+        return GrpcLink(call, self.target, self._start, self._options.timeout, self._on_end)
 
     def _cheapest_link(self) -> Link:
         if self._session.started.table_path:
@@ -205,6 +240,15 @@ class Connection:
             except OSError as error:
                 log.info("steps travel over gRPC, since the local socket does not work: %s", error)
         return self._session
+
+
+def _open_channel(address: Address, credentials: _credentials.Credentials | None) -> grpc.Channel:
+    options = list(_CHANNEL_OPTIONS.items())
+    if credentials is None:
+        return grpc.insecure_channel(address.dial, options)
+    # The name was resolved here, but is still what the certificate is checked against.
+    options.append(("grpc.ssl_target_name_override", address.host))
+    return grpc.secure_channel(address.dial, _credentials.for_channel(credentials), options)
 
 
 def _take_back(session: GrpcLink, exported: ExportedTable) -> None:

@@ -41,6 +41,10 @@ class DaemonUnavailable(DaemonError, ConnectionError):
     """No daemon answers, or the connection to it was lost."""
 
 
+class Overloaded(DaemonError):
+    """The daemon is at one of its limits, which the message names."""
+
+
 class DeadlineExceeded(DaemonError, TimeoutError):
     """The daemon did not answer in time."""
 
@@ -51,7 +55,12 @@ _BY_FAILURE: dict[int, type[MaskdError]] = {
     pb.FAILURE_CODE_GRAMMAR: GrammarError,
     pb.FAILURE_CODE_VALIDATION: ValidationFailed,
     pb.FAILURE_CODE_DEADLINE_EXCEEDED: DeadlineExceeded,
+    pb.FAILURE_CODE_OVERLOADED: Overloaded,
 }
+
+
+# Only a daemon that has restarted lacks a tokenizer that was just registered.
+_RESTARTED = grpc.StatusCode.NOT_FOUND
 
 
 def from_problem(problem: pb.Problem) -> GrammarError:
@@ -69,8 +78,10 @@ def from_rpc(error: grpc.RpcError, target: str) -> MaskdError:
     code, details = error.code(), error.details()
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         return UsageError(details)
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return Overloaded(f"the daemon at {target} refused: {details}")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"the daemon at {target} did not answer in time")
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, _RESTARTED):
         return DaemonUnavailable(f"lost the daemon at {target}: {details}")
     return DaemonError(f"the daemon at {target} answered {code.name}: {details}")

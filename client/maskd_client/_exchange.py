@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from maskd_client import _errors
 from maskd_client._draft import Tree
-from maskd_client._errors import MaskdError
+from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._mask import Mask
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._stream import Stream
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 NO_CAP = 2**32 - 1
 
 _LOST = (pb.FAILURE_CODE_UNKNOWN_SEQUENCE, pb.FAILURE_CODE_UNKNOWN_GRAMMAR)
-_MAX_REPLAYS = 3
+# Each sequence that crashes a worker costs the others of its batch two.
+_MAX_REPLAYS = 32
 # The daemon answers at the deadline with what it has; this lets that answer arrive.
 _GRACE = 1.0
 
@@ -45,7 +46,7 @@ class Exchange:
         self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
         self.leases: list[object] = []
-        self.deadline = time.monotonic() + stream.step_timeout + _GRACE
+        self.deadline = time.monotonic() + stream.options.step_timeout + _GRACE
         self._stream, self._seqs = stream, seqs
         self._jump, self._caps, self._drafts = jump, caps, drafts
         self._errors: dict[int, MaskdError] = {}
@@ -53,6 +54,7 @@ class Exchange:
         self._asked: Collection[int] = range(count)
         self._lost: set[int] = set()
         self._replays = 0
+        self._first_resent: float | None = None
         self._unread_spans: pb.Spans | None = None
         self._has_spans = self._has_masks = self._spans_logged = self._settled = not seqs
         if seqs:
@@ -104,6 +106,17 @@ class Exchange:
                 return
             self._has_masks = True
         self._has_spans |= not self._lost
+
+    def resend(self) -> None:
+        if self._has_masks:
+            return
+        now, self._first_resent = time.monotonic(), self._first_resent or time.monotonic()
+        if now > self._first_resent + self._stream.options.recovery_timeout + _GRACE:
+            self.abort(DaemonUnavailable("the connection was lost again and again during a step"))
+            return
+        self._read_spans()
+        self._lost = {row for row in self._asked if row not in self._errors}
+        self._replay()
 
     def abort(self, error: MaskdError) -> None:
         if not self._has_masks:
@@ -157,19 +170,22 @@ class Exchange:
     def _replay(self) -> None:
         self._asked, self._lost = sorted(self._lost), set()
         self._replays += 1
-        self.deadline = time.monotonic() + self._stream.step_timeout + _GRACE
+        self.deadline = time.monotonic() + self._stream.options.step_timeout + _GRACE
         request = pb.SessionRequest()
         step = request.step
         caps = []
+        sent_with: dict[str, int] = {}
         for row in self._asked:
             seq, span = self._seqs[row], self.spans[row]
             log, cap = seq._tokens, self._caps[row] if self._caps else NO_CAP
             if self._jump and span is not None:
                 # The engine may have used this span already, so it stands.
                 log, cap = log if self._spans_logged else [*log, *span], 0
-            step.opens.add(
-                sequence=seq._id, source=seq._grammar._source, stop_tokens=seq._stop_tokens
-            )
+            opened = step.opens.add(sequence=seq._id, stop_tokens=seq._stop_tokens)
+            if (first := sent_with.setdefault(seq._grammar.id, seq._id)) == seq._id:
+                opened.source.CopyFrom(seq._grammar._source)
+            else:
+                opened.source_of = first
             step.sequences.append(seq._id)
             step.keep.append(0)
             step.append_counts.append(len(log))

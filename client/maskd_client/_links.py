@@ -8,16 +8,14 @@ import select
 import socket
 import struct
 import threading
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import grpc
 
 from maskd_client import _errors
 from maskd_client._errors import DaemonUnavailable, DeadlineExceeded, MaskdError
 from maskd_client._proto import maskd_pb2 as pb
-
-if TYPE_CHECKING:
-    from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
 
 LENGTH = struct.Struct("<I")
 
@@ -39,13 +37,21 @@ class Link(Protocol):
 
 
 class GrpcLink:
-    def __init__(self, stub: MaskServiceStub, target: str, start: pb.Start, timeout: float) -> None:
+    def __init__(
+        self,
+        call: Callable[[Iterator[pb.SessionRequest]], Any],
+        target: str,
+        start: pb.Start,
+        timeout: float,
+        on_end: Callable[[], None],
+    ) -> None:
         """Begins the session. Raises MaskdError."""
-        self._target = target
+        self.ended: MaskdError | None = None
+        self._target, self._on_end = target, on_end
         self._outbox: queue.SimpleQueue[pb.SessionRequest | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[pb.SessionResponse | MaskdError] = queue.SimpleQueue()
         self._outbox.put(pb.SessionRequest(start=start))
-        self._call = stub.Session(iter(self._outbox.get, None))
+        self._call = call(iter(self._outbox.get, None))
         # A gRPC read cannot time out, so it gets a thread.
         self._reader = threading.Thread(target=self._read, name="maskd-replies", daemon=True)
         self._reader.start()
@@ -79,14 +85,17 @@ class GrpcLink:
     def close(self) -> None:
         self._outbox.put(None)
         self._call.cancel()
+        self._inbox.put(DaemonUnavailable(f"left the daemon at {self._target}"))
 
     def _read(self) -> None:
         try:
             for response in self._call:
                 self._inbox.put(response)
-            self._inbox.put(DaemonUnavailable(f"the daemon at {self._target} hung up"))
+            self.ended = DaemonUnavailable(f"the daemon at {self._target} hung up")
         except grpc.RpcError as error:
-            self._inbox.put(_errors.from_rpc(error, self._target))
+            self.ended = _errors.from_rpc(error, self._target)
+        self._inbox.put(self.ended)
+        self._on_end()
 
 
 class SocketLink:

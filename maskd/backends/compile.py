@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from maskd.backends import llguidance, tool_formats, xgrammar
 from maskd.backends.base import Backend, Check, Compiled, Vocab
+from maskd.grammar import nesting
 from maskd.grammar.lower import lower
 from maskd.grammar.route import route
 from maskd.grammar.spec import Refused, Spec
@@ -17,9 +18,12 @@ def load_backends(vocab: Vocab) -> dict[str, Backend]:
     }
 
 
-def compile_spec(spec: Spec, backends: Mapping[str, Backend]) -> Compiled:
+def compile_spec(spec: Spec, backends: Mapping[str, Backend], max_nesting: int) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
-    lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
+    if spec.kind == "tools":
+        spec = tool_formats.to_structural_tag(spec)
+    nesting.check(spec, max_nesting)
+    lowered = lower(spec)
     if lowered.kind == "lark":
         xgrammar.refuse_endless_lark(lowered.text)
     inexact = [part for part in lowered.parts if part.unenforced]

@@ -52,6 +52,7 @@ def _generate(
 
 
 def _resident_bytes() -> int:
-    """Of this process and the daemon's."""
+    """Of this process and the daemon's, without the mapped files that the kernel may drop."""
     me = psutil.Process()
-    return sum(process.memory_info().rss for process in [me, *me.children(recursive=True)])
+    infos = [process.memory_info() for process in [me, *me.children(recursive=True)]]
+    return sum(info.rss - getattr(info, "shared", 0) for info in infos)

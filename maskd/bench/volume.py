@@ -1,5 +1,6 @@
 """How many masks a worker makes, and how many bytes they take on the wire."""
 
+import math
 import statistics
 import time
 from typing import Any
@@ -43,7 +44,8 @@ def masks_per_second(workload: replay.Workload, steps: int, workers: int) -> dic
 
 def inline_bytes(workload: replay.Workload) -> dict[str, Any]:
     """Replies as a share of whole masks: on a new connection, then on the next pass."""
-    link, sizes = workload.client._stream.connection.link, list[int]()
+    connection = workload.client._stream.wait_for_connection(math.inf)
+    link, sizes = connection.link, list[int]()
     receive = link.receive
 
     def counted(timeout: float) -> list[pb.SessionResponse]:

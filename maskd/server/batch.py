@@ -24,7 +24,7 @@ class Batch:
 
     def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
         self.done = False
-        self._edits, self._jump, self._answer = edits, jump, answer
+        self.edits, self._jump, self._answer = edits, jump, answer
         self._parts: list[_Part] = []
         self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
         self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
@@ -47,12 +47,12 @@ class Batch:
             if place is not None:
                 rows_of[place.worker].append(row)
                 keys[row] = place.key
-        edits, jobs = self._edits._replace(sequences=keys), []
+        edits, jobs = self.edits._replace(sequences=keys), []
         for rows in rows_of.values():
             share = edits
             if len(rows) < len(places):
                 share = Edits._make(column and [column[row] for row in rows] for column in edits)
-            numbers = self._edits.sequences
+            numbers = self.edits.sequences
             opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
             self._parts.append(_Part(self, rows, share.sequences))
             jobs.append(Job(opened, share, self._jump))

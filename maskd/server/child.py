@@ -1,6 +1,7 @@
 """Starting a child process, and talking to it from the event loop."""
 
 import asyncio
+import logging
 import multiprocessing
 import pickle
 import socket
@@ -11,6 +12,8 @@ from typing import Any
 
 from maskd.worker import main
 from maskd.worker.messages import HEADER, frame
+
+log = logging.getLogger(__name__)
 
 # A process that has used gRPC must not fork, so children fork from a clean helper.
 context = multiprocessing.get_context("forkserver")
@@ -97,7 +100,9 @@ class Child:
             ours, other = socket.socketpair()
             links.append((await loop.create_connection(Link, sock=ours))[1])
             theirs.append(other)
-        child = cls(context.Process(target=target, args=(*theirs, *args), daemon=True), links)
+        quiet = not log.isEnabledFor(logging.DEBUG)
+        process = context.Process(target=main.run_child, args=(quiet, target, *theirs, *args))
+        child = cls(process, links)
         ready = links[-1].expect()
 
         def launch() -> None:
@@ -128,6 +133,12 @@ class Child:
             self._process.kill()
         for link in self.links:
             link.close()
+
+
+def kill_all() -> None:
+    """They ignore SIGTERM, which is all that multiprocessing sends at exit before it waits."""
+    for process in multiprocessing.active_children():
+        process.kill()
 
 
 async def warm_up() -> None:

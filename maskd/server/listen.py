@@ -7,6 +7,8 @@ import stat
 
 import grpc
 
+from maskd.server.access import Access
+
 _MAX_SOCKET_PATH = 103
 
 
@@ -14,22 +16,30 @@ class CannotListen(Exception):
     pass
 
 
-def bind(server: grpc.aio.Server, address: str) -> str:
+def bind(server: grpc.aio.Server, address: str, access: Access) -> str:
     """Returns the address as bound: a port of 0 is replaced by the one chosen."""
-    is_unix = address.startswith("unix:")
-    if is_unix:
-        _check_socket(address.removeprefix("unix:").removeprefix("//"))
-    else:
-        _check_tcp(address)
+    path = address.removeprefix("unix:").removeprefix("//") if address.startswith("unix:") else None
+    if path is not None:
+        _check_socket(path)
+    elif not _is_loopback(address) and not access.may_leave_loopback:
+        raise CannotListen(
+            f"{address} is not a loopback address, so it needs --tls-cert and --tls-key with "
+            "--token-file or --tls-client-ca; or --insecure"
+        )
     # Whoever can connect can use the daemon, so the socket is private from its first moment.
     umask = os.umask(0o177)
     try:
-        port = server.add_insecure_port(address)
-    except RuntimeError:
+        if path is None and access.has_tls:
+            port = server.add_secure_port(address, access.credentials())
+        else:
+            port = server.add_insecure_port(address)
+        if path is not None:
+            access.share(path, 0o060)
+    except (RuntimeError, OSError):
         raise CannotListen(f"cannot listen on {address}: in use, or not permitted") from None
     finally:
         os.umask(umask)
-    return address if is_unix else f"{address.rpartition(':')[0]}:{port}"
+    return f"{address.rpartition(':')[0]}:{port}" if path is None else address
 
 
 def _check_socket(path: str) -> None:
@@ -53,13 +63,11 @@ def _check_socket(path: str) -> None:
     raise CannotListen(f"another process is listening on {path}")
 
 
-def _check_tcp(address: str) -> None:
+def _is_loopback(address: str) -> bool:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise CannotListen(f"{address!r} is neither unix:PATH nor HOST:PORT")
     try:
-        loopback = host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        loopback = False
-    if not loopback:
-        raise CannotListen(f"{host} is not a loopback address, and the daemon has no TLS")
+        return False

@@ -6,9 +6,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-
-from maskd.server import wire
+from maskd.server import outlet, wire
+from maskd.server.access import Access
 from maskd.server.session import Session
 from maskd.server.table_file import SOCKET_SUFFIX
 from maskd_client._links import LENGTH, take_frames
@@ -18,13 +17,20 @@ from maskd_client._proto import maskd_pb2 as pb
 class LocalSocket(asyncio.Protocol):
     """Takes one connection, and from then on gets the session's responses."""
 
-    def __init__(self, session: Session, on_end: Callable[[Exception | None], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        on_end: Callable[[Exception | None], None],
+        max_unread: int,
+        max_request: int,
+    ) -> None:
+        self._max_unread, self._max_request = max_unread, max_request
         self._session, self._on_end = session, on_end
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
         self._accepting: asyncio.Task[None] | None = None
 
-    def listen(self, table_path: str) -> str:
+    def listen(self, table_path: str, access: Access) -> str:
         """Returns the socket's path. Raises OSError."""
         path = table_path + SOCKET_SUFFIX
         listener = socket.socket(socket.AF_UNIX)
@@ -37,6 +43,7 @@ class LocalSocket(asyncio.Protocol):
             listener.bind(path)
             # Nobody can connect before `listen`.
             os.chmod(path, 0o600)
+            access.share(path, 0o060)
             listener.listen()
         except OSError:
             stop_listening()
@@ -61,11 +68,11 @@ class LocalSocket(asyncio.Protocol):
         self._received += data
         try:
             for body in take_frames(self._received):
-                self._session.handle(pb.SessionRequest.FromString(body))
-            if len(self._received) > wire.MAX_MESSAGE_BYTES:
-                raise wire.Malformed(f"a request is longer than {wire.MAX_MESSAGE_BYTES} bytes")
-        except (wire.Malformed, DecodeError) as error:
-            self._on_end(wire.Malformed(str(error)))
+                self._session.handle(body)
+            if len(self._received) > self._max_request:
+                raise wire.Malformed(f"a request is longer than {self._max_request} bytes")
+        except wire.Malformed as error:
+            self._on_end(error)
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -78,5 +85,9 @@ class LocalSocket(asyncio.Protocol):
 
     def _send(self, response: pb.SessionResponse) -> None:
         if self._transport is not None and not self._transport.is_closing():
+            if self._transport.get_write_buffer_size() > self._max_unread:
+                self._on_end(outlet.unread(self._max_unread))
+                self.close()
+                return
             body = response.SerializeToString()
             self._transport.write(LENGTH.pack(len(body)) + body)

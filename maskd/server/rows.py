@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from maskd.server.access import Access
 from maskd.server.cuda_table import CudaTable
 from maskd.server.settings import Settings
 from maskd.server.table import MaskTable
@@ -16,7 +17,7 @@ _MAX_ROWS = 1 << 16
 
 
 class Rows:
-    def __init__(self, start: pb.Start, width: int, settings: Settings) -> None:
+    def __init__(self, start: pb.Start, width: int, settings: Settings, access: Access) -> None:
         self._settings, self._row_bytes = settings, mask_bytes(width)
         rows = min(settings.table_bytes // self._row_bytes, _MAX_ROWS)
         if start.HasField("table_rows"):
@@ -28,9 +29,12 @@ class Rows:
         if start.shared_memory:
             try:
                 self._file = TableFile(settings.table_dir, rows, self._row_bytes)
+                access.share(self._file.path, 0o040)
                 started.table_path, started.table_epoch = self._file.path, self._file.epoch
             except OSError as error:
                 log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
+                self.close()
+                self._file = None
 
     async def open_on_gpu(self, offer: pb.CudaTable) -> None:
         try:
@@ -56,6 +60,11 @@ class Rows:
                 message.writes.add(row=row, mask=mask)
             else:
                 message.writes.add(row=row, version=self._file.write(row, mask))
+
+    def hide(self) -> None:
+        """Once its client has mapped the file, no other process may find it."""
+        if self._file is not None:
+            self._file.unlink()
 
     def close(self) -> None:
         if self._file is not None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from maskd.server.cache import Entry, GrammarCache
 from maskd.server.pool import Pool
-from maskd.server.worker import WorkerHandle
+from maskd.server.settings import Settings
+from maskd.server.worker import LOST, WorkerHandle
 from maskd.worker.messages import Failure, Fault, Open
 from maskd_client._proto import maskd_pb2 as pb
 
@@ -24,9 +25,13 @@ class Held(NamedTuple):
 
 
 class Sequences:
-    def __init__(self, pool: Pool, cache: GrammarCache) -> None:
+    def __init__(self, pool: Pool, cache: GrammarCache, settings: Settings) -> None:
         self.held: dict[int, Held] = {}
-        self._pool, self._cache = pool, cache
+        # Those that a worker was busy with when it died, until their replay has worked.
+        self.suspects: set[int] = set()
+        # Those that were lost with a worker, and that the client has yet to replay or close.
+        self._lost: set[int] = set()
+        self._pool, self._cache, self._limit = pool, cache, settings.max_sequences
 
     def open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
         """Assigns a worker, and returns what to tell it."""
@@ -34,25 +39,51 @@ class Sequences:
         try:
             return self._open(request, entry)
         finally:
+            self._lost.discard(request.sequence)
             # Only now, or the cache might evict the very grammar that is being opened.
             if replaced is not None:
                 self._free([replaced])
 
+    def fail(self, failures: dict[int, Failure]) -> dict[int, Failure]:
+        """Forgets these sequences, and returns what to tell the client."""
+        told = {sequence: self._judge(sequence, failure) for sequence, failure in failures.items()}
+        self.close(sequence for sequence, failure in told.items() if failure is not LOST)
+        self._lost.update(sequence for sequence, failure in told.items() if failure is LOST)
+        self._free([held for sequence in told if (held := self.held.pop(sequence, None))])
+        return told
+
     def close(self, sequences: Iterable[int]) -> None:
-        self._free([held for sequence in sequences if (held := self.held.pop(sequence, None))])
+        closed = set(sequences)
+        self._lost -= closed
+        self.suspects -= closed
+        self._free([held for sequence in closed if (held := self.held.pop(sequence, None))])
+
+    def _judge(self, sequence: int, failure: Failure) -> Failure:
+        if failure.fault is Fault.CRASHED and sequence not in self.suspects:
+            # The worker may have been killed from outside.
+            self.suspects.add(sequence)
+            return LOST
+        if failure.fault in (Fault.CRASHED, Fault.STALLED) and sequence in self.held:
+            self._cache.quarantine.add(self.held[sequence].entry.id)
+        return failure
 
     def _open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
         stop_tokens, width = frozenset(request.stop_tokens), self._pool.vocab.width
         if not stop_tokens or max(stop_tokens) >= width:
             return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
+        if len(self.held) >= self._limit:
+            message = f"the connection has {self._limit} open sequences (--max-sequences)"
+            return Failure(Fault.OVERLOADED, message)
         if entry is None:
             return _NO_GRAMMAR
+        if refusal := self._cache.quarantine.refusal(entry.id, request.sequence in self._lost):
+            return Failure(Fault.GRAMMAR, refusal)
         parent = self.held.get(request.parent) if request.HasField("parent") else None
         if parent is not None and (parent.entry is not entry or not parent.worker.alive):
             parent = None
         worker = parent.worker if parent else self._pool.place(entry.serial, entry.compiled)
         if worker is None:
-            return _NO_GRAMMAR
+            return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
         self.held[request.sequence] = Held(worker, next(_keys), entry)

@@ -7,43 +7,44 @@ import logging
 import os
 import signal
 import threading
+import time
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from maskd.server import child, listen, table_file, wire
-from maskd.server.service import MaskService
+from maskd.server.access import Access
+from maskd.server.service import SERVICE, MaskService
 from maskd.server.settings import Settings
 from maskd.worker.main import PRELOAD
-from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._proto import maskd_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"].full_name
+_SERVICE = SERVICE.full_name
 _STOP_GRACE = 1.0
-_OPTIONS = {
-    "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
-    "grpc.max_send_message_length": -1,
-    # Otherwise two daemons would silently share one port.
-    "grpc.so_reuseport": 0,
-}
+# Between two requests a client holds no sequence, and that is not yet the end of its work.
+_QUIET_SECONDS = 0.5
+_DRAIN_POLL_SECONDS = 0.05
 
 
 async def serve(settings: Settings) -> None:
-    """Prints each bound address on a line of its own, then serves. Raises CannotListen."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop.set)
+    """Prints each bound address on a line of its own, then serves.
+
+    SIGTERM drains, and SIGINT stops at once. Raises CannotListen or BadAccess.
+    """
+    access = Access(settings)
+    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (stop.set(), hurry.set()))  # type: ignore[func-returns-value]
     if settings.exit_with_stdin:
         threading.Thread(target=_stop_at_end_of_stdin, daemon=True).start()
     child.context.set_forkserver_preload(PRELOAD)
     table_file.sweep(settings.table_dir)
 
-    server = grpc.aio.server(options=list(_OPTIONS.items()))
-    service, status = MaskService(settings), health.aio.HealthServicer()
-    maskd_pb2_grpc.add_MaskServiceServicer_to_server(service, server)  # type: ignore[arg-type]
+    server = grpc.aio.server(options=_options(settings))
+    service, status = MaskService(settings, access), health.aio.HealthServicer()
+    server.add_generic_rpc_handlers([service.handler()])
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
         [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
@@ -59,22 +60,53 @@ async def serve(settings: Settings) -> None:
         log.info("ready")
 
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-    addresses = [listen.bind(server, address) for address in settings.listen]
+    addresses = [listen.bind(server, address, access) for address in settings.listen]
     await server.start()
     print(*addresses, sep="\n", flush=True)
     gc.freeze()
     warming = asyncio.create_task(become_ready())
     try:
         await stop.wait()
-    finally:
         warming.cancel()
+        service.draining = True
+        await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        log.info("draining")
+        await _drain(service, settings.grace_period - _STOP_GRACE, hurry)
+    finally:
         service.end_sessions()
         await server.stop(grace=_STOP_GRACE)
-        service.close()
+        service.tokenizers.close()
+        child.kill_all()
+
+
+async def _drain(service: MaskService, seconds: float, hurry: asyncio.Event) -> None:
+    """Returns once the clients have moved or finished."""
+    began = last_busy = time.monotonic()
+    while service.sessions and not hurry.is_set() and (now := time.monotonic()) < began + seconds:
+        if service.busy:
+            last_busy = now
+        elif now > last_busy + _QUIET_SECONDS:
+            return
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    half = min(2**31 - 1, max(1, round(500 * settings.client_timeout)))
+    return [
+        ("grpc.max_receive_message_length", wire.max_bytes(settings)),
+        ("grpc.max_send_message_length", -1),
+        # Otherwise two daemons would silently share one port.
+        ("grpc.so_reuseport", 0),
+        # A frozen or vanished client answers no ping, which ends its session.
+        ("grpc.keepalive_time_ms", half),
+        ("grpc.keepalive_timeout_ms", half),
+        ("grpc.http2.ping_timeout_ms", half),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
 def _stop_at_end_of_stdin() -> None:
     with contextlib.suppress(OSError):
         while os.read(0, 4096):
             pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)

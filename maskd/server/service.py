@@ -1,151 +1,200 @@
-"""The four calls of the protocol."""
+"""The calls of the protocol."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
 from maskd.grammar.spec import Refused
 from maskd.server import wire
+from maskd.server.access import Access
 from maskd.server.cache import GrammarCache
 from maskd.server.child import BadTokenizer, ChildLost
 from maskd.server.local_socket import LocalSocket
+from maskd.server.outlet import Outlet
 from maskd.server.pool import Pool
 from maskd.server.rows import Rows
 from maskd.server.session import Broken, Session
 from maskd.server.settings import Settings
-from maskd.server.tokenizers import Tokenizers
+from maskd.server.tokenizers import Tokenizers, UnknownTokenizer
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._table import CUDA_IPC, SHARED_MEMORY
 from maskd_client._version import PROTOCOL_VERSION, __version__
 
 log = logging.getLogger(__name__)
 
+SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"]
+
 Context = grpc.aio.ServicerContext[Any, Any]
-# A session's responses, and then how it ended.
-Outbox = asyncio.Queue[pb.SessionResponse | Exception | None]
 
 # A status message travels in a header, whose size gRPC limits.
 _MAX_STATUS_CHARS = 600
+_MIN_UNREAD_BYTES = 16 << 20
+
+
+class _OtherProtocol(Exception):
+    pass
+
+
+class _Stranger(Exception):
+    pass
+
+
+_STATUS: dict[type[Exception], grpc.StatusCode] = {
+    wire.Malformed: grpc.StatusCode.INVALID_ARGUMENT,
+    BadTokenizer: grpc.StatusCode.INVALID_ARGUMENT,
+    wire.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnknownTokenizer: grpc.StatusCode.NOT_FOUND,
+    Broken: grpc.StatusCode.UNAVAILABLE,
+    ChildLost: grpc.StatusCode.INTERNAL,
+    _OtherProtocol: grpc.StatusCode.FAILED_PRECONDITION,
+    _Stranger: grpc.StatusCode.UNAUTHENTICATED,
+}
 
 
 class MaskService:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._cache = GrammarCache(settings)
-        self._tokenizers = Tokenizers(settings, self._cache)
-        self._outboxes: set[Outbox] = set()
+    def __init__(self, settings: Settings, access: Access) -> None:
+        self.draining = False
+        self.sessions: dict[Session, Outlet] = {}
+        self.cache = GrammarCache(settings)
+        self.tokenizers = Tokenizers(settings, self.cache)
+        self._settings, self._access = settings, access
+
+    @property
+    def busy(self) -> bool:
+        return self.cache.compiling or any(session.busy for session in self.sessions)
 
     def end_sessions(self) -> None:
-        for outbox in self._outboxes:
-            outbox.put_nowait(Broken("it is shutting down"))
+        for outlet in self.sessions.values():
+            outlet.end(Broken("it is shutting down"))
 
-    def close(self) -> None:
-        self._tokenizers.close()
-
-    async def Handshake(
-        self, request: pb.HandshakeRequest, context: Context
-    ) -> pb.HandshakeResponse:
-        if request.protocol_version != PROTOCOL_VERSION:
-            await _abort(
-                context,
-                grpc.StatusCode.FAILED_PRECONDITION,
-                f"the client speaks protocol {request.protocol_version}, "
-                f"and maskd {__version__} speaks {PROTOCOL_VERSION}",
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Requests arrive as bytes, so that a stranger's are never parsed."""
+        handlers = {}
+        for method in SERVICE.methods:
+            streams = method.client_streaming
+            make: Any = (
+                grpc.stream_stream_rpc_method_handler
+                if streams
+                else grpc.unary_unary_rpc_method_handler
             )
+            serialize = getattr(pb, method.output_type.name).SerializeToString
+            handlers[method.name] = make(getattr(self, method.name), response_serializer=serialize)
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    async def Handshake(self, data: bytes, context: Context) -> pb.HandshakeResponse:
+        async with self._call(context):
+            request = wire.parse(pb.HandshakeRequest, data, allow_unknown=True)
+            if request.protocol_version != PROTOCOL_VERSION:
+                raise _OtherProtocol(
+                    f"the client speaks protocol {request.protocol_version}, "
+                    f"and maskd {__version__} speaks {PROTOCOL_VERSION}"
+                )
+            if self.draining:
+                raise Broken("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
         offered = (SHARED_MEMORY, CUDA_IPC) if self._settings.cuda else (SHARED_MEMORY,)
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
 
     async def RegisterTokenizer(
-        self, request: pb.RegisterTokenizerRequest, context: Context
+        self, data: bytes, context: Context
     ) -> pb.RegisterTokenizerResponse:
-        await _check(request, context)
-        if not request.HasField("tokenizer"):
-            pool = await self._pool(request.tokenizer_id, context)
-            return pb.RegisterTokenizerResponse(tokenizer_id=pool.tokenizer_id)
-        try:
-            tokenizer_id = await self._tokenizers.register(request.tokenizer)
-        except (wire.Malformed, BadTokenizer) as error:
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, f"bad tokenizer: {error}")
-        except ChildLost as error:
-            await _abort(context, grpc.StatusCode.INTERNAL, f"a worker did not start: {error}")
-        return pb.RegisterTokenizerResponse(tokenizer_id=tokenizer_id)
+        async with self._call(context):
+            request = wire.parse(pb.RegisterTokenizerRequest, data)
+            if request.HasField("tokenizer"):
+                tokenizer_id = await self.tokenizers.register(request.tokenizer)
+            else:
+                tokenizer_id = self.tokenizers.get(request.tokenizer_id).tokenizer_id
+            return pb.RegisterTokenizerResponse(tokenizer_id=tokenizer_id)
 
-    async def Compile(self, request: pb.CompileRequest, context: Context) -> pb.CompileResponse:
-        await _check(request, context)
-        pool = await self._pool(request.tokenizer_id, context)
-        try:
-            async with self._cache.get(pool, wire.read_spec(request.grammar)) as entry:
-                grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
-                grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
-                return pb.CompileResponse(grammar=grammar)
-        except Refused as refusal:
-            return pb.CompileResponse(refusal=wire.write_problem(refusal.problem))
-        except ChildLost as error:
-            await _abort(context, grpc.StatusCode.INTERNAL, str(error))
+    async def Compile(self, data: bytes, context: Context) -> pb.CompileResponse:
+        async with self._call(context):
+            request = wire.parse(pb.CompileRequest, data)
+            pool = self.tokenizers.get(request.tokenizer_id)
+            try:
+                spec = wire.read_spec(request.grammar, self._settings)
+                async with self.cache.get(pool, spec, request.tenant) as entry:
+                    if refusal := self.cache.quarantine.refusal(entry.id):
+                        raise Refused(refusal)
+                    grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
+                    grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
+                    return pb.CompileResponse(grammar=grammar)
+            except Refused as refused:
+                return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
 
-    async def Session(self, requests: AsyncIterator[pb.SessionRequest], context: Context) -> None:
-        first = await anext(aiter(requests), pb.SessionRequest())
-        await _check(first, context)
-        if not first.HasField("start"):
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, "a session begins with start")
-        pool = await self._pool(first.start.tokenizer_id, context)
-        outbox: Outbox = asyncio.Queue()
-        rows, put = Rows(first.start, pool.vocab.width, self._settings), outbox.put_nowait
-        session = Session(first.start, pool, self._cache, rows, put, put)
-        local = LocalSocket(session, put)
+    async def Session(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        async with self._call(context):
+            first = wire.parse(pb.SessionRequest, await anext(aiter(requests), b""))
+            if not first.HasField("start"):
+                raise wire.Malformed("a session begins with start")
+            pool, limit = (
+                self.tokenizers.get(first.start.tokenizer_id),
+                self._settings.max_connections,
+            )
+            if len(self.sessions) >= limit:
+                raise wire.Overloaded(f"it has {limit} connections (--max-connections)")
+            await self._run_session(first.start, pool, requests, context)
+
+    async def _run_session(
+        self,
+        start: pb.Start,
+        pool: Pool,
+        requests: AsyncIterator[bytes],
+        context: Context,
+    ) -> None:
+        # Otherwise the first write sends it, and gRPC fails an abort that meets that write.
+        await context.send_initial_metadata(())
+        max_unread = max(_MIN_UNREAD_BYTES, 2 * self._settings.table_bytes)
+        outlet = Outlet(max_unread)
+        rows = Rows(start, pool.vocab.width, self._settings, self._access)
+        session = Session(start, pool, self.cache, self._settings, rows, outlet.put)
+        local = LocalSocket(session, outlet.end, max_unread, wire.max_bytes(self._settings))
         if rows.started.table_path:
             try:
-                rows.started.socket_path = local.listen(rows.started.table_path)
+                rows.started.socket_path = local.listen(rows.started.table_path, self._access)
             except OSError as error:
                 log.warning("could not create a socket beside the mask table: %s", error)
 
         async def read() -> None:
             try:
-                if first.start.HasField("cuda_table"):
-                    await rows.open_on_gpu(first.start.cuda_table)
-                put(pb.SessionResponse(started=rows.started))
+                if start.HasField("cuda_table"):
+                    await rows.open_on_gpu(start.cuda_table)
+                outlet.put(pb.SessionResponse(started=rows.started))
                 async for request in requests:
                     session.handle(request)
-                session.when_idle(lambda: outbox.put_nowait(None))
+                session.when_idle(lambda: outlet.put(None))
             except Exception as error:
-                outbox.put_nowait(error)
+                outlet.end(error)
 
-        reader = asyncio.create_task(read())
-        self._outboxes.add(outbox)
+        async def write() -> None:
+            # A write to a client that has gone fails; one to a client that does not read blocks.
+            with contextlib.suppress(Exception):
+                while (response := await outlet.get()) is not None:
+                    await context.write(response)
+            outlet.end(None)
+
+        tasks = asyncio.create_task(read()), asyncio.create_task(write())
+        self.sessions[session] = outlet
         try:
-            while isinstance(item := await outbox.get(), pb.SessionResponse):
-                await context.write(item)
+            if cause := await outlet.ended:
+                raise cause
         finally:
-            self._outboxes.remove(outbox)
-            reader.cancel()
+            del self.sessions[session]
+            for task in tasks:
+                task.cancel()
             local.close()
             session.close()
-        if isinstance(item, wire.Malformed):
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(item))
-        if isinstance(item, Broken):
-            await _abort(context, grpc.StatusCode.UNAVAILABLE, str(item))
-        if item is not None:
-            raise item
 
-    async def _pool(self, tokenizer_id: str, context: Context) -> Pool:
-        pool = self._tokenizers.find(tokenizer_id)
-        if pool is None:
-            await _abort(context, grpc.StatusCode.NOT_FOUND, "unknown tokenizer: register it")
-        return pool
-
-
-async def _check(request: Message, context: Context) -> None:
-    try:
-        wire.refuse_unknown_fields(request)
-    except wire.Malformed as error:
-        await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
-
-
-async def _abort(context: Context, code: grpc.StatusCode, message: str) -> NoReturn:
-    await context.abort(code, message[:_MAX_STATUS_CHARS])
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[None]:
+        """Checks the caller, and turns errors into statuses."""
+        try:
+            if not self._access.admits(context.peer(), context.invocation_metadata() or ()):
+                raise _Stranger("it needs a valid bearer token")
+            yield
+        except tuple(_STATUS) as error:
+            await context.abort(_STATUS[type(error)], str(error)[:_MAX_STATUS_CHARS])

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_MAX_UNRELEASED_STEPS = 4096
+
 
 class Placement(NamedTuple):
     positions: list[int]
@@ -23,14 +25,16 @@ class MaskTable:
     def place(self, step: int, masks: Sequence[bytes | int]) -> Placement:
         """Gives each mask its position. An int is the code of a mask that needs no row."""
         result = Placement([], [], [])
-        pinned = self._pinned_by.setdefault(step, [])
+        pinned: list[int] = []
         placed: dict[bytes | int, int] = {}
-        full = False
+        # A client that never releases must not make this grow, so it gets no more rows.
+        usable = len(self._pinned_by) < _MAX_UNRELEASED_STEPS
+        full = not usable
         for mask in dict.fromkeys(masks):
             if isinstance(mask, int):
                 placed[mask] = mask
                 continue
-            position = self._row_of.get(mask)
+            position = self._row_of.get(mask) if usable else None
             if position is not None:
                 self._row_of.move_to_end(mask)
             elif not full and (position := self._free_row()) is not None:
@@ -44,6 +48,8 @@ class MaskTable:
                 self._pins[position] += 1
                 pinned.append(position)
             placed[mask] = position
+        if pinned:
+            self._pinned_by.setdefault(step, []).extend(pinned)
         result.positions.extend(map(placed.__getitem__, masks))
         return result
 

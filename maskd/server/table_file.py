@@ -20,6 +20,7 @@ class TableFile:
 
     def __init__(self, folder: str, rows: int, row_bytes: int) -> None:
         """Raises OSError."""
+        self._linked = True
         self.epoch = secrets.randbits(64)
         self._rows, self._row_bytes = rows, row_bytes
         self._versions = itertools.count(1)
@@ -45,12 +46,17 @@ class TableFile:
         WORD.pack_into(self._map, version_offset(row), version)
         return version
 
+    def unlink(self) -> None:
+        if self._linked:
+            self._linked = False
+            Path(self.path).unlink(missing_ok=True)
+
     def close(self) -> None:
         self._map.close()
         self._remove()
 
     def _remove(self) -> None:
-        Path(self.path).unlink(missing_ok=True)
+        self.unlink()
         os.close(self._fd)
 
 

@@ -2,18 +2,21 @@
 
 import itertools
 import json
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
-from maskd.worker.messages import Draft, Edits
+from maskd.server.settings import Settings
+from maskd.worker.messages import Draft, Edits, Failure, Fault
 from maskd_client._proto import maskd_pb2 as pb
 
+M = TypeVar("M", bound=Message)
+
 MAX_VOCAB_SIZE = 1 << 22
-# A tokenizer.json alone can pass gRPC's default of 4 MB several times over.
-MAX_MESSAGE_BYTES = 256 << 20
+_MIN_MESSAGE_BYTES = 64 << 20
 
 _WHITESPACE: dict[int, Whitespace] = {
     pb.WHITESPACE_UNSPECIFIED: "spaced",
@@ -27,14 +30,29 @@ class Malformed(Exception):
     """A message cannot be understood as a whole, which ends its call."""
 
 
-def refuse_unknown_fields(message: Message) -> None:
+class Overloaded(Exception):
+    """The daemon is at a limit on its load. The message names the flag."""
+
+
+def max_bytes(settings: Settings) -> int:
+    """Well above the limits on what is in a message, so that those give their own reasons."""
+    largest = max(settings.max_tokenizer_bytes, settings.max_grammar_bytes)
+    return min(2**31 - 1, max(_MIN_MESSAGE_BYTES, 2 * largest))
+
+
+def parse(kind: type[M], data: bytes, allow_unknown: bool = False) -> M:
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise Malformed(f"the bytes are no {kind.DESCRIPTOR.name}") from None
     size = message.ByteSize()
     message.DiscardUnknownFields()
-    if message.ByteSize() != size:
+    if message.ByteSize() != size and not allow_unknown:
         raise Malformed(
             f"the {message.DESCRIPTOR.name} has an option that this daemon does not know; "
             "upgrade the daemon"
         )
+    return message
 
 
 def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
@@ -49,7 +67,10 @@ def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
     return Vocab(tokens, special, width, tokenizer.tokenizer_json)
 
 
-def read_spec(grammar: pb.Grammar) -> Spec:
+def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
+    size, limit = grammar.ByteSize(), settings.max_grammar_bytes
+    if size > limit:
+        raise Refused(f"the grammar has {size} bytes, over {limit} (--max-grammar-bytes)")
     kind = grammar.WhichOneof("kind")
     if kind is None:
         raise Refused("the request holds no grammar")
@@ -85,6 +106,29 @@ def write_problem(problem: Problem) -> pb.Problem:
         keyword=problem.keyword,
         tool=clean(problem.tool),
     )
+
+
+def write_failure(sequence: int, failure: Failure) -> pb.Failure:
+    # A grammar that takes a worker down is at fault, and sending it again will not help.
+    name = "GRAMMAR" if failure.fault in (Fault.CRASHED, Fault.STALLED) else failure.fault.name
+    message = failure.message.encode(errors="backslashreplace").decode()
+    code = pb.FailureCode.Value(f"FAILURE_CODE_{name}")
+    return pb.Failure(sequence=sequence, code=code, message=message)
+
+
+def past_limits(edits: Edits, settings: Settings) -> Iterator[tuple[int, Failure]]:
+    limit = settings.max_tokens
+    if max(edits.keep, default=0) + max(map(len, edits.append), default=0) > limit:
+        too_long = Failure(
+            Fault.INVALID_EDIT, f"the sequence has over {limit} tokens (--max-tokens)"
+        )
+        for row, (keep, append) in enumerate(zip(edits.keep, edits.append, strict=True)):
+            if keep + len(append) > limit:
+                yield row, too_long
+    for row, (tokens, _) in enumerate(edits.drafts):
+        if len(tokens) > settings.max_draft_tokens:
+            message = f"the draft has over {settings.max_draft_tokens} tokens (--max-draft-tokens)"
+            yield row, Failure(Fault.INVALID_EDIT, message)
 
 
 def read_edits(step: pb.Step) -> Edits:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Protocol
 from maskd.backends.base import Compiled, Vocab
 from maskd.server.child import Child, ChildLost, context
 from maskd.worker import main
-from maskd.worker.messages import Failure, Fault, Forget, Job, Load, Masks, Spans
+from maskd.worker.messages import Failure, Fault, Forget, Job, Load, Masks, Progress, Spans
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +30,12 @@ class Receiver(Protocol):
 
 
 class WorkerHandle:
-    def __init__(self, child: Child, busy_with: ctypes.c_uint64, stall_timeout: float) -> None:
+    def __init__(self, child: Child, progress: Progress, stall_timeout: float) -> None:
         self.alive = True
         self.sequences = 0
         self.grammars: set[int] = set()
         self.on_death: Callable[[WorkerHandle], None] = lambda _: None
-        self._child, self._busy_with = child, busy_with
+        self._child, self._progress = child, progress
         self._steps, self._loads = child.links
         self._steps.on_message, self._steps.on_lost = self._on_reply, self._on_lost
         self._loading: dict[int, asyncio.Future[bool]] = {}
@@ -45,17 +44,17 @@ class WorkerHandle:
         self._receivers: deque[Receiver] = deque()
         self._numbered: list[bytes] = []
         self._replies = 0
-        self._failure = Failure(Fault.INTERNAL, "the sequence crashed its worker")
+        self._failure = Failure(Fault.CRASHED, "the sequence crashed its worker")
         self._watch = asyncio.create_task(self._kill_when_stalled(stall_timeout))
 
     @classmethod
     async def start(cls, vocab: Vocab, stall_timeout: float) -> WorkerHandle:
-        busy_with = context.RawValue(ctypes.c_uint64, 0)
-        child = await Child.start(main.run_worker, 2, vocab, busy_with)
+        progress = context.RawValue(Progress)
+        child = await Child.start(main.run_worker, 2, vocab, progress)
         if child.links[0].lost:
             raise ChildLost
         log.info("worker %s started", child.pid)
-        return cls(child, busy_with, stall_timeout)
+        return cls(child, progress, stall_timeout)
 
     def submit(self, job: Job, receiver: Receiver) -> None:
         if self.alive:
@@ -113,7 +112,7 @@ class WorkerHandle:
         self.on_death(self)
         while self._unanswered:
             self._unanswered.popitem()[1].set_result(False)
-        culprit = self._busy_with.value
+        culprit = self._progress.sequence
         while self._receivers:
             self._receivers.popleft().on_lost(culprit, self._failure)
 
@@ -122,10 +121,11 @@ class WorkerHandle:
         last, ticks = None, 0
         while ticks < _WATCH_TICKS:
             await asyncio.sleep(timeout / _WATCH_TICKS)
-            progress = (self._replies, self._busy_with.value) if self._receivers else None
+            at = self._replies, self._progress.sequence, self._progress.ticks
+            progress = at if self._receivers else None
             ticks = ticks + 1 if progress is not None and progress == last else 0
             last = progress
         log.warning("worker %s made no progress for %g s", self._child.pid, timeout)
         message = f"the sequence stalled its worker for {timeout:g} s (--stall-timeout)"
-        self._failure = Failure(Fault.DEADLINE_EXCEEDED, message)
+        self._failure = Failure(Fault.STALLED, message)
         self.kill()

@@ -5,24 +5,27 @@ The server imports this module to name them, so the libraries are imported insid
 """
 
 import contextlib
-import ctypes
 import gc
-import multiprocessing
 import os
-import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from maskd.backends.base import Compiled, Vocab
 from maskd.grammar.spec import Refused, Spec
-from maskd.worker.messages import Forget, Load, Pipe
+from maskd.worker import confine
+from maskd.worker.messages import CompilerLimits, Forget, Load, Pipe, Progress
 
 # Imported once by the fork server, so that a child starts in milliseconds, not seconds.
 PRELOAD = ["maskd.backends.compile", "maskd.worker.worker", __name__]
 
+OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
+
 _COMPILER_NICENESS = 10
+# A compiler is replaced once it has kept this much, so that a limit means the same for all.
+_MAX_KEPT_BYTES = 256 << 20
 _LOADERS = 16
 # Lowering takes some ten frames for each level of a schema.
 _RECURSION_LIMIT = 10_000
@@ -34,18 +37,24 @@ def warm_up() -> None:
     """Does nothing; once it has run, the fork server has finished its imports."""
 
 
+def run_child(quiet: bool, target: Callable[..., None], *args: object) -> None:
+    confine.follow_the_server()
+    if quiet:
+        confine.silence()
+    target(*args)
+
+
 def run_worker(
-    steps: socket.socket, loads: socket.socket, vocab: Vocab, busy_with: ctypes.c_uint64
+    steps: socket.socket, loads: socket.socket, vocab: Vocab, progress: Progress
 ) -> None:
     from maskd.backends.compile import load_backends
     from maskd.worker.worker import Worker
 
-    _follow_the_server()
     pipe, load_pipe = Pipe(steps), Pipe(loads)
     try:
-        backends, worker = load_backends(vocab), Worker(vocab, busy_with)
+        backends, worker = load_backends(vocab), Worker(vocab, progress)
     except Exception as error:
-        load_pipe.send(str(error))
+        load_pipe.send(f"bad tokenizer: {error}")
         return
     # A collection that walks torch's and the vocabulary's objects would stall a step.
     gc.freeze()
@@ -57,7 +66,7 @@ def run_worker(
         try:
             worker.load(load, backends[load.compiled.backend])
         except Exception as error:
-            reason = repr(error)
+            reason = type(error).__name__
         with answering, contextlib.suppress(ConnectionError):
             load_pipe.send((load.grammar, reason))
 
@@ -80,42 +89,33 @@ def run_worker(
                     pipe.send(reply)
 
 
-def run_compiler(requests: socket.socket, vocab: Vocab) -> None:
+def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) -> None:
+    """Answers each Spec with its result, and whether this process should now be replaced."""
     from maskd.backends.compile import compile_spec, load_backends
 
-    _follow_the_server()
     # Steps come first when cores are scarce.
     os.nice(_COMPILER_NICENESS)
     sys.setrecursionlimit(_RECURSION_LIMIT)
     pipe, backends = Pipe(requests), load_backends(vocab)
-    # Whatever is set up on first use should not fall on a user's grammar.
-    with contextlib.suppress(Refused):
-        compile_spec(Spec("json_schema", '{"type": "string"}'), backends)
-    gc.freeze()
 
     def answer(spec: Spec) -> Compiled | Refused:
         try:
-            return compile_spec(spec, backends)
+            return compile_spec(spec, backends, limits.nesting)
         except Refused as refusal:
             return refusal
         except RecursionError:
             return Refused("the grammar is nested too deeply")
+        except MemoryError:
+            return Refused(OUT_OF_MEMORY)
 
     threading.stack_size(_STACK_BYTES)
     with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:
+        # Whatever is set up on first use should not fall on a user's grammar.
+        thread.submit(answer, Spec("json_schema", '{"type": "string"}')).result()
+        gc.freeze()
+        confine.limit_growth(limits.memory)
+        grown = confine.data_bytes() + min(_MAX_KEPT_BYTES, limits.memory // 4)
         pipe.send(None)
         while True:
-            pipe.send(thread.submit(answer, pipe.receive()).result())
-
-
-def _follow_the_server() -> None:
-    """Leaves Ctrl-C to the server, and dies with it even while native code is running."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    server = multiprocessing.parent_process()
-    assert server is not None
-
-    def wait() -> None:
-        server.join()
-        os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
+            result = thread.submit(answer, pipe.receive()).result()
+            pipe.send((result, confine.data_bytes() > grown))

@@ -1,5 +1,6 @@
 """What the server and its child processes say to each other, and how it is framed."""
 
+import ctypes
 import enum
 import pickle
 import socket
@@ -20,7 +21,7 @@ def only(token: int) -> int:
 
 
 class Fault(enum.Enum):
-    """Named after the protocol's failure codes."""
+    """Named after the protocol's failure codes, but for the last two."""
 
     TOKEN_REJECTED = enum.auto()
     UNKNOWN_SEQUENCE = enum.auto()
@@ -30,11 +31,25 @@ class Fault(enum.Enum):
     DEADLINE_EXCEEDED = enum.auto()
     INTERNAL = enum.auto()
     VALIDATION = enum.auto()
+    OVERLOADED = enum.auto()
+    CRASHED = enum.auto()
+    STALLED = enum.auto()
 
 
 class Failure(NamedTuple):
     fault: Fault
     message: str
+
+
+class CompilerLimits(NamedTuple):
+    memory: int
+    nesting: int
+
+
+class Progress(ctypes.Structure):
+    """Shared with the server, which reads it to notice a stall, and to blame that or a crash."""
+
+    _fields_ = (("sequence", ctypes.c_uint64), ("ticks", ctypes.c_uint64))
 
 
 class Open(NamedTuple):

@@ -1,6 +1,5 @@
 """A worker's part in a step: apply the edits, find the spans, then compute the masks."""
 
-import ctypes
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from maskd.worker.messages import (
     Load,
     Masks,
     Open,
+    Progress,
     Spans,
 )
 from maskd.worker.outbox import Outbox
@@ -36,11 +36,10 @@ class _Failed(Exception):
 
 
 class Worker:
-    def __init__(self, vocab: Vocab, busy_with: ctypes.c_uint64) -> None:
-        """`busy_with` is shared with the server, which reads it to blame a crash or a stall."""
+    def __init__(self, vocab: Vocab, progress: Progress) -> None:
         self._grammars: dict[int, tuple[LoadedGrammar, Checker | None]] = {}
         self._vocab = vocab
-        self._busy_with = busy_with
+        self._progress = progress
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
         self._outbox = Outbox()
         self._cursors: dict[int, Cursor] = {}
@@ -63,7 +62,7 @@ class Worker:
     def run(self, job: Job) -> Iterator[Spans | Masks]:
         """A sequence that fails is forgotten, and the others go on."""
         keys, keep, append, max_spans, drafts = job.edits
-        busy_with, cursors, position = self._busy_with, self._cursors, self._outbox.position
+        progress, cursors, position = self._progress, self._cursors, self._outbox.position
         failures: dict[int, Failure] = {}
         spans: list[Sequence[int]] = [()] * len(keys)
         # New sequences go first: a fork copies its parent before the parent moves on.
@@ -71,7 +70,7 @@ class Worker:
         if job.opens:
             order = sorted(order, key=lambda index: keys[index] not in job.opens)
         for index in order:
-            key = busy_with.value = keys[index]
+            key = progress.sequence = keys[index]
             try:
                 cursor = self._edit(key, job.opens.get(key), keep[index], append[index])
                 if span := cursor.span():
@@ -81,7 +80,7 @@ class Worker:
             except Exception as error:
                 failures[index], spans[index] = self._fail(key, error), ()
         if job.jump:
-            busy_with.value = 0
+            progress.sequence = 0
             yield Spans(spans, failures)
             failures = {}
 
@@ -90,7 +89,7 @@ class Worker:
         for index, key in enumerate(keys):
             if key not in cursors:
                 continue
-            busy_with.value = key
+            progress.sequence = key
             try:
                 first = position(cursor := cursors[key])
                 if first == NOTHING and not cursor.stopped:
@@ -100,7 +99,7 @@ class Worker:
                 positions[index] = first
             except Exception as error:
                 failures[index] = self._fail(key, error)
-        busy_with.value = 0
+        progress.sequence = 0
         yield Masks(None if job.jump else spans, positions, drafted, failures, *self._outbox.take())
 
     def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> Cursor:
@@ -118,6 +117,9 @@ class Worker:
         if keep < len(cursor.tokens):
             cursor.truncate(keep)
         for token in append:
+            if len(append) > 1:
+                # A long replay is no stall.
+                self._progress.ticks += 1
             if not cursor.push(token):
                 raise _Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
         checker = self._checkers[key] if cursor.stopped else None
@@ -157,6 +159,7 @@ class Worker:
         stack = [(node, base) for node in children[-1]]
         while stack:
             node, length = stack.pop()
+            self._progress.ticks += 1
             cursor.truncate(length)
             if cursor.push_sampled(tokens[node]):
                 allowed[node], positions[node] = True, self._outbox.position(cursor)

@@ -65,7 +65,7 @@ def test_shared_memory_works_without_the_local_socket(daemon, client, vocabulary
     def refuse(*_):
         raise PermissionError
 
-    assert isinstance(client._stream._link, _links.SocketLink)
+    assert isinstance(client._stream.connection.link, _links.SocketLink)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     grammar = client.compile(mc.JsonSchema(NON_ASCII))
     with mc.connect(daemon.target, vocabulary, transport="shared_memory") as other:

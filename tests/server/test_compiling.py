@@ -1,15 +1,9 @@
 import pytest
-from support import PERSON, Daemon, allowed, eventually, sample
+from support import PERSON, Daemon, allowed, eventually, sample, slow_grammar
 
 import maskd_client as mc
 
 CACHE_BYTES = 400_000
-
-
-def slow(seed):
-    """Takes minutes: xgrammar walks the whole vocabulary for each of many wide classes."""
-    rules = [f'r{n} ::= [^"\\u{0x100 + n + seed:04x}]* [a-z] r{n + 1}' for n in range(3000)]
-    return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
 
 
 def numbered(n):
@@ -40,7 +34,7 @@ def test_identical_compiles_run_once_for_all_clients(small, client):
 
 def test_a_slow_compile_holds_up_nothing_and_is_refused_at_the_timeout(client):
     grammar = client.compile(numbered(0))
-    future = client.compile_async(slow(0), backend="xgrammar")
+    future = client.compile_async(slow_grammar(0), backend="xgrammar")
     sample(client, grammar, seed=0)
     client.compile(mc.Regex("another"))
     assert not future.done()
@@ -51,7 +45,7 @@ def test_a_slow_compile_holds_up_nothing_and_is_refused_at_the_timeout(client):
 
 def test_the_callers_own_timeout_is_a_typed_error(client):
     with pytest.raises(mc.DeadlineExceeded):
-        client.compile(slow(1), backend="xgrammar", timeout=0.2)
+        client.compile(slow_grammar(1), backend="xgrammar", timeout=0.2)
 
 
 def test_an_evicted_grammar_still_opens_and_one_in_use_stays(small, client):

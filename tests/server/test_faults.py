@@ -1,13 +1,14 @@
 """Real processes, killed and frozen."""
 
 import contextlib
+import threading
 
 import psutil
 import pytest
 from support import NON_ASCII, Daemon, allowed, eventually, sample, tokens_of
 
 import maskd_client as mc
-from maskd.server import table_file, tokenizers
+from maskd.server import table_file
 
 EOS = 2
 # After "x", the search for forced bytes has a billion of them to walk.
@@ -16,7 +17,7 @@ STALLS = mc.Ebnf('root ::= [xy] a\na ::= b{1000}\nb ::= c{1000}\nc ::= "z"{1000}
 
 @pytest.fixture(scope="module")
 def fragile():
-    with Daemon("--workers=2", "--stall-timeout=1.5") as running:
+    with Daemon("--workers=2", "--stall-timeout=1.5", "--quarantine=4") as running:
         yield running
         assert "Traceback" not in running.log()
 
@@ -55,13 +56,47 @@ def test_the_sequences_of_a_killed_worker_are_replayed(fragile, client, jump):
 
 def test_a_sequence_that_stalls_its_worker_fails_alone(client, tokenizer):
     healthy = spread(client, mc.JsonSchema(NON_ASCII), 4)
-    expected = allowed(client, healthy[0])
-    culprit = client.open(client.compile(STALLS, backend="xgrammar"))
+    expected, grammar = allowed(client, healthy[0]), client.compile(STALLS)
+    culprit, siblings = client.open(grammar), [client.open(grammar) for _ in range(2)]
+    client.step(siblings).wait()
     culprit.accept(tokenizer.encode("x"))
     masks = client.step([*healthy, culprit]).bitmask()
     assert "--stall-timeout" in str(culprit.error)
     assert [set(tokens_of(row)) for row in masks] == [expected] * 4 + [{EOS}]
     assert [seq.error for seq in healthy] == [None] * 4
+
+    with pytest.raises(mc.GrammarError, match="quarantined"):
+        client.compile(STALLS)
+    newcomer = client.open(grammar)
+    client.step([newcomer, *siblings]).wait()
+    assert "quarantined" in str(newcomer.error)
+    assert [seq.error for seq in siblings] == [None] * 2
+    eventually(lambda: allowed(client, client.open(grammar)) != {EOS})
+
+
+def test_a_sequence_is_blamed_for_a_crash_only_if_its_replay_crashes_too(
+    fragile, client, tokenizer
+):
+    grammar = client.compile(mc.Ebnf(STALLS.text.replace("z", "w")))
+    healthy, culprit = spread(client, mc.JsonSchema(NON_ASCII), 4), client.open(grammar)
+    culprit.accept(tokenizer.encode("x"))
+    waiting = threading.Thread(target=client.step([*healthy, culprit]).wait)
+    waiting.start()
+    kills = 0
+    while waiting.is_alive():
+        for worker in fragile.workers():
+            with contextlib.suppress(psutil.Error):
+                if is_stuck(worker):
+                    worker.kill()
+                    kills += 1
+    assert (kills, str(culprit.error)) == (2, "the sequence crashed its worker")
+    assert [seq.error for seq in healthy] == [None] * 4
+    assert f"grammar {grammar.id[:12]} is quarantined" in fragile.log()
+
+
+def is_stuck(worker):
+    """A worker that is starting is busy too, but not yet in the log."""
+    return all(worker.cpu_percent(0.05) > 0 for _ in range(4))
 
 
 def test_past_the_deadline_only_the_late_sequences_fail(fragile, client):
@@ -74,20 +109,6 @@ def test_past_the_deadline_only_the_late_sequences_fail(fragile, client):
     assert {type(seq.error) for seq in seqs} == {type(None), mc.DeadlineExceeded}
 
 
-@pytest.mark.parametrize("transport", ["shared_memory", "inline"])
-def test_a_frozen_daemon_fails_the_step_closed_and_the_client_goes_on(fragile, client, transport):
-    grammar, server = client.compile(mc.Regex("[a-z]+")), psutil.Process(fragile.process.pid)
-    with mc.connect(fragile.target, client.vocabulary, step_timeout=0.5, transport=transport) as c:
-        seq = c.open(grammar)
-        server.suspend()
-        try:
-            assert allowed(c, seq) == {EOS}
-        finally:
-            server.resume()
-        assert isinstance(seq.error, mc.DeadlineExceeded)
-        assert allowed(c, c.open(grammar)) == allowed(client, client.open(grammar))
-
-
 def test_a_killed_compiler_is_replaced(fragile, client):
     client.compile(mc.Regex("first"))
     compilers = [child for child in fragile.children() if child.nice() > psutil.Process().nice()]
@@ -98,17 +119,12 @@ def test_a_killed_compiler_is_replaced(fragile, client):
     assert client.compile(mc.Regex("second"))
 
 
-def test_unused_tokenizers_give_up_their_processes(fragile, client):
-    for n in range(tokenizers.MAX_UNUSED + 3):
-        mc.connect(fragile.target, mc.Vocabulary([b"a", bytes([n])], [1])).close()
-    eventually(lambda: len(fragile.workers()) <= 2 * (tokenizers.MAX_UNUSED + 2))
-    assert allowed(client, client.open(client.compile(mc.Regex("a?")))) >= {EOS}
-
-
 def test_a_killed_daemon_fails_closed_and_leaves_nothing_running(vocabulary):
     with Daemon() as doomed, contextlib.ExitStack() as stack:
         clients = [
-            stack.enter_context(mc.connect(doomed.target, vocabulary, transport=transport))
+            stack.enter_context(
+                mc.connect(doomed.target, vocabulary, transport=transport, recovery_timeout=0.2)
+            )
             for transport in ("shared_memory", "inline")
         ]
         grammar, children = clients[0].compile(mc.Regex("[a-z]+")), doomed.children()

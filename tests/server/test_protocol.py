@@ -136,8 +136,8 @@ def test_a_row_is_reused_only_after_its_step_is_released(connect):
 
 def test_the_shared_file_has_the_layout_that_the_protocol_gives(connect):
     session = connect(shared_memory=True, table_rows=2)
-    [write] = session.step({1: (0, [])}, opens=[session.open(1)]).masks.writes
     with open(session.started.table_path, "rb") as file:
+        [write] = session.step({1: (0, [])}, opens=[session.open(1)]).masks.writes
         data = file.read()
     words = [int.from_bytes(data[at : at + 8], "little") for at in (0, 8, 16)]
     assert words == [session.started.table_epoch, write.version, 0]

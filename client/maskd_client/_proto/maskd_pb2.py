@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14maskd/v1/maskd.proto\x12\x08maskd.v1\"Z\n\x10HandshakeRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x16\n\x0e\x63lient_version\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"A\n\x11HandshakeResponse\x12\x16\n\x0e\x64\x61\x65mon_version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\"_\n\tTokenizer\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x16\n\x0especial_tokens\x18\x02 \x03(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0etokenizer_json\x18\x04 \x01(\t\"f\n\x18RegisterTokenizerRequest\x12\x16\n\x0ctokenizer_id\x18\x01 \x01(\tH\x00\x12(\n\ttokenizer\x18\x02 \x01(\x0b\x32\x13.maskd.v1.TokenizerH\x00\x42\x08\n\x06source\"1\n\x19RegisterTokenizerResponse\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\"h\n\rSchemaOptions\x12(\n\nwhitespace\x18\x01 \x01(\x0e\x32\x14.maskd.v1.Whitespace\x12\x18\n\x10\x65xtra_properties\x18\x02 \x01(\x08\x12\x13\n\x0b\x62\x65st_effort\x18\x03 \x01(\x08\"X\n\x05Tools\x12\r\n\x05tools\x18\x01 \x01(\t\x12\x13\n\x0btool_choice\x18\x02 \x01(\t\x12\x1b\n\x13parallel_tool_calls\x18\x03 \x01(\x08\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\t\"\x19\n\x06\x43hoice\x12\x0f\n\x07strings\x18\x01 \x03(\t\"\xfb\x01\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\"\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x10.maskd.v1.ChoiceH\x00\x12\x0e\n\x04\x65\x62nf\x18\x04 \x01(\tH\x00\x12\x0e\n\x04lark\x18\x05 \x01(\tH\x00\x12\x18\n\x0estructural_tag\x18\x06 \x01(\tH\x00\x12 \n\x05tools\x18\x08 \x01(\x0b\x32\x0f.maskd.v1.ToolsH\x00\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12/\n\x0eschema_options\x18\t \x01(\x0b\x32\x17.maskd.v1.SchemaOptionsB\x06\n\x04kind\"J\n\x0e\x43ompileRequest\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\x12\"\n\x07grammar\x18\x02 \x01(\x0b\x32\x11.maskd.v1.Grammar\"U\n\x0f\x43ompiledGrammar\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12%\n\nunenforced\x18\x03 \x03(\x0b\x32\x11.maskd.v1.Problem\"[\n\x07Problem\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x14\n\x07pointer\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07keyword\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\tB\n\n\x08_pointer\"o\n\x0f\x43ompileResponse\x12,\n\x07grammar\x18\x01 \x01(\x0b\x32\x19.maskd.v1.CompiledGrammarH\x00\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x11.maskd.v1.ProblemH\x00\x42\x08\n\x06result\"\x8d\x01\n\x0eSessionRequest\x12 \n\x05start\x18\x01 \x01(\x0b\x32\x0f.maskd.v1.StartH\x00\x12\x1e\n\x04step\x18\x02 \x01(\x0b\x32\x0e.maskd.v1.StepH\x00\x12\x17\n\x0f\x63lose_sequences\x18\x03 \x03(\x04\x12\x15\n\rrelease_steps\x18\x04 \x03(\x04\x42\t\n\x07request\"\x9e\x01\n\x05Start\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\x12\x15\n\rshared_memory\x18\x02 \x01(\x08\x12\x17\n\ntable_rows\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fstep_timeout_ms\x18\x04 \x01(\r\x12\'\n\ncuda_table\x18\x05 \x01(\x0b\x32\x13.maskd.v1.CudaTableB\r\n\x0b_table_rows\"4\n\tCudaTable\x12\x13\n\x0b\x64\x65vice_uuid\x18\x01 \x01(\x0c\x12\x12\n\nipc_handle\x18\x02 \x01(\x0c\"\x93\x01\n\x04Open\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x14\n\ngrammar_id\x18\x02 \x01(\tH\x00\x12#\n\x06source\x18\x03 \x01(\x0b\x32\x11.maskd.v1.GrammarH\x00\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x13\n\x06parent\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\t\n\x07grammarB\t\n\x07_parent\"\xdd\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1d\n\x05opens\x18\x02 \x03(\x0b\x32\x0e.maskd.v1.Open\x12\x11\n\tsequences\x18\x03 \x03(\x04\x12\x0c\n\x04keep\x18\x04 \x03(\r\x12\x15\n\rappend_counts\x18\x05 \x03(\r\x12\x0e\n\x06\x61ppend\x18\x06 \x03(\r\x12\x0c\n\x04jump\x18\x07 \x01(\x08\x12\x11\n\tmax_spans\x18\x08 \x03(\r\x12\x14\n\x0c\x64raft_counts\x18\t \x03(\r\x12\x14\n\x0c\x64raft_tokens\x18\n \x03(\x11\x12\x15\n\rdraft_parents\x18\x0b \x03(\x11\"i\n\x0fSessionResponse\x12$\n\x07started\x18\x01 \x01(\x0b\x32\x11.maskd.v1.StartedH\x00\x12$\n\x05reply\x18\x02 \x01(\x0b\x32\x13.maskd.v1.StepReplyH\x00\x42\n\n\x08response\"\x83\x01\n\x07Started\x12\x12\n\ntable_rows\x18\x01 \x01(\r\x12\x12\n\ntable_path\x18\x02 \x01(\t\x12\x13\n\x0btable_epoch\x18\x03 \x01(\x06\x12\x13\n\x0bsocket_path\x18\x04 \x01(\t\x12\x12\n\ncuda_probe\x18\x05 \x01(\x05\x12\x12\n\ncuda_error\x18\x06 \x01(\t\"~\n\tStepReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x1e\n\x05spans\x18\x02 \x01(\x0b\x32\x0f.maskd.v1.Spans\x12\x1e\n\x05masks\x18\x03 \x01(\x0b\x32\x0f.maskd.v1.Masks\x12#\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x11.maskd.v1.Failure\"\'\n\x05Spans\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\"_\n\x05Masks\x12\x11\n\tpositions\x18\x01 \x03(\x11\x12\"\n\x06writes\x18\x02 \x03(\x0b\x32\x12.maskd.v1.RowWrite\x12\x10\n\x08overflow\x18\x03 \x03(\x0c\x12\r\n\x05valid\x18\x04 \x03(\r\"6\n\x08RowWrite\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04mask\x18\x03 \x01(\x0c\"Q\n\x07\x46\x61ilure\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12#\n\x04\x63ode\x18\x02 \x01(\x0e\x32\x15.maskd.v1.FailureCode\x12\x0f\n\x07message\x18\x03 \x01(\t*p\n\nWhitespace\x12\x1a\n\x16WHITESPACE_UNSPECIFIED\x10\x00\x12\x15\n\x11WHITESPACE_SPACED\x10\x01\x12\x16\n\x12WHITESPACE_COMPACT\x10\x02\x12\x17\n\x13WHITESPACE_FLEXIBLE\x10\x03*\xa6\x02\n\x0b\x46\x61ilureCode\x12\x1c\n\x18\x46\x41ILURE_CODE_UNSPECIFIED\x10\x00\x12\x1f\n\x1b\x46\x41ILURE_CODE_TOKEN_REJECTED\x10\x01\x12!\n\x1d\x46\x41ILURE_CODE_UNKNOWN_SEQUENCE\x10\x02\x12 \n\x1c\x46\x41ILURE_CODE_UNKNOWN_GRAMMAR\x10\x03\x12\x1d\n\x19\x46\x41ILURE_CODE_INVALID_EDIT\x10\x04\x12\x18\n\x14\x46\x41ILURE_CODE_GRAMMAR\x10\x05\x12\"\n\x1e\x46\x41ILURE_CODE_DEADLINE_EXCEEDED\x10\x06\x12\x19\n\x15\x46\x41ILURE_CODE_INTERNAL\x10\x07\x12\x1b\n\x17\x46\x41ILURE_CODE_VALIDATION\x10\x08\x32\xb5\x02\n\x0bMaskService\x12\x44\n\tHandshake\x12\x1a.maskd.v1.HandshakeRequest\x1a\x1b.maskd.v1.HandshakeResponse\x12\\\n\x11RegisterTokenizer\x12\".maskd.v1.RegisterTokenizerRequest\x1a#.maskd.v1.RegisterTokenizerResponse\x12>\n\x07\x43ompile\x12\x18.maskd.v1.CompileRequest\x1a\x19.maskd.v1.CompileResponse\x12\x42\n\x07Session\x12\x18.maskd.v1.SessionRequest\x1a\x19.maskd.v1.SessionResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14maskd/v1/maskd.proto\x12\x08maskd.v1\"Z\n\x10HandshakeRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x16\n\x0e\x63lient_version\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"A\n\x11HandshakeResponse\x12\x16\n\x0e\x64\x61\x65mon_version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\"_\n\tTokenizer\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x16\n\x0especial_tokens\x18\x02 \x03(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0etokenizer_json\x18\x04 \x01(\t\"f\n\x18RegisterTokenizerRequest\x12\x16\n\x0ctokenizer_id\x18\x01 \x01(\tH\x00\x12(\n\ttokenizer\x18\x02 \x01(\x0b\x32\x13.maskd.v1.TokenizerH\x00\x42\x08\n\x06source\"1\n\x19RegisterTokenizerResponse\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\"h\n\rSchemaOptions\x12(\n\nwhitespace\x18\x01 \x01(\x0e\x32\x14.maskd.v1.Whitespace\x12\x18\n\x10\x65xtra_properties\x18\x02 \x01(\x08\x12\x13\n\x0b\x62\x65st_effort\x18\x03 \x01(\x08\"X\n\x05Tools\x12\r\n\x05tools\x18\x01 \x01(\t\x12\x13\n\x0btool_choice\x18\x02 \x01(\t\x12\x1b\n\x13parallel_tool_calls\x18\x03 \x01(\x08\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\t\"\x19\n\x06\x43hoice\x12\x0f\n\x07strings\x18\x01 \x03(\t\"\xfb\x01\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\"\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x10.maskd.v1.ChoiceH\x00\x12\x0e\n\x04\x65\x62nf\x18\x04 \x01(\tH\x00\x12\x0e\n\x04lark\x18\x05 \x01(\tH\x00\x12\x18\n\x0estructural_tag\x18\x06 \x01(\tH\x00\x12 \n\x05tools\x18\x08 \x01(\x0b\x32\x0f.maskd.v1.ToolsH\x00\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12/\n\x0eschema_options\x18\t \x01(\x0b\x32\x17.maskd.v1.SchemaOptionsB\x06\n\x04kind\"Z\n\x0e\x43ompileRequest\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\x12\"\n\x07grammar\x18\x02 \x01(\x0b\x32\x11.maskd.v1.Grammar\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"U\n\x0f\x43ompiledGrammar\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12%\n\nunenforced\x18\x03 \x03(\x0b\x32\x11.maskd.v1.Problem\"[\n\x07Problem\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x14\n\x07pointer\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07keyword\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\tB\n\n\x08_pointer\"o\n\x0f\x43ompileResponse\x12,\n\x07grammar\x18\x01 \x01(\x0b\x32\x19.maskd.v1.CompiledGrammarH\x00\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x11.maskd.v1.ProblemH\x00\x42\x08\n\x06result\"\x8d\x01\n\x0eSessionRequest\x12 \n\x05start\x18\x01 \x01(\x0b\x32\x0f.maskd.v1.StartH\x00\x12\x1e\n\x04step\x18\x02 \x01(\x0b\x32\x0e.maskd.v1.StepH\x00\x12\x17\n\x0f\x63lose_sequences\x18\x03 \x03(\x04\x12\x15\n\rrelease_steps\x18\x04 \x03(\x04\x42\t\n\x07request\"\x9e\x01\n\x05Start\x12\x14\n\x0ctokenizer_id\x18\x01 \x01(\t\x12\x15\n\rshared_memory\x18\x02 \x01(\x08\x12\x17\n\ntable_rows\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fstep_timeout_ms\x18\x04 \x01(\r\x12\'\n\ncuda_table\x18\x05 \x01(\x0b\x32\x13.maskd.v1.CudaTableB\r\n\x0b_table_rows\"4\n\tCudaTable\x12\x13\n\x0b\x64\x65vice_uuid\x18\x01 \x01(\x0c\x12\x12\n\nipc_handle\x18\x02 \x01(\x0c\"\xa8\x01\n\x04Open\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x14\n\ngrammar_id\x18\x02 \x01(\tH\x00\x12#\n\x06source\x18\x03 \x01(\x0b\x32\x11.maskd.v1.GrammarH\x00\x12\x13\n\tsource_of\x18\x06 \x01(\x04H\x00\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x13\n\x06parent\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\t\n\x07grammarB\t\n\x07_parent\"\xdd\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1d\n\x05opens\x18\x02 \x03(\x0b\x32\x0e.maskd.v1.Open\x12\x11\n\tsequences\x18\x03 \x03(\x04\x12\x0c\n\x04keep\x18\x04 \x03(\r\x12\x15\n\rappend_counts\x18\x05 \x03(\r\x12\x0e\n\x06\x61ppend\x18\x06 \x03(\r\x12\x0c\n\x04jump\x18\x07 \x01(\x08\x12\x11\n\tmax_spans\x18\x08 \x03(\r\x12\x14\n\x0c\x64raft_counts\x18\t \x03(\r\x12\x14\n\x0c\x64raft_tokens\x18\n \x03(\x11\x12\x15\n\rdraft_parents\x18\x0b \x03(\x11\"i\n\x0fSessionResponse\x12$\n\x07started\x18\x01 \x01(\x0b\x32\x11.maskd.v1.StartedH\x00\x12$\n\x05reply\x18\x02 \x01(\x0b\x32\x13.maskd.v1.StepReplyH\x00\x42\n\n\x08response\"\x83\x01\n\x07Started\x12\x12\n\ntable_rows\x18\x01 \x01(\r\x12\x12\n\ntable_path\x18\x02 \x01(\t\x12\x13\n\x0btable_epoch\x18\x03 \x01(\x06\x12\x13\n\x0bsocket_path\x18\x04 \x01(\t\x12\x12\n\ncuda_probe\x18\x05 \x01(\x05\x12\x12\n\ncuda_error\x18\x06 \x01(\t\"~\n\tStepReply\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x1e\n\x05spans\x18\x02 \x01(\x0b\x32\x0f.maskd.v1.Spans\x12\x1e\n\x05masks\x18\x03 \x01(\x0b\x32\x0f.maskd.v1.Masks\x12#\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x11.maskd.v1.Failure\"\'\n\x05Spans\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\"_\n\x05Masks\x12\x11\n\tpositions\x18\x01 \x03(\x11\x12\"\n\x06writes\x18\x02 \x03(\x0b\x32\x12.maskd.v1.RowWrite\x12\x10\n\x08overflow\x18\x03 \x03(\x0c\x12\r\n\x05valid\x18\x04 \x03(\r\"6\n\x08RowWrite\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04mask\x18\x03 \x01(\x0c\"Q\n\x07\x46\x61ilure\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12#\n\x04\x63ode\x18\x02 \x01(\x0e\x32\x15.maskd.v1.FailureCode\x12\x0f\n\x07message\x18\x03 \x01(\t*p\n\nWhitespace\x12\x1a\n\x16WHITESPACE_UNSPECIFIED\x10\x00\x12\x15\n\x11WHITESPACE_SPACED\x10\x01\x12\x16\n\x12WHITESPACE_COMPACT\x10\x02\x12\x17\n\x13WHITESPACE_FLEXIBLE\x10\x03*\xc3\x02\n\x0b\x46\x61ilureCode\x12\x1c\n\x18\x46\x41ILURE_CODE_UNSPECIFIED\x10\x00\x12\x1f\n\x1b\x46\x41ILURE_CODE_TOKEN_REJECTED\x10\x01\x12!\n\x1d\x46\x41ILURE_CODE_UNKNOWN_SEQUENCE\x10\x02\x12 \n\x1c\x46\x41ILURE_CODE_UNKNOWN_GRAMMAR\x10\x03\x12\x1d\n\x19\x46\x41ILURE_CODE_INVALID_EDIT\x10\x04\x12\x18\n\x14\x46\x41ILURE_CODE_GRAMMAR\x10\x05\x12\"\n\x1e\x46\x41ILURE_CODE_DEADLINE_EXCEEDED\x10\x06\x12\x19\n\x15\x46\x41ILURE_CODE_INTERNAL\x10\x07\x12\x1b\n\x17\x46\x41ILURE_CODE_VALIDATION\x10\x08\x12\x1b\n\x17\x46\x41ILURE_CODE_OVERLOADED\x10\t2\xb5\x02\n\x0bMaskService\x12\x44\n\tHandshake\x12\x1a.maskd.v1.HandshakeRequest\x1a\x1b.maskd.v1.HandshakeResponse\x12\\\n\x11RegisterTokenizer\x12\".maskd.v1.RegisterTokenizerRequest\x1a#.maskd.v1.RegisterTokenizerResponse\x12>\n\x07\x43ompile\x12\x18.maskd.v1.CompileRequest\x1a\x19.maskd.v1.CompileResponse\x12\x42\n\x07Session\x12\x18.maskd.v1.SessionRequest\x1a\x19.maskd.v1.SessionResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'maskd_client._proto.maskd_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WHITESPACE']._serialized_start=2670
-  _globals['_WHITESPACE']._serialized_end=2782
-  _globals['_FAILURECODE']._serialized_start=2785
-  _globals['_FAILURECODE']._serialized_end=3079
+  _globals['_WHITESPACE']._serialized_start=2707
+  _globals['_WHITESPACE']._serialized_end=2819
+  _globals['_FAILURECODE']._serialized_start=2822
+  _globals['_FAILURECODE']._serialized_end=3145
   _globals['_HANDSHAKEREQUEST']._serialized_start=34
   _globals['_HANDSHAKEREQUEST']._serialized_end=124
   _globals['_HANDSHAKERESPONSE']._serialized_start=126
@@ -54,37 +54,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRAMMAR']._serialized_start=669
   _globals['_GRAMMAR']._serialized_end=920
   _globals['_COMPILEREQUEST']._serialized_start=922
-  _globals['_COMPILEREQUEST']._serialized_end=996
-  _globals['_COMPILEDGRAMMAR']._serialized_start=998
-  _globals['_COMPILEDGRAMMAR']._serialized_end=1083
-  _globals['_PROBLEM']._serialized_start=1085
-  _globals['_PROBLEM']._serialized_end=1176
-  _globals['_COMPILERESPONSE']._serialized_start=1178
-  _globals['_COMPILERESPONSE']._serialized_end=1289
-  _globals['_SESSIONREQUEST']._serialized_start=1292
-  _globals['_SESSIONREQUEST']._serialized_end=1433
-  _globals['_START']._serialized_start=1436
-  _globals['_START']._serialized_end=1594
-  _globals['_CUDATABLE']._serialized_start=1596
-  _globals['_CUDATABLE']._serialized_end=1648
-  _globals['_OPEN']._serialized_start=1651
-  _globals['_OPEN']._serialized_end=1798
-  _globals['_STEP']._serialized_start=1801
-  _globals['_STEP']._serialized_end=2022
-  _globals['_SESSIONRESPONSE']._serialized_start=2024
-  _globals['_SESSIONRESPONSE']._serialized_end=2129
-  _globals['_STARTED']._serialized_start=2132
-  _globals['_STARTED']._serialized_end=2263
-  _globals['_STEPREPLY']._serialized_start=2265
-  _globals['_STEPREPLY']._serialized_end=2391
-  _globals['_SPANS']._serialized_start=2393
-  _globals['_SPANS']._serialized_end=2432
-  _globals['_MASKS']._serialized_start=2434
-  _globals['_MASKS']._serialized_end=2529
-  _globals['_ROWWRITE']._serialized_start=2531
-  _globals['_ROWWRITE']._serialized_end=2585
-  _globals['_FAILURE']._serialized_start=2587
-  _globals['_FAILURE']._serialized_end=2668
-  _globals['_MASKSERVICE']._serialized_start=3082
-  _globals['_MASKSERVICE']._serialized_end=3391
+  _globals['_COMPILEREQUEST']._serialized_end=1012
+  _globals['_COMPILEDGRAMMAR']._serialized_start=1014
+  _globals['_COMPILEDGRAMMAR']._serialized_end=1099
+  _globals['_PROBLEM']._serialized_start=1101
+  _globals['_PROBLEM']._serialized_end=1192
+  _globals['_COMPILERESPONSE']._serialized_start=1194
+  _globals['_COMPILERESPONSE']._serialized_end=1305
+  _globals['_SESSIONREQUEST']._serialized_start=1308
+  _globals['_SESSIONREQUEST']._serialized_end=1449
+  _globals['_START']._serialized_start=1452
+  _globals['_START']._serialized_end=1610
+  _globals['_CUDATABLE']._serialized_start=1612
+  _globals['_CUDATABLE']._serialized_end=1664
+  _globals['_OPEN']._serialized_start=1667
+  _globals['_OPEN']._serialized_end=1835
+  _globals['_STEP']._serialized_start=1838
+  _globals['_STEP']._serialized_end=2059
+  _globals['_SESSIONRESPONSE']._serialized_start=2061
+  _globals['_SESSIONRESPONSE']._serialized_end=2166
+  _globals['_STARTED']._serialized_start=2169
+  _globals['_STARTED']._serialized_end=2300
+  _globals['_STEPREPLY']._serialized_start=2302
+  _globals['_STEPREPLY']._serialized_end=2428
+  _globals['_SPANS']._serialized_start=2430
+  _globals['_SPANS']._serialized_end=2469
+  _globals['_MASKS']._serialized_start=2471
+  _globals['_MASKS']._serialized_end=2566
+  _globals['_ROWWRITE']._serialized_start=2568
+  _globals['_ROWWRITE']._serialized_end=2622
+  _globals['_FAILURE']._serialized_start=2624
+  _globals['_FAILURE']._serialized_end=2705
+  _globals['_MASKSERVICE']._serialized_start=3148
+  _globals['_MASKSERVICE']._serialized_end=3457
 # @@protoc_insertion_point(module_scope)

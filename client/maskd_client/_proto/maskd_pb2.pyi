@@ -60,12 +60,16 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_CODE_INVALID_EDIT: _FailureCode.ValueType  # 4
     """The edit, the draft or the Open makes no sense."""
     FAILURE_CODE_GRAMMAR: _FailureCode.ValueType  # 5
-    """The grammar was refused, or no token can continue it."""
+    """The grammar was refused or is quarantined, no token can continue it, or the
+    sequence crashed or stalled its worker.
+    """
     FAILURE_CODE_DEADLINE_EXCEEDED: _FailureCode.ValueType  # 6
     FAILURE_CODE_INTERNAL: _FailureCode.ValueType  # 7
-    """The sequence crashed its worker, or met another fault in the daemon."""
+    """A fault in the daemon."""
     FAILURE_CODE_VALIDATION: _FailureCode.ValueType  # 8
     """The finished output violates what its grammar left unenforced."""
+    FAILURE_CODE_OVERLOADED: _FailureCode.ValueType  # 9
+    """The daemon is at a limit that is no fault of this sequence."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -79,12 +83,16 @@ FAILURE_CODE_UNKNOWN_GRAMMAR: FailureCode.ValueType  # 3
 FAILURE_CODE_INVALID_EDIT: FailureCode.ValueType  # 4
 """The edit, the draft or the Open makes no sense."""
 FAILURE_CODE_GRAMMAR: FailureCode.ValueType  # 5
-"""The grammar was refused, or no token can continue it."""
+"""The grammar was refused or is quarantined, no token can continue it, or the
+sequence crashed or stalled its worker.
+"""
 FAILURE_CODE_DEADLINE_EXCEEDED: FailureCode.ValueType  # 6
 FAILURE_CODE_INTERNAL: FailureCode.ValueType  # 7
-"""The sequence crashed its worker, or met another fault in the daemon."""
+"""A fault in the daemon."""
 FAILURE_CODE_VALIDATION: FailureCode.ValueType  # 8
 """The finished output violates what its grammar left unenforced."""
+FAILURE_CODE_OVERLOADED: FailureCode.ValueType  # 9
+"""The daemon is at a limit that is no fault of this sequence."""
 global___FailureCode = FailureCode
 
 @typing.final
@@ -326,7 +334,10 @@ class CompileRequest(google.protobuf.message.Message):
 
     TOKENIZER_ID_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
+    tenant: builtins.str
+    """Tenants take turns in the queue of compiles."""
     @property
     def grammar(self) -> global___Grammar: ...
     def __init__(
@@ -334,9 +345,10 @@ class CompileRequest(google.protobuf.message.Message):
         *,
         tokenizer_id: builtins.str = ...,
         grammar: global___Grammar | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grammar", b"grammar"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "tenant", b"tenant", "tokenizer_id", b"tokenizer_id"]) -> None: ...
 
 global___CompileRequest = CompileRequest
 
@@ -523,11 +535,14 @@ class Open(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     GRAMMAR_ID_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    SOURCE_OF_FIELD_NUMBER: builtins.int
     STOP_TOKENS_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
+    source_of: builtins.int
+    """The sequence whose Open in this step has the source."""
     parent: builtins.int
     """A sequence with a similar log, whose matcher can be copied. Only a hint."""
     @property
@@ -544,15 +559,16 @@ class Open(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         grammar_id: builtins.str = ...,
         source: global___Grammar | None = ...,
+        source_of: builtins.int = ...,
         stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         parent: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "sequence", b"sequence", "source", b"source", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parent", b"_parent"]) -> typing.Literal["parent"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["grammar", b"grammar"]) -> typing.Literal["grammar_id", "source"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["grammar", b"grammar"]) -> typing.Literal["grammar_id", "source", "source_of"] | None: ...
 
 global___Open = Open
 
@@ -657,7 +673,7 @@ class Started(google.protobuf.message.Message):
 
     The shared file, all little-endian: the epoch (8 bytes), a version per row (8
     bytes each, 0 while the row is empty or being written), then, from the next
-    multiple of 64 bytes, the rows.
+    multiple of 64 bytes, the rows. Map it at once: its name goes with the next request.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

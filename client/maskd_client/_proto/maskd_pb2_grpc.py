@@ -54,6 +54,10 @@ class MaskServiceStub(object):
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     def __init__(self, channel):
@@ -113,6 +117,10 @@ class MaskServiceServicer(object):
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     def Handshake(self, request, context):
@@ -203,6 +211,10 @@ class MaskService(object):
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     @staticmethod

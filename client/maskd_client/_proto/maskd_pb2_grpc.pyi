@@ -46,6 +46,10 @@ class MaskServiceStub:
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -102,6 +106,10 @@ class MaskServiceAsyncStub:
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     Handshake: grpc.aio.UnaryUnaryMultiCallable[
@@ -157,6 +165,10 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
     A message that cannot be understood as a whole, such as one with columns of
     unequal length, ends its call with INVALID_ARGUMENT. So does a field that the
     daemon does not know, in any call but Handshake: no option is ever ignored.
+    A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
+
+    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
+    service says NOT_SERVING. Move to another, and replay there.
     """
 
     @abc.abstractmethod

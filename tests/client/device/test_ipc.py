@@ -10,16 +10,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import NON_ASCII, Daemon, eventually, masked
+from support import BYTES, NON_ASCII, Daemon, eventually, masked
 
 import maskd_client as mc
-from maskd.bench.walks import bytewise_vocabulary
 from maskd.cli.main import main
 from maskd_client import _driver
 from maskd_client._device import exported, gpu
 
 FAKE = Path(__file__).parent / "fake_cuda"
-VOCABULARY = bytewise_vocabulary()
 
 
 class Event:
@@ -90,7 +88,7 @@ def mask_of_letter(client, letter):
 
 
 def test_the_daemon_writes_the_rows_that_the_kernel_reads(sidecar, interpreted):
-    with mc.connect(sidecar.target, VOCABULARY, cuda_ipc=True) as client:
+    with mc.connect(sidecar.target, BYTES, cuda_ipc=True) as client:
         assert client.transport == "cuda_ipc"
         masks = client.device_masks("cpu", 3)
         generate(client, masks, seed=0)
@@ -99,12 +97,12 @@ def test_the_daemon_writes_the_rows_that_the_kernel_reads(sidecar, interpreted):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_small_table_evicts_and_overflows(sidecar, seed):
-    with mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc", table_rows=2) as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", table_rows=2) as client:
         generate(client, client.device_masks("cpu", 6), seed, count=6)
 
 
 def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
-    with mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc", table_rows=1) as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", table_rows=1) as client:
         masks, row = client.device_masks("cpu", 1), client._stream.table.exported.rows[0]
         masks.load(mask_of_letter(client, "a"))
         first = row.clone()
@@ -121,7 +119,7 @@ def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
 def test_memory_is_freed_only_once_the_daemon_has_let_go(sidecar, machine):
     memory, server = Path(machine["FAKE_GPU_MEMORY"]), psutil.Process(sidecar.process.pid)
     before = set(memory.iterdir())
-    with mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc") as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc") as client:
         [allocation] = set(memory.iterdir()) - before
         assert str(allocation) in [mapping.path for mapping in server.memory_maps()]
     assert str(allocation) not in [mapping.path for mapping in server.memory_maps()]
@@ -130,12 +128,12 @@ def test_memory_is_freed_only_once_the_daemon_has_let_go(sidecar, machine):
 
 
 def test_both_sides_must_turn_it_on(sidecar, daemon):
-    with mc.connect(sidecar.target, VOCABULARY) as client:
+    with mc.connect(sidecar.target, BYTES) as client:
         assert client.transport == "shared_memory"
-    with mc.connect(daemon.target, VOCABULARY, cuda_ipc=True) as client:
+    with mc.connect(daemon.target, BYTES, cuda_ipc=True) as client:
         assert client.transport == "shared_memory"
     with pytest.raises(mc.DaemonError, match="started without --cuda"):
-        mc.connect(daemon.target, VOCABULARY, transport="cuda_ipc")
+        mc.connect(daemon.target, BYTES, transport="cuda_ipc")
 
 
 @pytest.mark.parametrize(
@@ -148,8 +146,8 @@ def test_both_sides_must_turn_it_on(sidecar, daemon):
 def test_the_probe_finds_what_does_not_work(sidecar, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)
     with pytest.raises(mc.DaemonError, match=reason):
-        mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc")
-    with mc.connect(sidecar.target, VOCABULARY, cuda_ipc=True) as client:
+        mc.connect(sidecar.target, BYTES, transport="cuda_ipc")
+    with mc.connect(sidecar.target, BYTES, cuda_ipc=True) as client:
         assert client.transport == "shared_memory"
         generate(client, client.device_masks("cpu", 3), seed=0)
 
@@ -158,12 +156,12 @@ def test_the_daemon_never_writes_past_the_allocation(sidecar, monkeypatch):
     real = exported._Allocation
     monkeypatch.setattr(exported, "_Allocation", lambda rows, words: real(rows - 1, words))
     with pytest.raises(mc.DaemonError, match="too small"):
-        mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc")
+        mc.connect(sidecar.target, BYTES, transport="cuda_ipc")
 
 
 def test_a_failed_copy_never_gives_a_stale_row(sidecar, machine):
     broken = Path(machine["FAKE_GPU_MEMORY"], "broken")
-    with mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc") as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", recovery_timeout=0) as client:
         seq, masks = client.open(client.compile(mc.Regex("[ab]"))), client.device_masks("cpu", 1)
         broken.touch()
         masks.load(client.step([seq]))
@@ -183,13 +181,17 @@ def test_the_doctor_tries_each_transport(sidecar, daemon, capsys):
     assert "shared_memory  works" in report
 
 
-def test_loaded_masks_outlive_the_daemon(sidecar):
-    """Last, since it kills the daemon that the others share."""
-    with mc.connect(sidecar.target, VOCABULARY, transport="cuda_ipc") as client:
-        masks, step = client.device_masks("cpu", 1), mask_of_letter(client, "a")
+def test_a_new_daemon_never_touches_the_rows_of_the_old(sidecar):
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc") as client:
+        masks, step = client.device_masks("cpu", 3), mask_of_letter(client, "a")
         masks.load(step)
-        sidecar.process.kill()
+        sidecar.kill()
+        sidecar.start()
+        fresh = client.device_masks("cpu", 3)
+        generate(client, fresh, seed=0)
+        assert client.transport == "cuda_ipc"
         logits = torch.zeros(1, client.vocab_size)
         want = masked(step, logits)
         masks.apply(logits)
         assert torch.equal(logits, want)
+        generate(client, masks, seed=1)

@@ -1,0 +1,45 @@
+"""From a target to the addresses of its daemons, in the order in which one client tries them."""
+
+import hashlib
+import socket
+from typing import NamedTuple
+
+from maskd_client._errors import UsageError
+
+
+class Address(NamedTuple):
+    dial: str
+    # The name that a certificate has to hold. Empty for a Unix socket.
+    host: str
+
+
+def split(target: str) -> list[str]:
+    if not isinstance(target, str):
+        raise UsageError(f"target must be a string, not {type(target).__name__}")
+    names = [name.strip().removeprefix("dns:///") for name in target.split(",")]
+    for name in names:
+        host, _, port = name.rpartition(":")
+        if not (name.startswith("unix:") or (host and port.isdecimal() and int(port) < 1 << 16)):
+            raise UsageError(f"{name!r} is neither unix:PATH nor HOST:PORT")
+    return names
+
+
+def resolve(names: list[str], salt: bytes) -> list[Address]:
+    """Each client ranks by its own hash, so they spread, and a new daemon draws only its share."""
+    found = set()
+    for name in names:
+        if name.startswith("unix:"):
+            found.add(Address(name, ""))
+            continue
+        host, _, port = name.rpartition(":")
+        for ip in _lookup(host := host.strip("[]")):
+            found.add(Address(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", host))
+    return sorted(found, key=lambda address: hashlib.sha256(salt + address.dial.encode()).digest())
+
+
+def _lookup(host: str) -> list[str]:
+    try:
+        return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        # A headless Service has no record while none of its pods is ready.
+        return []

@@ -1,0 +1,114 @@
+"""Who may use the daemon: TLS, tokens, and the group that owns its files."""
+
+import contextlib
+import grp
+import hmac
+import logging
+import os
+import ssl
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from maskd.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class BadAccess(Exception):
+    pass
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        """Raises BadAccess, so that nothing is served on a setting that cannot work."""
+        self._settings = settings
+        self._gid = _group_id(settings.group)
+        self.has_tls = settings.tls_cert is not None
+        if self.has_tls != (settings.tls_key is not None):
+            raise BadAccess("--tls-cert and --tls-key go together")
+        if settings.tls_client_ca and not self.has_tls:
+            raise BadAccess("--tls-client-ca needs --tls-cert and --tls-key")
+        if settings.token_file and not self.has_tls:
+            raise BadAccess("--token-file needs --tls-cert and --tls-key, or it travels in clear")
+        self.may_leave_loopback = bool(
+            settings.insecure or settings.token_file or settings.tls_client_ca
+        )
+        try:
+            self._pems = self._read_pems() if self.has_tls else ()
+            if settings.token_file and not self._tokens():
+                raise BadAccess(f"{settings.token_file} holds no token")
+        except OSError as error:
+            raise BadAccess(f"cannot use the TLS or token files: {error}") from None
+
+    def credentials(self) -> grpc.ServerCredentials:
+        """For one address. gRPC asks for the certificates at each new connection."""
+        in_use = self._pems
+
+        def reload() -> Any:
+            nonlocal in_use
+            try:
+                pems = self._read_pems()
+            except OSError as error:
+                log.warning("keeping the old certificates, since the new do not load: %s", error)
+                return None
+            if pems == in_use:
+                return None
+            in_use = pems
+            log.info("certificates reloaded")
+            return _configuration(*pems)
+
+        mutual = self._settings.tls_client_ca is not None
+        return grpc.dynamic_ssl_server_credentials(_configuration(*in_use), reload, mutual)
+
+    def admits(self, peer: str, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
+        """A Unix socket's permissions are its check. The token file is read at each call."""
+        if not self._settings.token_file or peer.startswith("unix:"):
+            return True
+        shown = str(dict(metadata).get("authorization", "")).encode()
+        with contextlib.suppress(OSError):
+            return any(hmac.compare_digest(shown, b"Bearer " + token) for token in self._tokens())
+        return False
+
+    def share(self, path: str, mode: int) -> None:
+        """Gives the named group, if any, these permissions on a private file. Raises OSError."""
+        if self._gid is not None:
+            os.chown(path, -1, self._gid)
+            os.chmod(path, 0o600 | mode)
+
+    def _tokens(self) -> list[bytes]:
+        return (
+            Path(self._settings.token_file or "").read_bytes().removeprefix(b"\xef\xbb\xbf").split()
+        )
+
+    def _read_pems(self) -> tuple[bytes, ...]:
+        key, cert, ca = (
+            self._settings.tls_key,
+            self._settings.tls_cert,
+            self._settings.tls_client_ca,
+        )
+        pems = tuple(Path(path).read_bytes() for path in (key, cert, ca) if path)
+        # gRPC would only log a pair that does not match, as one does halfway through a renewal.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(cert or "", key, password="")
+        if ca:
+            context.load_verify_locations(ca)
+        return pems
+
+
+def _configuration(key: bytes, cert: bytes, *ca: bytes) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration([(key, cert)], *ca)
+
+
+def _group_id(group: str | None) -> int | None:
+    if group is None:
+        return None
+    try:
+        gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise BadAccess(f"there is no group {group!r}") from None
+    if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):
+        raise BadAccess(f"the daemon's user is not in the group {group}")
+    return gid

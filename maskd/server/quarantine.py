@@ -1,0 +1,40 @@
+"""Grammars whose sequences have crashed or stalled a worker."""
+
+import logging
+import math
+import time
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+
+class Record(NamedTuple):
+    offences: int
+    until: float
+
+
+class Quarantine:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._records: dict[str, Record] = {}
+
+    def add(self, grammar_id: str) -> None:
+        offences = self.current().get(grammar_id, Record(0, 0)).offences
+        self._records[grammar_id] = Record(offences + 1, time.monotonic() + self._seconds)
+        log.warning("grammar %.12s is quarantined for %g s", grammar_id, self._seconds)
+
+    def current(self) -> dict[str, Record]:
+        now = time.monotonic()
+        self._records = {key: record for key, record in self._records.items() if record.until > now}
+        return self._records
+
+    def refusal(self, grammar_id: str, under_way: bool = False) -> str | None:
+        """Sequences that are `under_way` may go on, until a second one offends."""
+        record = self._records.get(grammar_id)
+        left = record.until - time.monotonic() if record else 0
+        if record is None or left <= 0 or (under_way and record.offences == 1):
+            return None
+        return (
+            f"the grammar is quarantined for another {math.ceil(left)} s, "
+            "since a sequence of it crashed or stalled a worker (--quarantine)"
+        )

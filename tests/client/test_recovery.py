@@ -1,0 +1,174 @@
+"""Daemons that are killed, frozen, replaced and drained."""
+
+import signal
+import socket
+import time
+
+import pytest
+from support import BYTES, NON_ASCII, Daemon, allowed, eventually, sample
+
+import maskd_client as mc
+from maskd_client import _keeper, _targets
+
+STOP = {256}
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with Daemon("--listen=127.0.0.1:0", listen=2) as one, Daemon() as other:
+        for daemon in (one, other):
+            mc.connect(daemon.target, BYTES).close()
+        yield one, other
+        assert "Traceback" not in one.log() + other.log()
+
+
+def connect(daemons, **options):
+    return mc.connect(",".join(daemon.target for daemon in daemons), BYTES, **options)
+
+
+def in_use(client, daemons):
+    return next(daemon for daemon in daemons if daemon.target == client.address)
+
+
+def walk(client, seqs, steps, jump):
+    """Takes the highest allowed token, and returns every span and mask."""
+    seen = []
+    for _ in range(steps):
+        step = client.step(seqs, jump=jump)
+        seen.append((step.forced(), step.bitmask().tolist()))
+        for seq in seqs:
+            seq.accept([max(allowed(client, seq))])
+    return seen
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "inline"])
+def test_a_frozen_daemon_is_left_for_another_with_the_same_masks(pair, transport):
+    with connect(pair, step_timeout=0.5, transport=transport) as client:
+        grammar = client.compile(mc.JsonSchema(NON_ASCII))
+        want = walk(client, [client.open(grammar) for _ in range(3)], 8, jump=True)
+        seqs, first = [client.open(grammar) for _ in range(3)], in_use(client, pair)
+        got = walk(client, seqs, 3, jump=True)
+        with first.frozen():
+            got += walk(client, seqs, 5, jump=True)
+            assert client.address != first.target
+        assert got == want
+        assert [seq.error for seq in seqs] == [None] * 3
+
+
+def test_with_no_daemon_calls_fail_fast_until_one_answers(pair):
+    daemon = pair[0]
+    with connect([daemon], step_timeout=0.3, recovery_timeout=0.3) as client:
+        grammar = client.compile(mc.Regex("[a-z]+"))
+        stepping, idle = client.open(grammar), client.open(grammar)
+        want = allowed(client, idle)
+        with daemon.frozen():
+            compiling = client.compile_async(mc.Json())
+            assert allowed(client, stepping) == STOP
+            assert isinstance(stepping.error, mc.DeadlineExceeded)
+            assert isinstance(compiling.exception(30), mc.DaemonError)
+            assert client.address is None
+            late = client.open(grammar)
+            # It has failed before anything waits.
+            assert client.step([late])._exchange._has_masks
+            with pytest.raises(mc.DaemonError):
+                client.compile(mc.Json())
+            with pytest.raises(mc.DaemonUnavailable):
+                connect([daemon], timeout=0.2)
+        eventually(lambda: client.address)
+        assert allowed(client, idle) == want
+        assert allowed(client, stepping) == STOP
+
+
+def test_an_old_grammar_is_sent_once_to_a_new_daemon(pair):
+    with connect(pair[:1]) as old, connect(pair[1:]) as new:
+        grammar = old.compile(mc.JsonSchema({"const": "only here"}), best_effort=True)
+        first, second = (new.step([new.open(grammar), new.open(grammar)]) for _ in range(2))
+        first.wait()
+        second.wait()
+        third = new.step([new.open(grammar)])
+        assert third.bitmask().any()
+    assert (first._exchange._replays, third._exchange._replays) == (1, 0)
+
+
+def test_a_log_that_no_longer_fits_fails_alone(pair):
+    with connect(pair, step_timeout=0.3) as client:
+        grammar = client.compile(mc.Regex("[ab]+"))
+        seqs = [client.open(grammar), client.open(grammar)]
+        for seq, text in zip(seqs, (b"aa", b"ab"), strict=True):
+            seq.accept(map(BYTES.tokens.index, (text[:1], text[1:])))
+        client.step(seqs).wait()
+        # As a daemon of another version might read it.
+        grammar._source.regex = "a+"
+        with in_use(client, pair).frozen():
+            client.step(seqs).wait()
+    assert [type(seq.error) for seq in seqs] == [type(None), mc.TokenRejected]
+
+
+def test_clients_spread_and_pick_up_a_new_address(pair, monkeypatch):
+    ranks = [_targets.resolve(["unix:a", "unix:b"], bytes([n]))[0].dial for n in range(200)]
+    assert 70 < ranks.count("unix:a") < 130
+    port = pair[0].addresses[1].rpartition(":")[2]
+    records, lookup = ["127.0.0.1"], socket.getaddrinfo
+    with Daemon(f"--listen=127.0.0.2:{port}", listen=2):
+        monkeypatch.setattr(_keeper, "REBALANCE_SECONDS", 0)
+        monkeypatch.setattr(
+            socket, "getaddrinfo", lambda _, *a, **k: [lookup(ip, *a, **k)[0] for ip in records]
+        )
+        clients = [mc.connect(f"pool.test:{port}", BYTES) for _ in range(24)]
+        grammar = clients[0].compile(mc.Regex("[a-z]+"))
+        seqs = [client.open(grammar) for client in clients]
+        before = list(map(allowed, clients, seqs))
+        records.append("127.0.0.2")
+        eventually(lambda: len({client.address for client in clients}) == 2)
+        assert list(map(allowed, clients, seqs)) == before
+        for client in clients:
+            client.close()
+
+
+def test_a_killed_daemon_is_waited_for(pair):
+    daemon = pair[1]
+    with connect([daemon]) as client:
+        grammar = client.compile(mc.JsonSchema(NON_ASCII))
+        want = sample(client, grammar, seed=0).tokens
+        seq = client.open(grammar)
+        seq.accept(want[:5])
+        masks = client.step([seq.fork()], drafts=[want[5:]]).bitmask()
+        with daemon.frozen():
+            step, compiling = client.step([seq], drafts=[want[5:]]), client.compile_async(mc.Json())
+            daemon.kill()
+        daemon.start()
+        assert (step.bitmask() == masks).all()
+        assert compiling.result().exact
+        assert sample(client, grammar, seed=0, jump=True).tokens == want
+
+
+def test_draining_moves_those_who_can_and_lets_the_others_finish(pair):
+    leaving, staying = pair
+    clients = iter(lambda: connect(pair), None)
+    mover = next(c for c in clients if c.address == leaving.target or c.close())
+    with mover, connect([leaving]) as finisher:
+        grammar = mover.compile(mc.Regex("[a-z]+"))
+        moving, finishing = mover.open(grammar), finisher.open(grammar)
+        want = allowed(mover, moving)
+        assert allowed(finisher, finishing) == want
+        leaving.process.terminate()
+        eventually(lambda: mover.address == staying.target)
+        assert allowed(mover, moving) == want
+        with pytest.raises(mc.DaemonUnavailable, match="draining"):
+            connect([leaving], timeout=1)
+        assert allowed(finisher, finishing) == want
+        finishing.close()
+        assert leaving.process.wait(10) == 0
+
+
+def test_the_grace_period_ends_a_drain():
+    with Daemon("--grace-period=2") as daemon, connect([daemon], recovery_timeout=0) as client:
+        seq = client.open(client.compile(mc.Regex("a+")))
+        allowed(client, seq)
+        for process in [*daemon.children(), daemon.process]:
+            process.send_signal(signal.SIGTERM)
+        time.sleep(0.1)
+        assert allowed(client, seq) != STOP
+        assert daemon.process.wait(15) == 0
+        assert allowed(client, seq) == STOP
+        assert isinstance(seq.error, mc.DaemonUnavailable)

@@ -1,0 +1,189 @@
+"""`make soak`: bounded load on loopback. Times are printed, never asserted."""
+
+import contextlib
+import itertools
+import random
+import resource
+import statistics
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import fuzzing
+import numpy as np
+import psutil
+import pytest
+from support import BYTES, Daemon, closed, eventually, slow_grammar, tokens_of
+
+import maskd_client as mc
+from maskd.bench import corpus
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
+
+CLIENTS, BATCH, KILLS = 4, 50, 20
+
+
+def documents(tokenizer):
+    return [(c.schema, corpus.encode(tokenizer, d)) for c in corpus.built_in() for d in c.documents]
+
+
+def replay(client, rows, on_step=lambda seconds: None):
+    """Generates each row's document, and returns a checksum of every span and mask."""
+    seqs, sums = [client.open(grammar) for grammar, _ in rows], [0] * len(rows)
+    while live := [row for row, seq in enumerate(seqs) if not seq.finished]:
+        began = time.perf_counter()
+        step = client.step([seqs[row] for row in live], jump=True)
+        spans, masks = step.forced(), step.bitmask()
+        on_step(time.perf_counter() - began)
+        for row, span, mask in zip(live, spans, masks, strict=True):
+            assert seqs[row].error is None
+            sums[row] = zlib.crc32(mask.tobytes() + str(span).encode(), sums[row])
+            seqs[row].accept([rows[row][1][len(seqs[row].tokens)]])
+    return sums
+
+
+def batch_of(client, tokenizer, size):
+    compiled = [(client.compile(mc.JsonSchema(s)), tokens) for s, tokens in documents(tokenizer)]
+    return list(itertools.islice(itertools.cycle(compiled), size))
+
+
+def test_generations_live_through_kills_and_a_rolling_restart(tokenizer, vocabulary):
+    with contextlib.ExitStack() as stack:
+        daemons = [stack.enter_context(Daemon("--workers=2")) for _ in range(2)]
+        target = ",".join(daemon.target for daemon in daemons)
+        clients = [stack.enter_context(mc.connect(target, vocabulary)) for _ in range(CLIENTS)]
+        rows = batch_of(clients[0], tokenizer, BATCH)
+        want, stop, times = replay(clients[0], rows), threading.Event(), []
+
+        def generate(client):
+            finished = 0
+            while not stop.is_set():
+                assert replay(client, rows, times.append) == want
+                finished += BATCH
+            return finished
+
+        def worst_step_after(action):
+            seen = len(times)
+            action()
+            settled = len(times) + 40 * CLIENTS
+            eventually(lambda: len(times) > settled or any(run.done() for run in runs), 120)
+            return max(times[seen:])
+
+        def restart(daemon, end):
+            end()
+            daemon.process.wait(40)
+            daemon.start()
+            mc.connect(daemon.target, vocabulary).close()
+
+        rng, worst = random.Random(0), {"worker": [], "daemon": [], "drain": []}
+        with ThreadPoolExecutor(CLIENTS) as threads:
+            runs = [threads.submit(generate, client) for client in clients]
+            try:
+                for kill in range(KILLS):
+                    address = rng.choice([client.address for client in clients])
+                    daemon = next(d for d in daemons if d.target == address)
+                    if kill % 2:
+                        worst["daemon"].append(
+                            worst_step_after(lambda d=daemon: restart(d, d.kill))
+                        )
+                    else:
+                        worst["worker"].append(worst_step_after(rng.choice(daemon.workers()).kill))
+                for d in daemons:
+                    worst["drain"].append(
+                        worst_step_after(lambda d=d: restart(d, d.process.terminate))
+                    )
+            finally:
+                stop.set()
+            finished = sum(run.result() for run in runs)
+        assert "Traceback" not in daemons[0].log() + daemons[1].log()
+    print(f"\n{finished} generations, {CLIENTS * BATCH} at once: none lost, every mask the same")
+    print(f"a usual step: {statistics.median(times):.3f} s")
+    for kind, steps in worst.items():
+        print(
+            f"slowest step per {kind} loss: median {statistics.median(steps):.2f} s, "
+            f"most {max(steps):.2f} s"
+        )
+
+
+def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
+    with (
+        Daemon("--compile-timeout=2", "--log-level=info") as daemon,
+        mc.connect(daemon.target, vocabulary) as healthy,
+        mc.connect(daemon.target, vocabulary) as noisy,
+    ):
+        rows, refused, seeds = batch_of(healthy, tokenizer, 16), [], itertools.count()
+        want, times = replay(healthy, rows), {"quiet": [], "noisy": []}
+
+        def harass(stop, make):
+            while not stop.wait(0.05):
+                refused.append(noisy.compile_async(make(next(seeds))).exception())
+
+        makers = [slow_grammar, slow_grammar, lambda n: mc.JsonSchema({"$ref": f"#/{n}"})]
+        for name in ["quiet", "noisy"] * 4:
+            stop, until = threading.Event(), time.monotonic() + 5
+            with ThreadPoolExecutor() as threads:
+                for make in makers if name == "noisy" else ():
+                    threads.submit(harass, stop, make)
+                try:
+                    while time.monotonic() < until:
+                        assert replay(healthy, rows, times[name].append) == want
+                finally:
+                    stop.set()
+    assert all(isinstance(error, mc.GrammarError) for error in refused)
+    quiet, loud = (1000 * np.percentile(times[name], 99) for name in times)
+    print(
+        f"\np99 step: {quiet:.1f} ms quiet, {loud:.1f} ms "
+        f"beside {len(refused)} bad compiles ({loud / quiet:.2f} times)"
+    )
+
+
+def test_resources_are_level(tokenizer, vocabulary):
+    def usage(daemon):
+        processes = [psutil.Process(daemon.process.pid), *daemon.children()]
+        memory = sum(p.memory_info().rss - p.memory_info().shared for p in processes)
+        maps = [m for m in processes[0].memory_maps(False) if ".table" in m.path]
+        return memory >> 20, sum(p.num_fds() for p in processes), sum(m.size for m in maps) >> 20
+
+    readings = []
+    with Daemon("--cache-bytes=16M", "--log-level=info") as daemon:
+        for fifth in range(5):
+            with mc.connect(daemon.target, vocabulary) as client:
+                for n in range(1000 * fifth, 1000 * fifth + 1000):
+                    schema = closed(
+                        **{
+                            f"k{n}": {"enum": [f"a{n}", f"b{n}"]},
+                            "n": {"type": "integer", "maximum": n},
+                        }
+                    )
+                    grammar = client.compile(
+                        mc.JsonSchema(schema), "xgrammar" if n % 10 == 0 else "auto"
+                    )
+                    seqs = [client.open(grammar) for _ in range(20)]
+                    for _ in range(3):
+                        choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
+                        for seq in seqs:
+                            seq.accept(choices[:1])
+                    assert not any(seq.error for seq in seqs)
+                readings.append(usage(daemon))
+                print(
+                    f"\n{20_000 * (fifth + 1)} sequences: %d MB, %d descriptors, %d MB shared"
+                    % readings[-1],
+                    end="",
+                )
+    memory, descriptors, shared = zip(*readings, strict=True)
+    assert max(memory[3:]) <= 1.1 * max(memory[:3])
+    assert max(descriptors) - min(descriptors) <= 4
+    assert len(set(shared)) == 1
+
+
+def test_damaged_input_under_a_memory_cap():
+    flags = ["--compile-memory=512M", "--compile-timeout=10", "--log-level=info"]
+    with Daemon(*flags) as daemon, mc.connect(daemon.target, BYTES) as client:
+        for process in [psutil.Process(daemon.process.pid), *daemon.workers()]:
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (1 << 30),) * 2)
+        print("\ngrammars:", dict(fuzzing.grammars(client, range(6000))))
+        grammar = client.compile(mc.Regex("[ab]+"))
+        print("messages:", dict(fuzzing.messages(daemon.target, grammar, range(6000))))
+        assert "Traceback" not in daemon.log()
+        assert "a worker ended" not in daemon.log()
