@@ -4,7 +4,8 @@ from importlib import resources
 import pytest
 import torch
 import transformers
-from support import MODEL, PERSON, Daemon, encode
+from daemons import Daemon
+from support import MODEL, PERSON, encode
 
 import maskd_client as mc
 from maskd.bench.walks import connect_bytewise

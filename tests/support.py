@@ -1,16 +1,8 @@
-"""What the tests share: a daemon process, a reference matcher, and a few grammars."""
+"""What the tests share: a reference matcher, and a few grammars."""
 
-import contextlib
-import re
-import signal
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 import xgrammar as xgr
 
@@ -47,66 +39,6 @@ def slow_grammar(seed):
     """Takes minutes: xgrammar walks the whole vocabulary for each of many wide classes."""
     rules = [f'r{n} ::= [^"\\u{0x100 + n + seed:04x}]* [a-z] r{n + 1}' for n in range(3000)]
     return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
-
-
-class Daemon:
-    """`maskd serve` as an operator would run it, with its log in a file."""
-
-    def __init__(self, *flags, env=None, listen=1):
-        self._folder = tempfile.TemporaryDirectory(prefix="maskd-")
-        self.folder = Path(self._folder.name)
-        self.target = f"unix:{self.folder}/d.sock"
-        command = [sys.executable, "-m", "maskd", "serve", "--listen", self.target]
-        self._command = [*command, "--table-dir", self.folder, "--log-level", "debug", *flags]
-        self._env, self._listen = env, listen
-        self.start()
-
-    def start(self):
-        with open(self.folder / "log", "a") as log:
-            self.process = subprocess.Popen(
-                self._command, stdout=subprocess.PIPE, stderr=log, env=self._env, text=True
-            )
-        with self.process.stdout:
-            self.addresses = [self.process.stdout.readline().strip() for _ in range(self._listen)]
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    @contextlib.contextmanager
-    def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
-
-    def log(self):
-        return (self.folder / "log").read_text()
-
-    def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def workers(self):
-        started = {int(pid) for pid in re.findall(r"worker (\d+) started", self.log())}
-        return [child for child in self.children() if child.pid in started]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.send_signal(signal.SIGINT)
-        with contextlib.suppress(psutil.Error):
-            psutil.Process(self.process.pid).resume()
-        self.process.wait(30)
-        self._folder.cleanup()
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
 
 
 def tokens_of(row):

@@ -14,7 +14,8 @@ import fuzzing
 import numpy as np
 import psutil
 import pytest
-from support import BYTES, Daemon, closed, eventually, slow_grammar, tokens_of
+from daemons import Daemon, eventually
+from support import BYTES, closed, slow_grammar, tokens_of
 
 import maskd_client as mc
 from maskd.bench import corpus

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from maskd_client import _compiling, _connection, _credentials
+from maskd_client import _compiling, _connection, _credentials, _metrics
 from maskd_client._connection import Options, log
 from maskd_client._credentials import Credentials
 from maskd_client._device_masks import DeviceMasks
@@ -24,6 +25,7 @@ from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._vocabulary import Vocabulary, read_vocabulary
 
 _TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
+_MAX_NAME_CHARS = 200
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -81,6 +83,8 @@ def connect(
         credentials or _credentials.from_environment(),
     )
     stream = Stream(Keeper(target, described, options), width, options)
+    if "prometheus_client" in sys.modules:
+        _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
     return Client(stream, described.id, vocabulary, stops)
@@ -137,14 +141,16 @@ class Client:
         *,
         best_effort: bool = False,
         tenant: str = "",
+        request_id: str = "",
         timeout: float = 300.0,
     ) -> Grammar:
         """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
-        spec on, whatever its kind. Tenants take turns in the daemon's queue.
+        spec on, whatever its kind. Tenants take turns in the daemon's queue. `request_id` is for
+        the daemon's log.
         """
-        request = self._compile_request(spec, backend, best_effort, tenant)
+        request = self._compile_request(spec, backend, best_effort, tenant, request_id)
         return _compiling.run(self._stream, request, timeout)
 
     def compile_async(
@@ -154,27 +160,31 @@ class Client:
         *,
         best_effort: bool = False,
         tenant: str = "",
+        request_id: str = "",
         timeout: float = 300.0,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
         try:
-            request = self._compile_request(spec, backend, best_effort, tenant)
+            request = self._compile_request(spec, backend, best_effort, tenant, request_id)
         except GrammarError as error:
             refused: Future[Grammar] = Future()
             refused.set_exception(error)
             return refused
         return _compiling.start(self._stream, request, timeout)
 
-    def open(self, grammar: Grammar, stop_tokens: Iterable[int] | None = None) -> Sequence:
+    def open(
+        self, grammar: Grammar, stop_tokens: Iterable[int] | None = None, *, request_id: str = ""
+    ) -> Sequence:
         """Starts a sequence. Its stop tokens are allowed only where the grammar may end."""
         self._check_open()
         if not isinstance(grammar, Grammar):
             raise UsageError(f"open takes the result of compile(), not {type(grammar).__name__}")
         if grammar._tokenizer_id != self._tokenizer_id:
             raise UsageError("the grammar was compiled for another tokenizer or vocab_size")
-        if stop_tokens is None:
-            return Sequence(self._stream, grammar, self._stop_tokens)
-        return Sequence(self._stream, grammar, _read_stop_tokens(stop_tokens, self.vocab_size))
+        stops = self._stop_tokens
+        if stop_tokens is not None:
+            stops = _read_stop_tokens(stop_tokens, self.vocab_size)
+        return Sequence(self._stream, grammar, stops, _name(request_id))
 
     def step(
         self,
@@ -218,14 +228,17 @@ class Client:
             raise UsageError("the client is closed")
 
     def _compile_request(
-        self, spec: Spec, backend: str, best_effort: bool, tenant: str
+        self, spec: Spec, backend: str, best_effort: bool, tenant: str, request_id: str
     ) -> pb.CompileRequest:
         self._check_open()
         source = to_message(spec, backend, best_effort)
-        try:
-            return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, tenant=tenant)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"bad tenant: {error}") from None
+        names = {"tenant": _name(tenant), "request_id": _name(request_id)}
+        return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, **names)
+
+
+def _name(value: object) -> str:
+    """Names come from an engine's users, and a protobuf string must be valid Unicode."""
+    return str(value)[:_MAX_NAME_CHARS].encode(errors="replace").decode()
 
 
 def _read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:

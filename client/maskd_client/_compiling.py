@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 
 import grpc
 
-from maskd_client import _errors
+from maskd_client import _errors, _metrics
 from maskd_client._errors import DaemonUnavailable, GrammarError
 from maskd_client._grammar import Grammar
 from maskd_client._proto import maskd_pb2 as pb
@@ -67,6 +67,7 @@ def run(
 
 def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
     if response.HasField("refusal"):
+        _metrics.count("refusals")
         raise _errors.from_problem(response.refusal)
     compiled, source = response.grammar, request.grammar
     source.backend = compiled.backend

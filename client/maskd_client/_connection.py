@@ -92,7 +92,7 @@ class Connection:
         self._width = tokenizer.message.vocab_size
         self._credentials = options.credentials if address.host else None
         self._patience = 1 + min(options.step_timeout, _MAX_PING_TIMEOUT)
-        self._channel = _open_channel(address, self._credentials)
+        self._channel = open_channel(address, self._credentials)
         self._health: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             _HEALTH
         )
@@ -242,7 +242,7 @@ class Connection:
         return self._session
 
 
-def _open_channel(address: Address, credentials: _credentials.Credentials | None) -> grpc.Channel:
+def open_channel(address: Address, credentials: _credentials.Credentials | None) -> grpc.Channel:
     options = list(_CHANNEL_OPTIONS.items())
     if credentials is None:
         return grpc.insecure_channel(address.dial, options)

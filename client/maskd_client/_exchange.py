@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-from maskd_client import _errors
+from maskd_client import _errors, _metrics
 from maskd_client._draft import Tree
 from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._mask import Mask
@@ -58,13 +58,14 @@ class Exchange:
         self._unread_spans: pb.Spans | None = None
         self._has_spans = self._has_masks = self._spans_logged = self._settled = not seqs
         if seqs:
+            _metrics.count("steps")
             request = self._first_request()
             with stream.lock:
                 stream.send(request, self)
 
     def wait_spans(self) -> None:
         with self._stream.lock:
-            self._stream.wait(self, lambda: self._has_spans)
+            self._wait("wait_seconds:spans", lambda: self._has_spans)
             self._read_spans()
             self._log_spans()
 
@@ -72,7 +73,7 @@ class Exchange:
         if self._settled:
             return
         with self._stream.lock:
-            self._stream.wait(self, lambda: self._has_masks)
+            self._wait("wait_seconds:masks", lambda: self._has_masks)
             if self._settled:
                 return
             self._log_spans()
@@ -124,6 +125,11 @@ class Exchange:
                 self._errors.setdefault(row, error)
             self._has_spans = self._has_masks = True
 
+    def _wait(self, metric: str, done: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        self._stream.wait(self, done)
+        _metrics.count(metric, time.monotonic() - began)
+
     def _log_spans(self) -> None:
         if self._jump and not self._spans_logged:
             self._read_spans()
@@ -131,6 +137,7 @@ class Exchange:
                 if span and not seq._closed:
                     seq._tokens += span
                     seq._synced += len(span)
+                    _metrics.count("span_tokens", len(span))
         self._spans_logged = True
         for row, error in self._errors.items():
             self._seqs[row]._fail(error)
@@ -146,12 +153,10 @@ class Exchange:
             log, kept = seq._tokens, seq._synced
             if not seq._opened:
                 seq._opened, kept = True, 0
-                step.opens.add(
-                    sequence=seq._id,
-                    grammar_id=seq._grammar.id,
-                    stop_tokens=seq._stop_tokens,
-                    parent=seq._parent,
-                )
+                opened = seq._add_open(step)
+                opened.grammar_id = seq._grammar.id
+                if seq._parent is not None:
+                    opened.parent = seq._parent
             length = seq._synced = len(log)
             ids.append(seq._id)
             keep.append(kept)
@@ -170,6 +175,7 @@ class Exchange:
     def _replay(self) -> None:
         self._asked, self._lost = sorted(self._lost), set()
         self._replays += 1
+        _metrics.count("replays", len(self._asked))
         self.deadline = time.monotonic() + self._stream.options.step_timeout + _GRACE
         request = pb.SessionRequest()
         step = request.step
@@ -181,7 +187,7 @@ class Exchange:
             if self._jump and span is not None:
                 # The engine may have used this span already, so it stands.
                 log, cap = log if self._spans_logged else [*log, *span], 0
-            opened = step.opens.add(sequence=seq._id, stop_tokens=seq._stop_tokens)
+            opened = seq._add_open(step)
             if (first := sent_with.setdefault(seq._grammar.id, seq._id)) == seq._id:
                 opened.source.CopyFrom(seq._grammar._source)
             else:

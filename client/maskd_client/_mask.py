@@ -95,6 +95,11 @@ def mask_bytes(width: int) -> int:
     return (width + 31) // 32 * 4
 
 
+def to_bitmask(masks: list[Mask], width: int) -> NDArray[np.int32]:
+    joined = bytearray().join([mask.bits for mask in masks])
+    return np.frombuffer(joined, np.int32).reshape(len(masks), mask_bytes(width) // 4)
+
+
 def mask_of(tokens: Iterable[int], width: int) -> Mask:
     bits = bytearray(mask_bytes(width))
     for token in tokens:

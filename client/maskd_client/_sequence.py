@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Iterable
 from typing import NoReturn
 
+from maskd_client import _metrics
 from maskd_client._draft import Tree, integers
 from maskd_client._errors import MaskdError, TokenRejected, UsageError
 from maskd_client._exchange import Exchange
 from maskd_client._grammar import Grammar
 from maskd_client._mask import Mask
+from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._stream import Stream
 
 _ids = itertools.count(1)
@@ -34,6 +36,7 @@ class Sequence:
         "_opened",
         "_parent",
         "_pending",
+        "_request_id",
         "_stop_tokens",
         "_stop_unchecked",
         "_stopped",
@@ -42,8 +45,10 @@ class Sequence:
         "_tokens",
     )
 
-    def __init__(self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
-        self._id = next(_ids)
+    def __init__(
+        self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int], request_id: str
+    ) -> None:
+        self._id, self._request_id = next(_ids), request_id
         self._stream, self._grammar, self._stop_tokens = stream, grammar, stop_tokens
         self._tokens: list[int] = []
         self._error: MaskdError | None = None
@@ -133,7 +138,7 @@ class Sequence:
     def fork(self) -> Sequence:
         """An independent sequence with the same log and state."""
         self._settle()
-        twin = Sequence(self._stream, self._grammar, self._stop_tokens)
+        twin = Sequence(self._stream, self._grammar, self._stop_tokens, self._request_id)
         twin._tokens, twin._error = self._tokens.copy(), self._error
         twin._stopped, twin._stop_unchecked = self._stopped, self._stop_unchecked
         twin._synced, twin._mask, twin._draft = self._synced, self._mask, self._draft
@@ -156,6 +161,12 @@ class Sequence:
 
     def __del__(self) -> None:
         self.close()
+
+    def _add_open(self, step: pb.Step) -> pb.Open:
+        """All but its grammar."""
+        return step.opens.add(
+            sequence=self._id, stop_tokens=self._stop_tokens, request_id=self._request_id
+        )
 
     def _settle(self) -> None:
         if self._closed:
@@ -194,5 +205,6 @@ class Sequence:
     def _fail(self, error: MaskdError) -> None:
         if self._error is None:
             self._error, self._stop_unchecked, self._mask = error, False, None
+            _metrics.count(f"failures:{type(error).__name__}")
             if self._opened:
                 self._stream.close_sequence(self._id)

@@ -13,7 +13,7 @@ from maskd_client import _apply
 from maskd_client._draft import Tree, read_draft
 from maskd_client._errors import UsageError
 from maskd_client._exchange import NO_CAP, Exchange
-from maskd_client._mask import Mask, anything, mask_bytes, stop_only
+from maskd_client._mask import Mask, anything, stop_only, to_bitmask
 from maskd_client._sequence import Sequence
 from maskd_client._stream import Stream
 
@@ -100,23 +100,26 @@ class Step:
         targets = _apply.target_rows(rows, len(masks), len(logits))
         if _apply.is_on_host(logits):
             _apply.apply_on_host(logits, targets, masks, vocab_start or 0)
-            return
-        table = self._stream.table.on_device(logits.device, len(logits))
-        with table.lock:
-            table.load(targets, masks, self._leases())
-            table.apply(logits, vocab_start or 0)
+        else:
+            self._apply_on_device(logits, targets, masks, vocab_start or 0)
 
     def bitmask(self) -> NDArray[np.int32]:
         """One row per position; token t is bit t % 32 of word t // 32, as in xgrammar."""
-        masks = self._position_masks()
-        joined = bytearray().join([mask.bits for mask in masks])
-        return np.frombuffer(joined, np.int32).reshape(len(masks), mask_bytes(self._width) // 4)
+        return to_bitmask(self._position_masks(), self._width)
 
     def release(self) -> None:
         """Ends the step's life now."""
         self._released = True
         self._masks = None
         self._exchange.leases = []
+
+    def _apply_on_device(
+        self, logits: Any, targets: Iterable[int], masks: list[Mask], start: int
+    ) -> None:
+        table = self._stream.table.on_device(logits.device, len(logits))
+        with table.lock:
+            table.load(targets, masks, self._leases())
+            table.apply(logits, start)
 
     def _leases(self) -> list[object]:
         return self._exchange.leases

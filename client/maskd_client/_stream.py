@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from maskd_client import _metrics
 from maskd_client._connection import Connection, Options, log
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._keeper import Keeper
@@ -210,6 +211,7 @@ class Stream:
     def _lose(self, connection: Connection, error: MaskdError) -> None:
         if connection is self.connection:
             log.warning("%s; reconnecting", error)
+            _metrics.count("disconnects")
             self.connection, self._outage = None, error
             self._recover_by = time.monotonic() + self.options.recovery_timeout
             connection.close(politely=False)

@@ -132,7 +132,7 @@ def refuse_endless_lark(text: str) -> None:
     stand_ins = LARK_LEXEME.sub(lambda found: '"x"' if found[0][0] in "<@" else found[0], text)
     try:
         grammar = xgr.Grammar.from_lark(stand_ins)
-    except RuntimeError:
+    except (RuntimeError, UnicodeError):
         return
     _finite_outline(grammar)
 

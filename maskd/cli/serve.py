@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -51,6 +50,8 @@ _FLAGS = {
     "cuda": _Flag(_boolean, "", "write masks into the GPU of engines that ask, by CUDA IPC"),
     "grace_period": _Flag(positive_float, "SECONDS", "how long SIGTERM may take to drain"),
     "log_level": _Flag(_log_level, "LEVEL", ", ".join(_LOG_LEVELS) + "; debug may show grammars"),
+    "log_json": _Flag(_boolean, "", "log one JSON object to a line"),
+    "metrics_listen": _Flag(str, "HOST:PORT", "serve Prometheus metrics over HTTP, to anyone"),
     "exit_with_stdin": _Flag(_boolean, "", "stop when standard input closes"),
     "group": _Flag(str, "NAME", "let this group, or id, use the sockets and tables"),
     "tls_cert": _Flag(str, "FILE", "serve TCP with TLS; read again for each connection"),
@@ -120,14 +121,13 @@ def read_settings(args: argparse.Namespace, environment: Mapping[str, str]) -> S
 
 
 def run(args: argparse.Namespace) -> None:
-    from maskd.server import cuda_table
+    from maskd.server import cuda_table, logs
     from maskd.server.access import BadAccess
     from maskd.server.listen import CannotListen
     from maskd.server.serve import serve
 
     settings = read_settings(args, os.environ)
-    logging.basicConfig(format="%(asctime)s maskd %(levelname)s %(message)s")
-    logging.getLogger("maskd").setLevel(settings.log_level.upper())
+    logs.set_up(settings.log_level, settings.log_json)
     if settings.cuda:
         try:
             cuda_table.check()

@@ -36,7 +36,9 @@ def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
         if kind == "grammar" and "%json" in str(node.get("grammar")):
             raise Refused("inside a structural tag, give a schema as json_schema and not as %json")
         if "json_schema" in node:
-            schema = node["json_schema"]
+            # SGLang writes null for a tool with no schema.
+            schema = {} if node["json_schema"] is None else node["json_schema"]
+            node = node | {"json_schema": schema}
             if isinstance(schema, dict):
                 tool = str(schema.get(TOOL_NAME, tool))
             if (
@@ -53,7 +55,29 @@ def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
             tool = (named[1] or named[2]) if named else node["begin"].strip()
         return {key: walk(value, tool) for key, value in node.items()}
 
-    return walk(tag, ""), found
+    return walk(_from_legacy(tag), ""), found
+
+
+def _from_legacy(tag: Any) -> Any:
+    """vLLM and SGLang still take, and make, the older form with `structures` and `triggers`."""
+    if not isinstance(tag, dict) or "structures" not in tag:
+        return tag
+    try:
+        tags = [
+            {
+                "type": "tag",
+                "begin": item["begin"],
+                "content": {"type": "json_schema", "json_schema": item.get("schema")},
+                "end": item["end"],
+            }
+            for item in tag["structures"]
+        ]
+        options = {"triggers": tag["triggers"], "at_least_one": tag.get("at_least_one", False)}
+    except (TypeError, KeyError):
+        raise Refused(
+            "a structural tag needs triggers, and structures with begin and end"
+        ) from None
+    return {"type": "structural_tag", "format": {"type": "triggered_tags", "tags": tags, **options}}
 
 
 def _json_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part:

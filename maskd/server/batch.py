@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,8 +24,8 @@ class Batch:
     """Calls `answer` with the last reply, and before that with the spans if it jumps."""
 
     def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
-        self.done = False
-        self.edits, self._jump, self._answer = edits, jump, answer
+        self.done, self.began = False, time.monotonic()
+        self.edits, self.jump, self._answer = edits, jump, answer
         self._parts: list[_Part] = []
         self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
         self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
@@ -55,7 +56,7 @@ class Batch:
             numbers = self.edits.sequences
             opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
             self._parts.append(_Part(self, rows, share.sequences))
-            jobs.append(Job(opened, share, self._jump))
+            jobs.append(Job(opened, share, self.jump, time.monotonic()))
         for worker, job, part in zip(rows_of, jobs, self._parts, strict=True):
             worker.submit(job, part)
         self._advance()
@@ -72,7 +73,7 @@ class Batch:
     def _advance(self) -> None:
         if self.done:
             return
-        if self._jump and not self._spans_sent and all(part.has_spans for part in self._parts):
+        if self.jump and not self._spans_sent and all(part.has_spans for part in self._parts):
             self._spans_sent = True
             self._answer(Reply(self._spans, None, [], self._take_failures()))
         if all(part.has_masks for part in self._parts):
@@ -80,7 +81,7 @@ class Batch:
             if self._drafts:
                 pairs = zip(masks, self._drafts, strict=True)
                 masks = [mask for first, drafted in pairs for mask in (first, *drafted)]
-            spans = None if self._jump else self._spans
+            spans = None if self.jump else self._spans
             self._answer(Reply(spans, masks, self._valid, self._take_failures()))
 
     def _take_failures(self) -> dict[int, Failure]:

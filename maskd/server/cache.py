@@ -6,12 +6,12 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import Refused, Spec
+from maskd.server import logs, metrics
 from maskd.server.pool import Pool
 from maskd.server.quarantine import Quarantine
 from maskd.server.settings import Settings
@@ -28,10 +28,15 @@ class Entry:
     pool: Pool
     compiled: Compiled
     size: int
+    compile_seconds: float
     # The hashes of the requests that led to it.
     aliases: set[str] = field(default_factory=set)
     # Open sequences and callers that wait for it. Evicting it then would free no memory.
     users: int = 0
+
+    @property
+    def step_seconds(self) -> float:
+        return self.pool.step_seconds.get(self.serial, 0)
 
 
 @dataclass
@@ -46,7 +51,7 @@ class GrammarCache:
         self.quarantine = Quarantine(settings.quarantine)
         self._settings = settings
         # Least recently used first.
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}
         self._compiling: dict[str, _Compile] = {}
         self._serials = itertools.count(1)
@@ -56,16 +61,17 @@ class GrammarCache:
         return bool(self._compiling)
 
     def find(self, pool: Pool, grammar_id: str) -> Entry | None:
-        entry = self._entries.get(self._aliases.get(grammar_id, grammar_id))
+        entry = self.entries.get(self._aliases.get(grammar_id, grammar_id))
         if entry is None or entry.pool is not pool:
             return None
-        self._entries[entry.id] = self._entries.pop(entry.id)
+        self.entries[entry.id] = self.entries.pop(entry.id)
         return entry
 
     @contextlib.asynccontextmanager
     async def get(self, pool: Pool, spec: Spec, tenant: str = "") -> AsyncIterator[Entry]:
         """Yields a grammar that a worker holds. Raises Refused, Overloaded or ChildLost."""
-        key = _hash(pool, spec)
+        key = hash_of(pool, spec)
+        metrics.cache["hit" if self.find(pool, key) else "miss"].inc()
         while (entry := self.find(pool, key)) is None:
             await self._wait_for_compile(pool, key, spec, tenant)
         entry.users += 1
@@ -82,7 +88,7 @@ class GrammarCache:
             self._evict()
 
     def drop_pool(self, pool: Pool) -> None:
-        for entry in [entry for entry in self._entries.values() if entry.pool is pool]:
+        for entry in [entry for entry in self.entries.values() if entry.pool is pool]:
             self._remove(entry)
 
     async def _wait_for_compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
@@ -102,8 +108,7 @@ class GrammarCache:
                     del self._compiling[key]
 
     async def _compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
-        began = time.monotonic()
-        compiled = await pool.compilers.compile(spec, tenant)
+        compiled, seconds = await pool.compilers.compile(spec, tenant)
         # The payload is kept for workers that start later.
         size = len(compiled.payload) + compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
@@ -113,36 +118,35 @@ class GrammarCache:
             )
         inexact = bool(compiled.unenforced)
         replayed = dataclasses.replace(spec, backend=compiled.backend, best_effort=inexact)
-        grammar_id = _hash(pool, replayed)
-        entry = self._entries.get(grammar_id)
+        grammar_id = hash_of(pool, replayed)
+        entry = self.entries.get(grammar_id)
         if entry is not None and entry.pool is not pool:
             self._remove(entry)
         if entry is None or entry.pool is not pool:
-            entry = Entry(grammar_id, next(self._serials), pool, compiled, size)
-            self._entries[grammar_id] = entry
+            entry = Entry(grammar_id, next(self._serials), pool, compiled, size, seconds)
+            self.entries[grammar_id] = entry
             self.size += size
         entry.aliases.add(key)
         self._aliases[key] = grammar_id
         # Later, so that those who wait for it can claim it first.
         asyncio.get_running_loop().call_later(1, self._evict)
-        seconds = time.monotonic() - began
-        log.info("grammar %.12s compiled in %.3f s, %d bytes", grammar_id, seconds, size)
+        log.info("compiled in %.3f s, %d bytes", seconds, size, extra=logs.about(grammar_id))
 
     def _evict(self) -> None:
         while self.size > self._settings.cache_bytes:
-            entry = next((entry for entry in self._entries.values() if not entry.users), None)
+            entry = next((entry for entry in self.entries.values() if not entry.users), None)
             if entry is None:
                 return
             self._remove(entry)
-            log.info("grammar %.12s evicted", entry.id)
+            log.info("evicted", extra=logs.about(entry.id))
 
     def _remove(self, entry: Entry) -> None:
-        del self._entries[entry.id]
+        del self.entries[entry.id]
         for alias in entry.aliases:
             self._aliases.pop(alias, None)
         self.size -= entry.size
         entry.pool.unload(entry.serial)
 
 
-def _hash(pool: Pool, spec: Spec) -> str:
+def hash_of(pool: Pool, spec: Spec) -> str:
     return hashlib.sha256(f"{pool.tokenizer_id}{spec!r}".encode()).hexdigest()

@@ -1,9 +1,11 @@
 """Compiler processes: a grammar's first compile runs where it can be killed."""
 
 import asyncio
+import time
 
 from maskd.backends.base import Compiled, Vocab
 from maskd.grammar.spec import Refused, Spec
+from maskd.server import metrics
 from maskd.server.child import Child, ChildLost
 from maskd.server.settings import Settings
 from maskd.server.turns import Turns
@@ -21,9 +23,12 @@ class Compilers:
     async def warm_up(self) -> None:
         self._idle.append(await self._take())
 
-    async def compile(self, spec: Spec, tenant: str) -> Compiled:
-        """Raises Refused, Overloaded, or ChildLost if no compiler could be started."""
+    async def compile(self, spec: Spec, tenant: str) -> tuple[Compiled, float]:
+        """With its seconds. Raises Refused, Overloaded, or ChildLost if no compiler starts."""
+        asked = time.monotonic()
         async with self.turns.take(tenant):
+            began = time.monotonic()
+            metrics.compile_queue_time.observe(began - asked)
             try:
                 result = await self._ask(spec)
             except _Crashed:
@@ -35,7 +40,9 @@ class Compilers:
                     result = Refused(main.OUT_OF_MEMORY + ", or crashed")
         if isinstance(result, Refused):
             raise result
-        return result
+        seconds = time.monotonic() - began
+        metrics.compile_time.labels(result.backend).observe(seconds)
+        return result, seconds
 
     def close(self) -> None:
         self._closed = True

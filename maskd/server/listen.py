@@ -4,10 +4,13 @@ import ipaddress
 import os
 import socket
 import stat
+from collections.abc import Callable
 
 import grpc
 
+from maskd.server import metrics
 from maskd.server.access import Access
+from maskd_client._proto import maskd_pb2 as pb
 
 _MAX_SOCKET_PATH = 103
 
@@ -42,6 +45,14 @@ def bind(server: grpc.aio.Server, address: str, access: Access) -> str:
     return f"{address.rpartition(':')[0]}:{port}" if path is None else address
 
 
+def bind_metrics(address: str, status: Callable[[], pb.StatusResponse]) -> str:
+    host, port = _split(address)
+    try:
+        return f"http://{host}:{metrics.serve(host.strip('[]'), port, status)}/metrics"
+    except OSError as error:
+        raise CannotListen(f"cannot serve metrics on {address}: {error.strerror}") from None
+
+
 def _check_socket(path: str) -> None:
     if not 0 < len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
         raise CannotListen(f"a socket's path takes 1 to {_MAX_SOCKET_PATH} bytes: {path!r}")
@@ -63,10 +74,15 @@ def _check_socket(path: str) -> None:
     raise CannotListen(f"another process is listening on {path}")
 
 
-def _is_loopback(address: str) -> bool:
+def _split(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise CannotListen(f"{address!r} is neither unix:PATH nor HOST:PORT")
+    return host, int(port)
+
+
+def _is_loopback(address: str) -> bool:
+    host, _ = _split(address)
     try:
         return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 
 from maskd.backends.base import Compiled, Vocab
+from maskd.server import metrics
 from maskd.server.child import BadTokenizer, ChildLost
 from maskd.server.compilers import Compilers
 from maskd.server.settings import Settings
@@ -24,8 +25,10 @@ class Pool:
         self.vocab = vocab
         self.compilers = Compilers(vocab, settings)
         self.sessions = 0
+        # Worker time by grammar, for as long as the cache holds it.
+        self.step_seconds: dict[int, float] = {}
         self._settings = settings
-        self._workers: list[WorkerHandle] = []
+        self.workers: list[WorkerHandle] = []
         self._restarts: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -41,10 +44,11 @@ class Pool:
 
     async def load(self, grammar: int, compiled: Compiled) -> None:
         """Hands a grammar to every worker, and returns once one holds it."""
+        self.step_seconds.setdefault(grammar, 0)
         for _ in range(_LOAD_ATTEMPTS):
-            if not self._workers and self._restarts:
+            if not self.workers and self._restarts:
                 await asyncio.wait(self._restarts, return_when=asyncio.FIRST_COMPLETED)
-            loads = {worker.load(grammar, compiled) for worker in self._workers}
+            loads = {worker.load(grammar, compiled) for worker in self.workers}
             while loads:
                 done, loads = await asyncio.wait(loads, return_when=asyncio.FIRST_COMPLETED)
                 if any(load.result() for load in done):
@@ -54,7 +58,7 @@ class Pool:
     def place(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
         """The least busy worker that holds the grammar. Any that lacks it starts to load it."""
         holders = []
-        for worker in self._workers:
+        for worker in self.workers:
             if grammar in worker.grammars:
                 holders.append(worker)
             else:
@@ -62,7 +66,8 @@ class Pool:
         return min(holders, key=lambda worker: worker.sequences, default=None)
 
     def unload(self, grammar: int) -> None:
-        for worker in self._workers:
+        self.step_seconds.pop(grammar, None)
+        for worker in self.workers:
             worker.forget_grammar(grammar)
 
     def close(self) -> None:
@@ -70,18 +75,19 @@ class Pool:
         self.compilers.close()
         for restart in self._restarts:
             restart.cancel()
-        for worker in self._workers:
+        for worker in self.workers:
             worker.kill()
 
     async def _add_worker(self) -> None:
         worker = await WorkerHandle.start(self.vocab, self._settings.stall_timeout)
-        worker.on_death = self._replace
-        self._workers.append(worker)
+        worker.on_death, worker.step_seconds = self._replace, self.step_seconds
+        self.workers.append(worker)
 
     def _replace(self, worker: WorkerHandle) -> None:
-        self._workers.remove(worker)
+        self.workers.remove(worker)
         if not self._closed:
             log.warning("a worker ended; starting another")
+            metrics.worker_restarts.inc()
             restart = asyncio.create_task(self._restart())
             self._restarts.add(restart)
             restart.add_done_callback(self._restarts.discard)

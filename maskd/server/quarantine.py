@@ -5,6 +5,8 @@ import math
 import time
 from typing import NamedTuple
 
+from maskd.server import logs
+
 log = logging.getLogger(__name__)
 
 
@@ -19,14 +21,14 @@ class Quarantine:
         self._records: dict[str, Record] = {}
 
     def add(self, grammar_id: str) -> None:
-        offences = self.current().get(grammar_id, Record(0, 0)).offences
+        self._records = self.current()
+        offences = self._records.get(grammar_id, Record(0, 0)).offences
         self._records[grammar_id] = Record(offences + 1, time.monotonic() + self._seconds)
-        log.warning("grammar %.12s is quarantined for %g s", grammar_id, self._seconds)
+        log.warning("quarantined for %g s", self._seconds, extra=logs.about(grammar_id))
 
     def current(self) -> dict[str, Record]:
         now = time.monotonic()
-        self._records = {key: record for key, record in self._records.items() if record.until > now}
-        return self._records
+        return {key: record for key, record in self._records.copy().items() if record.until > now}
 
     def refusal(self, grammar_id: str, under_way: bool = False) -> str | None:
         """Sequences that are `under_way` may go on, until a second one offends."""

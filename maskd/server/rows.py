@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from maskd.server import metrics
 from maskd.server.access import Access
 from maskd.server.cuda_table import CudaTable
 from maskd.server.settings import Settings
@@ -10,6 +11,7 @@ from maskd.server.table import MaskTable
 from maskd.server.table_file import TableFile
 from maskd_client._mask import mask_bytes
 from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +51,17 @@ class Rows:
     def write(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
         """Raises OSError if the GPU could not be written to. The table is then of no use."""
         positions, writes, overflow = self.table.place(step, masks)
+        hits = sum(position >= 0 for position in set(positions)) - len(writes) - len(overflow)
         message.SetInParent()
         message.positions.extend(positions)
+        metrics.table["hit"].inc(hits)
+        if writes:
+            metrics.table["miss"].inc(len(writes))
+            transport = CUDA_IPC if self._cuda else SHARED_MEMORY if self._file else INLINE
+            metrics.mask_bytes[transport].inc(len(writes) * self._row_bytes)
         if overflow:
+            metrics.table["overflow"].inc(len(overflow))
+            metrics.mask_bytes[INLINE].inc(len(overflow) * self._row_bytes)
             message.overflow.extend(overflow)
         if writes and self._cuda is not None:
             self._cuda.write(writes)

@@ -1,16 +1,20 @@
 """A session's sequences: which worker holds each, and under which key."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from maskd.server import logs, metrics
 from maskd.server.cache import Entry, GrammarCache
 from maskd.server.pool import Pool
 from maskd.server.settings import Settings
 from maskd.server.worker import LOST, WorkerHandle
 from maskd.worker.messages import Failure, Fault, Open
 from maskd_client._proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # Unique across sessions, so no client can name another's sequence. 0 means none.
 _keys = itertools.count(1)
@@ -22,6 +26,7 @@ class Held(NamedTuple):
     worker: WorkerHandle
     key: int
     entry: Entry
+    request_id: str
 
 
 class Sequences:
@@ -37,7 +42,13 @@ class Sequences:
         """Assigns a worker, and returns what to tell it."""
         replaced = self.held.pop(request.sequence, None)
         try:
-            return self._open(request, entry)
+            opened = self._open(request, entry)
+            if isinstance(opened, Failure) and opened not in (LOST, _NO_GRAMMAR):
+                about = logs.about(
+                    entry.id if entry else "", request.request_id, opened.fault.name.lower()
+                )
+                log.info("a sequence could not start", extra=about)
+            return opened
         finally:
             self._lost.discard(request.sequence)
             # Only now, or the cache might evict the very grammar that is being opened.
@@ -47,6 +58,12 @@ class Sequences:
     def fail(self, failures: dict[int, Failure]) -> dict[int, Failure]:
         """Forgets these sequences, and returns what to tell the client."""
         told = {sequence: self._judge(sequence, failure) for sequence, failure in failures.items()}
+        for sequence, failure in told.items():
+            metrics.failures[cause := failure.fault.name.lower()].inc()
+            if failure is not LOST and (held := self.held.get(sequence)):
+                log.info(
+                    "a sequence failed", extra=logs.about(held.entry.id, held.request_id, cause)
+                )
         self.close(sequence for sequence, failure in told.items() if failure is not LOST)
         self._lost.update(sequence for sequence, failure in told.items() if failure is LOST)
         self._free([held for sequence in told if (held := self.held.pop(sequence, None))])
@@ -86,7 +103,7 @@ class Sequences:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
-        self.held[request.sequence] = Held(worker, next(_keys), entry)
+        self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id)
         return Open(entry.serial, stop_tokens, parent.key if parent else None)
 
     def _free(self, sequences: list[Held]) -> None:

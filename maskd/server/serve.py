@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from maskd.server import child, listen, table_file, wire
+from maskd.server import child, listen, status, table_file, wire
 from maskd.server.access import Access
 from maskd.server.service import SERVICE, MaskService
 from maskd.server.settings import Settings
@@ -43,16 +43,16 @@ async def serve(settings: Settings) -> None:
     table_file.sweep(settings.table_dir)
 
     server = grpc.aio.server(options=_options(settings))
-    service, status = MaskService(settings, access), health.aio.HealthServicer()
+    service, health_service = MaskService(settings, access), health.aio.HealthServicer()
     server.add_generic_rpc_handlers([service.handler()])
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection(
         [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
 
     async def set_health(value: int) -> None:
         for name in ("", _SERVICE):
-            await status.set(name, value)
+            await health_service.set(name, value)
 
     async def become_ready() -> None:
         await child.warm_up()
@@ -61,6 +61,8 @@ async def serve(settings: Settings) -> None:
 
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     addresses = [listen.bind(server, address, access) for address in settings.listen]
+    if settings.metrics_listen:
+        addresses.append(listen.bind_metrics(settings.metrics_listen, lambda: status.of(service)))
     await server.start()
     print(*addresses, sep="\n", flush=True)
     gc.freeze()

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
 from maskd.grammar.spec import Refused
-from maskd.server import wire
+from maskd.server import logs, metrics, status, wire
 from maskd.server.access import Access
-from maskd.server.cache import GrammarCache
+from maskd.server.cache import GrammarCache, hash_of
 from maskd.server.child import BadTokenizer, ChildLost
 from maskd.server.local_socket import LocalSocket
 from maskd.server.outlet import Outlet
@@ -57,11 +58,11 @@ _STATUS: dict[type[Exception], grpc.StatusCode] = {
 
 class MaskService:
     def __init__(self, settings: Settings, access: Access) -> None:
-        self.draining = False
+        self.started, self.draining = time.monotonic(), False
         self.sessions: dict[Session, Outlet] = {}
         self.cache = GrammarCache(settings)
         self.tokenizers = Tokenizers(settings, self.cache)
-        self._settings, self._access = settings, access
+        self.settings, self._access = settings, access
 
     @property
     def busy(self) -> bool:
@@ -96,7 +97,7 @@ class MaskService:
             if self.draining:
                 raise Broken("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
-        offered = (SHARED_MEMORY, CUDA_IPC) if self._settings.cuda else (SHARED_MEMORY,)
+        offered = (SHARED_MEMORY, CUDA_IPC) if self.settings.cuda else (SHARED_MEMORY,)
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
 
@@ -115,8 +116,9 @@ class MaskService:
         async with self._call(context):
             request = wire.parse(pb.CompileRequest, data)
             pool = self.tokenizers.get(request.tokenizer_id)
+            spec = None
             try:
-                spec = wire.read_spec(request.grammar, self._settings)
+                spec = wire.read_spec(request.grammar, self.settings)
                 async with self.cache.get(pool, spec, request.tenant) as entry:
                     if refusal := self.cache.quarantine.refusal(entry.id):
                         raise Refused(refusal)
@@ -124,7 +126,15 @@ class MaskService:
                     grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
                     return pb.CompileResponse(grammar=grammar)
             except Refused as refused:
+                metrics.refusals[cause := metrics.refusal_cause(refused.problem)].inc()
+                grammar_id = hash_of(pool, spec) if spec else ""
+                log.info("refused", extra=logs.about(grammar_id, request.request_id, cause))
                 return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
+
+    async def Status(self, data: bytes, context: Context) -> pb.StatusResponse:
+        async with self._call(context):
+            wire.parse(pb.StatusRequest, data)
+            return status.of(self, costliest=True)
 
     async def Session(self, requests: AsyncIterator[bytes], context: Context) -> None:
         async with self._call(context):
@@ -133,7 +143,7 @@ class MaskService:
                 raise wire.Malformed("a session begins with start")
             pool, limit = (
                 self.tokenizers.get(first.start.tokenizer_id),
-                self._settings.max_connections,
+                self.settings.max_connections,
             )
             if len(self.sessions) >= limit:
                 raise wire.Overloaded(f"it has {limit} connections (--max-connections)")
@@ -148,11 +158,11 @@ class MaskService:
     ) -> None:
         # Otherwise the first write sends it, and gRPC fails an abort that meets that write.
         await context.send_initial_metadata(())
-        max_unread = max(_MIN_UNREAD_BYTES, 2 * self._settings.table_bytes)
+        max_unread = max(_MIN_UNREAD_BYTES, 2 * self.settings.table_bytes)
         outlet = Outlet(max_unread)
-        rows = Rows(start, pool.vocab.width, self._settings, self._access)
-        session = Session(start, pool, self.cache, self._settings, rows, outlet.put)
-        local = LocalSocket(session, outlet.end, max_unread, wire.max_bytes(self._settings))
+        rows = Rows(start, pool.vocab.width, self.settings, self._access)
+        session = Session(start, pool, self.cache, self.settings, rows, outlet.put)
+        local = LocalSocket(session, outlet.end, max_unread, wire.max_bytes(self.settings))
         if rows.started.table_path:
             try:
                 rows.started.socket_path = local.listen(rows.started.table_path, self._access)
@@ -197,4 +207,7 @@ class MaskService:
                 raise _Stranger("it needs a valid bearer token")
             yield
         except tuple(_STATUS) as error:
-            await context.abort(_STATUS[type(error)], str(error)[:_MAX_STATUS_CHARS])
+            code = _STATUS[type(error)]
+            if counter := metrics.rejections.get(code.name.lower()):
+                counter.inc()
+            await context.abort(code, str(error)[:_MAX_STATUS_CHARS])

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Mapping
 from itertools import chain
 
 from maskd.grammar.spec import Refused
-from maskd.server import wire
+from maskd.server import metrics, wire
 from maskd.server.batch import Batch, Reply
 from maskd.server.cache import Entry, GrammarCache
 from maskd.server.child import ChildLost
@@ -104,11 +105,13 @@ class Session:
             timer = asyncio.get_running_loop().call_later(self._timeout, batch.expire, late)
         self._in_flight[step.id] = batch, timer
         if any(request.HasField("source") for request in step.opens):
+            metrics.replays.inc(len(step.opens))
             closed: set[int] = set()
             task = asyncio.create_task(self._compile_then_dispatch(step, batch, closed))
             self._compiling[task] = closed
             task.add_done_callback(self._compiling.pop)
         else:
+            metrics.tokens["sampled"].inc(len(step.append))
             self._dispatch(step, batch, {})
 
     async def _compile_then_dispatch(self, step: pb.Step, batch: Batch, closed: set[int]) -> None:
@@ -169,7 +172,9 @@ class Session:
             reply.spans.SetInParent()
             reply.spans.counts.extend(list(map(len, result.spans)))
             reply.spans.tokens.extend(list(chain.from_iterable(result.spans)))
-        if result.masks is not None:
+        if result.masks is None:
+            metrics.tokens["forced"].inc(len(reply.spans.tokens))
+        else:
             try:
                 self._rows.write(step, result.masks, reply.masks)
             except OSError as error:
@@ -187,5 +192,7 @@ class Session:
         self._stepping.difference_update(edits.sequences)
         if self.sequences.suspects:
             self.sequences.suspects -= self.sequences.held.keys() & edits.sequences
-        if timer := self._in_flight.pop(step)[1]:
+        batch, timer = self._in_flight.pop(step)
+        metrics.step_time.observe(time.monotonic() - batch.began)
+        if timer is not None:
             timer.cancel()

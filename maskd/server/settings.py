@@ -26,6 +26,8 @@ class Settings:
     grace_period: float = 25.0
     exit_with_stdin: bool = False
     log_level: str = "info"
+    log_json: bool = False
+    metrics_listen: str | None = None
 
     group: str | None = None
     tls_cert: str | None = None

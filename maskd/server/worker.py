@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from maskd.backends.base import Compiled, Vocab
+from maskd.server import metrics
 from maskd.server.child import Child, ChildLost, context
 from maskd.worker import main
 from maskd.worker.messages import Failure, Fault, Forget, Job, Load, Masks, Progress, Spans
@@ -35,6 +36,7 @@ class WorkerHandle:
         self.sequences = 0
         self.grammars: set[int] = set()
         self.on_death: Callable[[WorkerHandle], None] = lambda _: None
+        self.step_seconds: dict[int, float] = {}
         self._child, self._progress = child, progress
         self._steps, self._loads = child.links
         self._steps.on_message, self._steps.on_lost = self._on_reply, self._on_lost
@@ -100,6 +102,10 @@ class WorkerHandle:
         if isinstance(reply, Spans):
             self._receivers[0].on_spans(reply.spans, reply.failures)
             return
+        metrics.step_queue_time.observe(reply.queued)
+        for grammar, seconds in reply.costs.items():
+            if grammar in self.step_seconds:
+                self.step_seconds[grammar] += seconds
         if reply.reset:
             self._numbered = []
         self._numbered += reply.new_masks

@@ -107,6 +107,9 @@ def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) 
             return Refused("the grammar is nested too deeply")
         except MemoryError:
             return Refused(OUT_OF_MEMORY)
+        # The libraries raise all kinds of things on odd input.
+        except Exception as error:
+            return Refused(f"the compiler failed on this grammar: {error!r:.300}")
 
     threading.stack_size(_STACK_BYTES)
     with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:

@@ -78,6 +78,8 @@ class Job(NamedTuple):
     opens: dict[int, Open]
     edits: Edits
     jump: bool
+    # By time.monotonic, which all processes share.
+    sent: float
 
 
 class Forget(NamedTuple):
@@ -106,6 +108,9 @@ class Masks(NamedTuple):
     # Per edit, if there are drafts: the same after each token, and how many of those are valid.
     drafts: list[tuple[list[int], int]]
     failures: dict[int, Failure]
+    # Seconds that the job waited, and that each grammar then took.
+    queued: float
+    costs: dict[int, float]
     # Masks are numbered in the order sent, from 0 again after a reset.
     reset: bool
     new_masks: list[bytes]

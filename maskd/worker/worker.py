@@ -1,6 +1,7 @@
 """A worker's part in a step: apply the edits, find the spans, then compute the masks."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -62,6 +63,8 @@ class Worker:
     def run(self, job: Job) -> Iterator[Spans | Masks]:
         """A sequence that fails is forgotten, and the others go on."""
         keys, keep, append, max_spans, drafts = job.edits
+        began = clock = time.monotonic()
+        spent = [0.0] * len(keys)
         progress, cursors, position = self._progress, self._cursors, self._outbox.position
         failures: dict[int, Failure] = {}
         spans: list[Sequence[int]] = [()] * len(keys)
@@ -79,6 +82,7 @@ class Worker:
                         cursor.skip(len(span))
             except Exception as error:
                 failures[index], spans[index] = self._fail(key, error), ()
+            spent[index] = -clock + (clock := time.monotonic())
         if job.jump:
             progress.sequence = 0
             yield Spans(spans, failures)
@@ -86,10 +90,11 @@ class Worker:
 
         positions = [NOTHING] * len(keys)
         drafted = [([NOTHING] * len(tokens), 0) for tokens, _ in drafts]
+        costs: dict[int, float] = {}
         for index, key in enumerate(keys):
             if key not in cursors:
                 continue
-            progress.sequence = key
+            progress.sequence, grammar = key, self._origins[key][0]
             try:
                 first = position(cursor := cursors[key])
                 if first == NOTHING and not cursor.stopped:
@@ -99,8 +104,18 @@ class Worker:
                 positions[index] = first
             except Exception as error:
                 failures[index] = self._fail(key, error)
+            seconds = spent[index] - clock + (clock := time.monotonic())
+            costs[grammar] = costs.get(grammar, 0) + seconds
         progress.sequence = 0
-        yield Masks(None if job.jump else spans, positions, drafted, failures, *self._outbox.take())
+        yield Masks(
+            None if job.jump else spans,
+            positions,
+            drafted,
+            failures,
+            began - job.sent,
+            costs,
+            *self._outbox.take(),
+        )
 
     def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> Cursor:
         cursor = self._cursors.get(key)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Daemon, eventually
+from daemons import Daemon, eventually
 
 import maskd
 import maskd_client as mc

@@ -4,7 +4,8 @@ import socket
 import stat
 
 import pytest
-from support import NON_ASCII, eventually, sample
+from daemons import eventually
+from support import NON_ASCII, sample
 
 import maskd_client as mc
 from maskd_client import _connection, _links, _table

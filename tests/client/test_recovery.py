@@ -5,7 +5,8 @@ import socket
 import time
 
 import pytest
-from support import BYTES, NON_ASCII, Daemon, allowed, eventually, sample
+from daemons import Daemon, eventually
+from support import BYTES, NON_ASCII, allowed, sample
 
 import maskd_client as mc
 from maskd_client import _keeper, _targets

@@ -5,7 +5,8 @@ import sys
 import grpc
 import pytest
 import trustme
-from support import BYTES, Daemon, allowed
+from daemons import Daemon
+from support import BYTES, allowed
 
 import maskd_client as mc
 from maskd.cli.main import main

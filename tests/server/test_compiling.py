@@ -1,5 +1,6 @@
 import pytest
-from support import PERSON, Daemon, allowed, eventually, sample, slow_grammar
+from daemons import Daemon, eventually
+from support import PERSON, allowed, sample, slow_grammar
 
 import maskd_client as mc
 
@@ -29,7 +30,7 @@ def test_identical_compiles_run_once_for_all_clients(small, client):
         futures = [c.compile_async(mc.JsonSchema(PERSON)) for c in [client, other] * 8]
         [grammar] = {future.result() for future in futures}
     assert client.compile(mc.JsonSchema(PERSON), backend=grammar.backend) == grammar
-    assert small.log().count(f"grammar {grammar.id[:12]} compiled") == 1
+    assert small.log().count(f'grammar="{grammar.id[:12]}"') == 1
 
 
 def test_a_slow_compile_holds_up_nothing_and_is_refused_at_the_timeout(client):
@@ -57,12 +58,12 @@ def test_an_evicted_grammar_still_opens_and_one_in_use_stays(small, client):
 
     def evict():
         client.compile(numbered(next(fillers)), backend="xgrammar")
-        return f"grammar {evicted.id[:12]} evicted" in small.log()
+        return f'evicted grammar="{evicted.id[:12]}"' in small.log()
 
     eventually(evict)
     assert sample(client, evicted, seed=0, jump=True).tokens == expected
     assert allowed(client, seq.fork()) == before
-    assert f"grammar {in_use.id[:12]} evicted" not in small.log()
+    assert f'evicted grammar="{in_use.id[:12]}"' not in small.log()
 
 
 def test_a_grammar_larger_than_the_cache_is_refused(client):

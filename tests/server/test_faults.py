@@ -5,7 +5,8 @@ import threading
 
 import psutil
 import pytest
-from support import NON_ASCII, Daemon, allowed, eventually, sample, tokens_of
+from daemons import Daemon, eventually
+from support import NON_ASCII, allowed, sample, tokens_of
 
 import maskd_client as mc
 from maskd.server import table_file
@@ -91,7 +92,7 @@ def test_a_sequence_is_blamed_for_a_crash_only_if_its_replay_crashes_too(
                     kills += 1
     assert (kills, str(culprit.error)) == (2, "the sequence crashed its worker")
     assert [seq.error for seq in healthy] == [None] * 4
-    assert f"grammar {grammar.id[:12]} is quarantined" in fragile.log()
+    assert f'quarantined for 4 s grammar="{grammar.id[:12]}"' in fragile.log()
 
 
 def is_stuck(worker):

@@ -5,7 +5,8 @@ import sys
 
 import psutil
 import pytest
-from support import BYTES, Daemon, allowed, eventually, slow_grammar
+from daemons import Daemon, eventually
+from support import BYTES, allowed, slow_grammar
 
 import maskd_client as mc
 from maskd.server import cpus

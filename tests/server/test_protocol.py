@@ -4,11 +4,11 @@ import queue
 
 import grpc
 import pytest
+from daemons import eventually
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from support import eventually
 
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub

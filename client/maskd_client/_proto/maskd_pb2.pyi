@@ -335,9 +335,12 @@ class CompileRequest(google.protobuf.message.Message):
     TOKENIZER_ID_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
     tenant: builtins.str
     """Tenants take turns in the queue of compiles."""
+    request_id: builtins.str
+    """The engine's name for the request, which the daemon's log gives with a refusal."""
     @property
     def grammar(self) -> global___Grammar: ...
     def __init__(
@@ -346,9 +349,10 @@ class CompileRequest(google.protobuf.message.Message):
         tokenizer_id: builtins.str = ...,
         grammar: global___Grammar | None = ...,
         tenant: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grammar", b"grammar"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "tenant", b"tenant", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "request_id", b"request_id", "tenant", b"tenant", "tokenizer_id", b"tokenizer_id"]) -> None: ...
 
 global___CompileRequest = CompileRequest
 
@@ -538,6 +542,7 @@ class Open(google.protobuf.message.Message):
     SOURCE_OF_FIELD_NUMBER: builtins.int
     STOP_TOKENS_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
@@ -545,6 +550,8 @@ class Open(google.protobuf.message.Message):
     """The sequence whose Open in this step has the source."""
     parent: builtins.int
     """A sequence with a similar log, whose matcher can be copied. Only a hint."""
+    request_id: builtins.str
+    """The engine's name for it, which the daemon's log gives if it fails."""
     @property
     def source(self) -> global___Grammar:
         """For replay: the step waits while the daemon compiles it, if it has to."""
@@ -562,9 +569,10 @@ class Open(google.protobuf.message.Message):
         source_of: builtins.int = ...,
         stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         parent: builtins.int | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parent", b"_parent"]) -> typing.Literal["parent"] | None: ...
     @typing.overload
@@ -851,3 +859,114 @@ class Failure(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "sequence", b"sequence"]) -> None: ...
 
 global___Failure = Failure
+
+@typing.final
+class StatusRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___StatusRequest = StatusRequest
+
+@typing.final
+class StatusResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    UPTIME_SECONDS_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    CONNECTIONS_FIELD_NUMBER: builtins.int
+    OPEN_SEQUENCES_FIELD_NUMBER: builtins.int
+    TOKENIZERS_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    QUEUED_COMPILES_FIELD_NUMBER: builtins.int
+    GRAMMARS_FIELD_NUMBER: builtins.int
+    CACHE_BYTES_FIELD_NUMBER: builtins.int
+    CACHE_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    COSTLIEST_FIELD_NUMBER: builtins.int
+    QUARANTINED_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    uptime_seconds: builtins.float
+    draining: builtins.bool
+    connections: builtins.int
+    open_sequences: builtins.int
+    tokenizers: builtins.int
+    workers: builtins.int
+    queued_compiles: builtins.int
+    grammars: builtins.int
+    cache_bytes: builtins.int
+    cache_limit_bytes: builtins.int
+    @property
+    def costliest(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GrammarCost]:
+        """Of the cached grammars, the ten that have taken the most time."""
+
+    @property
+    def quarantined(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Quarantined]: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        uptime_seconds: builtins.float = ...,
+        draining: builtins.bool = ...,
+        connections: builtins.int = ...,
+        open_sequences: builtins.int = ...,
+        tokenizers: builtins.int = ...,
+        workers: builtins.int = ...,
+        queued_compiles: builtins.int = ...,
+        grammars: builtins.int = ...,
+        cache_bytes: builtins.int = ...,
+        cache_limit_bytes: builtins.int = ...,
+        costliest: collections.abc.Iterable[global___GrammarCost] | None = ...,
+        quarantined: collections.abc.Iterable[global___Quarantined] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "cache_limit_bytes", b"cache_limit_bytes", "connections", b"connections", "costliest", b"costliest", "draining", b"draining", "grammars", b"grammars", "open_sequences", b"open_sequences", "quarantined", b"quarantined", "queued_compiles", b"queued_compiles", "tokenizers", b"tokenizers", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+
+global___StatusResponse = StatusResponse
+
+@typing.final
+class GrammarCost(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    COMPILE_SECONDS_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    backend: builtins.str
+    bytes: builtins.int
+    compile_seconds: builtins.float
+    step_seconds: builtins.float
+    """In workers, on its sequences."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        backend: builtins.str = ...,
+        bytes: builtins.int = ...,
+        compile_seconds: builtins.float = ...,
+        step_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "bytes", b"bytes", "compile_seconds", b"compile_seconds", "id", b"id", "step_seconds", b"step_seconds"]) -> None: ...
+
+global___GrammarCost = GrammarCost
+
+@typing.final
+class Quarantined(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    seconds_left: builtins.float
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        seconds_left: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "seconds_left", b"seconds_left"]) -> None: ...
+
+global___Quarantined = Quarantined

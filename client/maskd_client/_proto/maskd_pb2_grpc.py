@@ -86,6 +86,11 @@ class MaskServiceStub(object):
                 request_serializer=maskd_dot_v1_dot_maskd__pb2.SessionRequest.SerializeToString,
                 response_deserializer=maskd_dot_v1_dot_maskd__pb2.SessionResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/maskd.v1.MaskService/Status',
+                request_serializer=maskd_dot_v1_dot_maskd__pb2.StatusRequest.SerializeToString,
+                response_deserializer=maskd_dot_v1_dot_maskd__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class MaskServiceServicer(object):
@@ -151,6 +156,13 @@ class MaskServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """For an operator. It tells nothing of any grammar but its hash and its cost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MaskServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -173,6 +185,11 @@ def add_MaskServiceServicer_to_server(servicer, server):
                     servicer.Session,
                     request_deserializer=maskd_dot_v1_dot_maskd__pb2.SessionRequest.FromString,
                     response_serializer=maskd_dot_v1_dot_maskd__pb2.SessionResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=maskd_dot_v1_dot_maskd__pb2.StatusRequest.FromString,
+                    response_serializer=maskd_dot_v1_dot_maskd__pb2.StatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -315,6 +332,33 @@ class MaskService(object):
             '/maskd.v1.MaskService/Session',
             maskd_dot_v1_dot_maskd__pb2.SessionRequest.SerializeToString,
             maskd_dot_v1_dot_maskd__pb2.SessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/maskd.v1.MaskService/Status',
+            maskd_dot_v1_dot_maskd__pb2.StatusRequest.SerializeToString,
+            maskd_dot_v1_dot_maskd__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

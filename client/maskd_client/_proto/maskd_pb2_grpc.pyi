@@ -77,6 +77,12 @@ class MaskServiceStub:
     ]
     """Carries a whole batch per step. Its sequences and its table end with it."""
 
+    Status: grpc.UnaryUnaryMultiCallable[
+        maskd_client._proto.maskd_pb2.StatusRequest,
+        maskd_client._proto.maskd_pb2.StatusResponse,
+    ]
+    """For an operator. It tells nothing of any grammar but its hash and its cost."""
+
 class MaskServiceAsyncStub:
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
 
@@ -135,6 +141,12 @@ class MaskServiceAsyncStub:
         maskd_client._proto.maskd_pb2.SessionResponse,
     ]
     """Carries a whole batch per step. Its sequences and its table end with it."""
+
+    Status: grpc.aio.UnaryUnaryMultiCallable[
+        maskd_client._proto.maskd_pb2.StatusRequest,
+        maskd_client._proto.maskd_pb2.StatusResponse,
+    ]
+    """For an operator. It tells nothing of any grammar but its hash and its cost."""
 
 class MaskServiceServicer(metaclass=abc.ABCMeta):
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
@@ -202,5 +214,13 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[maskd_client._proto.maskd_pb2.SessionResponse], collections.abc.AsyncIterator[maskd_client._proto.maskd_pb2.SessionResponse]]:
         """Carries a whole batch per step. Its sequences and its table end with it."""
+
+    @abc.abstractmethod
+    def Status(
+        self,
+        request: maskd_client._proto.maskd_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[maskd_client._proto.maskd_pb2.StatusResponse, collections.abc.Awaitable[maskd_client._proto.maskd_pb2.StatusResponse]]:
+        """For an operator. It tells nothing of any grammar but its hash and its cost."""
 
 def add_MaskServiceServicer_to_server(servicer: MaskServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

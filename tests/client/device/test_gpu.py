@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import NON_ASCII, Daemon, masked
+from daemons import Daemon
+from support import NON_ASCII, masked
 
 import maskd_client as mc
 

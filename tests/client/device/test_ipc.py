@@ -10,7 +10,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import BYTES, NON_ASCII, Daemon, eventually, masked
+from daemons import Daemon, eventually
+from support import BYTES, NON_ASCII, masked
 
 import maskd_client as mc
 from maskd.cli.main import main

@@ -9,10 +9,10 @@ import transformers
 
 from maskd_client import Client, UsageError
 from maskd_client._draft import integers
+from maskd_client.engines._result import OnTokens, Result
 from maskd_client.engines.transformers._feeder import has_plain_cache
 from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere
 from maskd_client.engines.transformers._masking import Grammars, compile_all
-from maskd_client.engines.transformers._result import OnTokens, Result
 from maskd_client.engines.transformers._stock import generate_with_masks
 
 # transformers' own default of 20 would cut nearly every document short.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from maskd_client import Client, Grammar
+from maskd_client.engines._result import OnTokens, Result
 from maskd_client.engines.transformers._masking import until_stop
 from maskd_client.engines.transformers._processor import LogitsProcessor
-from maskd_client.engines.transformers._result import OnTokens, Result
 
 
 def generate_with_masks(

@@ -1,0 +1,111 @@
+"""The grammar backend: from SGLang's grammar keys to compiled grammars."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend, InvalidGrammarObject
+from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
+from sglang.srt.layers import dp_attention
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.runtime_context import get_serving
+from sglang.srt.sampling import grammar_mask
+
+import maskd_client as mc
+from maskd_client import _metrics
+from maskd_client.engines._options import Options
+from maskd_client.engines._service import Service
+from maskd_client.engines.sglang._grammar import Constraint, Stock
+from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
+
+
+def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
+    options, serving, ranks = (
+        Options.from_environment(),
+        get_serving(),
+        dp_attention.get_dp_tp_group(),
+    )
+    if options.shadow:
+        raise mc.UsageError("MASKD_SHADOW is for vLLM only")
+    if options.fallback and ranks.world_size > 1:
+        raise mc.UsageError("MASKD_FALLBACK could part tensor-parallel ranks, so it needs --tp 1")
+    if serving.constrained_json_whitespace_pattern:
+        raise mc.UsageError("maskd takes no whitespace pattern; set MASKD_WHITESPACE")
+    stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
+    stops |= {tokenizer.eos_token_id} - {None}
+    service = Service(options, tokenizer, width, stops)
+    backend = Backend(
+        service, tokenizer, frozenset(stops), ranks.cpu_group if ranks.world_size > 1 else None
+    )
+    grammar_mask._generate_token_bitmask = plan_trees
+    if serving.reasoning_parser:
+        parser = ReasoningParser(
+            serving.reasoning_parser, stream_reasoning=False, tokenizer=tokenizer
+        )
+        backend = ReasonerGrammarBackend(backend, parser, tokenizer, serving.enable_strict_thinking)
+    # The daemon has the cache. One here would keep a passing failure, on some ranks only.
+    backend.set_cache = lambda key, value: None
+    return backend
+
+
+class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
+    is_support_token_filter = True
+
+    def __init__(self, service: Service, tokenizer: Any, stops: frozenset[int], ranks: Any) -> None:
+        super().__init__()
+        self.service, self.stop_tokens, self.ranks = service, stops, ranks
+        self._tokenizer = tokenizer
+        self._compact = get_serving().constrained_json_disable_any_whitespace
+        self._options = service.options.for_schemas(compact=False)
+
+    def allocate_vocab_mask(self, vocab_size: int, batch_size: int, device: Any) -> Plan:
+        return Plan(self.service, self.ranks, batch_size)
+
+    def set_token_filter(
+        self,
+        vocab_mask: Plan,
+        token_ids: list[int],
+        batch_idx: int,
+        is_allowed: bool = True,
+        reset_vocab_mask: bool = True,
+    ) -> None:
+        vocab_mask.filter(batch_idx, tuple(token_ids), is_allowed, reset_vocab_mask)
+
+    def dispatch_json(self, key_string: str) -> Any:
+        schema = True if key_string == "$$ANY$$" else key_string
+        return self._compile("json", key_string, mc.JsonSchema(schema, **self._options))
+
+    def dispatch_regex(self, key_string: str) -> Any:
+        return self._compile("regex", key_string, mc.Regex(key_string))
+
+    def dispatch_ebnf(self, key_string: str) -> Any:
+        return self._compile(
+            "ebnf", key_string, (mc.Ebnf if "::=" in key_string else mc.Lark)(key_string)
+        )
+
+    def dispatch_structural_tag(self, key_string: str) -> Any:
+        return self._compile(
+            "structural_tag", key_string, mc.StructuralTag(key_string, **self._options)
+        )
+
+    def _compile(self, kind: str, source: str, spec: mc.Spec) -> Any:
+        try:
+            return Constraint(self, self.service.compile(spec).result())
+        except mc.GrammarError as error:
+            return InvalidGrammarObject(str(error))
+        except mc.MaskdError as error:
+            if not self.service.may_fall_back(error):
+                # SGLang would blame a failed compile on the caller, so it fails at its first token.
+                _metrics.count("unavailable")
+                return Constraint(self, error)
+        _metrics.count("fallbacks")
+        stock = getattr(self._stock, f"dispatch_{kind}")(source)
+        return stock if isinstance(stock, InvalidGrammarObject) else Stock(self, stock)
+
+    @functools.cached_property
+    def _stock(self) -> Any:
+        from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
+
+        stops = sorted(self.stop_tokens)
+        return XGrammarGrammarBackend(self._tokenizer, self.service.width, stops, not self._compact)

@@ -1,0 +1,118 @@
+"""One request's grammar object."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject, GrammarStats
+
+import maskd_client as mc
+from maskd_client._mask import Mask, mask_bytes, stop_only
+from maskd_client.engines.sglang import _plan
+from maskd_client.engines.sglang._plan import Plan, Planning
+
+if TYPE_CHECKING:
+    from maskd_client.engines.sglang._backend import Backend
+
+
+class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self.allocate_vocab_mask = backend.allocate_vocab_mask
+        self.grammar_stats = GrammarStats()
+
+
+class Constraint(_Object):
+    def __init__(self, backend: Backend, grammar: mc.Grammar | mc.MaskdError) -> None:
+        super().__init__(backend)
+        self._grammar = grammar
+        self.failure = grammar if isinstance(grammar, mc.MaskdError) else None
+        client = backend.service.client
+        # Opening is local, so a copy that is never used costs the daemon nothing.
+        self.seq = client.open(grammar) if client and isinstance(grammar, mc.Grammar) else None
+        self.when_failed = stop_only(backend.stop_tokens, backend.service.width)
+        # The way into a draft tree, while one is being walked.
+        self._path: list[int] = []
+
+    @property
+    def error(self) -> mc.MaskdError | None:
+        return self.failure or (self.seq.error if self.seq else None)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._finished)
+
+    @finished.setter
+    def finished(self, finished: bool) -> None:
+        """It is the only word that SGLang gives of a request's end, and it may take it back."""
+        self._finished = finished
+        if finished and self.seq is not None:
+            closing, self.seq = self.seq, self.seq.fork()
+            closing.close()
+
+    def accept_token(self, token: int) -> None:
+        if _plan.walking:
+            self._path.append(token)
+            return
+        self.current_token = token
+        if self.seq is not None and self.error is None:
+            self.seq.accept([token])
+        if self.error is not None:
+            # SGLang catches nothing else.
+            raise ValueError(str(self.error))
+
+    def try_accept_tokens(self, tokens: list[int]) -> bool:
+        client, draft = self._backend.service.client, [*self._path, *tokens]
+        if client is None or self.seq is None:
+            return False
+        with self.seq.fork() as probe:
+            if client.step([probe], drafts=[draft]).valid() != [len(draft)]:
+                return False
+        for token in tokens:
+            self.accept_token(token)
+        return True
+
+    def rollback(self, k: int) -> None:
+        if _plan.walking:
+            del self._path[len(self._path) - k :]
+        elif self.seq is not None:
+            self.seq.rollback(min(k, len(self.seq._tokens)))
+
+    def is_terminated(self) -> bool:
+        if self._path:
+            return self._path[-1] in self._backend.stop_tokens
+        return self.seq is not None and self.seq.finished and self.error is None
+
+    def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
+        vocab_mask.want(idx, self, tuple(self._path))
+
+    def copy(self) -> Constraint:
+        twin = Constraint(self._backend, self._grammar)
+        twin.seq, twin.failure = self.seq and self.seq.fork(), self.failure
+        twin._path = self._path.copy()
+        return twin
+
+
+class Stock(_Object):
+    """SGLang's own grammar object, in a batch with maskd's."""
+
+    def __init__(self, backend: Backend, stock: Any) -> None:
+        super().__init__(backend)
+        self._stock = stock
+        self.try_accept_tokens, self.rollback = stock.try_accept_tokens, stock.rollback
+        self.is_terminated = stock.is_terminated
+
+    def accept_token(self, token: int) -> None:
+        self._stock.accept_token(token)
+        self.current_token = token
+
+    def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
+        width = self._backend.service.width
+        row = torch.full((1, mask_bytes(width) // 4), -1, dtype=torch.int32)
+        self._stock.fill_vocab_mask(row, 0)
+        vocab_mask.set(idx, Mask(row.numpy().tobytes(), width))
+
+    def copy(self) -> Stock:
+        return Stock(self._backend, self._stock.copy())

@@ -1,0 +1,167 @@
+"""What stands in for SGLang's vocabulary mask.
+
+SGLang fills it row by row, also through its reasoning wrapper. Here a fill only notes what the
+row needs, and one step fetches all of it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import maskd_client as mc
+from maskd_client._mask import Mask, anything, stop_only
+from maskd_client.engines import _rows
+from maskd_client.engines._service import Service
+
+if TYPE_CHECKING:
+    from maskd_client.engines.sglang._grammar import Constraint
+
+Path = tuple[int, ...]
+
+# While a draft tree is walked, accepted tokens are only guesses. One thread schedules.
+walking = False
+
+
+class Plan:
+    def __init__(self, service: Service, ranks: Any, height: int) -> None:
+        self._service, self._ranks = service, ranks
+        self._masks = [anything(service.width)] * height
+        self._wanted: dict[int, tuple[Constraint, Path]] = {}
+        self._filters: dict[int, list[tuple[tuple[int, ...], bool]]] = defaultdict(list)
+        self._positions: dict[int, int] = {}
+        self._step: mc.Step | None = None
+
+    def want(self, row: int, constraint: Constraint, path: Path) -> None:
+        self.set(row, constraint.when_failed)
+        self._wanted[row] = constraint, path
+
+    def set(self, row: int, mask: Mask) -> None:
+        self._masks[row] = mask
+        self._wanted.pop(row, None)
+        self._filters.pop(row, None)
+
+    def filter(self, row: int, tokens: tuple[int, ...], allowed: bool, reset: bool) -> None:
+        if reset:
+            width = self._service.width
+            self.set(row, stop_only(frozenset(), width) if allowed else anything(width))
+        self._filters[row].append((tokens, allowed))
+
+    def __getitem__(self, place: tuple[int, int]) -> int:
+        """A word of a row, which the wrapper reads when a thinking budget runs out."""
+        row, word = place
+        single = Plan(self._service, self._ranks, 1)
+        single.set(0, self._masks[row])
+        if row in self._wanted:
+            single.want(0, *self._wanted[row])
+        return int(np.frombuffer(single.to()._resolve()[0].bits, np.int32)[word])
+
+    def to(self, *_: Any, **__: Any) -> Plan:
+        """Sends the step."""
+        trees: dict[Constraint, dict[Path, int]] = {}
+        for constraint, path in self._wanted.values():
+            if constraint.seq is not None and constraint.failure is None:
+                nodes = trees.setdefault(constraint, {(): -1})
+                for length in range(1, len(path) + 1):
+                    nodes.setdefault(path[:length], len(nodes) - 1)
+        client, first, drafts, start = self._service.client, {}, [], 0
+        for constraint, nodes in trees.items():
+            paths = list(nodes)[1:]
+            drafts.append(mc.Draft([p[-1] for p in paths], [nodes[p[:-1]] for p in paths]))
+            first[constraint], start = start, start + len(nodes)
+        self._positions = {
+            row: first[constraint] + 1 + trees[constraint][path]
+            for row, (constraint, path) in self._wanted.items()
+            if constraint in trees
+        }
+        if client is not None and trees:
+            seqs = [constraint.seq for constraint in trees]
+            self._step = client.step(seqs, drafts=drafts if start > len(trees) else None)
+        return self
+
+    def apply(self, logits: torch.Tensor) -> None:
+        masks, width = self._resolve(), self._service.width
+        if self._step is None or logits.is_cpu:
+            _rows.apply(logits, range(len(masks)), masks, width)
+            return
+        # The client's own table, which the daemon may be writing to by CUDA IPC.
+        self._step._apply_on_device(logits, range(len(masks)), masks, 0)
+
+    def _resolve(self) -> list[Mask]:
+        masks = self._masks.copy()
+        fetched = self._step._position_masks() if self._step else []
+        self._agree()
+        for row, position in self._positions.items():
+            if self._wanted[row][0].failure is None:
+                masks[row] = fetched[position]
+        for row, filters in self._filters.items():
+            for tokens, allowed in filters:
+                masks[row] = _rows.edited(masks[row], tokens, allowed)
+        return masks
+
+    def _agree(self) -> None:
+        """Ranks must end a request in the same step, or their batches part and they hang."""
+        constraints = list(dict.fromkeys(constraint for constraint, _ in self._wanted.values()))
+        if self._ranks is None or not constraints:
+            return
+        failed = torch.tensor([c.error is not None for c in constraints], dtype=torch.uint8)
+        torch.distributed.all_reduce(failed, torch.distributed.ReduceOp.MAX, self._ranks)
+        for constraint, anywhere in zip(constraints, failed.tolist(), strict=True):
+            if anywhere:
+                constraint.failure = constraint.error or mc.DaemonError("it failed on another rank")
+
+
+class Planning:
+    """What SGLang calls on whichever grammar object or backend is at hand."""
+
+    @staticmethod
+    def move_vocab_mask(vocab_mask: Plan, device: Any) -> Plan:
+        return vocab_mask.to(device)
+
+    @staticmethod
+    def apply_vocab_mask(logits: torch.Tensor, vocab_mask: Plan) -> None:
+        vocab_mask.apply(logits)
+
+
+def plan_trees(
+    grammars: list[Any],
+    children: torch.Tensor,
+    siblings: torch.Tensor,
+    tokens: torch.Tensor,
+    vocab_size: int,
+) -> tuple[Plan | None, Any]:
+    """Replaces SGLang's walk of the draft trees, which needs each node's mask before the next."""
+    global walking
+    first = next((grammar for grammar in grammars if grammar is not None), None)
+    if first is None:
+        return None, None
+    plan = first.allocate_vocab_mask(vocab_size, tokens.numel(), "cpu")
+    trees = zip(grammars, children.tolist(), siblings.tolist(), tokens.tolist(), strict=True)
+    walking = True
+    try:
+        for index, (grammar, *tree) in enumerate(trees):
+            if grammar is not None:
+                _walk(plan, index * tokens.shape[-1], grammar, tree, 0)
+    finally:
+        walking = False
+    return plan, first
+
+
+def _walk(plan: Plan, first_row: int, grammar: Any, tree: list[list[int]], node: int) -> None:
+    if grammar.is_terminated():
+        return
+    children, siblings, tokens = tree
+    grammar.fill_vocab_mask(plan, first_row + node)
+    child = children[node]
+    while child != -1:
+        try:
+            grammar.accept_token(tokens[child])
+        except ValueError:
+            pass
+        else:
+            _walk(plan, first_row, grammar, tree, child)
+            grammar.rollback(1)
+        child = siblings[child]

@@ -1,0 +1,97 @@
+"""The process that takes requests: maskd's compile replaces its grammar check."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.structured_output import backend_xgrammar
+
+import maskd_client as mc
+from maskd_client import _metrics
+from maskd_client.engines import vllm as plugin
+from maskd_client.engines._options import Options
+from maskd_client.engines._service import Service
+from maskd_client.engines.vllm import _relay, _requests, _versions
+
+log = init_logger("vllm.maskd")
+
+stock_check = backend_xgrammar.validate_xgrammar_grammar
+_FLAG = f"{plugin.__name__}.Scheduler"
+
+
+def install() -> None:
+    start, generate, add = InputProcessor.__init__, AsyncLLM.generate, LLMEngine.add_request
+
+    @functools.wraps(start)
+    def start_with_maskd(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, vllm_config, *args, **kwargs)
+        self.maskd = _connect(vllm_config, self.tokenizer)
+
+    @functools.wraps(generate)
+    async def generate_with_maskd(
+        self: Any, prompt: Any, sampling_params: Any, request_id: str, *args: Any, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        if compiling := _compile(self, sampling_params, request_id):
+            with contextlib.suppress(mc.MaskdError):
+                await asyncio.wrap_future(compiling)
+            _admit(self, compiling, sampling_params)
+        # Closing it aborts the request's other choices.
+        async with contextlib.aclosing(
+            generate(self, prompt, sampling_params, request_id, *args, **kwargs)
+        ) as outputs:
+            async for output in outputs:
+                for choice in output.outputs if compiling else ():
+                    if choice.finish_reason == "error":
+                        _requests.raise_if_failed(choice.stop_reason)
+                yield output
+
+    @functools.wraps(add)
+    def add_with_maskd(
+        self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if compiling := _compile(self, params, request_id):
+            _admit(self, compiling, params)
+        return add(self, request_id, prompt, params, *args, **kwargs)
+
+    InputProcessor.__init__ = start_with_maskd
+    AsyncLLM.generate = generate_with_maskd
+    LLMEngine.add_request = add_with_maskd
+
+
+def _connect(config: Any, tokenizer: Any) -> Service | None:
+    if config.scheduler_config.scheduler_cls not in (_FLAG, plugin.Scheduler):
+        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
+        return None
+    options = Options.from_environment()
+    _versions.check_config(config, options)
+    _relay.listen()
+    if options.shadow:
+        return None
+    backend_xgrammar.validate_xgrammar_grammar = lambda _: None
+    return Service(options, tokenizer, config.model_config.get_vocab_size(), compiles_only=True)
+
+
+def _compile(engine: Any, params: Any, request_id: str) -> Future[mc.Grammar] | None:
+    service, given = engine.input_processor.maskd, getattr(params, "structured_outputs", None)
+    if service is None or given is None or given.all_constraints_none():
+        return None
+    return _requests.compile_for(service, engine.vllm_config, params, request_id)
+
+
+def _admit(engine: Any, compiling: Future[mc.Grammar], params: Any) -> None:
+    error = compiling.exception()
+    if engine.input_processor.maskd.may_fall_back(error):
+        stock_check(params)
+    elif error is not None:
+        if isinstance(error, mc.DaemonError):
+            _metrics.count("unavailable")
+        _requests.raise_if_failed(_requests.stop_reason(error))

@@ -1,0 +1,142 @@
+"""Appending forced spans to vLLM's requests, so that one forward pass takes a whole span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.request import RequestStatus
+
+from maskd_client.engines.vllm import _worker
+from maskd_client.engines.vllm._constraint import Constraint, Fetch
+
+log = init_logger("vllm.maskd")
+
+
+class Jumps:
+    def __init__(self, scheduler: Any, wanted: bool) -> None:
+        self._scheduler = scheduler
+        reason = _unsafe_for_all(scheduler) if wanted else None
+        if reason:
+            log.info("maskd gives masks but no forced spans, because of %s", reason)
+        self._on = wanted and not reason
+        self._spans: dict[str, list[int]] = {}
+        # Requests with tokens that their workers have never seen.
+        self._untold: set[str] = set()
+
+    def find(
+        self, scheduled: Any, output: Any, constraint_of: Callable[[Any], Constraint | None]
+    ) -> None:
+        """Takes the sampled tokens before vLLM does. The same step brings the next masks."""
+        self._spans = {}
+        if not self._on or not output.sampled_token_ids:
+            return
+        requests, constraints, caps = [], [], []
+        for key, sampled in zip(output.req_ids, output.sampled_token_ids, strict=False):
+            request = self._scheduler.requests.get(key)
+            constraint = constraint_of(request) if key in scheduled.num_scheduled_tokens else None
+            if sampled and constraint and constraint.seq and self._may_jump(request):
+                room = min(
+                    request.max_tokens - request.num_output_tokens,
+                    self._scheduler.max_model_len - request.num_tokens,
+                ) - len(sampled)
+                if room > 0 and request.sampling_params.all_stop_token_ids.isdisjoint(sampled):
+                    constraint.take(sampled)
+                    constraint.ahead = list(sampled)
+                    requests.append(request)
+                    constraints.append(constraint)
+                    caps.append(room)
+        if constraints:
+            step = Fetch(constraints, [[]] * len(constraints), jump=True, max_span=caps).step
+            for request, constraint, span in zip(requests, constraints, step.forced(), strict=True):
+                if span:
+                    constraint.ahead += span
+                    self._spans[request.request_id] = span
+
+    def append(self, request: Any, tokens: list[int], stopped: bool) -> tuple[list[int], bool]:
+        span = self._spans.pop(request.request_id, None)
+        if span is None or stopped:
+            return tokens, stopped
+        request.append_output_token_ids(span)
+        self._untold.add(request.request_id)
+        if request.num_in_flight_tokens:
+            # Under async scheduling a pass is under way that can only yield the span's first token.
+            request.num_stale_output_tokens = request.num_in_flight_tokens
+            request.drop_stale_output = True
+            request.num_output_placeholders = request.num_output_placeholder_steps = 0
+        return [*tokens, *span], check_stop(request, self._scheduler.max_model_len)
+
+    def drop_stale_drafts(self, drafted: Any) -> None:
+        """They were made to follow the sampled token, and not the span."""
+        for index, key in enumerate(drafted.req_ids):
+            if key in self._untold:
+                drafted.draft_token_ids[index] = []
+
+    def tell_workers(self, output: Any) -> None:
+        """A worker that is not told computes on other tokens, and yields well-formed nonsense."""
+        due = self._untold.intersection(output.num_scheduled_tokens)
+        if not due:
+            return
+        self._untold -= due
+        scheduler, cached = self._scheduler, output.scheduled_cached_reqs
+        requests = [scheduler.requests[key] for key in cached.req_ids if key in due]
+        if not getattr(scheduler, "use_v2_model_runner", True):
+            output.maskd_outputs = _worker.Outputs(
+                {r.request_id: r.output_token_ids[:] for r in requests}
+            )
+            cached.all_token_ids |= {r.request_id: r.all_token_ids[:] for r in requests}
+            return
+        # The newer runner takes a running request as a new one, and its KV cache stays.
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for request in requests:
+            blocks = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+            data = NewRequestData.from_request(request, blocks, list(request.all_token_ids))
+            data.num_computed_tokens = computed[request.request_id]
+            output.scheduled_new_reqs.append(data)
+        kept = [index for index, key in enumerate(cached.req_ids) if key not in due]
+        for name in ("req_ids", "new_block_ids", "num_computed_tokens", "num_output_tokens"):
+            column = getattr(cached, name)
+            setattr(cached, name, [column[index] for index in kept])
+
+    def forget(self, request: Any) -> None:
+        self._untold.discard(request.request_id)
+
+    def _may_jump(self, request: Any) -> bool:
+        if request.status != RequestStatus.RUNNING or request.num_stale_output_tokens:
+            return False
+        if reason := _unsafe_for(request):
+            log.info_once(f"maskd gives masks but no forced spans to requests with {reason}")
+            return False
+        bounds = self._scheduler.structured_output_manager._get_constraint_bounds(request, ())
+        return not bounds.constraint_start
+
+
+def _unsafe_for(request: Any) -> str | None:
+    params = request.sampling_params
+    if params.num_logprobs is not None or params.prompt_logprobs is not None:
+        return "log-probabilities"
+    if request.has_encoder_inputs or request.prompt_embeds is not None:
+        return "multimodal input"
+    if request.resumable:
+        return "streaming input"
+    if params.repetition_detection is not None:
+        return "repetition detection"
+    return None
+
+
+def _unsafe_for_all(scheduler: Any) -> str | None:
+    config = scheduler.vllm_config
+    speculation = config.speculative_config
+    reasons = {
+        "pipeline parallelism": scheduler.use_pp,
+        "a model with recurrent state": scheduler.has_mamba_layers,
+        "a KV connector": scheduler.connector is not None,
+        "outputs for each token": scheduler.return_sampling_mask or scheduler.aux_output_connector,
+        "speculative decoding other than ngram with --no-async-scheduling": speculation is not None
+        and (speculation.method != "ngram" or config.scheduler_config.async_scheduling),
+        "this platform's own workers": not _worker.is_known(config),
+    }
+    return next((reason for reason, found in reasons.items() if found), None)

@@ -1,0 +1,45 @@
+"""Getting the scheduler's counts to the process that serves /metrics."""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Mapping
+from functools import cache
+
+from maskd_client import _metrics
+
+_VARIABLE = "MASKD_VLLM_RELAY"
+
+
+@cache
+def listen() -> None:
+    """Call it before the scheduler's process starts, which inherits the address."""
+    _metrics.publish(_metrics.to_prometheus)
+    folder = tempfile.mkdtemp(prefix="maskd-", dir="/tmp")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    receiver.bind(f"{folder}/counts")
+    os.environ[_VARIABLE] = receiver.getsockname()
+
+    def receive() -> None:
+        while True:
+            _metrics.to_prometheus(json.loads(receiver.recv(1 << 16)))
+
+    threading.Thread(target=receive, name="maskd-relay", daemon=True).start()
+
+
+def send() -> None:
+    """With several API servers there is no relay, and vLLM gathers every process's counters."""
+    address = os.environ.get(_VARIABLE)
+    sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+
+    def relay(added: Mapping[str, float]) -> None:
+        with contextlib.suppress(OSError):
+            sender.sendto(json.dumps(added).encode(), address or "")
+
+    _metrics.publish(relay if address else _metrics.to_prometheus)

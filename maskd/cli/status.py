@@ -1,0 +1,60 @@
+"""Show a running daemon at a glance, or each of a pool."""
+
+import argparse
+import json
+from datetime import timedelta
+from typing import Any
+
+from maskd.cli import targets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print a list with an entry per daemon")
+
+
+def run(args: argparse.Namespace) -> int:
+    import grpc
+
+    from maskd_client import _errors
+    from maskd_client._proto import maskd_pb2, maskd_pb2_grpc
+
+    reports: list[dict[str, Any]] = []
+    for address, channel, metadata in targets.daemons(args.target):
+        call = maskd_pb2_grpc.MaskServiceStub(channel).Status
+        try:
+            status = call(maskd_pb2.StatusRequest(), timeout=targets.TIMEOUT, metadata=metadata)
+            reports.append({"address": address, **_plain(status)})
+        except grpc.RpcError as error:
+            reports.append({"address": address, "error": str(_errors.from_rpc(error, address))})
+    print(json.dumps(reports, indent=2) if args.json else "\n\n".join(map(_render, reports)))
+    return any("error" in report for report in reports)
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    """protobuf's own conversion would write 64-bit numbers as strings."""
+    values = {field: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    return {f.name: list(map(_plain, v)) if f.message_type else v for f, v in values.items()}
+
+
+def _render(report: dict[str, Any]) -> str:
+    if "error" in report:
+        return str(report["error"])
+    state = "draining" if report["draining"] else "up"
+    lines = [
+        "maskd {version} at {address}, ".format_map(report)
+        + f"{state}, started {timedelta(seconds=round(report['uptime_seconds']))} ago",
+        "clients: {connections} connected, {open_sequences} open sequences".format_map(report),
+        "workers: {workers} for {tokenizers} tokenizers, "
+        "{queued_compiles} compiles queued".format_map(report),
+        f"cache: {report['grammars']} grammars, "
+        f"{report['cache_bytes'] / 2**20:.1f} of {report['cache_limit_bytes'] / 2**20:.0f} MiB",
+    ]
+    if report["costliest"]:
+        lines.append("\ncostliest     backend     compile s  steps s      KiB")
+    row = "{id:.12}  {backend:<10}  {compile_seconds:9.3f}  {step_seconds:7.3f}  "
+    lines += [row.format_map(g) + f"{g['bytes'] >> 10:7}" for g in report["costliest"]]
+    lines += map(
+        "quarantined: {id:.12}, {seconds_left:.0f} s left".format_map, report["quarantined"]
+    )
+    return "\n".join(lines)

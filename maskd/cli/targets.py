@@ -1,0 +1,39 @@
+"""Reaching a running daemon from a command that needs no tokenizer."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from maskd.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    import grpc
+
+TIMEOUT = 3.0
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    own = os.environ.get("MASKD_LISTEN", "").partition(",")[0].strip()
+    parser.add_argument(
+        "--target",
+        default=os.environ.get("MASKD_TARGET") or own or "unix:maskd.sock",
+        metavar="ADDRESS",
+        help="default: MASKD_TARGET, the first of MASKD_LISTEN, or unix:maskd.sock",
+    )
+
+
+def daemons(target: str) -> Iterator[tuple[str, grpc.Channel, tuple[tuple[str, str], ...]]]:
+    """Each address, with a channel and the metadata for its calls."""
+    from maskd_client import _connection, _credentials, _targets
+
+    addresses = sorted(_targets.resolve(_targets.split(target), b""))
+    if not addresses:
+        raise CommandError(f"{target} has no address")
+    for address in addresses:
+        credentials = _credentials.from_environment() if address.host else None
+        with contextlib.closing(_connection.open_channel(address, credentials)) as channel:
+            yield address.dial, channel, _credentials.for_call(credentials)

@@ -1,0 +1,47 @@
+"""Log lines with fields, as text or as JSON."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+# They hold names and hashes, never a grammar or an output.
+_FIELDS = ("request_id", "grammar", "cause")
+_MAX_ID_CHARS = 200
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={json.dumps(value)}" for name, value in _fields(record).items())
+        return f"{_time(record)} maskd {record.levelname} {record.message}{fields}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": _time(record),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | _fields(record))
+
+
+def about(grammar_id: str, request_id: str = "", cause: str = "") -> dict[str, str]:
+    """A log call's `extra`."""
+    return dict(zip(_FIELDS, (request_id[:_MAX_ID_CHARS], grammar_id[:12], cause), strict=True))
+
+
+def set_up(level: str, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else _Text())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("maskd").setLevel(level.upper())
+
+
+def _fields(record: logging.LogRecord) -> dict[str, str]:
+    return {name: value for name in _FIELDS if (value := getattr(record, name, ""))}
+
+
+def _time(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")

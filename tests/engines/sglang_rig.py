@@ -1,0 +1,126 @@
+"""SGLang's own grammar manager, requests and mask stage, without the GPU that its server needs."""
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import sys
+import types
+from array import array
+from unittest import mock
+
+import torch
+import transformers
+from cases import MODEL
+
+
+class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports these at the top, for images and for kernels. No grammar code uses them."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("torchvision", "sgl_kernel"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__spec__=spec, __path__=[], __name__=spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+TOKENIZER = transformers.AutoTokenizer.from_pretrained(MODEL)
+TOKENIZER.add_tokens(["<think>", "</think>"], special_tokens=True)
+WIDTH, EOS = 49_280, 2
+assert not transformers.utils.is_torchvision_available()
+sys.meta_path.append(_Absent())
+
+from sglang.srt import plugins  # noqa: E402
+from sglang.srt.constrained.grammar_manager import GrammarManager  # noqa: E402
+from sglang.srt.layers import dp_attention  # noqa: E402
+from sglang.srt.managers.req import Req  # noqa: E402
+from sglang.srt.managers.scheduler_components import batch_result_processor  # noqa: E402
+from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
+from sglang.srt.sampling.grammar_mask import build_grammar_mask  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+
+plugins.load_plugins()
+[Results] = [
+    c for c in vars(batch_result_processor).values() if hasattr(c, "_accept_grammar_tokens")
+]
+
+
+@contextlib.contextmanager
+def manager(group=None, **server_args):
+    size = torch.distributed.get_world_size() if group else 1
+    ranks = types.SimpleNamespace(
+        world_size=size, cpu_group=group, first_rank=0, is_first_rank=True
+    )
+    with (
+        get_context().override_server_args(**{"grammar_backend": "maskd"} | server_args) as args,
+        get_parallel().override(tp_rank=0, pp_rank=0),
+        mock.patch.object(dp_attention, "get_dp_tp_group", lambda: ranks),
+    ):
+        config = types.SimpleNamespace(
+            vocab_size=WIDTH, hf_eos_token_id={EOS}, think_end_ids=[49_153]
+        )
+        scheduler = types.SimpleNamespace(
+            server_args=args,
+            tokenizer=TOKENIZER,
+            model_config=config,
+            dp_tp_group=ranks,
+            dp_tp_cpu_group=group,
+            pp_group=None,
+        )
+        made = GrammarManager(scheduler)
+        try:
+            yield made
+        finally:
+            backend = getattr(made.grammar_backend, "grammar_backend", made.grammar_backend)
+            if hasattr(backend, "service"):
+                backend.service.close()
+
+
+def admit(grammars, reasoning=False, **constraint):
+    params = SamplingParams(max_new_tokens=200, **constraint)
+    params.normalize(TOKENIZER)
+    request = Req("id", "x", array("q", [1]), params, eos_token_ids={EOS}, vocab_size=WIDTH)
+    request.require_reasoning, request.tokenizer = reasoning, TOKENIZER
+    if grammars.process_req_with_grammar(request):
+        while request not in grammars.get_ready_grammar_requests():
+            pass
+        leave_queue(request)
+    return request
+
+
+def leave_queue(request):
+    from sglang.srt.constrained import grammar_manager
+
+    grammar_manager.move(
+        [request], grammar_manager.IndexedReqList(grammar_manager.ListKind.GRAMMAR, abort=print)
+    )
+
+
+def masked(requests, logits=None):
+    logits = torch.zeros(len(requests), WIDTH) if logits is None else logits
+    build_grammar_mask([r.grammar for r in requests], vocab_size=WIDTH, device="cpu").apply(logits)
+    return logits
+
+
+def commit(request, token):
+    """In the order of SGLang's result processor."""
+    if request.grammar is not None:
+        Results._accept_grammar_tokens(None, request, token)
+    request.output_ids.append(token)
+    request.update_finish_state()
+    if request.grammar is not None:
+        request.grammar.finished = request.finished()
+
+
+def generate(requests, seed=0):
+    rng = torch.Generator().manual_seed(seed)
+    while live := [r for r in requests if r.grammar is not None and not r.finished()]:
+        logits = masked(requests, torch.rand(len(requests), WIDTH, generator=rng))
+        for request, token in zip(requests, logits.argmax(1).tolist(), strict=True):
+            if request in live:
+                commit(request, token)
+    return [TOKENIZER.decode(list(r.output_ids), skip_special_tokens=True) for r in requests]

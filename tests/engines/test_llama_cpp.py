@@ -1,0 +1,142 @@
+"""llama-cpp-python with SmolLM2, converted by `make test-engines`."""
+
+import json
+import sys
+from pathlib import Path
+
+import jsonschema
+import llama_cpp
+import pytest
+import tokenizers
+from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED
+
+import maskd_client as mc
+from maskd_client.engines.llama_cpp import LogitsProcessor, generate, vocabulary
+
+FILES = Path(sys.prefix, "models")
+TEXT = (
+    '{"full_name": "Ünal O\'Neil",\n  "größe": 12345.6, "名前": ["🦜", "it\'s  so"], "url": "a/b"}'
+)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return llama_cpp.Llama(str(FILES / "smollm2.gguf"), n_ctx=512, n_threads=2, verbose=False)
+
+
+@pytest.fixture(scope="module")
+def client(daemon, llm):
+    with mc.connect(
+        daemon.target, vocabulary(llm), step_timeout=0.5, recovery_timeout=0
+    ) as connected:
+        yield connected
+
+
+def prompt(llm, text):
+    chat = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+    return llm.tokenize(chat.encode(), special=True)
+
+
+def complete(llm, processor, text=PROMPTS[0], **options):
+    options = {"max_tokens": 150, "temperature": 0} | options
+    with processor:
+        return llm.create_completion(prompt(llm, text), logits_processor=[processor], **options)[
+            "choices"
+        ][0]
+
+
+def test_spans_halve_the_passes_and_change_no_token(client, llm, monkeypatch):
+    passes, stock = [], llm.eval
+    monkeypatch.setattr(llm, "eval", lambda tokens: passes.append(1) or stock(tokens))
+    spec, texts = mc.JsonSchema(PERSON), set()
+    for text in PROMPTS:
+        passes.clear()
+        plain = complete(llm, LogitsProcessor(client, llm, spec), text)
+        many, streamed = len(passes), []
+        result = generate(
+            client,
+            llm,
+            prompt(llm, text),
+            spec,
+            temp=0,
+            on_tokens=lambda t, _, s=streamed: s.extend(t),
+        )
+        assert (result.text, result.finish_reason, streamed) == (
+            plain["text"],
+            "stop",
+            result.tokens,
+        )
+        assert result.forward_passes == len(passes) - many <= many / 2
+        jsonschema.validate(json.loads(result.text), PERSON)
+        texts.add(result.text)
+    assert len(texts) == len(PROMPTS)
+
+
+@pytest.mark.parametrize("schema", BEYOND_STOCK)
+def test_sampled_output_is_valid(client, llm, schema):
+    result = generate(client, llm, prompt(llm, "JSON:"), mc.JsonSchema(schema), temp=1.5)
+    jsonschema.validate(json.loads(result.text), schema)
+
+
+def test_limits_and_jumping_off(client, llm):
+    short = generate(client, llm, prompt(llm, "x"), mc.JsonSchema(PERSON), max_tokens=3)
+    assert (short.text, short.finish_reason, short.forward_passes) == ('{"full_', "length", 0)
+    slow = generate(client, llm, prompt(llm, "x"), mc.JsonSchema(PERSON), max_tokens=3, jump=False)
+    assert (slow.tokens, slow.forward_passes) == (short.tokens, 3)
+
+
+def test_what_the_library_would_let_through_is_an_error(client, llm, monkeypatch):
+    spec = mc.JsonSchema(PERSON)
+    with pytest.raises(mc.UsageError, match="unconstrained"):
+        complete(llm, LogitsProcessor(client, llm, spec), logit_bias={5: 1.0}, max_tokens=2)
+    with pytest.raises(mc.UsageError, match="use generate"):
+        LogitsProcessor(client, llm, mc.JsonSchema(REFUSED, best_effort=True))
+    monkeypatch.setattr(llm, "draft_model", object())
+    with pytest.raises(mc.UsageError, match="draft_model"):
+        LogitsProcessor(client, llm, spec)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_outside_its_block_a_processor_lets_nothing_through(client, llm):
+    processor = LogitsProcessor(client, llm, mc.JsonSchema(PERSON))
+    assert llm.create_completion("x", logits_processor=[processor])["choices"][0]["text"] == ""
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt-2",
+        "llama-bpe",
+        "qwen2",
+        "qwen35",
+        "starcoder",
+        "refact",
+        "command-r",
+        "mpt",
+        "llama-spm",
+        "phi-3",
+    ],
+)
+def test_the_rebuilt_encoder_splits_as_llama_cpp_does(family):
+    llm = llama_cpp.Llama(str(FILES / f"ggml-vocab-{family}.gguf"), vocab_only=True, verbose=False)
+    found, want = vocabulary(llm), llm.tokenize(TEXT.encode(), add_bos=False)
+    text = found.decode(want).decode()
+    assert text.lstrip() == TEXT
+    assert tokenizers.Tokenizer.from_str(found.tokenizer_json).encode(text).ids == want
+    assert llm.token_eos() in found.stop_tokens
+
+
+def test_an_unknown_family_has_spans_only_with_its_tokenizer():
+    llm = llama_cpp.Llama(str(FILES / "ggml-vocab-falcon.gguf"), vocab_only=True, verbose=False)
+    assert vocabulary(llm).tokenizer_json is None
+    assert vocabulary(llm, "{}").tokenizer_json == "{}"
+
+
+def test_a_lost_daemon_ends_the_output_with_an_error(client, llm, daemon):
+    grammar = client.compile(mc.JsonSchema(PERSON))
+    with daemon.frozen():
+        with pytest.raises(mc.DaemonError):
+            complete(llm, LogitsProcessor(client, llm, grammar))
+        result = generate(client, llm, prompt(llm, "x"), grammar)
+    assert (result.text, result.finish_reason) == ("", "error")
+    assert isinstance(result.error, mc.DaemonError)

@@ -1,0 +1,209 @@
+import argparse
+import json
+import multiprocessing
+import re
+
+import jsonschema
+import pytest
+import sglang_rig as rig
+import torch
+from cases import BEYOND_STOCK, PERSON, REFUSED, closed
+from daemons import eventually
+from sglang.srt.sampling.grammar_mask import build_verify_grammar_mask
+from sglang.srt.sampling.host_verify_tree import HostVerifyTree
+from sglang_rig import EOS, TOKENIZER, WIDTH, admit, commit, generate, masked
+
+import maskd_client as mc
+from maskd_client import _metrics
+
+THINK_END = 49_153
+
+
+@pytest.fixture(autouse=True)
+def target(daemon, monkeypatch):
+    monkeypatch.setenv("MASKD_TARGET", daemon.target)
+
+
+def allowed(row):
+    return set((row == 0).nonzero()[:, 0].tolist())
+
+
+def test_the_flag_takes_maskd():
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    assert (
+        parser.parse_args(["--model-path=x", "--grammar-backend=maskd"]).grammar_backend == "maskd"
+    )
+
+
+def test_a_mixed_batch_takes_one_step_per_pass_and_leaves_nothing(daemon):
+    schemas = [PERSON, PERSON, *BEYOND_STOCK]
+    legacy = {
+        "structures": [{"begin": "<f>", "schema": {"const": 1}, "end": "</f>"}],
+        "triggers": ["<f>"],
+    }
+    with rig.manager() as grammars:
+        requests = [admit(grammars, json_schema=json.dumps(schema)) for schema in schemas]
+        requests += [admit(grammars, regex=r"\d{3}"), admit(grammars, ebnf='root ::= "x" [01]')]
+        requests += [admit(grammars, ebnf='start: "x" /[01]/'), admit(grammars)]
+        tagged = admit(grammars, structural_tag=json.dumps(legacy | {"at_least_one": True}))
+        assert [TOKENIZER.decode(t) for t in allowed(masked([tagged])[0])] == ["<"]
+        tagged.grammar.finished = True
+        steps = _metrics.counts["steps"]
+        texts = generate(requests)
+        assert _metrics.counts["steps"] - steps == max(len(r.output_ids) for r in requests)
+        for schema, text in zip(schemas, texts, strict=False):
+            jsonschema.validate(json.loads(text), schema)
+        assert texts[0] != texts[1]
+        assert re.fullmatch(r"\d{3} x[01] x[01] ", " ".join(texts[-4:]))
+        eventually(lambda: daemon.open_sequences() == 0)
+
+
+def test_a_refusal_is_a_400_with_its_reason():
+    with rig.manager() as grammars:
+        reason = admit(grammars, json_schema=json.dumps(REFUSED)).to_finish
+    assert reason.status_code == 400
+    assert "uniqueItems at #/properties/tags" in reason.message
+
+
+def test_reasoning_is_free_and_the_answer_is_not():
+    with rig.manager(reasoning_parser="deepseek-r1") as grammars:
+        thinking, direct = (
+            admit(grammars, reasoning, regex="[ab]{2}") for reasoning in (True, False)
+        )
+        steps = _metrics.counts["steps"]
+        assert not masked([thinking]).any()
+        assert _metrics.counts["steps"] == steps
+        commit(thinking, 1000)
+        commit(thinking, THINK_END)
+        rows = masked([thinking, direct])
+        assert _metrics.counts["steps"] == steps + 1
+        assert allowed(rows[0]) == allowed(rows[1]) < set(range(WIDTH))
+        assert re.search("[ab]{2}$", generate([thinking, direct])[0])
+
+
+def test_a_thinking_budget_forces_the_end_of_reasoning(monkeypatch):
+    monkeypatch.setenv("SGLANG_MAX_THINK_TOKENS", "1")
+    with rig.manager(reasoning_parser="deepseek-r1", enable_strict_thinking=True) as grammars:
+        requests = [admit(grammars, True, regex="a"), admit(grammars, True)]
+        for request in requests:
+            commit(request, 1000)
+        assert list(map(allowed, masked(requests))) == [{THINK_END}] * 2
+
+
+def test_a_whole_draft_tree_takes_one_step():
+    a, b, c, z = (TOKENIZER.encode(letter)[0] for letter in "abcz")
+    # The root has the children a and z; a has b, which has c; z has a.
+    children, siblings, tokens = [1, 3, 4, 5, -1, -1], [-1, 2, -1, -1, -1, -1], [0, a, z, b, a, c]
+    with rig.manager(reasoning_parser="deepseek-r1") as grammars:
+        plain, free, thinking = (
+            admit(grammars, regex="[ab][bc][cd]"),
+            admit(grammars),
+            admit(grammars, True, regex="[bc]+"),
+        )
+        drafts = [tokens, tokens, [0, THINK_END, z, b, a, c]]
+        tree = HostVerifyTree.from_host(
+            *map(torch.tensor, ([children] * 3, [siblings] * 3, drafts))
+        )
+        steps, logits = _metrics.counts["steps"], torch.zeros(18, WIDTH)
+        batch = [plain.grammar, free.grammar, thinking.grammar]
+        build_verify_grammar_mask(grammars=batch, tree=tree, vocab_size=WIDTH, device="cpu").apply(
+            logits
+        )
+        assert _metrics.counts["steps"] == steps + 1
+        assert not logits[6:13].any()
+        assert not logits[[14, 16]].any()
+        assert allowed(logits[2]) == allowed(logits[4]) == {EOS}
+        for request, path in (
+            (plain, [(0, a), (1, b), (3, c), (5, EOS)]),
+            (thinking, [(12, THINK_END), (13, b), (15, c)]),
+        ):
+            for row, token in path:
+                assert torch.equal(masked([request])[0], logits[row])
+                commit(request, token)
+        assert plain.finished_reason.to_json()["type"] == "stop"
+
+
+def test_without_a_daemon_constrained_requests_get_a_server_error(daemon, monkeypatch):
+    monkeypatch.setenv("MASKD_STEP_TIMEOUT", "0.3")
+    monkeypatch.setenv("MASKD_RECOVERY_TIMEOUT", "0")
+    with rig.manager() as grammars:
+        running, free = admit(grammars, regex="[ab]+"), admit(grammars)
+        with daemon.frozen():
+            assert not masked([running, free])[1].any()
+            late = admit(grammars, regex="[ab]+")
+            generate([running, late])
+        for request in (running, late):
+            assert request.finished_reason.status_code == 500
+            assert "did not answer" in request.finished_reason.message
+        eventually(lambda: grammars.grammar_backend.service.answers)
+        assert re.fullmatch("[ab]{3}", generate([admit(grammars, regex="[ab]{3}")])[0])
+
+
+def test_the_fallback_shares_a_batch_with_maskd(daemon, monkeypatch):
+    for name, value in {"FALLBACK": "1", "STEP_TIMEOUT": "0.3"}.items():
+        monkeypatch.setenv(f"MASKD_{name}", value)
+    with rig.manager() as grammars:
+        service = grammars.grammar_backend.service
+        with daemon.frozen():
+            eventually(lambda: not service.answers)
+            stock = admit(grammars, regex="[ab]{3}")
+        eventually(lambda: service.answers)
+        assert re.fullmatch(
+            r"[ab]{3}\d{3}", "".join(generate([stock, admit(grammars, regex=r"\d{3}")]))
+        )
+    assert _metrics.counts["fallbacks"] == 1
+
+
+def test_automatic_tool_calls_get_a_grammar_too():
+    from sglang.srt.entrypoints.openai.protocol import Tool
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+    tool = Tool(
+        type="function",
+        function={
+            "name": "f",
+            "parameters": closed(a={"type": "integer", "multipleOf": 7}),
+            "strict": True,
+        },
+    )
+    with rig.manager() as grammars:
+        parser = FunctionCallParser([tool], "qwen25")
+        kind, tag = parser.get_structure_constraint("auto", allow_auto_structural_tag=False)
+        request = admit(grammars, **{kind: tag.model_dump_json(by_alias=True)})
+        for token in TOKENIZER.encode('<tool_call>\n{"name":"f", "arguments":{"a": 1'):
+            commit(request, token)
+        assert {TOKENIZER.decode(t) for t in allowed(masked([request])[0])} <= set("0123456789")
+
+
+def test_what_cannot_work_is_an_error_at_start_up(monkeypatch):
+    monkeypatch.setattr("sglang.__version__", "9.9")
+    with pytest.raises(mc.UsageError, match=r"not 9\.9"), rig.manager():
+        pass
+
+
+def rank(number, store, results):
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=number)
+    with rig.manager(torch.distributed.group.WORLD) as grammars:
+        requests = [admit(grammars, regex="[ab]{9}"), admit(grammars, regex="[cd]{9}")]
+        if number:
+            requests[0].grammar.seq._fail(mc.DaemonError("only here"))
+        generate(requests)
+    results.put([(list(r.output_ids), r.finished_reason.to_json()["type"]) for r in requests])
+
+
+def test_tensor_parallel_ranks_fail_a_request_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    context = multiprocessing.get_context("spawn")
+    results = context.Queue()
+    ranks = [
+        context.Process(target=rank, args=(n, tmp_path / "store", results), daemon=True)
+        for n in range(2)
+    ]
+    for process in ranks:
+        process.start()
+    first, second = results.get(timeout=150), results.get(timeout=30)
+    assert first == second
+    assert [reason for _, reason in first] == ["abort", "stop"]

@@ -1,0 +1,343 @@
+"""vLLM's own engine core, schedulers and runners, in this process, with a small random model.
+
+Where Triton is on, its interpreter lets the runner for GPUs work on the CPU. A random model's
+output depends on every token before it, so a worker that missed a span would show.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import types
+from unittest import mock
+
+import jsonschema
+import pytest
+import torch
+import transformers
+from cases import MODEL, REFUSED, closed
+from daemons import eventually
+from vllm_server import ENVIRONMENT
+
+os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_TARGET_DEVICE": "cpu"}
+os.environ["MASKD_TARGET"] = "unix:until-a-test-sets-it"
+if INTERPRETED := os.environ.get("TRITON_INTERPRET") == "1":
+    import triton.backends
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    driver = types.SimpleNamespace(is_active=lambda: True)
+    triton.backends.backends["cpu"] = types.SimpleNamespace(driver=driver, compiler=None)
+
+import vllm  # noqa: E402
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError  # noqa: E402
+from vllm.platforms.cpu import CpuPlatform  # noqa: E402
+from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
+
+import maskd_client as mc  # noqa: E402
+from maskd_client import _metrics  # noqa: E402
+from maskd_client.engines import vllm as plugin  # noqa: E402
+
+WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
+SCHEMA = closed(
+    first_long_name=WORD, größe_des_zweiten={"enum": ["S", "XL"]}, and_the_last_one=WORD
+)
+PROMPTS = ["One two three", "A rather different and longer prompt", "Yes"]
+# Collecting an old engine would tear down the process groups of the current one.
+KEPT = []
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlamaConfig(
+        vocab_size=49_280, initializer_range=0.2, eos_token_id=2, **sizes
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm, self.core = llm, llm.llm_engine.engine_core.engine_core
+        self.scheduler = self.core.scheduler
+
+    def params(self, schema=SCHEMA, **options):
+        structured = StructuredOutputsParams(json=schema) if schema else None
+        return vllm.SamplingParams(
+            **{"temperature": 0, "max_tokens": 70} | options, structured_outputs=structured
+        )
+
+    def generate(self, prompts=PROMPTS, **options):
+        """The outputs, and the forward passes that they took."""
+        executor, passes = self.core.model_executor, []
+        stock = executor.execute_model
+
+        def execute(scheduled, **arguments):
+            passes.append(scheduled.total_num_scheduled_tokens)
+            return stock(scheduled, **arguments)
+
+        with mock.patch.object(executor, "execute_model", execute):
+            results = self.llm.generate(prompts, self.params(**options), use_tqdm=False)
+        return [result.outputs[0] for result in results], sum(map(bool, passes))
+
+
+@pytest.fixture
+def start(tiny, daemon, monkeypatch):
+    monkeypatch.setenv("MASKD_TARGET", daemon.target)
+    stock = CpuPlatform.check_and_update_config
+
+    def started(is_async=False, variables=(), **options):
+        def configure(config):
+            stock(config)
+            # The CPU platform turns it off, for want of anything to overlap.
+            config.scheduler_config.async_scheduling = is_async
+
+        monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(configure))
+        for name, value in dict(variables).items():
+            monkeypatch.setenv(f"MASKD_{name}", value)
+        defaults = {
+            "dtype": "float32",
+            "enforce_eager": True,
+            "max_model_len": 128,
+            "max_num_seqs": 4,
+        }
+        defaults |= {
+            "distributed_executor_backend": "uni",
+            "num_gpu_blocks_override": 64,
+            "block_size": 32,
+        }
+        engine = Engine(
+            vllm.LLM(tiny, scheduler_cls=f"{plugin.__name__}.Scheduler", **defaults | options)
+        )
+        stack.callback(engine.core.shutdown)
+        KEPT.append(engine)
+        return engine
+
+    with contextlib.ExitStack() as stack:
+        yield started
+
+
+def tokens(outputs):
+    for output in outputs:
+        assert output.finish_reason == "stop"
+        jsonschema.validate(json.loads(output.text), SCHEMA)
+    return [list(output.token_ids) for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def without_spans():
+    return {}
+
+
+@pytest.fixture
+def plain(start, without_spans, monkeypatch):
+    """The tokens and passes with spans turned off."""
+    if not without_spans:
+        outputs, passes = start(variables={"SPANS": "false"}).generate()
+        without_spans.update(tokens=tokens(outputs), passes=passes)
+        monkeypatch.delenv("MASKD_SPANS")
+        assert len({tuple(row) for row in without_spans["tokens"]}) == len(PROMPTS)
+    return without_spans
+
+
+@pytest.mark.parametrize(("is_async", "share"), [(False, 0.5), (True, 0.65)])
+def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, share):
+    engine = start(is_async)
+    assert (engine.core.batch_queue is not None) == is_async
+    assert getattr(engine.scheduler, "use_v2_model_runner", True) == INTERPRETED
+    steps = _metrics.counts["steps"]
+    outputs, passes = engine.generate()
+    assert tokens(outputs) == plain["tokens"]
+    assert passes <= share * plain["passes"]
+    assert _metrics.counts["steps"] - steps <= passes + len(PROMPTS)
+    eventually(lambda: daemon.open_sequences() == 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_preemption_and_the_prefix_cache_change_no_token(start, plain, is_async):
+    engine, preempted = start(is_async, num_gpu_blocks_override=5), []
+    stock = engine.scheduler._preempt_request
+    engine.scheduler._preempt_request = lambda *a, **k: preempted.append(1) or stock(*a, **k)
+    assert tokens(engine.generate()[0]) == plain["tokens"]
+    assert preempted
+
+
+def test_draft_rows_have_the_layout_that_the_runner_expects(start):
+    engine = start(True)
+    engine.llm.llm_engine.add_request("r", "x", engine.params(closed(a={"enum": [1, 2]})))
+    [request] = engine.scheduler.requests.values()
+    eventually(lambda: request.structured_output_request.grammar)
+    scheduled = engine.scheduler.schedule()
+    encode = engine.llm.get_tokenizer().encode
+    engine.scheduler.num_spec_tokens = 4
+    scheduled.scheduled_spec_decode_tokens[request.request_id] = [*encode('{"a'), -1]
+    rows = pickle.loads(
+        pickle.dumps(engine.scheduler.get_grammar_bitmask(scheduled))
+    ).grammar_bitmask
+    assert rows.shape == (4 if vllm.__version__.startswith("0.32") else 5, 49_280 // 32)
+    for mask, token in zip(rows.masks, encode('{"a":'), strict=False):
+        assert [t for t in range(49_280) if mask.allows(t)] == [token]
+
+
+def test_a_reasoning_parser_decides_where_the_grammar_starts(start):
+    engine = start(reasoning_parser="deepseek_r1")
+    end = engine.llm.get_tokenizer().convert_tokens_to_ids("</think>")
+    steps = _metrics.counts["steps"]
+    [thinking], _ = engine.generate(["<think>"], max_tokens=6)
+    assert "{" not in thinking.text
+    assert _metrics.counts["steps"] == steps
+    [answer], passes = engine.generate(["<think>"], logit_bias={end: 100})
+    assert answer.token_ids[0] == end
+    assert passes < len(tokens([answer])[0]) * 0.7
+
+
+def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
+    variables = {
+        "WHITESPACE": "compact",
+        "BEST_EFFORT": "1",
+        "BACKEND": "xgrammar",
+        "EXTRA_PROPERTIES": "1",
+    }
+    engine = start(variables=variables | {"TRANSPORT": "inline"})
+    # Best effort leaves uniqueItems to the end, and the bias makes the items the same.
+    twice = {
+        "type": "array",
+        "items": {"type": "string"},
+        "uniqueItems": True,
+        "minItems": 2,
+        "maxItems": 2,
+    }
+    bias = {
+        engine.llm.get_tokenizer().encode(text)[0]: 100 - n
+        for n, text in enumerate(['"', "[", ",", "]"])
+    }
+    params = [
+        engine.params(twice, logit_bias=bias),
+        engine.params(),
+        engine.params(None, max_tokens=3),
+    ]
+    failed, valid, free = (
+        r.outputs[0] for r in engine.llm.generate(PROMPTS, params, use_tqdm=False)
+    )
+    assert failed.finish_reason == "error"
+    assert "violates uniqueItems" in failed.stop_reason
+    assert " " not in valid.text
+    assert free.finish_reason == "length"
+    assert engine.scheduler._maskd.client.transport == "inline"
+
+
+def test_without_a_daemon_only_constrained_requests_fail(start, daemon):
+    engine = start(variables={"STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0"})
+    with pytest.raises(VLLMValidationError, match="uniqueItems"):
+        engine.generate(schema=REFUSED)
+    llm = engine.llm.llm_engine
+    llm.add_request("constrained", "x", engine.params())
+    llm.add_request("free", "x", engine.params(None, max_tokens=4))
+    eventually(
+        lambda: all(
+            r.structured_output_request.grammar
+            for r in engine.scheduler.requests.values()
+            if r.use_structured_output
+        )
+    )
+    with daemon.frozen():
+        ended = {}
+        while llm.has_unfinished_requests():
+            ended |= {result.request_id: result.outputs[0] for result in llm.step()}
+        with pytest.raises(GracefulHTTPError):
+            engine.generate()
+    assert (ended["constrained"].finish_reason, ended["free"].finish_reason) == ("error", "length")
+    assert "did not answer" in ended["constrained"].stop_reason
+
+
+def test_the_fallback_serves_new_requests_and_is_counted(start):
+    engine, before = (
+        start(variables={"FALLBACK": "true", "TARGET": "unix:nowhere"}),
+        _metrics.counts["fallbacks"],
+    )
+    params = vllm.SamplingParams(structured_outputs=StructuredOutputsParams(choice=["red", "blue"]))
+    assert engine.llm.generate("x", params, use_tqdm=False)[0].outputs[0].text in ("red", "blue")
+    assert _metrics.counts["fallbacks"] == before + 1
+    with pytest.raises(VLLMValidationError, match="not supported by xgrammar"):
+        engine.generate(schema=REFUSED)
+
+
+def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, monkeypatch, daemon):
+    from vllm.v1.structured_output import backend_xgrammar
+
+    from maskd_client.engines.vllm import _front_end
+
+    monkeypatch.setattr(backend_xgrammar, "validate_xgrammar_grammar", _front_end.stock_check)
+    engine = start(variables={"SHADOW": "true", "STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0"})
+    cases = {
+        "agreed": {"enum": ["a", "b"]},
+        # xgrammar reads oneOf as anyOf, and ignores what it does not know.
+        "masked": {"oneOf": [{"const": 1}, {"enum": [1, 22222]}]},
+        "refused": {"type": "boolean", "not": {}},
+    }
+    one = engine.llm.get_tokenizer().encode("1")[0]
+    for verdict, schema in cases.items():
+        [output], _ = engine.generate(["x"], schema=schema, logit_bias={one: 100})
+        assert output.finish_reason == "stop"
+        eventually(lambda v=verdict: _metrics.counts[f"shadowed:{v}"] == 1)
+    with daemon.frozen():
+        assert engine.generate(["x"], schema=cases["agreed"])[0][0].finish_reason == "stop"
+        eventually(lambda: _metrics.counts["shadowed:unchecked"] == 1)
+
+
+def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from maskd_client.engines.vllm import _versions
+
+    with pytest.raises(mc.UsageError, match="not guidance"):
+        start(structured_outputs_config={"backend": "guidance"})
+    with pytest.raises(mc.UsageError, match="MASKD_WHITESPACE is 'wide'"):
+        start(variables={"WHITESPACE": "wide"})
+    monkeypatch.delenv("MASKD_WHITESPACE")
+    with (
+        mock.patch.object(plugin, "_registered", False),
+        pytest.raises(mc.UsageError, match="VLLM_PLUGINS"),
+    ):
+        plugin.Scheduler(vllm_config=None)
+    with (
+        mock.patch.object(vllm, "__version__", "0.99.1"),
+        pytest.raises(mc.UsageError, match=r"not 0\.99"),
+    ):
+        _versions.check()
+    monkeypatch.delattr(Scheduler, "_free_request")
+    with pytest.raises(mc.UsageError, match="_free_request"):
+        _versions.check()
+
+
+def test_speculative_decoding_changes_no_token(start, plain):
+    """Last, since vLLM cannot start again in a process that has run numba."""
+    if INTERPRETED:
+        pytest.skip("the newer runner has no drafter that works on a CPU")
+    speculation = {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_max": 2,
+        "prompt_lookup_min": 1,
+    }
+    engine, drafts = start(speculative_config=speculation), []
+    stock = engine.scheduler.get_grammar_bitmask
+    engine.scheduler.get_grammar_bitmask = lambda s: (
+        drafts.extend(s.scheduled_spec_decode_tokens) or stock(s)
+    )
+    outputs, passes = engine.generate()
+    assert tokens(outputs) == plain["tokens"]
+    assert passes < plain["passes"]
+    listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
+    jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
+    assert drafts

@@ -1,0 +1,190 @@
+"""vLLM 0.32 serving on the CPU, driven by the official client."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED, TEXT, closed
+from daemons import eventually
+from vllm_server import SCHEDULER, Server
+
+FUNCTIONS = {
+    "get_weather": closed(
+        city=TEXT, days={"type": "integer", "multipleOf": 7, "minimum": 7, "maximum": 28}
+    ),
+    "ping": closed(loud={"type": "boolean"}),
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+    for name, schema in FUNCTIONS.items()
+]
+# So small a model has never seen a tool call, and has to be pushed into one, and out again.
+EOS, LESS_THAN = "2", "44"
+
+
+@pytest.fixture(scope="module")
+def server(daemon):
+    with Server(SCHEDULER, MASKD_TARGET=daemon.target) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+def text(response):
+    return response.choices[0].message.content
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return list(threads.map(lambda call: call(), calls))
+
+
+def test_mixed_requests_at_once_are_valid(server):
+    def valid(schema):
+        response = server.chat("Answer in JSON.", schema, temperature=1)
+        assert response.choices[0].finish_reason == "stop"
+        jsonschema.validate(json.loads(text(response)), schema)
+
+    def streamed():
+        chunks = list(
+            server.chat(
+                PROMPTS[0],
+                PERSON,
+                stream=True,
+                stream_options={"include_usage": True},
+                extra_body={"return_token_ids": True},
+            )
+        )
+        choices = [chunk.choices[0] for chunk in chunks if chunk.choices]
+        jsonschema.validate(json.loads("".join(c.delta.content or "" for c in choices)), PERSON)
+        assert chunks[-1].usage.completion_tokens == sum(
+            len(getattr(c, "token_ids", None) or ()) for c in choices
+        )
+
+    def other(pattern, **structured):
+        assert re.fullmatch(
+            pattern, text(server.chat("Pick.", extra_body={"structured_outputs": structured}))
+        )
+
+    def free():
+        assert "{" not in text(server.chat("What is the capital of France?", max_tokens=12))
+
+    def two():
+        for choice in server.chat(PROMPTS[1], PERSON, n=2, temperature=1).choices:
+            jsonschema.validate(json.loads(choice.message.content), PERSON)
+
+    together(
+        *(lambda schema=schema: valid(schema) for schema in BEYOND_STOCK),
+        streamed,
+        free,
+        two,
+        lambda: other(r"\d{3}-[a-f]{2}", regex=r"\d{3}-[a-f]{2}"),
+        lambda: other("positive|négative", choice=["positive", "négative"]),
+        lambda: other("x[01]y", grammar='root ::= "x" [01] "y"'),
+        lambda: other("x[01]y", grammar='start: "x" /[01]/ "y"'),
+    )
+
+
+def test_tool_calls(server):
+    def calls(prompt="What is the weather in Oslo?", **options):
+        [choice] = server.chat(prompt, tools=TOOLS, **options).choices
+        for call in choice.message.tool_calls or ():
+            jsonschema.validate(json.loads(call.function.arguments), FUNCTIONS[call.function.name])
+        return [call.function.name for call in choice.message.tool_calls or ()]
+
+    example = '<tool_call>\n{"name": "ping", "arguments": {"loud": 7}}\n</tool_call>'
+    required, named, parallel, automatic = together(
+        lambda: calls(tool_choice="required", logit_bias={EOS: 100}),
+        lambda: calls(tool_choice={"type": "function", "function": {"name": "ping"}}),
+        lambda: calls(tool_choice="required", logit_bias={EOS: -100}, max_tokens=110),
+        lambda: calls(
+            f"Repeat this exactly:\n{example}\n{example}\n{example}",
+            tool_choice="auto",
+            logit_bias={LESS_THAN: 8},
+            max_tokens=60,
+        ),
+    )
+    assert (len(required), named) == (1, ["ping"])
+    assert len(parallel) > 1
+    assert automatic
+
+
+def test_spans_halve_the_passes_and_change_no_token(server):
+    def run(**options):
+        before = server.passes()
+        responses = [server.chat(prompt, PERSON, **options) for prompt in PROMPTS]
+        return (
+            [(text(r), r.usage.completion_tokens) for r in responses],
+            server.passes() - before,
+            responses,
+        )
+
+    jumped, few, _ = run()
+    # Log-probabilities turn spans off for a request.
+    plain, many, responses = run(logprobs=True)
+    assert jumped == plain
+    assert len(set(jumped)) == len(PROMPTS)
+    assert few <= many / 2
+    assert [len(r.choices[0].logprobs.content) for r in responses] == [count for _, count in plain]
+    assert server.log().count("no forced spans to requests with log-probabilities") == 1
+    batched = together(*(lambda p=prompt: text(server.chat(p, PERSON)) for prompt in PROMPTS))
+    assert batched == [content for content, _ in plain]
+
+
+def test_limits_that_fall_inside_a_span(server):
+    short = server.chat(PROMPTS[0], PERSON, max_tokens=3)
+    assert (text(short), short.choices[0].finish_reason, short.usage.completion_tokens) == (
+        '{"full_',
+        "length",
+        3,
+    )
+    stopped = server.chat(PROMPTS[0], PERSON, stop="_name")
+    assert (text(stopped), stopped.usage.completion_tokens) == ('{"full', 4)
+
+
+def test_a_refusal_is_a_400_with_its_reason(server):
+    with pytest.raises(openai.BadRequestError, match="uniqueItems at #/properties/tags"):
+        server.chat("x", REFUSED)
+    with pytest.raises(openai.APIError, match="uniqueItems at #/properties/tags"):
+        list(server.chat("x", REFUSED, stream=True))
+    eventually(lambda: server.metric("maskd_client_refusals_total") == 2)
+
+
+def test_the_schedulers_counts_reach_the_metrics_page(server):
+    server.chat(PROMPTS[0], PERSON)
+    eventually(lambda: server.metric("maskd_client_span_tokens_total") > 20)
+
+
+def test_it_keeps_serving_while_the_daemon_is_frozen_killed_and_restarted(server, daemon):
+    want = text(server.chat(PROMPTS[0], PERSON))
+
+    def is_turned_away():
+        with pytest.raises(openai.InternalServerError) as failure:
+            server.chat(PROMPTS[0], PERSON)
+        assert failure.value.status_code == 503
+        assert text(server.chat("Say hello.", max_tokens=3))
+
+    endless = {"structured_outputs": {"regex": "[a-z ]{900}"}}
+    stream = server.chat("Write.", stream=True, max_tokens=600, extra_body=endless)
+    next(stream)
+    with daemon.frozen():
+        with pytest.raises(openai.APIError, match="did not answer"):
+            list(stream)
+        is_turned_away()
+        daemon.kill()
+    is_turned_away()
+    daemon.start()
+    server.client.max_retries = 10
+    assert text(server.chat(PROMPTS[0], PERSON)) == want
+    server.client.max_retries = 0
+
+
+def test_finished_and_aborted_requests_leave_nothing_in_the_daemon(server, daemon):
+    endless = {"structured_outputs": {"regex": "[a-z ]{900}"}}
+    with server.chat("Write.", stream=True, max_tokens=600, extra_body=endless) as stream:
+        next(stream), next(stream)
+        assert daemon.open_sequences() == 1
+    server.chat(PROMPTS[0], PERSON, n=2)
+    eventually(lambda: daemon.open_sequences() == 0)

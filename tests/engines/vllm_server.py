@@ -1,0 +1,88 @@
+"""A real vLLM server on the CPU."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+
+import openai
+import psutil
+from cases import MODEL
+from daemons import eventually
+
+SCHEDULER = "--scheduler-cls=maskd_client.engines.vllm.Scheduler"
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+FLAGS = f"""--model={MODEL} --host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024
+--max-num-seqs=8 --max-num-batched-tokens=512 --enable-auto-tool-choice --tool-call-parser=hermes"""
+
+
+class Server:
+    def __init__(self, *flags, **variables):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("a+")  # noqa: SIM115
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split()]
+        self._process = subprocess.Popen(
+            [*command, f"--port={port}", *flags],
+            env=os.environ | ENVIRONMENT | variables,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        try:
+            eventually(self._is_up, 400)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self._process.pid).children(recursive=True)
+            self._process.terminate()
+            for process in psutil.wait_procs(children, 15)[1]:
+                process.kill()
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def chat(self, prompt, schema=None, **options):
+        if schema is not None:
+            options["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "x", "schema": schema},
+            }
+        messages = [{"role": "user", "content": prompt}]
+        options = {"temperature": 0, "max_tokens": 150} | options
+        return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
+
+    def metric(self, name):
+        with urllib.request.urlopen(f"{self.url}/metrics") as page:
+            lines = re.findall(rf"^{re.escape(name)}\S* (\S+)$", page.read().decode(), re.MULTILINE)
+        return sum(map(float, lines))
+
+    def passes(self):
+        return self.metric("vllm:iteration_tokens_total_count")
+
+    def _is_up(self):
+        assert self._process.poll() is None, self.log()[-6000:]
+        return "Application startup complete" in self.log()
