@@ -3,6 +3,7 @@ BIN := .venv/bin
 STUBS := client/maskd_client/_proto
 
 .PHONY: install demo test test-gpu test-packaging soak lint bench proto check-proto pin
+.PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm test-deploy
 
 install: .venv/.installed
 
@@ -18,6 +19,35 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+ENGINES := .venv-engines
+ENGINE_TESTS := -m pytest --confcutdir tests/engines --timeout 600 -W ignore -p no:cacheprovider
+
+$(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
+	scripts/engine_environment.sh $*
+
+test-engines: test-llama-cpp test-vllm-server test-vllm-core test-sglang
+
+test-vllm-server: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
+
+test-vllm-core: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
+	PYTHONPATH=$(ENGINES)/vllm/current TRITON_INTERPRET=1 \
+		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
+
+test-sglang: $(ENGINES)/vllm/.installed
+	PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_sglang.py
+
+test-llama-cpp: $(ENGINES)/llama-cpp/.installed
+	$(ENGINES)/llama-cpp/bin/python $(ENGINE_TESTS) tests/engines/test_llama_cpp.py
+
+bench-vllm: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) --capture no tests/engines/bench_vllm.py
+
+test-deploy: install
+	scripts/deploy_tools.sh
+	PATH="$(CURDIR)/.venv-deploy/bin:$$PATH" $(BIN)/pytest -m deploy --timeout 900 --capture tee-sys tests/deploy
 
 soak: install
 	$(BIN)/pytest -m soak --capture no

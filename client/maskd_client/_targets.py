@@ -1,6 +1,8 @@
 """From a target to the addresses of its daemons, in the order in which one client tries them."""
 
+import argparse
 import hashlib
+import os
 import socket
 from typing import NamedTuple
 
@@ -11,6 +13,16 @@ class Address(NamedTuple):
     dial: str
     # The name that a certificate has to hold. Empty for a Unix socket.
     host: str
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    own = os.environ.get("MASKD_LISTEN", "").partition(",")[0].strip()
+    parser.add_argument(
+        "--target",
+        default=os.environ.get("MASKD_TARGET") or own or "unix:maskd.sock",
+        metavar="ADDRESS",
+        help="default: MASKD_TARGET, the first of MASKD_LISTEN, or unix:maskd.sock",
+    )
 
 
 def split(target: str) -> list[str]:

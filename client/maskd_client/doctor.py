@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import statistics
 import sys
 import time
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import maskd_client as mc
+from maskd_client import _targets
 from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY
 
 __all__: list[str] = []
@@ -23,12 +23,7 @@ _VOCABULARY = mc.Vocabulary([*(bytes([byte]) for byte in range(256)), b""], stop
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target",
-        default=os.environ.get("MASKD_TARGET") or "unix:maskd.sock",
-        metavar="ADDRESS",
-        help="default: MASKD_TARGET, or unix:maskd.sock",
-    )
+    _targets.add_argument(parser)
     parser.add_argument("--require", choices=_TRANSPORTS, help="exit with 1 unless this one works")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -17,13 +16,9 @@ TIMEOUT = 3.0
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
-    own = os.environ.get("MASKD_LISTEN", "").partition(",")[0].strip()
-    parser.add_argument(
-        "--target",
-        default=os.environ.get("MASKD_TARGET") or own or "unix:maskd.sock",
-        metavar="ADDRESS",
-        help="default: MASKD_TARGET, the first of MASKD_LISTEN, or unix:maskd.sock",
-    )
+    from maskd_client import _targets
+
+    _targets.add_argument(parser)
 
 
 def daemons(target: str) -> Iterator[tuple[str, grpc.Channel, tuple[tuple[str, str], ...]]]:

@@ -30,12 +30,13 @@ class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 TOKENIZER = transformers.AutoTokenizer.from_pretrained(MODEL)
 TOKENIZER.add_tokens(["<think>", "</think>"], special_tokens=True)
+TOKENIZER.additional_stop_token_ids = None
 WIDTH, EOS = 49_280, 2
 assert not transformers.utils.is_torchvision_available()
 sys.meta_path.append(_Absent())
 
 from sglang.srt import plugins  # noqa: E402
-from sglang.srt.constrained.grammar_manager import GrammarManager  # noqa: E402
+from sglang.srt.constrained import grammar_manager  # noqa: E402
 from sglang.srt.layers import dp_attention  # noqa: E402
 from sglang.srt.managers.req import Req  # noqa: E402
 from sglang.srt.managers.scheduler_components import batch_result_processor  # noqa: E402
@@ -44,9 +45,7 @@ from sglang.srt.sampling.grammar_mask import build_grammar_mask  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 
 plugins.load_plugins()
-[Results] = [
-    c for c in vars(batch_result_processor).values() if hasattr(c, "_accept_grammar_tokens")
-]
+Results = batch_result_processor.SchedulerBatchResultProcessor
 
 
 @contextlib.contextmanager
@@ -58,7 +57,7 @@ def manager(group=None, **server_args):
     with (
         get_context().override_server_args(**{"grammar_backend": "maskd"} | server_args) as args,
         get_parallel().override(tp_rank=0, pp_rank=0),
-        mock.patch.object(dp_attention, "get_dp_tp_group", lambda: ranks),
+        mock.patch.object(dp_attention, "get_dp_tp_group", return_value=ranks),
     ):
         config = types.SimpleNamespace(
             vocab_size=WIDTH, hf_eos_token_id={EOS}, think_end_ids=[49_153]
@@ -71,7 +70,7 @@ def manager(group=None, **server_args):
             dp_tp_cpu_group=group,
             pp_group=None,
         )
-        made = GrammarManager(scheduler)
+        made = grammar_manager.GrammarManager(scheduler)
         try:
             yield made
         finally:
@@ -93,8 +92,6 @@ def admit(grammars, reasoning=False, **constraint):
 
 
 def leave_queue(request):
-    from sglang.srt.constrained import grammar_manager
-
     grammar_manager.move(
         [request], grammar_manager.IndexedReqList(grammar_manager.ListKind.GRAMMAR, abort=print)
     )

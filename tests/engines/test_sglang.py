@@ -170,7 +170,7 @@ def test_automatic_tool_calls_get_a_grammar_too():
         },
     )
     with rig.manager() as grammars:
-        parser = FunctionCallParser([tool], "qwen25")
+        parser = FunctionCallParser([tool], "qwen")
         kind, tag = parser.get_structure_constraint("auto", allow_auto_structural_tag=False)
         request = admit(grammars, **{kind: tag.model_dump_json(by_alias=True)})
         for token in TOKENIZER.encode('<tool_call>\n{"name":"f", "arguments":{"a": 1'):
@@ -204,6 +204,6 @@ def test_tensor_parallel_ranks_fail_a_request_together(tmp_path, monkeypatch):
     ]
     for process in ranks:
         process.start()
-    first, second = results.get(timeout=150), results.get(timeout=30)
+    first, second = results.get(timeout=100), results.get(timeout=30)
     assert first == second
     assert [reason for _, reason in first] == ["abort", "stop"]

@@ -15,7 +15,8 @@ import jsonschema
 import pytest
 import torch
 import transformers
-from cases import MODEL, REFUSED, closed
+from cases import MODEL, PERSON, REFUSED, closed
+from cases import PROMPTS as EXTRACTIONS
 from daemons import eventually
 from vllm_server import ENVIRONMENT
 
@@ -28,14 +29,14 @@ if INTERPRETED := os.environ.get("TRITON_INTERPRET") == "1":
     driver = types.SimpleNamespace(is_active=lambda: True)
     triton.backends.backends["cpu"] = types.SimpleNamespace(driver=driver, compiler=None)
 
-import vllm  # noqa: E402
-from vllm.exceptions import GracefulHTTPError, VLLMValidationError  # noqa: E402
-from vllm.platforms.cpu import CpuPlatform  # noqa: E402
-from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
+import vllm
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.platforms.cpu import CpuPlatform
+from vllm.sampling_params import StructuredOutputsParams
 
-import maskd_client as mc  # noqa: E402
-from maskd_client import _metrics  # noqa: E402
-from maskd_client.engines import vllm as plugin  # noqa: E402
+import maskd_client as mc
+from maskd_client import _metrics
+from maskd_client.engines import vllm as plugin
 
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
 SCHEMA = closed(
@@ -96,7 +97,7 @@ def start(tiny, daemon, monkeypatch):
     monkeypatch.setenv("MASKD_TARGET", daemon.target)
     stock = CpuPlatform.check_and_update_config
 
-    def started(is_async=False, variables=(), **options):
+    def started(is_async=False, variables=(), model=tiny, **options):
         def configure(config):
             stock(config)
             # The CPU platform turns it off, for want of anything to overlap.
@@ -116,9 +117,8 @@ def start(tiny, daemon, monkeypatch):
             "num_gpu_blocks_override": 64,
             "block_size": 32,
         }
-        engine = Engine(
-            vllm.LLM(tiny, scheduler_cls=f"{plugin.__name__}.Scheduler", **defaults | options)
-        )
+        defaults["scheduler_cls"] = f"{plugin.__name__}.Scheduler"
+        engine = Engine(vllm.LLM(model, **defaults | options))
         stack.callback(engine.core.shutdown)
         KEPT.append(engine)
         return engine
@@ -170,6 +170,21 @@ def test_preemption_and_the_prefix_cache_change_no_token(start, plain, is_async)
     engine.scheduler._preempt_request = lambda *a, **k: preempted.append(1) or stock(*a, **k)
     assert tokens(engine.generate()[0]) == plain["tokens"]
     assert preempted
+
+
+@pytest.mark.skipif(INTERPRETED, reason="a real model is slow beside the interpreter")
+def test_an_extraction_takes_at_most_half_the_passes_of_stock_vllm(start):
+    def passes(**options):
+        engine = start(model=MODEL, **options)
+        chat = [{"role": "user", "content": EXTRACTIONS[0]}]
+        text = engine.llm.get_tokenizer().apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True
+        )
+        [output], count = engine.generate([text], schema=PERSON)
+        jsonschema.validate(json.loads(output.text), PERSON)
+        return count
+
+    assert passes() <= passes(scheduler_cls=None) / 2
 
 
 def test_draft_rows_have_the_layout_that_the_runner_expects(start):

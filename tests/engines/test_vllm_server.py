@@ -22,7 +22,7 @@ TOOLS = [
     for name, schema in FUNCTIONS.items()
 ]
 # So small a model has never seen a tool call, and has to be pushed into one, and out again.
-EOS, LESS_THAN = "2", "44"
+EOS = "2"
 
 
 @pytest.fixture(scope="module")
@@ -88,27 +88,39 @@ def test_mixed_requests_at_once_are_valid(server):
 
 
 def test_tool_calls(server):
-    def calls(prompt="What is the weather in Oslo?", **options):
-        [choice] = server.chat(prompt, tools=TOOLS, **options).choices
-        for call in choice.message.tool_calls or ():
-            jsonschema.validate(json.loads(call.function.arguments), FUNCTIONS[call.function.name])
-        return [call.function.name for call in choice.message.tool_calls or ()]
+    def whole(**options):
+        [choice] = server.chat("The weather in Oslo?", tools=TOOLS, **options).choices
+        return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls]
 
-    example = '<tool_call>\n{"name": "ping", "arguments": {"loud": 7}}\n</tool_call>'
+    def first(count, prompt, **options):
+        """The model would call tools for ever, so the stream is left."""
+        calls = {}
+        with server.chat(prompt, tools=TOOLS, stream=True, max_tokens=300, **options) as stream:
+            for chunk in stream:
+                for delta in chunk.choices[0].delta.tool_calls or ():
+                    if delta.index == count:
+                        return list(calls.values())
+                    name, arguments = calls.get(delta.index, (delta.function.name, ""))
+                    calls[delta.index] = name, arguments + (delta.function.arguments or "")
+        return list(calls.values())
+
+    example = '<tool_call>\n{"name": "ping", "arguments": {"loud": 7}}\n</tool_call>\n'
+    continued = {"continue_final_message": True, "add_generation_prompt": False}
     required, named, parallel, automatic = together(
-        lambda: calls(tool_choice="required", logit_bias={EOS: 100}),
-        lambda: calls(tool_choice={"type": "function", "function": {"name": "ping"}}),
-        lambda: calls(tool_choice="required", logit_bias={EOS: -100}, max_tokens=110),
-        lambda: calls(
-            f"Repeat this exactly:\n{example}\n{example}\n{example}",
+        lambda: whole(tool_choice="required", logit_bias={EOS: 100}),
+        lambda: whole(tool_choice={"type": "function", "function": {"name": "ping"}}),
+        lambda: first(2, "The weather?", tool_choice="required", logit_bias={EOS: -100}),
+        lambda: first(
+            1,
+            (example + "Again:\n") * 3,
             tool_choice="auto",
-            logit_bias={LESS_THAN: 8},
-            max_tokens=60,
+            logit_bias={EOS: -100},
+            extra_body=continued,
         ),
     )
-    assert (len(required), named) == (1, ["ping"])
-    assert len(parallel) > 1
-    assert automatic
+    assert list(map(len, (required, named, parallel, automatic))) == [1, 1, 2, 1]
+    for name, arguments in required + named + parallel + automatic:
+        jsonschema.validate(json.loads(arguments), FUNCTIONS[name])
 
 
 def test_spans_halve_the_passes_and_change_no_token(server):
@@ -186,5 +198,5 @@ def test_finished_and_aborted_requests_leave_nothing_in_the_daemon(server, daemo
     with server.chat("Write.", stream=True, max_tokens=600, extra_body=endless) as stream:
         next(stream), next(stream)
         assert daemon.open_sequences() == 1
-    server.chat(PROMPTS[0], PERSON, n=2)
+    server.chat(PROMPTS[0], PERSON, n=2, temperature=1)
     eventually(lambda: daemon.open_sequences() == 0)

@@ -206,3 +206,15 @@ def test_a_blank_alternative_in_ebnf(bytewise):
 def test_a_negated_class_excludes_whole_characters(bytewise, backend):
     grammar = bytewise.compile(mc.Regex("[^à-ÿ]+"), backend)
     assert [passes(bytewise, grammar, text) for text in ("aÀ中", "é", "aÿ")] == [True, False, False]
+
+
+def test_the_older_form_of_a_structural_tag(bytewise):
+    call = {"begin": "<f>", "schema": {"type": "integer", "multipleOf": 3}, "end": "</f>"}
+    tag = {"structures": [call, {"begin": "<g>", "schema": None, "end": "</g>"}], "triggers": ["<"]}
+    grammar = bytewise.compile(mc.StructuralTag(tag))
+    texts = ["so <f>9</f>", "no call", "<g>[true]</g>", "<f>10</f>"]
+    assert [passes(bytewise, grammar, text) for text in texts] == [True, True, True, False]
+    required = bytewise.compile(mc.StructuralTag(tag | {"at_least_one": True}))
+    assert not passes(bytewise, required, "no call")
+    with pytest.raises(mc.GrammarError, match="needs triggers"):
+        bytewise.compile(mc.StructuralTag({"structures": [call]}))

@@ -9,6 +9,7 @@ from daemons import Daemon, eventually
 from support import NON_ASCII, allowed, sample, tokens_of
 
 import maskd_client as mc
+from maskd.cli.main import main
 from maskd.server import table_file
 
 EOS = 2
@@ -55,7 +56,7 @@ def test_the_sequences_of_a_killed_worker_are_replayed(fragile, client, jump):
     assert [(seq.tokens, seq.error) for seq in seqs] == [(twin.tokens, None) for twin in twins]
 
 
-def test_a_sequence_that_stalls_its_worker_fails_alone(client, tokenizer):
+def test_a_sequence_that_stalls_its_worker_fails_alone(fragile, client, tokenizer, capsys):
     healthy = spread(client, mc.JsonSchema(NON_ASCII), 4)
     expected, grammar = allowed(client, healthy[0]), client.compile(STALLS)
     culprit, siblings = client.open(grammar), [client.open(grammar) for _ in range(2)]
@@ -68,6 +69,8 @@ def test_a_sequence_that_stalls_its_worker_fails_alone(client, tokenizer):
 
     with pytest.raises(mc.GrammarError, match="quarantined"):
         client.compile(STALLS)
+    assert main(["status", "--target", fragile.target]) == 0
+    assert f"quarantined: {grammar.id[:12]}" in capsys.readouterr().out
     newcomer = client.open(grammar)
     client.step([newcomer, *siblings]).wait()
     assert "quarantined" in str(newcomer.error)

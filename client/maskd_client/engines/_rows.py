@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,7 @@ _tables: dict[tuple[Any, int], DeviceTable] = {}
 
 def apply(logits: Any, targets: Iterable[int], masks: list[Mask], width: int) -> None:
     """For a process with no client."""
-    logits = _apply.as_matrix(logits)
-    _apply.check_width(logits.shape[1], width, 0)
+    logits = fitted(logits, width)
     if _apply.is_on_host(logits):
         _apply.apply_on_host(logits, targets, masks, 0)
         return
@@ -33,6 +33,13 @@ def apply(logits: Any, targets: Iterable[int], masks: list[Mask], width: int) ->
     with table.lock:
         table.load(targets, masks, [])
         table.apply(logits, 0)
+
+
+def fitted(logits: Any, width: int) -> Any:
+    """A model's head may be wider than its configuration says. Those columns are no tokens."""
+    if logits.shape[1] > width:
+        logits[:, width:] = -math.inf
+    return _apply.as_matrix(logits[:, :width])
 
 
 def pack(masks: list[Mask]) -> list[bytes | int]:

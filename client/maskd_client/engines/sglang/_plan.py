@@ -88,7 +88,7 @@ class Plan:
             _rows.apply(logits, range(len(masks)), masks, width)
             return
         # The client's own table, which the daemon may be writing to by CUDA IPC.
-        self._step._apply_on_device(logits, range(len(masks)), masks, 0)
+        self._step._apply_on_device(_rows.fitted(logits, width), range(len(masks)), masks, 0)
 
     def _resolve(self) -> list[Mask]:
         masks = self._masks.copy()
@@ -104,14 +104,15 @@ class Plan:
 
     def _agree(self) -> None:
         """Ranks must end a request in the same step, or their batches part and they hang."""
-        constraints = list(dict.fromkeys(constraint for constraint, _ in self._wanted.values()))
-        if self._ranks is None or not constraints:
+        if self._ranks is None:
             return
-        failed = torch.tensor([c.error is not None for c in constraints], dtype=torch.uint8)
+        # By row, since the batch's height is all that every rank is sure to share.
+        failed = torch.zeros(len(self._masks), dtype=torch.uint8)
+        failed[[row for row, (wanting, _) in self._wanted.items() if wanting.error]] = 1
         torch.distributed.all_reduce(failed, torch.distributed.ReduceOp.MAX, self._ranks)
-        for constraint, anywhere in zip(constraints, failed.tolist(), strict=True):
-            if anywhere:
-                constraint.failure = constraint.error or mc.DaemonError("it failed on another rank")
+        for row in self._wanted.keys() & failed.nonzero()[:, 0].tolist():
+            constraint = self._wanted[row][0]
+            constraint.failure = constraint.error or mc.DaemonError("it failed on another rank")
 
 
 class Planning:

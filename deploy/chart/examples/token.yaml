@@ -1,0 +1,3 @@
+# A fixed pool behind TLS and a bearer token.
+tls: {secretName: maskd-tls}
+token: {secretName: maskd-token}

@@ -1,0 +1,17 @@
+{{- if .Values.networkPolicy.enabled }}
+# The daemon opens no connection of its own, so it gets no egress.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "maskd.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "maskd.selector" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from: {{ toJson .Values.networkPolicy.clients }}
+      ports: [{port: grpc}]
+    - from: {{ toJson .Values.networkPolicy.scrapers }}
+      ports: [{port: metrics}]
+{{- end }}

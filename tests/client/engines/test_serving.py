@@ -1,0 +1,53 @@
+"""What the plug-ins for serving engines share. The engines themselves are in tests/engines."""
+
+import pickle
+
+import pytest
+import torch
+from daemons import eventually
+from support import BYTES, masked
+
+import maskd_client as mc
+from maskd_client.engines import _rows, _service
+from maskd_client.engines._options import Options
+
+
+def test_every_option_has_a_variable(monkeypatch):
+    with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
+        Options.from_environment()
+    want = Options(
+        "unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, True, False, True, True
+    )
+    for name, value in vars(want).items():
+        monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
+    assert Options.from_environment() == want
+    assert want.for_schemas(compact=True) == {
+        "whitespace": "flexible",
+        "extra_properties": True,
+        "best_effort": True,
+    }
+    assert Options().for_schemas(compact=True)["whitespace"] == "compact"
+    monkeypatch.setenv("MASKD_STEP_TIMEOUT", "2s")
+    with pytest.raises(mc.UsageError, match="MASKD_STEP_TIMEOUT is '2s'"):
+        Options.from_environment()
+
+
+def test_an_engine_starts_before_its_daemon(daemon, tmp_path, monkeypatch):
+    monkeypatch.setattr(_service, "_CONNECT_SECONDS", 0.1)
+    service = _service.Service(Options(f"unix:{tmp_path}/s", backend="xgrammar"), BYTES, 257)
+    assert isinstance(service.compile(mc.Json()).exception(), mc.DaemonUnavailable)
+    (tmp_path / "s").symlink_to(daemon.target.removeprefix("unix:"))
+    eventually(lambda: service.answers)
+    assert service.compile(mc.Json()).result().backend == "xgrammar"
+    service.close()
+
+
+def test_a_shared_mask_travels_once_and_fits_a_wider_head(client, step):
+    masks, width = step._position_masks() * 50, client.vocab_size
+    message = pickle.dumps(_rows.pack(masks))
+    assert len(message) < 3 * width // 8
+    logits = torch.randn(4, width + 64)
+    want = masked(step, logits[:, :width])
+    _rows.apply(logits, range(4), _rows.unpack(pickle.loads(message), width)[:4], width)
+    assert torch.equal(logits[:, :width], want)
+    assert logits[:, width:].isinf().all()

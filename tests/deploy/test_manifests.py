@@ -1,0 +1,166 @@
+"""A real API server judges the manifests, and the real image runs what they render."""
+
+import json
+import subprocess
+
+import pytest
+import trustme
+import yaml
+from containers import ROOT, run
+from daemons import eventually
+
+pytestmark = pytest.mark.deploy
+
+CHART = ROOT / "deploy/chart"
+SOURCES = sorted([*CHART.glob("examples/*.yaml"), *ROOT.glob("deploy/sidecar/*.yaml")])
+# The Prometheus operator's own definition is not at hand, so this one takes any spec.
+POD_MONITOR = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: podmonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {plural: podmonitors, kind: PodMonitor}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+def rendered(source):
+    if CHART in source.parents:
+        return run("helm", "template", "maskd", CHART, "--kube-version=1.34.0", "--values", source)
+    return source.read_text()
+
+
+@pytest.fixture(scope="module")
+def apply(tmp_path_factory):
+    """A dry run against an API server on the loopback of a network namespace of its own."""
+    folder = tmp_path_factory.mktemp("cluster")
+    trustme.CA().private_key_pem.write_to_path(folder / "key")
+    (folder / "tokens").write_text("secret,admin,1,system:masters\n")
+    script = """ip link set lo up
+    etcd --data-dir=etcd --unsafe-no-fsync &
+    kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certs --token-auth-file=tokens \
+      --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
+      --service-account-key-file=key --service-account-signing-key-file=key \
+      --service-account-issuer=test --disable-admission-plugins=ServiceAccount"""
+    command = ["unshare", "--net", "--pid", "--kill-child", "sh", "-ec", script]
+    with open(folder / "log", "w") as log:
+        cluster = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    kubectl = [
+        "nsenter",
+        f"--net=/proc/{cluster.pid}/ns/net",
+        "kubectl",
+        f"--cache-dir={folder}/cache",
+    ]
+    kubectl += ["--server=https://127.0.0.1:6443", "--token=secret", "--insecure-skip-tls-verify"]
+
+    def is_up():
+        assert cluster.poll() is None, (folder / "log").read_text()[-3000:]
+        return (
+            subprocess.run(
+                [*kubectl, "get", "namespace", "default"], capture_output=True
+            ).returncode
+            == 0
+        )
+
+    try:
+        eventually(lambda: (folder / "certs").exists(), 60)
+        eventually(is_up, 120)
+        run(*kubectl, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
+        run(*kubectl, "apply", "--filename=-", input=POD_MONITOR)
+        run(*kubectl, "wait", "--for=condition=established", "crd", "--all")
+        flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"]
+        yield lambda manifest: run(*kubectl, "apply", *flags, input=manifest)
+    finally:
+        cluster.kill()
+        cluster.wait()
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_api_server_accepts_it_as_restricted(apply, source):
+    manifest = rendered(source)
+    assert apply(manifest).count("created") == len(list(filter(None, yaml.safe_load_all(manifest))))
+    with pytest.raises(AssertionError, match="violate PodSecurity"):
+        apply(manifest.replace("allowPrivilegeEscalation: false", "allowPrivilegeEscalation: true"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("replicas=1", "or insecure=true"),
+        ("token.secretName=t", "need tls.secretName"),
+        ("replica=1", "replica"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(setting, reason):
+    with pytest.raises(AssertionError, match=f"(?s)\n.*{reason}"):
+        run("helm", "template", "maskd", CHART, "--kube-version=1.34.0", "--set", setting)
+
+
+def serves(image, arguments, mounts, env, probes):
+    with subprocess.Popen(image.command(arguments, mounts, env), stderr=subprocess.PIPE) as daemon:
+        try:
+            assert json.loads(daemon.stderr.readline())["message"] == "ready"
+            for probe in probes:
+                run(*image.command(probe, mounts, env, entrypoint=False))
+            port = ["nsenter", f"--net=/proc/{daemon.pid}/ns/net", "python3", "-c"]
+            page = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9464').read())"
+            assert "maskd_build_info" in run(*port, page)
+        finally:
+            daemon.terminate()
+        assert daemon.wait(30) == 0
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_daemon_starts_with_what_is_rendered(request, volume, source):
+    [pod] = [
+        d["spec"]["template"]["spec"]
+        for d in yaml.safe_load_all(rendered(source))
+        if d and d["kind"] == "Deployment"
+    ]
+    [container] = [
+        c for c in pod.get("initContainers", []) + pod["containers"] if c["name"] == "maskd"
+    ]
+    image = request.getfixturevalue(
+        "cuda_image" if container["image"].endswith("-cuda") else "image"
+    )
+    mounts = {mount["mountPath"]: volume() for mount in container["volumeMounts"]}
+    env = [f"{entry['name']}={entry['value']}" for entry in container.get("env", ())]
+    if tls := mounts.get("/etc/maskd/tls"):
+        authority = trustme.CA()
+        leaf = authority.issue_cert("maskd.default.svc")
+        for name, pem in {
+            "ca.crt": authority.cert_pem,
+            "tls.crt": leaf.cert_chain_pems[0],
+            "tls.key": leaf.private_key_pem,
+        }.items():
+            pem.write_to_path(tls / name)
+    if tokens := mounts.get("/etc/maskd/token"):
+        (tokens / "token").write_text("secret")
+    if "--cuda" in container["args"]:
+        # The real CuPy finds no GPU here, so a stand-in then says that there is one.
+        refused = subprocess.run(
+            image.command(container["args"], mounts, env), capture_output=True, timeout=60
+        )
+        assert b"--cuda: cudaError" in refused.stderr
+        mounts["/stand-in"] = volume()
+        (mounts["/stand-in"] / "cupy/cuda").mkdir(parents=True)
+        (mounts["/stand-in"] / "cupy/__init__.py").touch()
+        (mounts["/stand-in"] / "cupy/cuda/runtime.py").write_text("def getDeviceCount(): return 1")
+        env.append("PYTHONPATH=/stand-in")
+    probes = [value["exec"]["command"] for key, value in container.items() if key.endswith("Probe")]
+    serves(image, container["args"], mounts, env, probes)
+
+
+def test_the_compose_file_is_valid_and_its_daemon_starts(image, volume):
+    config = json.loads(
+        run("docker-compose", "--file", ROOT / "deploy/compose.yaml", "config", "--format=json")
+    )
+    service = config["services"]["maskd"]
+    mounts = {mount["target"]: volume() for mount in service["volumes"]}
+    serves(image, service["command"], mounts, [], [image.config["Healthcheck"]["Test"][1:]])
