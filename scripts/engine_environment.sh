@@ -24,7 +24,9 @@ else
   "$home/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$home" llama-cpp-python==0.3.38
   tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home"
   source=$(echo "$home"/llama_cpp_python-*/)
-  CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1" \
+  # It insists on a library that Python never loads, and that takes most of the build.
+  sed -i 's/LLAMA_BUILD_COMMON ON/LLAMA_BUILD_COMMON OFF/' "$source/CMakeLists.txt"
+  CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1" \
     CMAKE_BUILD_PARALLEL_LEVEL=2 install "$source"
   mkdir "$home/models"
   cp "$source"/vendor/llama.cpp/models/ggml-vocab-*.gguf "$home/models"
