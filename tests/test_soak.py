@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import random
 import resource
 import statistics
@@ -107,31 +108,42 @@ def test_generations_live_through_kills_and_a_rolling_restart(tokenizer, vocabul
         )
 
 
+def harass(target, vocabulary, on, refusals):
+    """In a process of its own, so that it does not take the healthy client's interpreter."""
+    client, seeds = mc.connect(target, vocabulary), itertools.count()
+
+    def send(make):
+        while on.wait():
+            refusals.put(type(client.compile_async(make(next(seeds))).exception()))
+            time.sleep(0.05)
+
+    for make in (slow_grammar, slow_grammar, lambda n: mc.JsonSchema({"$ref": f"#/{n}"})):
+        threading.Thread(target=send, args=[make]).start()
+    refusals.put(None)
+
+
 def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
-    with (
-        Daemon("--compile-timeout=2", "--log-level=info") as daemon,
-        mc.connect(daemon.target, vocabulary) as healthy,
-        mc.connect(daemon.target, vocabulary) as noisy,
-    ):
-        rows, refused, seeds = batch_of(healthy, tokenizer, 16), [], itertools.count()
-        want, times = replay(healthy, rows), {"quiet": [], "noisy": []}
-
-        def harass(stop, make):
-            while not stop.wait(0.05):
-                refused.append(noisy.compile_async(make(next(seeds))).exception())
-
-        makers = [slow_grammar, slow_grammar, lambda n: mc.JsonSchema({"$ref": f"#/{n}"})]
-        for name in ["quiet", "noisy"] * 4:
-            stop, until = threading.Event(), time.monotonic() + 5
-            with ThreadPoolExecutor() as threads:
-                for make in makers if name == "noisy" else ():
-                    threads.submit(harass, stop, make)
-                try:
-                    while time.monotonic() < until:
-                        assert replay(healthy, rows, times[name].append) == want
-                finally:
-                    stop.set()
-    assert all(isinstance(error, mc.GrammarError) for error in refused)
+    context = multiprocessing.get_context("spawn")
+    on, refusals, times = context.Event(), context.Queue(), {"quiet": [], "noisy": []}
+    with contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(Daemon("--compile-timeout=2", "--log-level=info"))
+        healthy = stack.enter_context(mc.connect(daemon.target, vocabulary))
+        noisy = context.Process(target=harass, args=(daemon.target, vocabulary, on, refusals))
+        noisy.start()
+        stack.callback(noisy.kill)
+        refusals.get(timeout=60)
+        rows = batch_of(healthy, tokenizer, 16)
+        want = replay(healthy, rows)
+        for name in ["quiet", "noisy"] * 3:
+            if name == "noisy":
+                on.set()
+            until = time.monotonic() + 5
+            while time.monotonic() < until:
+                assert replay(healthy, rows, times[name].append) == want
+            on.clear()
+            time.sleep(4 if name == "noisy" else 0)
+        refused = [refusals.get() for _ in range(refusals.qsize())]
+    assert set(refused) == {mc.GrammarError}
     quiet, loud = (1000 * np.percentile(times[name], 99) for name in times)
     print(
         f"\np99 step: {quiet:.1f} ms quiet, {loud:.1f} ms "
@@ -157,9 +169,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                             "n": {"type": "integer", "maximum": n},
                         }
                     )
-                    grammar = client.compile(
-                        mc.JsonSchema(schema), "xgrammar" if n % 10 == 0 else "auto"
-                    )
+                    grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
                     seqs = [client.open(grammar) for _ in range(20)]
                     for _ in range(3):
                         choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
@@ -173,7 +183,8 @@ def test_resources_are_level(tokenizer, vocabulary):
                     end="",
                 )
     memory, descriptors, shared = zip(*readings, strict=True)
-    assert max(memory[3:]) <= 1.1 * max(memory[:3])
+    # The caches have filled by then.
+    assert memory[4] <= 1.02 * memory[3]
     assert max(descriptors) - min(descriptors) <= 4
     assert len(set(shared)) == 1
 

@@ -1,5 +1,6 @@
 """How time and memory grow with ten times the sequences, and ten times the tokens."""
 
+import gc
 import time
 from typing import Any
 
@@ -53,6 +54,7 @@ def _generate(
 
 def _resident_bytes() -> int:
     """Of this process and the daemon's, without the mapped files that the kernel may drop."""
+    gc.collect()
     me = psutil.Process()
     infos = [process.memory_info() for process in [me, *me.children(recursive=True)]]
     return sum(info.rss - getattr(info, "shared", 0) for info in infos)
