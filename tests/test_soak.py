@@ -120,6 +120,8 @@ def harass(target, vocabulary, on, refusals):
     for make in (slow_grammar, slow_grammar, lambda n: mc.JsonSchema({"$ref": f"#/{n}"})):
         threading.Thread(target=send, args=[make]).start()
     refusals.put(None)
+    # The queue stops sending once this thread returns.
+    threading.Event().wait()
 
 
 def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
@@ -142,7 +144,7 @@ def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
                 assert replay(healthy, rows, times[name].append) == want
             on.clear()
             time.sleep(4 if name == "noisy" else 0)
-        refused = [refusals.get() for _ in range(refusals.qsize())]
+        refused = [refusals.get(timeout=5) for _ in range(refusals.qsize())]
     assert set(refused) == {mc.GrammarError}
     quiet, loud = (1000 * np.percentile(times[name], 99) for name in times)
     print(
