@@ -29,7 +29,9 @@ EOS = "2"
 def server(daemon):
     with Server(SCHEDULER, MASKD_TARGET=daemon.target) as running:
         yield running
-        assert "Traceback" not in running.log()
+        # vLLM logs one for any error that it sends down a stream, and two tests cause that.
+        tracebacks = re.findall(r"(\S*) ?Traceback", running.log())
+        assert all(source.startswith("[serving.py") for source in tracebacks), tracebacks
 
 
 def text(response):
