@@ -287,6 +287,7 @@ def test_the_fallback_serves_new_requests_and_is_counted(start):
         engine.generate(schema=REFUSED)
 
 
+@pytest.mark.skipif(INTERPRETED, reason="vLLM's own mask kernel does not run in the interpreter")
 def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, monkeypatch, daemon):
     from vllm.v1.structured_output import backend_xgrammar
 
