@@ -28,6 +28,7 @@ from maskd_client._grammar import (
     Tools,
     from_response_format,
 )
+from maskd_client._reasoning import Reasoning
 from maskd_client._sequence import Sequence
 from maskd_client._step import Step
 from maskd_client._version import __version__
@@ -50,6 +51,7 @@ __all__ = [
     "Lark",
     "MaskdError",
     "Overloaded",
+    "Reasoning",
     "Regex",
     "Sequence",
     "Spec",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from maskd_client._errors import GrammarError, UsageError
 from maskd_client._grammar import Grammar, Spec, to_message
 from maskd_client._keeper import Keeper
 from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._reasoning import Reasoning
 from maskd_client._sequence import Sequence
 from maskd_client._step import MaxSpan, Step
 from maskd_client._stream import Stream
@@ -27,6 +29,7 @@ from maskd_client._vocabulary import Vocabulary, read_vocabulary
 _TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
 _MAX_NAME_CHARS = 200
 _MAX_UINT32 = 2**32 - 1
+_COMPILE_TIMEOUT = 300.0
 
 
 def connect(
@@ -104,6 +107,7 @@ class Client:
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
+        self._steerable: weakref.WeakKeyDictionary[Grammar, Grammar] = weakref.WeakKeyDictionary()
         self._closed = False
 
     @property
@@ -140,17 +144,18 @@ class Client:
         backend: str = "auto",
         *,
         best_effort: bool = False,
+        steerable: bool = False,
         tenant: str = "",
         request_id: str = "",
-        timeout: float = 300.0,
+        timeout: float = _COMPILE_TIMEOUT,
     ) -> Grammar:
         """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
-        spec on, whatever its kind. Tenants take turns in the daemon's queue. `request_id` is for
-        the daemon's log.
+        spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
+        take turns in the daemon's queue. `request_id` is for the daemon's log.
         """
-        request = self._compile_request(spec, backend, best_effort, tenant, request_id)
+        request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
         return _compiling.run(self._stream, request, timeout)
 
     def compile_async(
@@ -159,13 +164,16 @@ class Client:
         backend: str = "auto",
         *,
         best_effort: bool = False,
+        steerable: bool = False,
         tenant: str = "",
         request_id: str = "",
-        timeout: float = 300.0,
+        timeout: float = _COMPILE_TIMEOUT,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
         try:
-            request = self._compile_request(spec, backend, best_effort, tenant, request_id)
+            request = self._compile_request(
+                spec, backend, best_effort, steerable, tenant, request_id
+            )
         except GrammarError as error:
             refused: Future[Grammar] = Future()
             refused.set_exception(error)
@@ -173,9 +181,20 @@ class Client:
         return _compiling.start(self._stream, request, timeout)
 
     def open(
-        self, grammar: Grammar, stop_tokens: Iterable[int] | None = None, *, request_id: str = ""
+        self,
+        grammar: Grammar,
+        stop_tokens: Iterable[int] | None = None,
+        max_tokens: int | None = None,
+        *,
+        reasoning: Reasoning | None = None,
+        request_id: str = "",
     ) -> Sequence:
-        """Starts a sequence. Its stop tokens are allowed only where the grammar may end."""
+        """Starts a sequence. Its stop tokens are allowed only where the grammar may end.
+
+        With `max_tokens` the output is complete within that many, its reasoning and its stop
+        token included, or GrammarError says that it cannot be. The first such call waits for a
+        compile, unless the grammar was compiled as steerable.
+        """
         self._check_open()
         if not isinstance(grammar, Grammar):
             raise UsageError(f"open takes the result of compile(), not {type(grammar).__name__}")
@@ -184,7 +203,20 @@ class Client:
         stops = self._stop_tokens
         if stop_tokens is not None:
             stops = _read_stop_tokens(stop_tokens, self.vocab_size)
-        return Sequence(self._stream, grammar, stops, _name(request_id))
+        opening = pb.Open(stop_tokens=stops, request_id=_name(request_id))
+        if reasoning is not None:
+            if not isinstance(reasoning, Reasoning):
+                raise UsageError(f"reasoning must be a Reasoning, not {type(reasoning).__name__}")
+            opening.reasoning.CopyFrom(reasoning._message(self._vocabulary, stops))
+        if max_tokens is not None:
+            grammar, max_tokens = self._as_steerable(grammar), operator.index(max_tokens)
+            needed = (grammar.min_tokens or 0) + (reasoning is not None)
+            if max_tokens < needed:
+                raise GrammarError(
+                    f"max_tokens is {max_tokens}, but the shortest output takes {needed} tokens"
+                )
+            opening.max_tokens = min(max_tokens, _MAX_UINT32)
+        return Sequence(self._stream, grammar, stops, opening)
 
     def step(
         self,
@@ -227,11 +259,27 @@ class Client:
         if self._closed:
             raise UsageError("the client is closed")
 
+    def _as_steerable(self, grammar: Grammar) -> Grammar:
+        if grammar.min_tokens is not None:
+            return grammar
+        if grammar not in self._steerable:
+            request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
+            request.grammar.steerable = True
+            self._steerable[grammar] = _compiling.run(self._stream, request, _COMPILE_TIMEOUT)
+        return self._steerable[grammar]
+
     def _compile_request(
-        self, spec: Spec, backend: str, best_effort: bool, tenant: str, request_id: str
+        self,
+        spec: Spec,
+        backend: str,
+        best_effort: bool,
+        steerable: bool,
+        tenant: str,
+        request_id: str,
     ) -> pb.CompileRequest:
         self._check_open()
         source = to_message(spec, backend, best_effort)
+        source.steerable = steerable
         names = {"tenant": _name(tenant), "request_id": _name(request_id)}
         return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, **names)
 

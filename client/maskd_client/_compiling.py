@@ -74,4 +74,7 @@ def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
     # Another version of the daemon may not enforce it exactly, and then has to say so.
     source.schema_options.best_effort = bool(compiled.unenforced)
     unenforced = tuple(map(_errors.from_problem, compiled.unenforced))
-    return Grammar(compiled.id, source.backend, unenforced, request.tokenizer_id, source)
+    min_tokens = compiled.min_tokens if source.steerable else None
+    return Grammar(
+        compiled.id, source.backend, unenforced, request.tokenizer_id, source, min_tokens
+    )

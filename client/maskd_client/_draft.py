@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from maskd_client._errors import UsageError
+from maskd_client._mask import Mask
 
 
 class Draft(NamedTuple):
@@ -21,6 +22,14 @@ class Draft(NamedTuple):
 class Tree(NamedTuple):
     tokens: list[int]
     parents: list[int]
+
+
+class Drafted(NamedTuple):
+    """The daemon's answer to a draft: a mask after each token, and which a budget narrowed."""
+
+    tree: Tree
+    masks: list[Mask | None]
+    steered: set[int]
 
 
 def read_draft(draft: Any, width: int) -> Tree:

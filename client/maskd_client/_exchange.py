@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from maskd_client import _errors, _metrics
-from maskd_client._draft import Tree
+from maskd_client._draft import Drafted, Tree
 from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._mask import Mask
 from maskd_client._proto import maskd_pb2 as pb
@@ -49,6 +49,8 @@ class Exchange:
         self.deadline = time.monotonic() + stream.options.step_timeout + _GRACE
         self._stream, self._seqs = stream, seqs
         self._jump, self._caps, self._drafts = jump, caps, drafts
+        # By row, where a budget narrowed the mask: after which draft tokens, and -1 for the log.
+        self._steered: dict[int, set[int]] = {}
         self._errors: dict[int, MaskdError] = {}
         # The rows of the request in flight, and those of them that need a replay.
         self._asked: Collection[int] = range(count)
@@ -79,7 +81,11 @@ class Exchange:
             self._log_spans()
             for row, masks in self.draft_masks.items():
                 assert self._drafts is not None
-                self._seqs[row]._draft = self._drafts[row], masks
+                steered = self._steered.get(row, set())
+                self._seqs[row]._draft = Drafted(self._drafts[row], masks, steered)
+            for row, nodes in self._steered.items():
+                if -1 in nodes:
+                    self._seqs[row]._note_steering(self._seqs[row]._synced)
             for seq, mask in zip(self._seqs, self.masks, strict=True):
                 if seq._stop_unchecked:
                     seq._stopped, seq._stop_unchecked = True, False
@@ -235,14 +241,16 @@ class Exchange:
             start += count
 
     def _read_masks(self, masks: list[Mask | None], reply: pb.Masks) -> None:
-        if not self._drafts and not self._replays:
+        if not self._drafts and not self._replays and not reply.steered:
             self.masks = masks
             return
-        start = 0
+        start, steered = 0, set(reply.steered)
         for place, row in enumerate(self._asked):
             self.masks[row] = masks[start]
-            start += 1
+            start = first = start + 1
             if self._drafts:
                 end = start + len(self._drafts[row].tokens)
                 self.draft_masks[row], self.valid[row] = masks[start:end], reply.valid[place]
                 start = end
+            if steered:
+                self._steered[row] = {n - first for n in range(first - 1, start) if n in steered}

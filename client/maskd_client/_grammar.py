@@ -185,6 +185,8 @@ class Grammar:
     unenforced: tuple[GrammarError, ...] = field(compare=False)
     _tokenizer_id: str = field(repr=False)
     _source: pb.Grammar = field(repr=False, compare=False)
+    # If it was compiled as steerable: the least `max_tokens` that it can be opened with.
+    min_tokens: int | None = None
 
     @property
     def exact(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from maskd_client import _metrics
-from maskd_client._draft import Tree, integers
+from maskd_client._draft import Drafted, integers
 from maskd_client._errors import MaskdError, TokenRejected, UsageError
 from maskd_client._exchange import Exchange
 from maskd_client._grammar import Grammar
@@ -34,9 +34,10 @@ class Sequence:
         "_last_step",
         "_mask",
         "_opened",
+        "_opening",
         "_parent",
         "_pending",
-        "_request_id",
+        "_steered_at",
         "_stop_tokens",
         "_stop_unchecked",
         "_stopped",
@@ -46,9 +47,9 @@ class Sequence:
     )
 
     def __init__(
-        self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int], request_id: str
+        self, stream: Stream, grammar: Grammar, stop_tokens: frozenset[int], opening: pb.Open
     ) -> None:
-        self._id, self._request_id = next(_ids), request_id
+        self._id, self._opening = next(_ids), opening
         self._stream, self._grammar, self._stop_tokens = stream, grammar, stop_tokens
         self._tokens: list[int] = []
         self._error: MaskdError | None = None
@@ -64,7 +65,9 @@ class Sequence:
         self._last_step: object = None
         # The masks last received: after `_synced` tokens, and after each draft token.
         self._mask: Mask | None = None
-        self._draft: tuple[Tree, list[Mask | None]] | None = None
+        self._draft: Drafted | None = None
+        # The first position of the log, or just after it, whose mask `max_tokens` narrowed.
+        self._steered_at: int | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -84,6 +87,11 @@ class Sequence:
         if self._stop_unchecked:
             self._check_stop()
         return self._error
+
+    @property
+    def steered(self) -> bool:
+        """Whether `max_tokens` narrowed a mask that one of its tokens was chosen under."""
+        return self._steered_at is not None and self._steered_at < len(self._tokens)
 
     def accept(self, tokens: Iterable[int]) -> None:
         """Appends tokens to the log, without a call to the daemon.
@@ -131,6 +139,8 @@ class Sequence:
         if n:
             del self._tokens[-n:]
             self._stopped = self._stop_unchecked = False
+            if self._steered_at is not None and self._steered_at > len(self._tokens):
+                self._steered_at = None
             if len(self._tokens) < self._synced:
                 self._synced = len(self._tokens)
                 self._mask = self._draft = None
@@ -138,7 +148,8 @@ class Sequence:
     def fork(self) -> Sequence:
         """An independent sequence with the same log and state."""
         self._settle()
-        twin = Sequence(self._stream, self._grammar, self._stop_tokens, self._request_id)
+        twin = Sequence(self._stream, self._grammar, self._stop_tokens, self._opening)
+        twin._steered_at = self._steered_at
         twin._tokens, twin._error = self._tokens.copy(), self._error
         twin._stopped, twin._stop_unchecked = self._stopped, self._stop_unchecked
         twin._synced, twin._mask, twin._draft = self._synced, self._mask, self._draft
@@ -164,9 +175,14 @@ class Sequence:
 
     def _add_open(self, step: pb.Step) -> pb.Open:
         """All but its grammar."""
-        return step.opens.add(
-            sequence=self._id, stop_tokens=self._stop_tokens, request_id=self._request_id
-        )
+        opened = step.opens.add()
+        opened.CopyFrom(self._opening)
+        opened.sequence = self._id
+        return opened
+
+    def _note_steering(self, position: int) -> None:
+        if self._steered_at is None or position < self._steered_at:
+            self._steered_at = position
 
     def _settle(self) -> None:
         if self._closed:
@@ -188,13 +204,15 @@ class Sequence:
             return self._mask
         if self._draft is None:
             return None
-        draft, masks = self._draft
+        draft, masks, steered = self._draft
         edges = list(zip(draft.parents, draft.tokens, strict=True))
         node = -1
         for token in self._tokens[self._synced :]:
             if (node, token) not in edges:
                 return None
             node = edges.index((node, token))
+        if node in steered:
+            self._note_steering(len(self._tokens))
         return masks[node]
 
     def _reject(self, message: str) -> NoReturn:

@@ -1,19 +1,22 @@
 """What a grammar library has to provide."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd.backends.spelling import Speller
 from maskd.grammar.spec import Problem
 
 if TYPE_CHECKING:
     from maskd.grammar.lower import Lowered
 
 Bitmask = NDArray[np.int32]
+
+_MAX_SPELLERS = 8
 
 
 class Ban(NamedTuple):
@@ -22,7 +25,7 @@ class Ban(NamedTuple):
     usable: Bitmask
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Vocab:
     tokens: list[bytes]
     special: frozenset[int]
@@ -38,6 +41,17 @@ class Vocab:
         return (
             self._ban(self._plain_ban.tokens - named_special) if named_special else self._plain_ban
         )
+
+    @cached_property
+    def speller(self) -> Callable[[frozenset[int]], Speller]:
+        """Takes the tokens to do without."""
+        return lru_cache(_MAX_SPELLERS)(lambda without: Speller(self.tokens, without))
+
+    @cached_property
+    def flat(self) -> tuple[NDArray[np.uint8], NDArray[np.int32], NDArray[np.int32]]:
+        """All tokens' bytes in one array, and where each starts and ends."""
+        bounds = np.cumsum([0, *map(len, self.tokens)], dtype=np.int32)
+        return np.frombuffer(b"".join(self.tokens), np.uint8), bounds[:-1], bounds[1:]
 
     @cached_property
     def _plain_ban(self) -> Ban:
@@ -73,6 +87,9 @@ class Compiled:
     named_special: frozenset[int] = frozenset()
     unenforced: tuple[Problem, ...] = ()
     checks: tuple[Check, ...] = ()
+    # Only if it is steerable: a pickled Table, and a shortest output's tokens with its stop token.
+    endings: bytes = b""
+    min_tokens: int = 0
 
 
 class Matcher(Protocol):

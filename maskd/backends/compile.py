@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from maskd.backends import llguidance, tool_formats, xgrammar
+from maskd.backends import llguidance, steering, tool_formats, xgrammar
 from maskd.backends.base import Backend, Check, Compiled, Vocab
 from maskd.grammar import nesting
 from maskd.grammar.lower import lower
@@ -18,7 +18,9 @@ def load_backends(vocab: Vocab) -> dict[str, Backend]:
     }
 
 
-def compile_spec(spec: Spec, backends: Mapping[str, Backend], max_nesting: int) -> Compiled:
+def compile_spec(
+    spec: Spec, vocab: Vocab, backends: Mapping[str, Backend], max_nesting: int
+) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
     if spec.kind == "tools":
         spec = tool_formats.to_structural_tag(spec)
@@ -34,6 +36,8 @@ def compile_spec(spec: Spec, backends: Mapping[str, Backend], max_nesting: int) 
         except Refused as refusal:
             refusals.append(refusal)
             continue
+        if spec.steerable:
+            compiled = steering.prepare(compiled, lowered, vocab)
         return dataclasses.replace(
             compiled,
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
+STRING = r'"(?:[^"\\]|\\.)*"'
 _LEXEME = re.compile(
     rf"""
-    ^(?P<rule>[^\s\[]+)(?:\[(?:{_STRING}|[^\]"])*\])?\ ::=
-    | (?P<string>{_STRING})
+    ^(?P<rule>[^\s\[]+)(?:\[(?:{STRING}|[^\]"])*\])?\ ::=
+    | (?P<string>{STRING})
     | \[(?:[^\]\\]|\\.)*\]
     | (?P<open>\(=|[\w.\-]*=?\()
     | (?P<close>\))
@@ -50,7 +50,7 @@ def outline(printed: str) -> Outline:
         elif lexeme["string"]:
             # A regex is printed one character at a time.
             start = result.literals.pop() if after_string else ""
-            result.literals.append(start + _ESCAPE.sub(_unescape, lexeme["string"][1:-1]))
+            result.literals.append(start + unescape(lexeme["string"][1:-1]))
         elif name := lexeme["name"]:
             in_macro = any(group != "(" for group in groups)
             if name.isdigit() and any(group.startswith("Token") for group in groups):
@@ -91,6 +91,10 @@ def endless_rule(grammar: Outline, root: str = "root") -> str | None:
         seen.update(new)
         stack += new
     return None
+
+
+def unescape(text: str) -> str:
+    return _ESCAPE.sub(_unescape, text)
 
 
 def _unescape(match: re.Match[str]) -> str:

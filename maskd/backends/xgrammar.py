@@ -127,6 +127,12 @@ class XgrammarBackend:
         return named | (self._vocab.special & outline.token_ids)
 
 
+def normal_form(lowered: Lowered) -> str:
+    """Of EBNF or Lark that has compiled."""
+    read = xgr.Grammar.from_lark if lowered.kind == "lark" else xgr.Grammar.from_ebnf
+    return str(read(lowered.text))
+
+
 def refuse_endless_lark(text: str) -> None:
     """llguidance would compile such a grammar, so xgrammar's reading of it is checked."""
     stand_ins = LARK_LEXEME.sub(lambda found: '"x"' if found[0][0] in "<@" else found[0], text)

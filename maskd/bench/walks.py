@@ -43,6 +43,19 @@ def allowed_tokens(step: mc.Step) -> Any:
     return np.unpackbits(step.bitmask()[0].view(np.uint8), bitorder="little").view(np.bool_)
 
 
+def walk_within(
+    client: mc.Client, grammar: mc.Grammar, max_tokens: int, seed: int, **options: Any
+) -> mc.Sequence:
+    """Never tries to end. Half its choices are among short tokens, which use a budget up."""
+    rng = np.random.default_rng(seed)
+    with client.open(grammar, max_tokens=max_tokens, **options) as seq:
+        while not seq.finished and len(seq.tokens) <= max_tokens:
+            allowed = np.flatnonzero(allowed_tokens(client.step([seq], jump=bool(seed % 3))))
+            # Vocabularies start with their shortest tokens.
+            seq.accept([rng.choice(allowed[: rng.choice([len(allowed), 100])])])
+        return seq
+
+
 class Walker:
     def __init__(self, client: mc.Client) -> None:
         self._client = client

@@ -20,6 +20,7 @@ class Spec:
     extra_properties: bool = False
     best_effort: bool = False
     backend: str = ""
+    steerable: bool = False
 
 
 class Problem(NamedTuple):

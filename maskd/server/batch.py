@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ class Reply(NamedTuple):
     # Flat, one per position: a mask, or the code of one. None until the last reply.
     masks: list[bytes | int] | None
     valid: list[int]
+    # Indexes into `masks`.
+    steered: list[int]
     failures: dict[int, Failure]
 
 
@@ -31,6 +34,7 @@ class Batch:
         self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
         self._drafts: list[list[bytes | int]] = [[NOTHING] * len(d[0]) for d in edits.drafts]
         self._valid = [0] * len(edits.drafts)
+        self._steered: list[tuple[int, int]] = []
         self._failed: set[int] = set()
         self._unreported: dict[int, Failure] = {}
         self._spans_sent = False
@@ -75,14 +79,20 @@ class Batch:
             return
         if self.jump and not self._spans_sent and all(part.has_spans for part in self._parts):
             self._spans_sent = True
-            self._answer(Reply(self._spans, None, [], self._take_failures()))
+            self._answer(Reply(self._spans, None, [], [], self._take_failures()))
         if all(part.has_masks for part in self._parts):
             self.done, self._parts, masks = True, [], self._masks
             if self._drafts:
                 pairs = zip(masks, self._drafts, strict=True)
                 masks = [mask for first, drafted in pairs for mask in (first, *drafted)]
             spans = None if self.jump else self._spans
-            self._answer(Reply(spans, masks, self._valid, self._take_failures()))
+            self._answer(Reply(spans, masks, self._valid, self._flat(), self._take_failures()))
+
+    def _flat(self) -> list[int]:
+        if not self._steered or not self._drafts:
+            return [row for row, _ in self._steered]
+        starts = [0, *itertools.accumulate(1 + len(drafted) for drafted in self._drafts)]
+        return [starts[row] + offset for row, offset in self._steered]
 
     def _take_failures(self) -> dict[int, Failure]:
         failures, self._unreported = self._unreported, {}
@@ -109,6 +119,7 @@ class _Part:
         for row, (positions, valid) in zip(self.rows, reply.drafts, strict=False):
             batch._drafts[row] = [p if p < 0 else numbered[p] for p in positions]
             batch._valid[row] = valid
+        batch._steered += [(self.rows[index], offset) for index, offset in reply.steered]
         self.has_masks = True
         batch._advance()
 

@@ -110,7 +110,8 @@ class GrammarCache:
     async def _compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
         compiled, seconds = await pool.compilers.compile(spec, tenant)
         # The payload is kept for workers that start later.
-        size = len(compiled.payload) + compiled.loaded_bytes * self._settings.workers
+        size = len(compiled.payload) + len(compiled.endings)
+        size += compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
             raise Refused(
                 f"the compiled grammar takes {size} bytes, and the whole cache has "

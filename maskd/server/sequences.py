@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maskd.server import logs, metrics
+from maskd.server import logs, metrics, wire
 from maskd.server.cache import Entry, GrammarCache
 from maskd.server.pool import Pool
 from maskd.server.settings import Settings
@@ -85,9 +85,9 @@ class Sequences:
         return failure
 
     def _open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
-        stop_tokens, width = frozenset(request.stop_tokens), self._pool.vocab.width
-        if not stop_tokens or max(stop_tokens) >= width:
-            return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
+        opened = wire.read_open(request, self._pool.vocab.width)
+        if isinstance(opened, Failure):
+            return opened
         if len(self.held) >= self._limit:
             message = f"the connection has {self._limit} open sequences (--max-sequences)"
             return Failure(Fault.OVERLOADED, message)
@@ -104,7 +104,7 @@ class Sequences:
         worker.sequences += 1
         entry.users += 1
         self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id)
-        return Open(entry.serial, stop_tokens, parent.key if parent else None)
+        return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
 
     def _free(self, sequences: list[Held]) -> None:
         keys = defaultdict(list)

@@ -123,6 +123,7 @@ class MaskService:
                     if refusal := self.cache.quarantine.refusal(entry.id):
                         raise Refused(refusal)
                     grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
+                    grammar.min_tokens = entry.compiled.min_tokens
                     grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
                     return pb.CompileResponse(grammar=grammar)
             except Refused as refused:

@@ -183,6 +183,8 @@ class Session:
                 self._end(Broken(f"it could not write to the GPU: {error}"))
             if result.valid:
                 reply.masks.valid.extend(result.valid)
+            if result.steered:
+                reply.masks.steered.extend(result.steered)
             self._finish(step, edits)
         self.send(response)
         if self._when_idle is not None:

@@ -10,12 +10,13 @@ from google.protobuf.message import DecodeError, Message
 from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
-from maskd.worker.messages import Draft, Edits, Failure, Fault
+from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
 from maskd_client._proto import maskd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
 MAX_VOCAB_SIZE = 1 << 22
+_MAX_MARKER_BYTES = 256
 _MIN_MESSAGE_BYTES = 64 << 20
 
 _WHITESPACE: dict[int, Whitespace] = {
@@ -92,7 +93,24 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
         options.extra_properties,
         options.best_effort,
         grammar.backend,
+        grammar.steerable,
     )
+
+
+def read_open(request: pb.Open, width: int) -> Open | Failure:
+    """All but its grammar and its parent."""
+    stop_tokens, reasoning = frozenset(request.stop_tokens), request.reasoning
+    if not stop_tokens or max(stop_tokens) >= width:
+        return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
+    opened = Open(stop_tokens, request.max_tokens if request.HasField("max_tokens") else None)
+    if not request.HasField("reasoning"):
+        return opened
+    marker = reasoning.token if reasoning.HasField("token") else reasoning.text.encode()
+    if isinstance(marker, bytes) and not 0 < len(marker) <= _MAX_MARKER_BYTES:
+        message = f"the reasoning marker needs 1 to {_MAX_MARKER_BYTES} bytes, or a token"
+        return Failure(Fault.INVALID_EDIT, message)
+    budget = reasoning.budget if reasoning.HasField("budget") else None
+    return opened._replace(marker=marker, thinking_tokens=budget)
 
 
 def write_problem(problem: Problem) -> pb.Problem:

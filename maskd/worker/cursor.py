@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
@@ -22,10 +23,19 @@ class Cursor:
     token would split differently, and find nothing inside a multi-byte character.
     """
 
+    # Whether a token budget narrowed the mask that was last asked for.
+    steered = False
+
     def __init__(
-        self, matcher: Matcher, splitter: Splitter | None, stop_tokens: frozenset[int], width: int
+        self,
+        matcher: Matcher,
+        splitter: Splitter | None,
+        stop_tokens: frozenset[int],
+        width: int,
+        start: list[int],
     ) -> None:
-        self.tokens: list[int] = []
+        """The matcher has taken the tokens in `start`, which are never rolled back."""
+        self.tokens = start
         self._matcher, self._splitter = matcher, splitter
         self._stop_tokens, self._width = stop_tokens, width
         self.stopped = False
@@ -34,9 +44,14 @@ class Cursor:
         # Finding a span walks the matcher to its end, where it waits for the log to follow.
         self._ahead = 0
         # For each length of the log: a span, and how much of it has been taken.
-        self._spans = [self._find_span()]
+        self._spans = [_NO_SPAN] * len(start)
+        self._spans.append(self._find_span())
 
-    def fork(self) -> Cursor:
+    def answer(self) -> list[int]:
+        """The tokens that the grammar has seen."""
+        return self.tokens[: len(self.tokens) - self.stopped]
+
+    def fork(self) -> Self:
         twin = copy.copy(self)
         twin._matcher = self._matcher.fork()
         twin.tokens, twin._spans = self.tokens.copy(), self._spans.copy()

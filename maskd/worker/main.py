@@ -100,7 +100,7 @@ def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) 
 
     def answer(spec: Spec) -> Compiled | Refused:
         try:
-            return compile_spec(spec, backends, limits.nesting)
+            return compile_spec(spec, vocab, backends, limits.nesting)
         except Refused as refusal:
             return refusal
         except RecursionError:

@@ -41,6 +41,11 @@ class Failure(NamedTuple):
     message: str
 
 
+class Failed(Exception):
+    def __init__(self, fault: Fault, message: str) -> None:
+        self.failure = Failure(fault, message)
+
+
 class CompilerLimits(NamedTuple):
     memory: int
     nesting: int
@@ -53,9 +58,13 @@ class Progress(ctypes.Structure):
 
 
 class Open(NamedTuple):
-    grammar: int
     stop_tokens: frozenset[int]
-    parent: int | None
+    max_tokens: int | None = None
+    # The text or token that ends its reasoning, and the tokens after which that is forced.
+    marker: bytes | int | None = None
+    thinking_tokens: int | None = None
+    grammar: int = 0
+    parent: int | None = None
 
 
 # (tokens, parents)
@@ -107,6 +116,8 @@ class Masks(NamedTuple):
     positions: list[int]
     # Per edit, if there are drafts: the same after each token, and how many of those are valid.
     drafts: list[tuple[list[int], int]]
+    # The positions whose mask a token budget narrowed: the edit, and 0 or 1 + the draft token.
+    steered: list[tuple[int, int]]
     failures: dict[int, Failure]
     # Seconds that the job waited, and that each grammar then took.
     queued: float

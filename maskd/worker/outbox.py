@@ -2,8 +2,8 @@
 
 import xxhash
 
-from maskd.worker.cursor import Cursor
 from maskd.worker.messages import NOTHING
+from maskd.worker.opening import AnyCursor
 
 _MAX_REMEMBERED_BYTES = 128 << 20
 
@@ -15,7 +15,7 @@ class Outbox:
         self._masks: list[bytes] = []
         self._sent = 0
 
-    def position(self, cursor: Cursor) -> int:
+    def position(self, cursor: AnyCursor) -> int:
         """The code or number of the cursor's mask; NOTHING if it allows no token."""
         if (code := cursor.code()) is not None:
             return code

@@ -5,11 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from maskd.backends.base import Backend, LoadedGrammar, MatcherGaveUp, Vocab
-from maskd.worker.checks import Checker
-from maskd.worker.cursor import Cursor
+from maskd.backends.base import Backend, MatcherGaveUp, Vocab
 from maskd.worker.messages import (
     NOTHING,
+    Failed,
     Failure,
     Fault,
     Forget,
@@ -20,6 +19,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
+from maskd.worker.opening import AnyCursor, Grammar
 from maskd.worker.outbox import Outbox
 from maskd.worker.spans import Splitter
 
@@ -31,32 +31,24 @@ _DEAD_END = (
 )
 
 
-class _Failed(Exception):
-    def __init__(self, fault: Fault, message: str) -> None:
-        self.failure = Failure(fault, message)
-
-
 class Worker:
     def __init__(self, vocab: Vocab, progress: Progress) -> None:
-        self._grammars: dict[int, tuple[LoadedGrammar, Checker | None]] = {}
+        self._grammars: dict[int, Grammar] = {}
         self._vocab = vocab
         self._progress = progress
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
         self._outbox = Outbox()
-        self._cursors: dict[int, Cursor] = {}
-        self._origins: dict[int, tuple[int, frozenset[int]]] = {}
-        self._checkers: dict[int, Checker | None] = {}
+        self._cursors: dict[int, AnyCursor] = {}
+        self._origins: dict[int, tuple[Open, Grammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
-        grammar, checks = backend.load(message.compiled), message.compiled.checks
-        checker = Checker(checks, grammar, self._vocab) if checks else None
-        self._grammars[message.grammar] = grammar, checker
+        grammar = Grammar(message.compiled, backend, self._vocab, self._splitter)
+        self._grammars[message.grammar] = grammar
 
     def forget(self, message: Forget) -> None:
         for key in message.sequences:
             self._cursors.pop(key, None)
             self._origins.pop(key, None)
-            self._checkers.pop(key, None)
         for grammar in message.grammars:
             self._grammars.pop(grammar, None)
 
@@ -90,17 +82,22 @@ class Worker:
 
         positions = [NOTHING] * len(keys)
         drafted = [([NOTHING] * len(tokens), 0) for tokens, _ in drafts]
+        steered: list[tuple[int, int]] = []
         costs: dict[int, float] = {}
         for index, key in enumerate(keys):
             if key not in cursors:
                 continue
-            progress.sequence, grammar = key, self._origins[key][0]
+            progress.sequence, grammar = key, self._origins[key][0].grammar
             try:
                 first = position(cursor := cursors[key])
                 if first == NOTHING and not cursor.stopped:
-                    raise _Failed(Fault.GRAMMAR, _DEAD_END.format(len(cursor.tokens)))
+                    raise Failed(Fault.GRAMMAR, _DEAD_END.format(len(cursor.tokens)))
+                if cursor.steered:
+                    steered.append((index, 0))
                 if drafts:
-                    drafted[index] = self._draft_masks(cursor, *drafts[index])
+                    masks, valid, nodes = self._draft_masks(cursor, *drafts[index])
+                    drafted[index] = masks, valid
+                    steered += [(index, 1 + node) for node in nodes]
                 positions[index] = first
             except Exception as error:
                 failures[index] = self._fail(key, error)
@@ -111,19 +108,23 @@ class Worker:
             None if job.jump else spans,
             positions,
             drafted,
+            steered,
             failures,
             began - job.sent,
             costs,
             *self._outbox.take(),
         )
 
-    def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> Cursor:
+    def _tick(self) -> None:
+        self._progress.ticks += 1
+
+    def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> AnyCursor:
         cursor = self._cursors.get(key)
         if opened is None and cursor is None:
-            raise _Failed(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it failed earlier")
+            raise Failed(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it failed earlier")
         held = len(cursor.tokens) if cursor else 0
         if keep > held:
-            raise _Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens of {held}")
+            raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens of {held}")
         if opened is not None:
             cursor = self._open(key, opened)
             keep = _common_prefix(cursor.tokens, append)
@@ -134,24 +135,24 @@ class Worker:
         for token in append:
             if len(append) > 1:
                 # A long replay is no stall.
-                self._progress.ticks += 1
+                self._tick()
             if not cursor.push(token):
-                raise _Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
-        checker = self._checkers[key] if cursor.stopped else None
-        if checker and (violation := checker.violation(cursor.tokens[:-1])):
-            raise _Failed(Fault.VALIDATION, violation)
+                raise Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
+        checker = self._origins[key][1].checker if cursor.stopped else None
+        if checker and (violation := checker.violation(cursor.answer())):
+            raise Failed(Fault.VALIDATION, violation)
         return cursor
 
-    def _open(self, key: int, opened: Open) -> Cursor:
-        origin = opened.grammar, opened.stop_tokens
-        if opened.parent is not None and self._origins.get(opened.parent) == origin:
-            cursor, checker = self._cursors[opened.parent].fork(), self._checkers[opened.parent]
-        elif loaded := self._grammars.get(opened.grammar):
-            matcher, checker = loaded[0].matcher(), loaded[1]
-            cursor = Cursor(matcher, self._splitter, opened.stop_tokens, self._vocab.width)
+    def _open(self, key: int, opened: Open) -> AnyCursor:
+        parent, opened = opened.parent, opened._replace(parent=None)
+        if parent is not None and parent in self._origins and self._origins[parent][0] == opened:
+            cursor, grammar = self._cursors[parent].fork(), self._origins[parent][1]
+        elif opened.grammar in self._grammars:
+            grammar = self._grammars[opened.grammar]
+            cursor = grammar.open(opened, self._tick)
         else:
-            raise _Failed(Fault.UNKNOWN_GRAMMAR, "the grammar is no longer in the cache")
-        self._cursors[key], self._origins[key], self._checkers[key] = cursor, origin, checker
+            raise Failed(Fault.UNKNOWN_GRAMMAR, "the grammar is no longer in the cache")
+        self._cursors[key], self._origins[key] = cursor, (opened, grammar)
         return cursor
 
     def _rejection(self, token: int, position: int) -> str:
@@ -160,31 +161,33 @@ class Worker:
         return f"token {token} is not allowed at position {position}"
 
     def _draft_masks(
-        self, cursor: Cursor, tokens: list[int], parents: list[int]
-    ) -> tuple[list[int], int]:
+        self, cursor: AnyCursor, tokens: list[int], parents: list[int]
+    ) -> tuple[list[int], int, list[int]]:
+        """The mask after each token, how many are valid, and those after which it steers."""
         if not all(-1 <= parent < node for node, parent in enumerate(parents)):
-            raise _Failed(Fault.INVALID_EDIT, "a draft parent must be -1 or an earlier index")
+            raise Failed(Fault.INVALID_EDIT, "a draft parent must be -1 or an earlier index")
 
         children = defaultdict(list)
         for node, parent in enumerate(parents):
             children[parent].append(node)
         positions = [NOTHING] * len(tokens)
-        allowed = [False] * len(tokens)
+        allowed, steered = [False] * len(tokens), []
         base = len(cursor.tokens)
         stack = [(node, base) for node in children[-1]]
         while stack:
             node, length = stack.pop()
-            self._progress.ticks += 1
+            self._tick()
             cursor.truncate(length)
             if cursor.push_sampled(tokens[node]):
                 allowed[node], positions[node] = True, self._outbox.position(cursor)
+                steered += [node] * cursor.steered
                 stack += [(child, length + 1) for child in children[node]]
         cursor.truncate(base)
-        return positions, [*allowed, False].index(False)
+        return positions, [*allowed, False].index(False), steered
 
     def _fail(self, key: int, error: Exception) -> Failure:
         self.forget(Forget(sequences=[key]))
-        if isinstance(error, _Failed):
+        if isinstance(error, Failed):
             return error.failure
         if isinstance(error, MatcherGaveUp):
             return Failure(Fault.GRAMMAR, f"the grammar became too costly to follow: {error}")

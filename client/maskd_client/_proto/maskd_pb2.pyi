@@ -293,6 +293,7 @@ class Grammar(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     SCHEMA_OPTIONS_FIELD_NUMBER: builtins.int
+    STEERABLE_FIELD_NUMBER: builtins.int
     json_schema: builtins.str
     """JSON text. `true` is any JSON value."""
     regex: builtins.str
@@ -303,6 +304,8 @@ class Grammar(google.protobuf.message.Message):
     """JSON text in xgrammar's structural tag format."""
     backend: builtins.str
     """"xgrammar" or "llguidance". Empty leaves the choice to the daemon."""
+    steerable: builtins.bool
+    """Prepare it for Open.max_tokens too."""
     @property
     def choice(self) -> global___Choice: ...
     @property
@@ -321,9 +324,10 @@ class Grammar(google.protobuf.message.Message):
         tools: global___Tools | None = ...,
         backend: builtins.str = ...,
         schema_options: global___SchemaOptions | None = ...,
+        steerable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "tools", b"tools"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "steerable", b"steerable", "structural_tag", b"structural_tag", "tools", b"tools"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"] | None: ...
 
 global___Grammar = Grammar
@@ -363,9 +367,12 @@ class CompiledGrammar(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     UNENFORCED_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
     id: builtins.str
     backend: builtins.str
     """Name it when replaying, so that the masks stay the same."""
+    min_tokens: builtins.int
+    """If it is steerable: the least Open.max_tokens, without reasoning."""
     @property
     def unenforced(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
         """What the masks let through. If there is any, an output is valid only once a step
@@ -378,8 +385,9 @@ class CompiledGrammar(google.protobuf.message.Message):
         id: builtins.str = ...,
         backend: builtins.str = ...,
         unenforced: collections.abc.Iterable[global___Problem] | None = ...,
+        min_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "id", b"id", "unenforced", b"unenforced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "id", b"id", "min_tokens", b"min_tokens", "unenforced", b"unenforced"]) -> None: ...
 
 global___CompiledGrammar = CompiledGrammar
 
@@ -543,6 +551,8 @@ class Open(google.protobuf.message.Message):
     STOP_TOKENS_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
@@ -552,6 +562,10 @@ class Open(google.protobuf.message.Message):
     """A sequence with a similar log, whose matcher can be copied. Only a hint."""
     request_id: builtins.str
     """The engine's name for it, which the daemon's log gives if it fails."""
+    max_tokens: builtins.int
+    """Allow only tokens after which the output can still end within this many, the
+    reasoning and the stop token included. Needs a steerable grammar.
+    """
     @property
     def source(self) -> global___Grammar:
         """For replay: the step waits while the daemon compiles it, if it has to."""
@@ -560,6 +574,8 @@ class Open(google.protobuf.message.Message):
     def stop_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Allowed only where the grammar may end. At least one."""
 
+    @property
+    def reasoning(self) -> global___Reasoning: ...
     def __init__(
         self,
         *,
@@ -570,15 +586,51 @@ class Open(google.protobuf.message.Message):
         stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         parent: builtins.int | None = ...,
         request_id: builtins.str = ...,
+        max_tokens: builtins.int | None = ...,
+        reasoning: global___Reasoning | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "parent", b"parent", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parent", b"_parent"]) -> typing.Literal["parent"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["grammar", b"grammar"]) -> typing.Literal["grammar_id", "source", "source_of"] | None: ...
 
 global___Open = Open
+
+@typing.final
+class Reasoning(google.protobuf.message.Message):
+    """Any token but a stop token is allowed until the marker. The grammar applies to
+    what follows it, from the very next byte.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """1 to 256 bytes, however tokens split them."""
+    token: builtins.int
+    budget: builtins.int
+    """After this many tokens, the rest of the marker is a forced span."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        token: builtins.int = ...,
+        budget: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_budget", b"_budget", "budget", b"budget", "marker", b"marker", "text", b"text", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_budget", b"_budget", "budget", b"budget", "marker", b"marker", "text", b"text", "token", b"token"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_budget", b"_budget"]) -> typing.Literal["budget"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["marker", b"marker"]) -> typing.Literal["text", "token"] | None: ...
+
+global___Reasoning = Reasoning
 
 @typing.final
 class Step(google.protobuf.message.Message):
@@ -782,6 +834,7 @@ class Masks(google.protobuf.message.Message):
     WRITES_FIELD_NUMBER: builtins.int
     OVERFLOW_FIELD_NUMBER: builtins.int
     VALID_FIELD_NUMBER: builtins.int
+    STEERED_FIELD_NUMBER: builtins.int
     @property
     def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One per sequence, then one after each of its draft tokens:
@@ -804,6 +857,10 @@ class Masks(google.protobuf.message.Message):
     def valid(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many leading draft tokens are valid, per sequence. Empty without drafts."""
 
+    @property
+    def steered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Indexes into `positions`, where max_tokens took tokens out of the mask."""
+
     def __init__(
         self,
         *,
@@ -811,8 +868,9 @@ class Masks(google.protobuf.message.Message):
         writes: collections.abc.Iterable[global___RowWrite] | None = ...,
         overflow: collections.abc.Iterable[builtins.bytes] | None = ...,
         valid: collections.abc.Iterable[builtins.int] | None = ...,
+        steered: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["overflow", b"overflow", "positions", b"positions", "valid", b"valid", "writes", b"writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["overflow", b"overflow", "positions", b"positions", "steered", b"steered", "valid", b"valid", "writes", b"writes"]) -> None: ...
 
 global___Masks = Masks
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 import heapq
 import itertools
 import math
@@ -38,6 +39,7 @@ class Op(enum.Enum):
     REPEAT = enum.auto()
     AND = enum.auto()
     NOT = enum.auto()
+    CALL = enum.auto()
 
 
 class Re:
@@ -86,12 +88,17 @@ class Re:
             self._steps = _derive(self)
         return self._steps
 
+    @property
+    def derived(self) -> bool:
+        """Whether `steps` is known already."""
+        return self._steps is not None
+
+    def after(self, code: int) -> Re:
+        steps = self.steps
+        return steps[bisect.bisect_right(steps, code, key=lambda step: step[0]) - 1][1]
+
     def matches(self, text: str) -> bool:
-        state = self
-        for char in text:
-            steps = state.steps
-            state = steps[bisect.bisect_right(steps, ord(char), key=lambda step: step[0]) - 1][1]
-        return state.nullable
+        return functools.reduce(Re.after, map(ord, text), self).nullable
 
     def edges(self) -> dict[Re, Ranges]:
         """The characters that lead to each next state."""
@@ -101,6 +108,17 @@ class Re:
             if state is not NOTHING:
                 result.setdefault(state, []).append((start, end))
         return {state: tuple(ranges) for state, ranges in result.items()}
+
+
+class Call(Re):
+    """Stands for a rule of a grammar, whose body may call it again, but not at its start."""
+
+    __slots__ = ("body",)
+    body: Re
+
+    def __init__(self, nullable: bool) -> None:
+        super().__init__(Op.CALL, (), None)
+        self.nullable, self.longest = nullable, math.inf
 
 
 _interned: weakref.WeakValueDictionary[object, Re] = weakref.WeakValueDictionary()
@@ -209,6 +227,31 @@ def optional(part: Re) -> Re:
     return repeat(part, 0, 1)
 
 
+def build(op: Op, parts: list[Re], data: Any) -> Re:
+    match op:
+        case Op.CHARS:
+            return chars(data)
+        case Op.REPEAT:
+            return repeat(parts[0], *data)
+        case Op.NOT:
+            return other_than(parts[0])
+    return (alt if op is Op.ALT else both if op is Op.AND else cat)(*parts)
+
+
+def substitute(language: Re, spell: Callable[[Ranges], Re], done: dict[Re, Re]) -> Re:
+    """The same texts, with each character written as `spell` says. `done` holds earlier results."""
+    if language not in done:
+        if language.op is Op.CHARS:
+            result = spell(language.data)
+        else:
+            inner = sequence(language) if language.op is Op.CAT else language.parts
+            result = build(language.op, [substitute(p, spell, done) for p in inner], language.data)
+            if language.op is Op.NOT:
+                result = both(substitute(ANYTHING, spell, done), result)
+        done[language] = result
+    return done[language]
+
+
 def with_length(language: Re, low: int, high: int | None) -> Re:
     if low <= language.shortest and (high is None or language.longest <= high):
         return language
@@ -271,6 +314,8 @@ def _flatten(op: Op, parts: Iterable[Re], without: Re) -> tuple[Re, ...]:
 
 
 def _derive(expression: Re) -> Steps:
+    if isinstance(expression, Call):
+        return expression.body.steps
     parts = expression.parts
     match expression.op:
         case Op.EMPTY:

@@ -51,20 +51,7 @@ def quoted(language: Re) -> Re:
 
 
 def _spell(language: Re, done: dict[Re, Re]) -> Re:
-    if language not in done:
-        inner = a.sequence(language) if language.op is Op.CAT else language.parts
-        parts = [_spell(part, done) for part in inner]
-        match language.op:
-            case Op.CHARS:
-                result = a.alt(*spellings(language.data))
-            case Op.REPEAT:
-                result = a.repeat(parts[0], *language.data)
-            case Op.NOT:
-                result = a.both(_spell(a.ANYTHING, done), a.other_than(parts[0]))
-            case op:
-                result = (a.alt if op is Op.ALT else a.both if op is Op.AND else a.cat)(*parts)
-        done[language] = result
-    return done[language]
+    return a.substitute(language, lambda ranges: a.alt(*spellings(ranges)), done)
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,52 @@
+"""A vocabulary as a way to spell bytes."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+_MAX_NODES = 200_000
+# In a node of the trie: the tokens that its text takes, and the length of the first.
+_COUNT, _FIRST = -1, -2
+
+
+class Speller:
+    """Finds the fewest tokens for a text, which need not be the tokenizer's own split."""
+
+    def __init__(self, tokens: Sequence[bytes], without: Collection[int]) -> None:
+        self._ids = {text: t for t, text in enumerate(tokens) if text and t not in without}
+        self.longest = max(map(len, self._ids), default=1)
+        # Endings share their last bytes, so results are kept in a trie of texts read backwards.
+        self._trie: dict[int, Any] = {_COUNT: 0}
+        self._size = 0
+
+    def count(self, text: bytes) -> float:
+        """Infinite if the text cannot be spelled."""
+        count: float = self._path(text)[-1][_COUNT]
+        return count
+
+    def spell(self, text: bytes) -> list[int] | None:
+        path, tokens, start = self._path(text), [], 0
+        if path[-1][_COUNT] == math.inf:
+            return None
+        while start < len(text):
+            end = start + path[len(text) - start][_FIRST]
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens
+
+    def _path(self, text: bytes) -> list[dict[int, Any]]:
+        """A node for each suffix, by its length."""
+        if self._size > _MAX_NODES:
+            self._trie, self._size = {_COUNT: 0}, 0
+        path = [node := self._trie]
+        for byte in reversed(text):
+            if byte not in node:
+                left = len(path)
+                piece = text[len(text) - left :][: self.longest]
+                lengths = [n for n in range(len(piece), 0, -1) if piece[:n] in self._ids]
+                first = min(lengths, key=lambda n: path[left - n][_COUNT], default=0)
+                count = 1 + path[left - first][_COUNT] if first else math.inf
+                node[byte] = {_COUNT: count, _FIRST: first}
+                self._size += 1
+            path.append(node := node[byte])
+        return path

@@ -1,0 +1,51 @@
+"""Preparing a compiled grammar for token budgets."""
+
+import dataclasses
+import math
+import pickle
+
+from maskd.backends import ebnf_rules, xgrammar
+from maskd.backends.base import Compiled, Vocab
+from maskd.backends.guide import Guide
+from maskd.grammar import cfg
+from maskd.grammar.endings import table
+from maskd.grammar.lower import Lowered
+from maskd.grammar.spec import Refused
+from maskd.grammar.tag_rules import to_rules
+
+# What a worker's automaton may take before it is begun again.
+_GUIDE_BYTES = 16 << 20
+
+
+def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
+    """Raises Refused."""
+    endings = table.write(_rules(lowered, compiled.backend))
+    if lowered.kind != "rules":
+        # The backend may allow more than these rules, so the guide has to see every step.
+        endings = endings._replace(longest_ending=math.inf)
+    ban = vocab.ban(compiled.named_special)
+    fewest = Guide(endings, vocab).fewest(vocab.speller(ban.tokens), ban.usable)
+    if fewest == math.inf:
+        raise Refused("no output was found that is short enough for any token budget")
+    return dataclasses.replace(
+        compiled,
+        endings=pickle.dumps(endings),
+        min_tokens=int(fewest) + 1,
+        loaded_bytes=compiled.loaded_bytes + _GUIDE_BYTES,
+    )
+
+
+def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
+    if lowered.kind == "rules":
+        return lowered.parts[0].root
+    if lowered.kind == "structural_tag":
+        try:
+            return to_rules(lowered.tag, lowered.parts)
+        except Refused:
+            raise Refused(
+                "a token budget cannot follow this structural tag: it names a token, limits its "
+                "free text, or has free text or a regex with no fixed string after it"
+            ) from None
+    if backend != xgrammar.NAME:
+        raise Refused("a token budget needs Lark that xgrammar can compile, so without %json")
+    return ebnf_rules.read(xgrammar.normal_form(lowered))

@@ -1,0 +1,81 @@
+"""The shortest text of a language over bytes.
+
+Ties go to the alphabetically first. What remains of a shortest text is then the shortest text of
+what remains, so an ending that fits a budget still fits after its first token.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable
+
+from maskd.grammar.regular import algebra
+from maskd.grammar.regular.algebra import Op, Re
+
+MAX_BYTES = 1 << 20
+
+_MAX_SEARCH = 20_000
+
+
+def joined(texts: Iterable[bytes | None]) -> bytes | None:
+    result = bytearray()
+    for text in texts:
+        if text is None or len(result) + len(text) > MAX_BYTES:
+            return None
+        result += text
+    return bytes(result)
+
+
+def repeated(text: bytes | None, times: int) -> bytes | None:
+    if times == 0:
+        return b""
+    return None if text is None or len(text) * times > MAX_BYTES else text * times
+
+
+class Shortest(dict[Re, bytes | None]):
+    """None where there is no text, or it is too long or too hard to find."""
+
+    def __missing__(self, language: Re) -> bytes | None:
+        text = self[language] = b"" if language.nullable else self._find(language)
+        return text
+
+    def _find(self, language: Re) -> bytes | None:
+        match language.op:
+            case Op.CHARS:
+                return bytes([language.data[0][0]]) if language.data else None
+            case Op.CAT:
+                return joined(self[item] for item in algebra.sequence(language))
+            case Op.ALT:
+                texts = [text for part in language.parts if (text := self[part]) is not None]
+                return min(texts, key=lambda text: (len(text), text), default=None)
+            case Op.REPEAT:
+                return repeated(self[language.parts[0]], language.data[0])
+        return self._search(language)
+
+    def _search(self, language: Re) -> bytes | None:
+        """A*, for intersections and complements, whose lengths are only bounded."""
+        order, seen = itertools.count(), set[Re]()
+        frontier = [(0, b"", 0, language)]
+        while frontier and len(seen) < _MAX_SEARCH:
+            _, text, _, state = heapq.heappop(frontier)
+            if state.nullable:
+                self._remember(language, text)
+                return text
+            if state in seen:
+                continue
+            seen.add(state)
+            ways = [(bytes([ranges[0][0]]), to) for to, ranges in state.edges().items()]
+            for byte, target in ways:
+                if target.plain or target in self:
+                    if (rest := self[target]) is None:
+                        continue
+                    byte, target = byte + rest, algebra.EMPTY
+                if target not in seen and target.shortest <= target.longest:
+                    length = len(text) + len(byte) + target.shortest
+                    heapq.heappush(frontier, (length, text + byte, next(order), target))
+        return None
+
+    def _remember(self, state: Re, text: bytes) -> None:
+        for index, byte in enumerate(text):
+            if state.plain or state in self:
+                return
+            self[state], state = text[index:], state.after(byte)
