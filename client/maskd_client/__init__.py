@@ -1,5 +1,6 @@
 """The client of maskd: token masks and forced spans for a sampler, one call per step."""
 
+from maskd_client._aligned import AlignedSampler
 from maskd_client._client import Client, connect
 from maskd_client._credentials import Credentials
 from maskd_client._device_masks import DeviceMasks
@@ -12,6 +13,7 @@ from maskd_client._errors import (
     MaskdError,
     Overloaded,
     TokenRejected,
+    TooManyRestarts,
     UsageError,
     ValidationFailed,
 )
@@ -28,6 +30,7 @@ from maskd_client._grammar import (
     Tools,
     from_response_format,
 )
+from maskd_client._pressure import Pressure
 from maskd_client._reasoning import Reasoning
 from maskd_client._sequence import Sequence
 from maskd_client._step import Step
@@ -35,6 +38,7 @@ from maskd_client._version import __version__
 from maskd_client._vocabulary import Vocabulary
 
 __all__ = [
+    "AlignedSampler",
     "Choice",
     "Client",
     "Credentials",
@@ -51,6 +55,7 @@ __all__ = [
     "Lark",
     "MaskdError",
     "Overloaded",
+    "Pressure",
     "Reasoning",
     "Regex",
     "Sequence",
@@ -58,6 +63,7 @@ __all__ = [
     "Step",
     "StructuralTag",
     "TokenRejected",
+    "TooManyRestarts",
     "Tools",
     "UsageError",
     "ValidationFailed",

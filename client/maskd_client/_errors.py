@@ -33,6 +33,10 @@ class UsageError(MaskdError, ValueError):
     """A call made no sense: a closed sequence, a spent step, logits of the wrong shape."""
 
 
+class TooManyRestarts(MaskdError):
+    """An AlignedSampler gave up on a draw."""
+
+
 class DaemonError(MaskdError):
     """The daemon is at fault, not the request. Trying again may help."""
 

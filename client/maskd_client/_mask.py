@@ -43,7 +43,7 @@ class Mask:
         if not self._surveyed:
             self._survey()
         if self._sparse is None:
-            banned = ~self._unpack()[start : start + len(logits)]
+            banned = ~self.unpack()[start : start + len(logits)]
             np.putmask(logits, banned, minus_infinity)
             return
         tokens = self._sparse.tokens.astype(np.intp)
@@ -56,12 +56,12 @@ class Mask:
         else:
             logits[tokens] = minus_infinity
 
-    def _unpack(self) -> NDArray[np.bool_]:
+    def unpack(self) -> NDArray[np.bool_]:
         packed = np.frombuffer(self.bits, np.uint8)
         return np.unpackbits(packed, count=self.width, bitorder="little").view(np.bool_)
 
     def _survey(self) -> None:
-        allowed = self._unpack()
+        allowed = self.unpack()
         count = int(np.count_nonzero(allowed))
         if count * _SPARSE <= self.width:
             self._sparse = _Sparse(True, np.flatnonzero(allowed).astype(np.int32))

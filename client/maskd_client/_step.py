@@ -14,6 +14,7 @@ from maskd_client._draft import Tree, read_draft
 from maskd_client._errors import UsageError
 from maskd_client._exchange import NO_CAP, Exchange
 from maskd_client._mask import Mask, anything, stop_only, to_bitmask
+from maskd_client._pressure import Pressure, measure
 from maskd_client._sequence import Sequence
 from maskd_client._stream import Stream
 
@@ -102,6 +103,13 @@ class Step:
             _apply.apply_on_host(logits, targets, masks, vocab_start or 0)
         else:
             self._apply_on_device(logits, targets, masks, vocab_start or 0)
+
+    def pressure(self, logits: Any, rows: Iterable[int] | None = None) -> list[Pressure]:
+        """What `apply` would take from these logits, per position. It reads them on the CPU."""
+        masks, logits = self._position_masks(), _apply.as_matrix(logits)
+        _apply.check_width(logits.shape[1], self._width, None)
+        targets = _apply.target_rows(rows, len(masks), len(logits))
+        return [measure(logits[n], mask.unpack()) for n, mask in zip(targets, masks, strict=True)]
 
     def bitmask(self) -> NDArray[np.int32]:
         """One row per position; token t is bit t % 32 of word t // 32, as in xgrammar."""

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import contextlib
-import os
+import itertools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from maskd import private_daemon
 from maskd.cli import models, specs
-from maskd.cli.errors import CommandError, positive_float, positive_int
+from maskd.cli.errors import CommandError, positive_float, positive_int, whole_number
 from maskd.cli.files import read_data, read_text
+from maskd.cli.printing import Printer, wants_color
 
 if TYPE_CHECKING:
     import maskd_client as mc
-
-_HIGHLIGHT, _PLAIN = "\x1b[1;36m", "\x1b[0m"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The output alone goes to stdout. The exit status is 0 only if it is complete."
     parser.add_argument("prompt", metavar="PROMPT", help="the prompt, or - to read it from stdin")
-    parser.add_argument("--model", required=True, metavar="NAME", help="a hub name or a folder")
+    models.add_arguments(parser)
     kind = parser.add_argument_group("grammar").add_mutually_exclusive_group(required=True)
     kind.add_argument("--schema", metavar="FILE", help="a JSON Schema or a response_format")
     kind.add_argument("--tools", metavar="FILE", help="a tool list, or a request that has one")
@@ -34,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind.add_argument("--lark", metavar="FILE", help="a Lark grammar")
     kind.add_argument("--structural-tag", metavar="FILE", help="an xgrammar structural tag")
     add = parser.add_argument
-    add("--target", metavar="ADDRESS", help="a running daemon (default: start a private one)")
     add("--max-tokens", type=positive_int, metavar="N", help="most tokens to generate (1024)")
     add("--temperature", type=positive_float, metavar="T", help="sample (default: greedy)")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
@@ -45,76 +40,103 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="highlight forced tokens (auto: on a terminal)",
     )
+    add = parser.add_argument_group("quality").add_argument
+    add("--reason-until", metavar="TEXT", help="leave the output free until this marker")
+    add("--thinking-tokens", type=whole_number, metavar="N", help="force the marker after N tokens")
+    add("--steer", action="store_true", help="complete the output within --max-tokens")
+    add("--explain", action="store_true", help="show where the grammar overruled the model")
+    add("--sampler", choices=["cars", "asap"], help="sample without the masks' distortion")
+    add("--samples", type=positive_int, metavar="N", help="with --sampler: N outputs (1)")
     specs.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     import maskd_client as mc
 
-    spec = _read_spec(args)
+    if args.thinking_tokens is not None and args.reason_until is None:
+        raise CommandError("--thinking-tokens goes with --reason-until")
+    if (args.samples and not args.sampler) or (args.sampler and args.explain):
+        raise CommandError("--samples goes with --sampler, and --explain does not")
+    spec, reasoning = _read_spec(args), None
+    if args.reason_until is not None:
+        reasoning = mc.Reasoning(args.reason_until, args.thinking_tokens)
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    with contextlib.ExitStack() as stack:
-        # The daemon starts first, so that it warms up while the model loads.
-        target = args.target or stack.enter_context(private_daemon())
-        tokenizer, model = models.load_tokenizer(args.model), models.load_model(args.model)
-        stop_tokens = {
-            *_listed(tokenizer.eos_token_id),
-            *_listed(model.generation_config.eos_token_id),
-        }
-        width = models.logits_width(model)
-        client = stack.enter_context(mc.connect(target, tokenizer, width, stop_tokens))
-
-        grammar = client.compile(spec, args.backend)
+    with models.connected(args) as (client, model, tokenizer):
+        grammar = client.compile(spec, args.backend, steerable=bool(args.steer or args.sampler))
         for problem in grammar.unenforced:
             print(f"checked at the end: {problem}", file=sys.stderr)
-
-        import transformers
-
-        from maskd_client.engines.transformers import generate
-
-        if args.seed is not None:
-            transformers.set_seed(args.seed % 2**32)
-        options = {"do_sample": args.temperature is not None}
-        options |= {"temperature": args.temperature} if args.temperature else {}
-        options |= {"max_new_tokens": args.max_tokens} if args.max_tokens else {}
         ids = models.encode_prompt(tokenizer, prompt, chat=not args.raw)
-        printer = _Printer(client.vocabulary, stop_tokens, _wants_color(args.color))
-        [result] = generate(client, model, [ids], grammar, on_tokens=printer.show, **options)
-    print()
+        (_sample if args.sampler else _generate)(args, client, model, ids, grammar, reasoning)
 
+
+def _generate(
+    args: argparse.Namespace,
+    client: mc.Client,
+    model: Any,
+    prompt: list[int],
+    grammar: mc.Grammar,
+    reasoning: mc.Reasoning | None,
+) -> None:
+    import transformers
+
+    from maskd_client.engines.transformers import generate
+
+    if args.seed is not None:
+        transformers.set_seed(args.seed % 2**32)
+    printer = Printer(client, reasoning, wants_color(args.color))
+    [result] = generate(
+        client,
+        model,
+        [prompt],
+        grammar,
+        reasoning=reasoning,
+        steer=args.steer,
+        pressure=args.explain,
+        on_tokens=None if args.explain else printer.stream,
+        do_sample=args.temperature is not None,
+        **_given(temperature=args.temperature, max_new_tokens=args.max_tokens),
+    )
+    if args.explain:
+        printer.explain(result)
+    else:
+        print(flush=True)
     if result.error is not None:
         raise result.error
-    count, passes = len(result.tokens), result.forward_passes
-    if result.finish_reason != "stop":
-        raise CommandError(f"the output is incomplete after {count} tokens; raise --max-tokens")
-    forced = printer.paint(f"{result.forced_tokens} forced")
-    summary = f"{count} tokens, {forced}: {passes} forward passes, {count - passes} saved"
-    print(summary, file=sys.stderr)
+    if result.steered:
+        print("the output is complete, but was steered to fit --max-tokens", file=sys.stderr)
+    elif result.finish_reason != "stop":
+        raise CommandError(
+            f"the output is incomplete after {len(result.tokens)} tokens; "
+            "raise --max-tokens, or pass --steer"
+        )
+    printer.summarize(result)
 
 
-class _Printer:
-    def __init__(self, vocabulary: mc.Vocabulary, stop_tokens: set[int], color: bool) -> None:
-        self._vocabulary, self._stop_tokens, self._color = vocabulary, stop_tokens, color
-        # A character may be split across tokens.
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+def _sample(
+    args: argparse.Namespace,
+    client: mc.Client,
+    model: Any,
+    prompt: list[int],
+    grammar: mc.Grammar,
+    reasoning: mc.Reasoning | None,
+) -> None:
+    from maskd_client.engines.transformers import sample
 
-    def paint(self, text: str) -> str:
-        return f"{_HIGHLIGHT}{text}{_PLAIN}" if self._color else text
-
-    def show(self, _: int, tokens: list[int], forced: bool) -> None:
-        shown = [token for token in tokens if token not in self._stop_tokens]
-        text = self._decoder.decode(self._vocabulary.decode(shown))
-        print(self.paint(text) if forced else text, end="", flush=True)
-
-
-def _wants_color(choice: str) -> bool:
-    if choice == "auto":
-        return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    return choice == "always"
+    seed = None if args.seed is None else args.seed % 2**32
+    options = _given(temperature=args.temperature, max_tokens=args.max_tokens, seed=seed)
+    results = sample(
+        client, model, prompt, grammar, method=args.sampler, reasoning=reasoning, **options
+    )
+    passes = 0
+    for result in itertools.islice(results, args.samples or 1):
+        Printer(client, reasoning, color=False).stream(0, result.tokens, forced=False)
+        print(flush=True)
+        passes += result.forward_passes
+    print(f"{passes} forward passes", file=sys.stderr)
 
 
-def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else tokens or []
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _read_spec(args: argparse.Namespace) -> mc.Spec:

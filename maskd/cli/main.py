@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from maskd.cli import bench, check, generate, health, serve, status
+from maskd.cli import bench, check, eval, generate, health, serve, status
 from maskd.cli.errors import CommandError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Not at the top: child processes import this module, and gRPC must stay out of them.
     from maskd_client import MaskdError, doctor
 
-    for module in (serve, generate, check, status, health, doctor, bench):
+    for module in (serve, generate, check, eval, status, health, doctor, bench):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run, failure_status=1)

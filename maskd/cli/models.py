@@ -1,8 +1,41 @@
 """Loading a Hugging Face model for a command."""
 
-from typing import Any
+from __future__ import annotations
 
+import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from maskd import private_daemon
 from maskd.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    import maskd_client as mc
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a hub name or a folder")
+    add("--target", metavar="ADDRESS", help="a running daemon (default: start a private one)")
+
+
+@contextlib.contextmanager
+def connected(args: argparse.Namespace) -> Iterator[tuple[mc.Client, Any, Any]]:
+    """A client, the model and its tokenizer."""
+    import maskd_client as mc
+
+    with contextlib.ExitStack() as stack:
+        # The daemon starts first, so that it warms up while the model loads.
+        target = args.target or stack.enter_context(private_daemon())
+        tokenizer, model = load_tokenizer(args.model), load_model(args.model)
+        stops = {*_listed(tokenizer.eos_token_id), *_listed(model.generation_config.eos_token_id)}
+        with mc.connect(target, tokenizer, logits_width(model), stops) as client:
+            yield client, model, tokenizer
+
+
+def _listed(tokens: int | list[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else tokens or []
 
 
 def load_tokenizer(name: str) -> Any:

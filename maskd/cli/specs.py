@@ -17,12 +17,13 @@ _TOOL_SCHEMAS = {"parameters", "inputSchema", "input_schema"}
 _SIGNS_OF_A_SCHEMA = {"type", "properties", "$schema", "$ref", "anyOf", "oneOf", "allOf", "enum"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
     add = parser.add_argument_group("grammar options").add_argument
     add("--whitespace", choices=["spaced", "compact", "flexible"], help="in JSON (spaced)")
     add("--extra-properties", action="store_true", help="allow names that a schema does not give")
     add("--best-effort", action="store_true", help="check at the end what masks cannot enforce")
-    add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
+    if tools:
+        add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
     add("--backend", choices=["auto", "xgrammar", "llguidance"], default="auto", help="(auto)")
 
 

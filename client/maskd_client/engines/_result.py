@@ -1,10 +1,10 @@
 """What `generate` returns for one output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from maskd_client import MaskdError
+from maskd_client import Client, MaskdError, Pressure, Reasoning
 
 # Called with an output's index, its new tokens, and whether they were forced.
 OnTokens = Callable[[int, list[int], bool], None]
@@ -12,13 +12,13 @@ OnTokens = Callable[[int, list[int], bool], None]
 
 @dataclass
 class Result:
-    """The text is valid if `finish_reason` is "stop".
+    """The text is valid if `finish_reason` is "stop", or if it was `steered`.
 
-    "length" means that a limit or a stopping criterion cut it short.
+    "length" means that a limit or a stopping criterion cut it short, or that it was steered.
     """
 
     text: str = ""
-    # With the stop token, which the text leaves out.
+    # With the reasoning and the stop token, which the text leaves out.
     tokens: list[int] = field(default_factory=list)
     # Passes of the model until this output ended, the prompt's included.
     forward_passes: int = 0
@@ -27,3 +27,34 @@ class Result:
     error: MaskdError | None = None
     # On request: the model's own log-probability of each token, before any mask or processor.
     logprobs: list[float] | None = None
+    # The text before the reasoning marker.
+    reasoning: str = ""
+    # It is complete, but the token limit narrowed its choices.
+    steered: bool = False
+    # On request: one for each token.
+    pressure: list[Pressure] | None = None
+
+    @property
+    def removed_mass(self) -> float | None:
+        """The sum over its tokens."""
+        return None if self.pressure is None else sum(p.removed for p in self.pressure)
+
+    @property
+    def log_allowed(self) -> float | None:
+        """The sum over its tokens. 0 is an output that the grammar never touched."""
+        return None if self.pressure is None else sum(p.log_allowed for p in self.pressure)
+
+
+def complete(
+    result: Result, client: Client, stop_tokens: Collection[int], reasoning: Reasoning | None
+) -> Result:
+    """Fills in what follows from its tokens."""
+    vocabulary = client.vocabulary
+    # An unconstrained row can sample a padding id, which has no text.
+    tokens = [t for t in result.tokens if t not in stop_tokens and t < len(vocabulary.tokens)]
+    texts = reasoning.split(vocabulary, tokens) if reasoning else (b"", vocabulary.decode(tokens))
+    result.reasoning, result.text = (text.decode(errors="replace") for text in texts)
+    result.steered &= result.finish_reason == "stop"
+    if result.steered:
+        result.finish_reason = "length"
+    return result

@@ -3,6 +3,7 @@
 from maskd_client.engines._result import Result
 from maskd_client.engines.llama_cpp._generate import generate
 from maskd_client.engines.llama_cpp._processor import LogitsProcessor
+from maskd_client.engines.llama_cpp._sample import sample
 from maskd_client.engines.llama_cpp._vocabulary import vocabulary
 
-__all__ = ["LogitsProcessor", "Result", "generate", "vocabulary"]
+__all__ = ["LogitsProcessor", "Result", "generate", "sample", "vocabulary"]

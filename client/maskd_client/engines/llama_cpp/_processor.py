@@ -7,17 +7,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client import Client, Grammar, Spec, UsageError
+from maskd_client import Client, Grammar, Reasoning, Spec, UsageError
 
 
 class LogitsProcessor:
     """Masks one completion, which has to be made and read inside its `with` block.
 
     llama-cpp-python swallows a processor's errors, and drops it if `logit_bias` is given. So a
-    failure ends the completion, and leaving the block raises it.
+    failure ends the completion, and leaving the block raises it. `max_tokens` and `reasoning`
+    are as in `Client.open`.
     """
 
-    def __init__(self, client: Client, llm: Any, grammar: Grammar | Spec) -> None:
+    def __init__(
+        self,
+        client: Client,
+        llm: Any,
+        grammar: Grammar | Spec,
+        *,
+        max_tokens: int | None = None,
+        reasoning: Reasoning | None = None,
+    ) -> None:
         if llm.draft_model is not None:
             raise UsageError("with a draft_model, llama-cpp-python masks the wrong positions")
         self._grammar = grammar if isinstance(grammar, Grammar) else client.compile(grammar)
@@ -25,10 +34,16 @@ class LogitsProcessor:
             raise UsageError(
                 "a processor never sees the end of an output to check it; use generate"
             )
-        self._client, self._seq = client, client.open(self._grammar)
+        self._client = client
+        self._seq = client.open(self._grammar, max_tokens=max_tokens, reasoning=reasoning)
         self._history: list[int] | None = None
         self._entered = False
         self._error: BaseException | None = None
+
+    @property
+    def steered(self) -> bool:
+        """Whether `max_tokens` narrowed a mask. llama-cpp-python reports "stop" all the same."""
+        return self._seq._steered_at is not None
 
     def __enter__(self) -> LogitsProcessor:
         self._entered = True

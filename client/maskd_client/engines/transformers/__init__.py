@@ -3,5 +3,6 @@
 from maskd_client.engines._result import Result
 from maskd_client.engines.transformers._generate import generate
 from maskd_client.engines.transformers._processor import LogitsProcessor
+from maskd_client.engines.transformers._sample import sample
 
-__all__ = ["LogitsProcessor", "Result", "generate"]
+__all__ = ["LogitsProcessor", "Result", "generate", "sample"]

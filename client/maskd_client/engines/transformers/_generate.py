@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from maskd_client import Client, UsageError
+from maskd_client import Client, Reasoning, UsageError
 from maskd_client._draft import integers
-from maskd_client.engines._result import OnTokens, Result
+from maskd_client.engines._result import OnTokens, Result, complete
+from maskd_client.engines.transformers import _scoring
 from maskd_client.engines.transformers._feeder import has_plain_cache
 from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere
-from maskd_client.engines.transformers._masking import Grammars, compile_all
+from maskd_client.engines.transformers._masking import Grammars, Terms, compile_all
 from maskd_client.engines.transformers._stock import generate_with_masks
 
 # transformers' own default of 20 would cut nearly every document short.
@@ -47,7 +48,10 @@ def generate(
     spec: Grammars,
     *,
     jump: bool = True,
+    reasoning: Reasoning | None = None,
+    steer: bool = False,
     logprobs: bool = False,
+    pressure: bool = False,
     on_tokens: OnTokens | None = None,
     **options: Any,
 ) -> list[Result]:
@@ -57,7 +61,9 @@ def generate(
     (None is unconstrained). `options` are those of `model.generate`, `streamer` included.
     There is one result per prompt, or `num_return_sequences` in a row.
 
-    `logprobs`, `output_scores` or `output_logits` fills `Result.logprobs`.
+    `reasoning` leaves each output free until a marker. `steer` completes it within the limit
+    on new tokens, or raises GrammarError. `logprobs`, `output_scores` or `output_logits` fills
+    `Result.logprobs`. `pressure` fills `Result.pressure`, by one more pass that is not counted.
     `on_tokens(index, tokens, forced)` sees each output as it grows.
 
     With `jump=False`, beams, an assistant, or any option that the jumping loop does not
@@ -68,7 +74,7 @@ def generate(
         raise UsageError("a prompt needs at least one token")
     if model.config.is_encoder_decoder:
         raise UsageError("generate takes a decoder-only model; use LogitsProcessor for this one")
-    grammars = compile_all(client, spec)
+    grammars = compile_all(client, spec, steer)
     if not isinstance(spec, list | tuple):
         grammars *= len(prompt_ids)
     if len(grammars) != len(prompt_ids):
@@ -83,11 +89,13 @@ def generate(
     logprobs = bool(logprobs or config.output_scores or config.output_logits)
     can_jump = jump and _can_jump(model, config, options)
     options = _complete_options(client, model, prompt_ids, config, options)
-    stop_tokens = options["eos_token_id"]
+    limit = options.get("max_new_tokens") or config.max_new_tokens
+    limit = limit or config.max_length - options["input_ids"].shape[1]
+    terms = Terms(options["eos_token_id"], limit if steer else None, reasoning)
 
     if can_jump:
         streamer = options.pop("streamer", None)
-        loop = JumpLoop(client, prompt_ids, grammars, stop_tokens, logprobs, streamer, on_tokens)
+        loop = JumpLoop(client, prompt_ids, grammars, terms, logprobs, streamer, on_tokens)
         options["logits_processor"].append(MaskGoesHere())
         _move_stop_strings(config, options)
         try:
@@ -96,14 +104,27 @@ def generate(
             if streamer is not None:
                 streamer.end()
     else:
-        results = generate_with_masks(client, model, grammars, logprobs, on_tokens, options)
+        results = generate_with_masks(client, model, grammars, terms, on_tokens, options)
 
-    known = len(client.vocabulary.tokens)
-    for result in results:
-        # An unconstrained row can sample a padding id, which has no text.
-        text = [t for t in result.tokens if t not in stop_tokens and t < known]
-        result.text = client.vocabulary.decode(text).decode(errors="replace")
+    for index, result in enumerate(results):
+        prompt = index * len(prompt_ids) // len(results)
+        grammar, lacks_logprobs = grammars[prompt], logprobs and not can_jump
+        complete(result, client, terms.stop_tokens, reasoning if grammar else None)
+        if lacks_logprobs or pressure:
+            logits = _scoring.logits_for(model, prompt_ids[prompt], result.tokens)
+        if lacks_logprobs:
+            result.logprobs = _scoring.logprobs_of(logits, result.tokens)
+            result.forward_passes += 1
+        if pressure and result.error is None:
+            seq = terms.open(client, grammar) if grammar else None
+            result.pressure = _scoring.pressure_on(client, seq, logits, result.tokens)
     return results
+
+
+def default_limit(model: Any, prompt_length: int) -> int:
+    context = getattr(model.config, "max_position_embeddings", None)
+    room = DEFAULT_MAX_NEW_TOKENS if context is None else max(1, context - prompt_length)
+    return min(DEFAULT_MAX_NEW_TOKENS, room)
 
 
 def _effective_config(model: Any, options: dict[str, Any]) -> Any:
@@ -152,9 +173,7 @@ def _complete_options(
         "output_logits": False,
     }
     if config.max_new_tokens is None and config.max_length is None:
-        context = getattr(model.config, "max_position_embeddings", None)
-        room = DEFAULT_MAX_NEW_TOKENS if context is None else max(1, context - width)
-        options["max_new_tokens"] = min(DEFAULT_MAX_NEW_TOKENS, room)
+        options["max_new_tokens"] = default_limit(model, width)
     return options
 
 

@@ -12,7 +12,7 @@ import transformers
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
 from maskd_client.engines._result import OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
-from maskd_client.engines.transformers._masking import masked
+from maskd_client.engines.transformers._masking import Terms, masked
 from maskd_client.engines.transformers._streaming import ColumnStreamer
 
 
@@ -40,7 +40,7 @@ class JumpLoop:
     client: Client
     prompts: list[list[int]]
     grammars: list[Grammar | None]
-    stop_tokens: list[int]
+    terms: Terms
     logprobs: bool
     streamer: Any
     on_tokens: OnTokens | None
@@ -69,7 +69,7 @@ class JumpLoop:
                 prompt = index * len(self.prompts) // len(input_ids)
                 seq = None
                 if grammar := self.grammars[prompt]:
-                    seq = cleanup.enter_context(self.client.open(grammar, self.stop_tokens))
+                    seq = cleanup.enter_context(self.terms.open(self.client, grammar))
                 rows.append(_Row(index, seq, ids[None], list(self.prompts[prompt]), Result()))
             while not all(row.ended for row in rows):
                 self._step(rows, feeder)
@@ -77,6 +77,7 @@ class JumpLoop:
                 pass
         for row in rows:
             row.result.logprobs = row.logprobs if self.logprobs else None
+            row.result.steered = row.seq is not None and row.seq.steered
         return [row.result for row in rows]
 
     def _step(self, rows: list[_Row], feeder: Feeder) -> None:
@@ -159,9 +160,9 @@ class JumpLoop:
         for token in tokens:
             kept.append(token)
             row.ids = torch.cat([row.ids, row.ids.new_tensor([[token]])], 1)
-            if token in self.stop_tokens:
+            if is_stop := token in self.terms.stop_tokens:
                 row.result.finish_reason = "stop"
-            if token in self.stop_tokens or self._criteria(row.ids, None).any():
+            if is_stop or self._criteria(row.ids, None).any():
                 row.ended = True
                 break
         row.queue += kept

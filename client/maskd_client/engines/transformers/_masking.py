@@ -2,18 +2,30 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 
-from maskd_client import Client, Grammar, Spec, Step
+from maskd_client import Client, Grammar, Reasoning, Sequence, Spec, Step
 
 Grammars = Spec | Grammar | Iterable[Spec | Grammar | None]
 
 
-def compile_all(client: Client, grammars: Grammars) -> list[Grammar | None]:
+class Terms(NamedTuple):
+    """What each sequence of a call is opened with."""
+
+    stop_tokens: list[int]
+    max_tokens: int | None
+    reasoning: Reasoning | None
+
+    def open(self, client: Client, grammar: Grammar) -> Sequence:
+        return client.open(grammar, self.stop_tokens, self.max_tokens, reasoning=self.reasoning)
+
+
+def compile_all(client: Client, grammars: Grammars, steerable: bool) -> list[Grammar | None]:
     given = list(grammars) if isinstance(grammars, list | tuple) else [grammars]
     started = [
-        g if g is None or isinstance(g, Grammar) else client.compile_async(g)  # type: ignore[arg-type]
+        g if g is None or isinstance(g, Grammar) else client.compile_async(g, steerable=steerable)  # type: ignore[arg-type]
         for g in given
     ]
     return [g.result() if isinstance(g, Future) else g for g in started]

@@ -9,11 +9,18 @@ from typing import NamedTuple, cast
 import torch
 import transformers
 
-from maskd_client import Client, Grammar, MaskdError, Sequence, TokenRejected, UsageError
-from maskd_client.engines.transformers._masking import Grammars, compile_all, masked, until_stop
+from maskd_client import Client, Grammar, MaskdError, Reasoning, Sequence, TokenRejected, UsageError
+from maskd_client.engines.transformers._masking import (
+    Grammars,
+    Terms,
+    compile_all,
+    masked,
+    until_stop,
+)
 
 
 class _Row(NamedTuple):
+    grammar: Grammar | None
     history: list[int]
     seq: Sequence | None
 
@@ -22,8 +29,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
     """Masks each row of `model.generate`. It skips no forward pass; `generate` does.
 
     `grammars` is one grammar, or a list with one per prompt (None is unconstrained).
-    `stop_tokens` should be those at which generation stops. Use it for one call of
-    `model.generate` at a time, with `reset()` between calls.
+    `stop_tokens` should be those at which generation stops. `max_tokens` and `reasoning` are
+    as in `Client.open`. Use it for one call of `model.generate` at a time, with `reset()` between.
 
     `model.generate` cannot fail one row, so an error such as a lost daemon is raised. A
     history that leaves the grammar is no error, since dead beams and rejected drafts do
@@ -31,20 +38,32 @@ class LogitsProcessor(transformers.LogitsProcessor):
     """
 
     def __init__(
-        self, client: Client, grammars: Grammars, stop_tokens: Iterable[int] | None = None
+        self,
+        client: Client,
+        grammars: Grammars,
+        stop_tokens: Iterable[int] | None = None,
+        *,
+        max_tokens: int | None = None,
+        reasoning: Reasoning | None = None,
     ) -> None:
         self._client = client
-        self._grammars = compile_all(client, grammars)
-        self._stop_tokens = set(client.stop_tokens if stop_tokens is None else stop_tokens)
+        self._grammars = compile_all(client, grammars, max_tokens is not None)
+        stops = list(client.stop_tokens if stop_tokens is None else stop_tokens)
+        self._terms = Terms(stops, max_tokens, reasoning)
+        # Each grammar and history after which `max_tokens` first narrowed a mask.
+        self._narrowed: set[tuple[Grammar | None, tuple[int, ...]]] = set()
         self._prompts: torch.Tensor | None = None
         self._rows: list[_Row] = []
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         seqs = self._follow(input_ids)
         result = masked(self._client.step(seqs), scores)
-        for seq in seqs:
+        for row, seq in enumerate(seqs):
             if seq is not None and seq.error and not isinstance(seq.error, TokenRejected):
                 raise seq.error
+            if seq is not None and seq._steered_at is not None:
+                history = tuple(seq.tokens[: seq._steered_at])
+                self._narrowed.add((self._grammar(row, len(seqs)), history))
         return cast(torch.FloatTensor, result)
 
     def verify(self, sequences: torch.Tensor) -> list[MaskdError | None]:
@@ -52,9 +71,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
 
         A row with no error is valid if it reached a stop token, and cut short otherwise.
         """
-        if self._prompts is None:
-            raise UsageError("verify comes after model.generate, and before reset")
-        outputs = sequences[:, self._prompts.shape[1] :].tolist()
+        outputs = self._outputs(sequences)
         seqs = [
             self._advance(None, self._grammar(row, len(outputs)), tokens)
             for row, tokens in enumerate(outputs)
@@ -62,10 +79,26 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._client.step(seqs).wait()
         return [seq.error if seq else None for seq in seqs]
 
+    def steered(self, sequences: torch.Tensor) -> list[bool]:
+        """For each row that `model.generate` returned, whether `max_tokens` narrowed its masks."""
+        outputs = self._outputs(sequences)
+        return [
+            any(
+                (self._grammar(row, len(outputs)), tuple(tokens[:length])) in self._narrowed
+                for length in {len(history) for _, history in self._narrowed}
+            )
+            for row, tokens in enumerate(outputs)
+        ]
+
     def reset(self) -> None:
         """Frees the sequences, and gets ready for another call of `model.generate`."""
         self._replace_rows([])
-        self._prompts = None
+        self._prompts, self._narrowed = None, set()
+
+    def _outputs(self, sequences: torch.Tensor) -> list[list[int]]:
+        if self._prompts is None:
+            raise UsageError("this comes after model.generate, and before reset")
+        return sequences[:, self._prompts.shape[1] :].tolist()
 
     def _follow(self, input_ids: torch.Tensor) -> list[Sequence | None]:
         """Finds each row's sequence by its history, since beams move and drafts are dropped."""
@@ -80,7 +113,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if known and not any(row.history[: len(known)] == known for row in self._rows):
             raise UsageError("the prompt extends that of an earlier call; call reset() first")
 
-        by_history = {(row.seq._grammar, *row.history): row for row in self._rows if row.seq}
+        by_history = {(row.grammar, *row.history): row for row in self._rows if row.seq}
         grammars = [self._grammar(index, len(histories)) for index in range(len(histories))]
         sources: list[Sequence | None] = []
         claimed = set()
@@ -91,7 +124,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
             sources.append(seq.fork() if seq and seq in claimed else seq)
             claimed.add(seq)
         seqs = list(map(self._advance, sources, grammars, histories))
-        self._replace_rows([_Row(*pair) for pair in zip(histories, seqs, strict=True)])
+        self._replace_rows(list(map(_Row, grammars, histories, seqs)))
         return seqs
 
     def _advance(
@@ -101,8 +134,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
             return None
         if seq is None or seq.error is not None:
             # An error is for good, but the history that caused it may have been dropped.
-            seq = self._client.open(grammar, self._stop_tokens)
-        tokens, history = seq.tokens, until_stop(history, self._stop_tokens)
+            seq = self._terms.open(self._client, grammar)
+        tokens, history = seq.tokens, until_stop(history, self._terms.stop_tokens)
         kept = min(len(tokens), len(history))
         while tokens[:kept] != history[:kept]:
             kept -= 1

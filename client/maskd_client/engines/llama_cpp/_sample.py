@@ -1,0 +1,32 @@
+"""Grammar-aligned sampling with llama-cpp-python."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskd_client import Client, Grammar, Spec
+from maskd_client.engines._drawing import draws
+from maskd_client.engines._result import Result
+from maskd_client.engines.llama_cpp._generate import last_logits, room_after
+
+
+def sample(
+    client: Client, llm: Any, prompt: Iterable[int], grammar: Grammar | Spec, **options: Any
+) -> Iterator[Result]:
+    """Outputs for one prompt, without end. `options` are those of AlignedSampler.
+
+    Do not use `llm` for anything else between them.
+    """
+    ids = list(prompt)
+    room = room_after(llm, ids)
+
+    def forward(kept: int, tokens: list[int]) -> NDArray[np.single]:
+        # `eval` drops the cache past this count.
+        llm.n_tokens = kept
+        llm.eval(tokens)
+        return last_logits(llm)
+
+    limit = min(room, options.get("max_tokens") or room)
+    return draws(client, forward, ids, grammar, options | {"max_tokens": limit})

@@ -1,0 +1,39 @@
+"""Grammar-aligned sampling from a transformers model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from maskd_client import Client, Grammar, Spec, UsageError
+from maskd_client._draft import integers
+from maskd_client.engines._drawing import draws
+from maskd_client.engines._result import Result
+from maskd_client.engines.transformers._feeder import has_plain_cache, takes_logits_to_keep
+from maskd_client.engines.transformers._generate import default_limit
+
+
+def sample(
+    client: Client, model: Any, prompt: Iterable[int], spec: Spec | Grammar, **options: Any
+) -> Iterator[Result]:
+    """Outputs for one prompt, without end. `options` are those of AlignedSampler."""
+    if model.config.is_encoder_decoder or not has_plain_cache(model):
+        raise UsageError("sample takes a decoder-only model whose cache can be cut back")
+    ids = integers(prompt)
+    # Without the model's configuration it keeps whole layers, and so can be cut anywhere.
+    cache = transformers.DynamicCache()
+    last_only = {"logits_to_keep": 1} if takes_logits_to_keep(model) else {}
+
+    @torch.no_grad()
+    def forward(kept: int, tokens: list[int]) -> torch.Tensor:
+        if surplus := cache.get_seq_length() - kept:
+            cache.crop(-surplus)
+        new = torch.tensor([tokens], device=model.device)
+        output = model(input_ids=new, past_key_values=cache, use_cache=True, **last_only)
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits
+
+    return draws(
+        client, forward, ids, spec, {"max_tokens": default_limit(model, len(ids))} | options
+    )

@@ -1,0 +1,106 @@
+"""Measure what a constraint does to a model's accuracy on your tasks."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from maskd.cli import models, specs
+from maskd.cli.errors import CommandError, positive_int, whole_number
+from maskd.cli.files import read_data, read_text
+
+if TYPE_CHECKING:
+    import maskd_client as mc
+    from maskd.bench.tasks import Task
+
+_HEADER = "mode,accuracy,95% interval,valid,truncated,removed mass,passes,seconds"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        'Each line of FILE is like {"prompt": "...", "expected": JSON, "schema": {...}}. '
+        'Tasks with the same "group" are also reported apart.'
+    )
+    add = parser.add_argument
+    add("tasks", metavar="FILE", help="tasks in JSON Lines")
+    models.add_arguments(parser)
+    add("--schema", metavar="FILE", help="a JSON Schema for the tasks that have none")
+    add("--max-tokens", type=positive_int, default=256, metavar="N", help="per output (256)")
+    add("--steer", action="store_true", help="complete constrained outputs within --max-tokens")
+    add("--reason-until", default="Answer: ", metavar="TEXT", help="the marker (%(default)r)")
+    add("--thinking-tokens", type=whole_number, metavar="N", help="force it after N (half of all)")
+    add("--batch", type=positive_int, default=16, metavar="N", help="tasks at a time (16)")
+    add("--json", action="store_true", help="print the figures and every output as JSON")
+    specs.add_arguments(parser, tools=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    import maskd_client as mc
+    from maskd.bench import tasks as task_files
+
+    try:
+        schema = None if args.schema is None else read_data(args.schema)
+        tasks = task_files.parse(read_text(args.tasks), schema)
+    except ValueError as error:
+        raise CommandError(f"{args.tasks}: {error}") from None
+    thinking = args.max_tokens // 2 if args.thinking_tokens is None else args.thinking_tokens
+    reasoning = mc.Reasoning(args.reason_until, thinking)
+    with models.connected(args) as (client, model, tokenizer):
+        from maskd.bench import quality
+
+        grammars = [_compile(client, task, args) for task in tasks]
+        runner = quality.Runner(client, model, tokenizer, args.max_tokens, args.steer, reasoning)
+        outcomes: dict[str, list[quality.Outcome]] = {mode: [] for mode in quality.MODES}
+        for mode, done in outcomes.items():
+            while len(done) < len(tasks):
+                batch = slice(len(done), len(done) + args.batch)
+                done += runner.run(mode, tasks[batch], grammars[batch])
+                print(f"{mode}: {len(done)} of {len(tasks)}", file=sys.stderr)
+
+    def figures(group: str | None) -> dict[str, Any]:
+        rows = [row for row, task in enumerate(tasks) if group in (None, task.group)]
+        return {mode: quality.summarize([done[n] for n in rows]) for mode, done in outcomes.items()}
+
+    groups = {name: figures(name) for name in dict.fromkeys(task.group for task in tasks) if name}
+    if args.json:
+        outputs = {mode: [outcome._asdict() for outcome in done] for mode, done in outcomes.items()}
+        print(json.dumps({"modes": figures(None), "groups": groups, "outputs": outputs}, indent=2))
+    else:
+        tables = [("all", figures(None)), *groups.items()]
+        print("\n\n".join(_table(name, modes) for name, modes in tables))
+
+
+def _compile(client: mc.Client, task: Task, args: argparse.Namespace) -> mc.Grammar:
+    import maskd_client as mc
+    from maskd.bench.tasks import check_expected
+
+    try:
+        spec = mc.JsonSchema(task.schema, **specs.schema_options(args))
+        grammar = client.compile(spec, args.backend, steerable=args.steer)
+        check_expected(task)
+    except ValueError as error:
+        raise CommandError(f"{args.tasks}: line {task.line}: {error}") from None
+    return grammar
+
+
+def _table(name: str, modes: dict[str, Any]) -> str:
+    rows = [_HEADER.split(",")]
+    for mode, row in modes.items():
+        low, high = row["interval"]
+        rows.append(
+            [
+                mode,
+                f"{row['accuracy']:.0%}",
+                f"{low:.0%} to {high:.0%}",
+                f"{row['valid']:.0%}",
+                f"{row['truncated']:.0%}",
+                f"{row['removed_mass']:.2f}",
+                f"{row['forward_passes']:.1f}",
+                f"{row['seconds']:.2f}",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+    return "\n".join([f"{name}: {row['tasks']} tasks", *lines])

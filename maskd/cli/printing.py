@@ -1,0 +1,79 @@
+"""Showing an output on a terminal: its forced tokens, or the pressure on it."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import maskd_client as mc
+    from maskd_client.engines.transformers import Result
+
+_FORCED, _PLAIN = "\x1b[1;36m", "\x1b[0m"
+# By the least mass removed: red, then yellow.
+_HEAT = ((0.9, "\x1b[1;31m"), (0.5, "\x1b[33m"))
+
+
+def wants_color(choice: str) -> bool:
+    if choice == "auto":
+        return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return choice == "always"
+
+
+class Printer:
+    """For one output. The reasoning and its marker go to stderr."""
+
+    def __init__(self, client: mc.Client, reasoning: mc.Reasoning | None, color: bool) -> None:
+        self._vocabulary, self._stop_tokens = client.vocabulary, client.stop_tokens
+        self._marker = str(reasoning.marker).encode(errors="replace") if reasoning else b""
+        self._color, self._thought = color, b""
+        # A character may be split across tokens.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def stream(self, _: int, tokens: list[int], forced: bool) -> None:
+        self._write(tokens, _FORCED if forced else "")
+
+    def summarize(self, result: Result) -> None:
+        count, passes = len(result.tokens), result.forward_passes
+        forced = self._paint(f"{result.forced_tokens} forced", _FORCED)
+        _tell(f"{count} tokens, {forced}: {passes} forward passes, {count - passes} saved")
+
+    def explain(self, result: Result) -> None:
+        overruled = []
+        pairs = zip(result.tokens, result.pressure or (), strict=False)
+        for place, (token, pressure) in enumerate(pairs):
+            self._write([token], next((c for least, c in _HEAT if pressure.removed >= least), ""))
+            if pressure.wanted is not None:
+                got, wanted = self._quote(token), self._quote(pressure.wanted)
+                overruled.append(f"{place + 1:>5}  {pressure.removed:>7.1%}  {got:<20}  {wanted}")
+        print(flush=True)
+        if overruled:
+            _tell("\n".join([f"token  removed  {'written':<20}  wanted", *overruled]))
+        if result.pressure is not None:
+            _tell(
+                f"the model was overruled at {len(overruled)} of {len(result.tokens)} tokens; "
+                f"removed mass {result.removed_mass:.2f}, log of allowed {result.log_allowed:.1f}"
+            )
+
+    def _write(self, tokens: list[int], color: str) -> None:
+        data = self._vocabulary.decode(t for t in tokens if t not in self._stop_tokens)
+        if self._marker:
+            _, found, answer = (self._thought + data).partition(self._marker)
+            self._thought += data
+            text = self._decoder.decode(data[: len(data) - len(answer)])
+            _tell(self._paint(text, color), end="\n" if found else "")
+            self._marker, data = b"" if found else self._marker, answer
+        print(self._paint(self._decoder.decode(data), color), end="", flush=True)
+
+    def _paint(self, text: str, color: str) -> str:
+        return f"{color}{text}{_PLAIN}" if self._color and color and text else text
+
+    def _quote(self, token: int) -> str:
+        known = token < len(self._vocabulary.tokens)
+        return repr(self._vocabulary.tokens[token].decode(errors="replace") if known else token)
+
+
+def _tell(text: str, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)
