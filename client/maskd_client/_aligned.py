@@ -13,7 +13,7 @@ from maskd_client import _apply
 from maskd_client._client import Client
 from maskd_client._errors import TooManyRestarts, UsageError, ValidationFailed
 from maskd_client._grammar import Grammar
-from maskd_client._mask import Mask, Only
+from maskd_client._mask import Mask
 from maskd_client._pressure import log_probabilities, log_sum
 from maskd_client._reasoning import Reasoning
 from maskd_client._sequence import Sequence
@@ -31,8 +31,8 @@ class _Node:
         # The logarithm of an upper bound on the chance that it ends validly.
         self.bound = 0.0
         self.children: dict[int, _Node] = {}
-        # If one token is allowed, its log-probability, which saves asking the model again.
-        self.forced: float | None = None
+        # If only one token is allowed, the model need not be asked again.
+        self.forced: _Choice | None = None
 
 
 class _Choice(NamedTuple):
@@ -128,14 +128,15 @@ class AlignedSampler:
 
     def _choose(self, node: _Node, mask: Mask, ask: Callable[[], Any]) -> _Choice:
         """Drawing unmasked at a new prefix, and giving up on a bad token, is what is exact."""
-        if isinstance(mask, Only) and node.forced is not None and not node.is_new:
-            return _Choice(mask.token, node.forced, -math.inf)
+        if node.forced is not None and not node.is_new and node.bound > -math.inf:
+            return node.forced
         logits = _apply.as_matrix(ask())
         _apply.check_width(logits.shape[1], mask.width, None)
         scores = log_probabilities(logits[-1], self._temperature)
-        if isinstance(mask, Only):
-            node.forced = scores[mask.token]
-        weights = np.where(mask.unpack(), scores, -np.inf)
+        allowed = mask.unpack()
+        if np.count_nonzero(allowed) == 1:
+            node.forced = _Choice(int(allowed.argmax()), scores[allowed.argmax()], -math.inf)
+        weights = np.where(allowed, scores, -np.inf)
         for token, child in node.children.items():
             weights[token] += child.bound
         drawn = scores if self._is_exact and node.is_new else weights

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import time
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.backends.base import Bitmask, Vocab, bitmask_of
+from maskd.backends.base import Bitmask, MatcherGaveUp, Vocab, bitmask_of
 from maskd.backends.spelling import Speller
 from maskd.grammar.endings.automaton import Automaton
 from maskd.grammar.endings.table import Table
@@ -18,6 +18,8 @@ from maskd.grammar.regular.algebra import NOTHING, Re
 
 _MAX_OUTCOMES = 32
 _MAX_SURVEYS = 512
+# Of CPU time for one mask, while the worker's other sequences wait.
+_MAX_SECONDS = 1.0
 
 
 class Survey(NamedTuple):
@@ -33,10 +35,10 @@ class _Outcomes(NamedTuple):
 
 
 class Guide:
-    def __init__(self, table: Table, vocab: Vocab, tick: Callable[[], None] = lambda: None) -> None:
-        """`tick` is called now and then during long work."""
+    def __init__(self, table: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
         self.longest_ending = table.longest_ending
-        self._automaton, self._vocab, self._tick = Automaton(table), vocab, tick
+        self._automaton, self._vocab = Automaton(table), vocab
+        self._max_seconds, self._deadline = max_seconds, math.inf
         self.start, self.after = self._automaton.start, self._automaton.after
         # The automaton again, as an array for the states that tokens have led through.
         self._states, self._numbers = [NOTHING], {NOTHING: 0}
@@ -74,10 +76,11 @@ class Guide:
         return 1 + min((speller.count(t) for t in texts if t is not None), default=math.inf)
 
     def _survey(self, state: Re) -> Survey:
+        self._deadline = time.thread_time() + self._max_seconds
         states, index = self._outcomes(state)
         texts = []
         for to in states:
-            self._tick()
+            self._check_time()
             texts.append(self._automaton.endings[to])
         live = np.array([text is not None for text in texts])
         return Survey(bitmask_of(live[index]), max(len(text or b"") for text in texts))
@@ -85,6 +88,7 @@ class Guide:
     def _walk(self, state: Re) -> _Outcomes:
         """Takes all tokens through the automaton together, a byte at a time."""
         data, starts, ends = self._vocab.flat
+        self._deadline = time.thread_time() + self._max_seconds
         reached = np.zeros(self._vocab.width, np.int32)
         tokens = np.flatnonzero(starts < ends)
         places, states = starts[tokens], np.full(len(tokens), self._number(state), np.int32)
@@ -99,12 +103,16 @@ class Guide:
         return _Outcomes([self._states[number] for number in np.flatnonzero(met)], index)
 
     def _fill(self, number: int) -> None:
-        self._tick()
+        self._check_time()
         row = np.zeros(256, np.int32)
         for start, state in self._automaton.steps(self._states[number]):
             if start < len(row):
                 row[start:] = self._number(state)
         self._next[number] = row
+
+    def _check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise MatcherGaveUp("it can be read in too many ways to keep to a token budget")
 
     def _number(self, state: Re) -> int:
         if state not in self._numbers:

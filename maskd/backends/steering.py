@@ -24,7 +24,8 @@ def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
         # The backend may allow more than these rules, so the guide has to see every step.
         endings = endings._replace(longest_ending=math.inf)
     ban = vocab.ban(compiled.named_special)
-    fewest = Guide(endings, vocab).fewest(vocab.speller(ban.tokens), ban.usable)
+    # Here the compile's own time limit holds.
+    fewest = Guide(endings, vocab, math.inf).fewest(vocab.speller(ban.tokens), ban.usable)
     if fewest == math.inf:
         raise Refused("no output was found that is short enough for any token budget")
     return dataclasses.replace(
@@ -43,8 +44,8 @@ def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
             return to_rules(lowered.tag, lowered.parts)
         except Refused:
             raise Refused(
-                "a token budget cannot follow this structural tag: it names a token, limits its "
-                "free text, or has free text or a regex with no fixed string after it"
+                "a token budget cannot follow this structural tag: it needs JSON arguments, no "
+                "tokens by id, and a fixed string after each regex and each free text"
             ) from None
     if backend != xgrammar.NAME:
         raise Refused("a token budget needs Lark that xgrammar can compile, so without %json")

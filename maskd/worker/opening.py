@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from collections.abc import Callable
 
 from maskd.backends.base import Backend, Compiled, Vocab
 from maskd.backends.guide import Guide
@@ -30,14 +29,14 @@ class Grammar:
         self._guide: Guide | None = None
         self._vocab, self._min_tokens = vocab, compiled.min_tokens
 
-    def open(self, opened: Open, tick: Callable[[], None]) -> AnyCursor:
+    def open(self, opened: Open) -> AnyCursor:
         """Raises Failed."""
         marker = None
         if opened.marker is not None:
             marker = find_marker(opened.marker, self._vocab, opened.stop_tokens)
         budget, room = None, math.inf
         if opened.max_tokens is not None:
-            budget = Budget(self._current_guide(tick), opened.max_tokens)
+            budget = Budget(self._current_guide(), opened.max_tokens)
             needed = self._min_tokens + (marker.most_tokens if marker else 0)
             if (room := opened.max_tokens - needed) < 0:
                 message = f"max_tokens is {opened.max_tokens}, but the shortest output takes"
@@ -49,10 +48,10 @@ class Grammar:
         thinking = math.inf if opened.thinking_tokens is None else opened.thinking_tokens
         return ReasoningCursor(marker, self._answers, budget, thinking, room)
 
-    def _current_guide(self, tick: Callable[[], None]) -> Guide:
+    def _current_guide(self) -> Guide:
         """One that has grown large is left to the sequences that use it."""
         if self._endings is None:
             raise Failed(Fault.INVALID_EDIT, "max_tokens needs a grammar compiled as steerable")
         if self._guide is None or self._guide.size > _MAX_GUIDE_STATES:
-            self._guide = Guide(self._endings, self._vocab, tick)
+            self._guide = Guide(self._endings, self._vocab)
         return self._guide

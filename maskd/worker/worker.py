@@ -115,9 +115,6 @@ class Worker:
             *self._outbox.take(),
         )
 
-    def _tick(self) -> None:
-        self._progress.ticks += 1
-
     def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> AnyCursor:
         cursor = self._cursors.get(key)
         if opened is None and cursor is None:
@@ -135,7 +132,7 @@ class Worker:
         for token in append:
             if len(append) > 1:
                 # A long replay is no stall.
-                self._tick()
+                self._progress.ticks += 1
             if not cursor.push(token):
                 raise Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
         checker = self._origins[key][1].checker if cursor.stopped else None
@@ -149,7 +146,7 @@ class Worker:
             cursor, grammar = self._cursors[parent].fork(), self._origins[parent][1]
         elif opened.grammar in self._grammars:
             grammar = self._grammars[opened.grammar]
-            cursor = grammar.open(opened, self._tick)
+            cursor = grammar.open(opened)
         else:
             raise Failed(Fault.UNKNOWN_GRAMMAR, "the grammar is no longer in the cache")
         self._cursors[key], self._origins[key] = cursor, (opened, grammar)
@@ -176,7 +173,7 @@ class Worker:
         stack = [(node, base) for node in children[-1]]
         while stack:
             node, length = stack.pop()
-            self._tick()
+            self._progress.ticks += 1
             cursor.truncate(length)
             if cursor.push_sampled(tokens[node]):
                 allowed[node], positions[node] = True, self._outbox.position(cursor)

@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import re
@@ -9,21 +10,11 @@ import pytest
 from support import MODEL, ROOT
 
 from maskd.bench import extraction
-from maskd.cli import models
-from maskd.cli.main import main
 
 
 @pytest.fixture
-def run(daemon, model, tokenizer, capsys, monkeypatch):
-    """Runs the command in this process, with the model that is loaded already."""
-    monkeypatch.setattr(models, "load_model", lambda _: model)
-    monkeypatch.setattr(models, "load_tokenizer", lambda _: tokenizer)
-
-    def command(*flags):
-        status = main(["generate", "--model", MODEL, "--target", daemon.target, *map(str, flags)])
-        return status, *capsys.readouterr()
-
-    return command
+def run(command):
+    return functools.partial(command, "generate", "--model", MODEL)
 
 
 def test_it_starts_its_own_daemon_and_prints_the_output_alone(tmp_path):
@@ -84,6 +75,9 @@ def test_a_seed_makes_sampling_repeatable(run):
     ("flags", "message"),
     [
         (["--json", "--max-tokens=1"], "incomplete after 1 tokens"),
+        (["--regex", "a{99}", "--steer", "--max-tokens=3"], "the shortest output takes"),
+        (["--json", "--thinking-tokens=1"], "goes with --reason-until"),
+        (["--json", "--samples=2"], "goes with --sampler"),
         (["--regex", "("], "bad regex"),
         (["--schema", "missing.json"], "cannot read missing.json"),
         (["--json", "--extra-properties"], "go with --schema"),
@@ -93,6 +87,31 @@ def test_a_failure_is_a_message_and_a_status(run, flags, message):
     status, _, err = run(*flags, "Hi")
     assert status == 1
     assert message in err
+
+
+def test_reasoning_goes_to_stderr_and_a_steered_answer_to_stdout(run):
+    flags = ["--reason-until=So: ", "--thinking-tokens=2", "--steer", "--max-tokens=9", "--raw"]
+    status, out, err = run("--regex", r"\[[a-z ]+\]", *flags, "The capital of France is")
+    assert status == 0
+    assert re.fullmatch(r"\[[a-z ]+\]\n", out)
+    assert err.startswith(" Paris.So: \n")
+    assert "steered" in err
+
+
+def test_explain_shows_what_the_model_wanted(run):
+    flags = ["--choice", " Rome.", "--explain", "--color=always", "--raw"]
+    _, out, err = run(*flags, "The capital of France is")
+    assert out.startswith("\x1b[1;31m Rome\x1b[0m")
+    assert re.search(r"1 +\d+\.\d% +' Rome' +' Paris'", err)
+    assert re.search(r"removed mass \d", err)
+
+
+def test_a_sampler_draws_several_outputs(run):
+    flags = ["--regex", " [0-9]", "--sampler=cars", "--samples=4", "--seed=1", "--raw", "A digit:"]
+    outputs = run(*flags)[1].splitlines()
+    assert len(outputs) == 4
+    assert len(set(outputs)) > 1
+    assert all(re.fullmatch(" [0-9]", output) for output in outputs)
 
 
 def test_a_tool_call(run, tmp_path):

@@ -80,7 +80,7 @@ def manager(group=None, **server_args):
 
 
 def admit(grammars, reasoning=False, **constraint):
-    params = SamplingParams(max_new_tokens=200, **constraint)
+    params = SamplingParams(**{"max_new_tokens": 200} | constraint)
     params.normalize(TOKENIZER)
     request = Req("id", "x", array("q", [1]), params, eos_token_ids={EOS}, vocab_size=WIDTH)
     request.require_reasoning, request.tokenizer = reasoning, TOKENIZER

@@ -1,5 +1,6 @@
 """llama-cpp-python with SmolLM2, converted by `make test-engines`."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import tokenizers
 from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED
 
 import maskd_client as mc
-from maskd_client.engines.llama_cpp import LogitsProcessor, generate, vocabulary
+from maskd_client.engines.llama_cpp import LogitsProcessor, generate, sample, vocabulary
 
 FILES = Path(sys.prefix, "models")
 TEXT = (
@@ -70,6 +71,35 @@ def test_spans_halve_the_passes_and_change_no_token(client, llm, monkeypatch):
         jsonschema.validate(json.loads(result.text), PERSON)
         texts.add(result.text)
     assert len(texts) == len(PROMPTS)
+
+
+def test_reasoning_and_steering_in_both_loops(client, llm):
+    spec, reasoning = mc.JsonSchema(PERSON), mc.Reasoning("Answer: ", budget=4)
+    ids = prompt(llm, PROMPTS[0])
+    result = generate(
+        client, llm, ids, spec, temp=0, max_tokens=50, steer=True, reasoning=reasoning
+    )
+    jsonschema.validate(json.loads(result.text), PERSON)
+    assert result.reasoning
+    assert (result.steered, result.finish_reason, len(result.tokens)) == (True, "length", 50)
+    processor = LogitsProcessor(client, llm, spec, max_tokens=50, reasoning=reasoning)
+    assert complete(llm, processor)["text"] == f"{result.reasoning}Answer: {result.text}"
+    assert processor.steered
+
+
+def test_pressure_and_aligned_sampling(client, llm):
+    ids = llm.tokenize(b"The capital of France is")
+    willing, forced = (
+        generate(client, llm, ids, mc.Choice([city]), pressure=True) for city in (" Paris", " Rome")
+    )
+    assert willing.pressure[0].removed < forced.pressure[0].removed
+    assert llm.detokenize([forced.pressure[0].wanted]) == b" Paris"
+    assert len(forced.pressure) == len(forced.tokens)
+
+    draws = sample(client, llm, ids, mc.Choice([" Paris.", " Rome."]), method="asap", seed=0)
+    results = list(itertools.islice(draws, 8))
+    assert [result.text for result in results].count(" Paris.") > 5
+    assert results[-1].forward_passes < results[0].forward_passes
 
 
 @pytest.mark.parametrize("schema", BEYOND_STOCK)

@@ -93,6 +93,34 @@ def test_a_thinking_budget_forces_the_end_of_reasoning(monkeypatch):
         assert list(map(allowed, masked(requests))) == [{THINK_END}] * 2
 
 
+@pytest.mark.parametrize("parser", [None, "deepseek-r1"])
+def test_steering_completes_an_output_and_reports_length(monkeypatch, parser):
+    request = {"json_schema": json.dumps(closed(story={"type": "string"})), "max_new_tokens": 12}
+    with rig.manager() as grammars:
+        assert not generate([admit(grammars, **request)])[0].endswith("}")
+    monkeypatch.setenv("MASKD_STEER", "true")
+    with rig.manager(reasoning_parser=parser) as grammars:
+        tight, easy = admit(grammars, bool(parser), **request), admit(grammars, regex="[ab]{2}")
+        for token in [1000, 1000, THINK_END] if parser else []:
+            commit(tight, token)
+        text, _ = generate([tight, easy])
+        assert json.loads(text[text.index("{") :])["story"]
+        assert (len(tight.output_ids), tight.output_ids[-1]) == (12, EOS)
+        assert tight.finished_reason.to_json() == {"type": "length", "length": 12, "matched": EOS}
+        assert easy.finished_reason.to_json()["type"] == "stop"
+        refusal = admit(grammars, **request | {"max_new_tokens": 2}).to_finish
+        assert (refusal.status_code, "shortest output" in refusal.message) == (400, True)
+
+
+def test_the_clients_counts_reach_the_engines_registry():
+    from prometheus_client import REGISTRY
+
+    with rig.manager() as grammars:
+        before = REGISTRY.get_sample_value("maskd_client_steps_total") or 0
+        generate([admit(grammars, regex="[ab]{2}")])
+        eventually(lambda: (REGISTRY.get_sample_value("maskd_client_steps_total") or 0) > before)
+
+
 def test_a_whole_draft_tree_takes_one_step():
     a, b, c, z = (TOKENIZER.encode(letter)[0] for letter in "abcz")
     # The root has the children a and z; a has b, which has c; z has a.

@@ -35,7 +35,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.sampling_params import StructuredOutputsParams
 
 import maskd_client as mc
-from maskd_client import _metrics
+from maskd_client import _compiling, _metrics
 from maskd_client.engines import vllm as plugin
 
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
@@ -214,6 +214,36 @@ def test_a_reasoning_parser_decides_where_the_grammar_starts(start):
     [answer], passes = engine.generate(["<think>"], logit_bias={end: 100})
     assert answer.token_ids[0] == end
     assert passes < len(tokens([answer])[0]) * 0.7
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_steering_completes_an_output_and_reports_length(start, is_async):
+    engine = start(is_async, {"STEER": "true"}, reasoning_parser="deepseek_r1")
+    story = {"schema": closed(story={"type": "string"}), "skip_special_tokens": False}
+    [direct], _ = engine.generate(["</think>"], max_tokens=12, **story)
+    assert json.loads(direct.text)["story"]
+    assert (direct.finish_reason, len(direct.token_ids)) == ("length", 12)
+    assert "steered" in direct.stop_reason
+
+    end = engine.llm.get_tokenizer().convert_tokens_to_ids("</think>")
+    [thought], _ = engine.generate(["<think>"], max_tokens=12, logit_bias={end: 100}, **story)
+    assert json.loads(thought.text.removeprefix("</think>"))["story"]
+    assert (thought.finish_reason, len(thought.token_ids)) == ("length", 12)
+
+    [easy], _ = engine.generate(["</think>"], max_tokens=100)
+    assert tokens([easy])
+    [refused], _ = engine.generate(["</think>"], max_tokens=3)
+    assert (refused.finish_reason, "shortest output" in refused.stop_reason) == ("error", True)
+
+
+def test_a_requests_tenant_and_whitespace_reach_the_compile(start):
+    engine = start()
+    compact = StructuredOutputsParams(json={"const": [1, 2]}, disable_any_whitespace=True)
+    params = vllm.SamplingParams(structured_outputs=compact, extra_args={"maskd_tenant": "acme"})
+    with mock.patch.object(_compiling, "run", wraps=_compiling.run) as compiles:
+        [result] = engine.llm.generate(["x"], params, use_tqdm=False)
+    assert result.outputs[0].text == "[1,2]"
+    assert {call.args[1].tenant for call in compiles.call_args_list} == {"acme"}
 
 
 def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):

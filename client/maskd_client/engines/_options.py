@@ -25,6 +25,7 @@ class Options:
     spans: bool = True
     fallback: bool = False
     shadow: bool = False
+    steer: bool = False
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -78,4 +79,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "spans": _boolean,
     "fallback": _boolean,
     "shadow": _boolean,
+    "steer": _boolean,
 }

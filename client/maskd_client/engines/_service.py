@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
 
@@ -55,7 +56,8 @@ class Service:
     def compile(self, spec: mc.Spec, **names: Any) -> Future[mc.Grammar]:
         """With a fallback at hand, a request does not wait for a daemon to come back."""
         if self.client is not None and (self.answers or not self.options.fallback):
-            return self.client.compile_async(spec, self.options.backend, **names)
+            start = partial(self.client.compile_async, spec, self.options.backend, **names)
+            return _steerable_or_not(start) if self.options.steer else start()
         failed: Future[mc.Grammar] = Future()
         failed.set_exception(mc.DaemonUnavailable(f"no daemon answers at {self.options.target}"))
         return failed
@@ -80,3 +82,26 @@ class Service:
                     time.sleep(_CONNECT_SECONDS)
         if self._closed:
             self.close()
+
+
+def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Grammar]:
+    """A grammar that cannot be steered is served without. Its cut-off output still says so."""
+    result: Future[mc.Grammar] = Future()
+
+    def finish(compiled: Future[mc.Grammar]) -> None:
+        with contextlib.suppress(InvalidStateError):
+            if (error := compiled.exception()) is not None:
+                result.set_exception(error)
+            else:
+                result.set_result(compiled.result())
+
+    def try_without(compiled: Future[mc.Grammar]) -> None:
+        if isinstance(compiled.exception(), mc.GrammarError):
+            try:
+                compiled = start()
+            except mc.UsageError:
+                log.debug("the client closed during a compile")
+        compiled.add_done_callback(finish)
+
+    start(steerable=True).add_done_callback(try_without)
+    return result

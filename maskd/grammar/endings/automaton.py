@@ -16,7 +16,7 @@ class Automaton:
         self._table = table
         self._nodes: dict[int, Re] = {}
         self._bodies: dict[Re, int] = {}
-        self.start = self._node(table.root)
+        self.start = self._node(0)
 
     def steps(self, state: Re) -> a.Steps:
         # Innermost first and without recursion, since a thousand rules may start each other.

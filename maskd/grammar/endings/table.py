@@ -18,9 +18,9 @@ _MAX_LEFT_RECURSIVE = 300
 
 
 class Table(NamedTuple):
-    # (op, the numbers of its parts, data). A call holds (body, nullable, shortest text).
+    # (op, the numbers of its parts, data), the root first. A call's data is its body's number,
+    # whether it is nullable, and its shortest text.
     nodes: list[tuple[int, tuple[int, ...], Any]]
-    root: int
     # No ending, from any point, has more bytes. Infinite if no bound is known.
     longest_ending: float
 
@@ -62,7 +62,7 @@ class _Writer:
                 data = number(self._bodies[node]), node.nullable, self._shortest[node]
             parts = a.sequence(node) if node.op is Op.CAT else node.parts
             nodes.append((node.op.value, tuple(map(number, parts)), data))
-        return Table(nodes, 0, longest)
+        return Table(nodes, longest)
 
     def _symbol(self, symbol: cfg.Symbol) -> Re:
         if isinstance(symbol, cfg.Rule):

@@ -16,7 +16,7 @@ def test_every_option_has_a_variable(monkeypatch):
     with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
         Options.from_environment()
     want = Options(
-        "unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, True, False, True, True
+        "unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, True, False, True, True, True
     )
     for name, value in vars(want).items():
         monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
@@ -39,6 +39,14 @@ def test_an_engine_starts_before_its_daemon(daemon, tmp_path, monkeypatch):
     (tmp_path / "s").symlink_to(daemon.target.removeprefix("unix:"))
     eventually(lambda: service.answers)
     assert service.compile(mc.Json()).result().backend == "xgrammar"
+    service.close()
+
+
+def test_an_engine_steers_the_grammars_that_it_can_and_serves_the_rest(daemon):
+    service = _service.Service(Options(daemon.target, steer=True), BYTES, 257)
+    assert service.compile(mc.Regex("ab+")).result().min_tokens == 3
+    assert service.compile(mc.Lark("start: %json {}")).result().min_tokens is None
+    assert "bad regex" in str(service.compile(mc.Regex("(")).exception())
     service.close()
 
 

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import re
 
@@ -10,7 +11,7 @@ from support import closed
 
 import maskd_client as mc
 from maskd.cli.models import encode_prompt
-from maskd_client.engines.transformers import LogitsProcessor, generate
+from maskd_client.engines.transformers import LogitsProcessor, generate, sample
 
 EOS = 2
 SCHEMA = closed(
@@ -231,3 +232,37 @@ def test_a_best_effort_violation_is_reported_as_a_failure(client, tiny, prompts,
     [result] = generate(client, tiny, prompts[:1], spec, jump=jump)
     assert (result.text, result.finish_reason) == ("[[], []]", "error")
     assert isinstance(result.error, mc.ValidationFailed)
+
+
+@pytest.mark.parametrize("options", [{}, {"jump": False}, {"num_beams": 2}])
+def test_reasoning_and_steering(client, tiny, prompts, options):
+    spec, reasoning = mc.JsonSchema(closed(story={"type": "string"})), mc.Reasoning("So: ", 3)
+    options = options | {"reasoning": reasoning, "max_new_tokens": 20}
+    assert generate(client, tiny, prompts[:1], spec, **options)[0].text[-1] != "}"
+    tight, easy = generate(client, tiny, prompts, [spec, mc.Choice(["a"])], steer=True, **options)
+    assert json.loads(tight.text)["story"]
+    assert tight.reasoning == client.vocabulary.decode(tight.tokens[:3]).decode(errors="replace")
+    assert (tight.steered, tight.finish_reason, len(tight.tokens)) == (True, "length", 20)
+    assert (easy.steered, easy.finish_reason, easy.text) == (False, "stop", "a")
+
+
+def test_the_pressure_on_a_forced_output_is_its_own_probability(client, tiny, prompts):
+    specs, options = [mc.Choice(["only this text"]), None], {"logprobs": True, "max_new_tokens": 6}
+    forced, free = generate(client, tiny, prompts, specs, pressure=True, **options)
+    assert [p.log_allowed for p in forced.pressure] == pytest.approx(forced.logprobs, abs=1e-3)
+    assert forced.log_allowed == pytest.approx(sum(forced.logprobs), abs=1e-2)
+    assert forced.removed_mass == pytest.approx(len(forced.tokens), abs=0.1)
+    assert free.removed_mass == 0
+
+
+def test_aligned_sampling_cuts_the_cache_back_to_each_prefix(client, tiny, prompts):
+    grammar = client.compile(mc.Regex(PATTERN))
+    options = {"method": "asap", "seed": 1, "max_tokens": 30}
+    results = list(itertools.islice(sample(client, tiny, prompts[0], grammar, **options), 4))
+
+    def uncached(tokens):
+        return tiny(torch.tensor([prompts[0] + tokens]), logits_to_keep=1).logits[0, -1]
+
+    sampler = mc.AlignedSampler(client, grammar, **options)
+    assert [result.tokens for result in results] == [sampler.draw(uncached) for _ in results]
+    assert all(re.fullmatch(PATTERN, result.text) for result in results)

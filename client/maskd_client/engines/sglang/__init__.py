@@ -6,6 +6,10 @@ __all__: list[str] = []
 
 NAME = "maskd"
 
+_MANAGER = "sglang.srt.constrained.grammar_manager"
+# Called once a request has its grammar.
+_ON_GRAMMAR = "GrammarManager._apply_request_reasoning_config"
+
 
 def _register() -> None:
     """SGLang calls it in every process, and only logs what it raises, so the checks come later."""
@@ -20,6 +24,7 @@ def _register() -> None:
         _constrain_automatic_calls,
         HookType.AROUND,
     )
+    HookRegistry.register(f"{_MANAGER}.{_ON_GRAMMAR}", _show_the_request, HookType.AROUND)
 
 
 def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: Any) -> Any:
@@ -28,6 +33,7 @@ def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: An
     from maskd_client.engines import _hooks
 
     hooks = {
+        _MANAGER: _ON_GRAMMAR,
         "sglang.srt.sampling.grammar_mask": "_generate_token_bitmask",
         "sglang.srt.constrained.reasoner_grammar_backend": "ReasonerGrammarBackend",
         "sglang.srt.layers.dp_attention": "get_dp_tp_group",
@@ -36,6 +42,14 @@ def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: An
     from maskd_client.engines.sglang._backend import create
 
     return create(tokenizer, vocab_size, eos_token_ids)
+
+
+def _show_the_request(stock: Any, manager: Any, request: Any) -> None:
+    stock(manager, request)
+    # A reasoning parser wraps the grammar.
+    grammar = getattr(request.grammar, "grammar", request.grammar)
+    if hasattr(grammar, "serve_with_maskd"):
+        grammar.serve_with_maskd(request)
 
 
 def _constrain_automatic_calls(stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject, GrammarStats
+from sglang.srt.managers.req import FINISH_MATCHED_TOKEN
 
 import maskd_client as mc
 from maskd_client._mask import Mask, mask_bytes, stop_only
+from maskd_client.engines import _steering
 from maskd_client.engines.sglang import _plan
 from maskd_client.engines.sglang._plan import Plan, Planning
 
 if TYPE_CHECKING:
     from maskd_client.engines.sglang._backend import Backend
+
+
+class Steered(FINISH_MATCHED_TOKEN):  # type: ignore[misc]
+    """It keeps `matched`, by which SGLang leaves the stop token out of the text."""
+
+    def __init__(self, matched: int, length: int) -> None:
+        super().__init__(matched)
+        self.length = length
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "length", "length": self.length, "matched": self.matched}
 
 
 class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
@@ -35,6 +49,17 @@ class Constraint(_Object):
         self.when_failed = stop_only(backend.stop_tokens, backend.service.width)
         # The way into a draft tree, while one is being walked.
         self._path: list[int] = []
+        # Only if it is steered.
+        self._request: Any = None
+
+    def serve_with_maskd(self, request: Any) -> None:
+        client, limit = self._backend.service.client, request.sampling_params.max_new_tokens
+        if client and isinstance(self._grammar, mc.Grammar) and self._grammar.min_tokens:
+            try:
+                self.seq = client.open(self._grammar, max_tokens=limit)
+            except mc.GrammarError as error:
+                request.set_finish_with_abort(str(error))
+            self._request = weakref.proxy(request)
 
     @property
     def error(self) -> mc.MaskdError | None:
@@ -51,6 +76,10 @@ class Constraint(_Object):
         if finished and self.seq is not None:
             closing, self.seq = self.seq, self.seq.fork()
             closing.close()
+            request = self._request if self.seq.steered and self.seq.finished else None
+            if request is not None and type(request.finished_reason) is FINISH_MATCHED_TOKEN:
+                matched = request.finished_reason.matched
+                request.finished_reason = Steered(matched, len(request.output_ids))
 
     def accept_token(self, token: int) -> None:
         if _plan.walking:
@@ -86,6 +115,12 @@ class Constraint(_Object):
         return self.seq is not None and self.seq.finished and self.error is None
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
+        client, request = self._backend.service.client, self._request
+        if request is not None and client is not None and self.seq is not None:
+            # The reasoning parser's count includes the way into a draft tree.
+            used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)
+            limit, used = request.sampling_params.max_new_tokens, max(used, len(request.output_ids))
+            self.seq = _steering.refit(client, self.seq, limit, used)
         vocab_mask.want(idx, self, tuple(self._path))
 
     def copy(self) -> Constraint:

@@ -19,10 +19,6 @@ def has_plain_cache(model: Any) -> bool:
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
 
 
-def takes_logits_to_keep(model: Any) -> bool:
-    return "logits_to_keep" in inspect.signature(model.forward).parameters
-
-
 class Feeder:
     """Holds the cache, and each row's queue of tokens that the model has yet to read.
 

@@ -1,5 +1,6 @@
 """Grammar-aligned sampling from a transformers model."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from maskd_client import Client, Grammar, Spec, UsageError
 from maskd_client._draft import integers
 from maskd_client.engines._drawing import draws
 from maskd_client.engines._result import Result
-from maskd_client.engines.transformers._feeder import has_plain_cache, takes_logits_to_keep
+from maskd_client.engines.transformers._feeder import CACHE_NAMES, has_plain_cache
 from maskd_client.engines.transformers._generate import default_limit
 
 
@@ -23,14 +24,17 @@ def sample(
     ids = integers(prompt)
     # Without the model's configuration it keeps whole layers, and so can be cut anywhere.
     cache = transformers.DynamicCache()
-    last_only = {"logits_to_keep": 1} if takes_logits_to_keep(model) else {}
+    accepts = inspect.signature(model.forward).parameters
+    inputs: dict[str, Any] = {next(name for name in CACHE_NAMES if name in accepts): cache}
+    if "logits_to_keep" in accepts:
+        inputs["logits_to_keep"] = 1
 
     @torch.no_grad()
     def forward(kept: int, tokens: list[int]) -> torch.Tensor:
         if surplus := cache.get_seq_length() - kept:
             cache.crop(-surplus)
         new = torch.tensor([tokens], device=model.device)
-        output = model(input_ids=new, past_key_values=cache, use_cache=True, **last_only)
+        output = model(input_ids=new, use_cache=True, **inputs)
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import maskd_client as mc
 from maskd_client._mask import Mask, stop_only
+from maskd_client.engines import _steering
 from maskd_client.engines.vllm import _requests
 
 
@@ -39,22 +40,32 @@ class Constraint:
         self,
         request: Any,
         width: int,
+        context: int,
         client: mc.Client | None,
         grammar: mc.Grammar | BaseException,
     ) -> None:
         self.client, self._request, self._width = client, request, width
         self._stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
+        self._limit = min(request.max_tokens, context - request.num_prompt_tokens)
         self.seq: mc.Sequence | None = None
         self._failure = grammar if isinstance(grammar, BaseException) else None
         if client is not None and isinstance(grammar, mc.Grammar):
             try:
-                self.seq = client.open(grammar, self._stop_tokens, request_id=request.request_id)
+                limit, key = _steering.limit_for(grammar, self._limit), request.request_id
+                self.seq = client.open(grammar, self._stop_tokens, limit, request_id=key)
             except mc.MaskdError as error:
                 self._failure = error
         # The step with the masks for the log as it stands, this one's first row, and its draft.
         self.fetched: tuple[Fetch, int, list[int]] | None = None
         # Tokens that the log got ahead of vLLM, which has yet to hand them over.
         self.ahead: list[int] = []
+
+    def refit(self, drafted_reasoning: int) -> None:
+        if self.seq is not None and self.client is not None:
+            used = self._request.num_output_tokens + drafted_reasoning
+            seq, self.seq = self.seq, _steering.refit(self.client, self.seq, self._limit, used)
+            if seq is not self.seq:
+                self.fetched = None
 
     def lacks(self, draft: list[int]) -> bool:
         if self.seq is None:
@@ -92,6 +103,8 @@ class Constraint:
         error = self._failure or (self.seq.error if self.seq else None)
         if error is not None:
             self._request.stop_reason = _requests.stop_reason(error)
+        elif self.seq is not None and self.seq.steered and self.seq.finished:
+            self._request.stop_reason = _requests.STEERED
         return error is None
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:

@@ -10,9 +10,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.structured_output import backend_xgrammar
 
 import maskd_client as mc
@@ -62,6 +64,16 @@ def install() -> None:
             _admit(self, compiling, params)
         return add(self, request_id, prompt, params, *args, **kwargs)
 
+    complete = RequestState._new_completion_output
+
+    @functools.wraps(complete)
+    def complete_with_maskd(self: Any, token_ids: Any, finish_reason: Any, stop_reason: Any) -> Any:
+        """Only here, since the detokenizer leaves the stop token out for "stop" alone."""
+        if stop_reason == _requests.STEERED:
+            finish_reason = FinishReason.LENGTH
+        return complete(self, token_ids, finish_reason, stop_reason)
+
+    RequestState._new_completion_output = complete_with_maskd
     InputProcessor.__init__ = start_with_maskd
     AsyncLLM.generate = generate_with_maskd
     LLMEngine.add_request = add_with_maskd

@@ -14,6 +14,7 @@ from maskd_client.engines._service import Service
 
 # Only `stop_reason` carries text from the scheduler to the front end in both versions.
 _REASON = "maskd {}: "
+STEERED = "maskd: complete, but steered to fit max_tokens"
 _CALLERS_FAULT = (mc.GrammarError, mc.UsageError)
 
 

@@ -113,10 +113,13 @@ class Masking(_Base):  # type: ignore[misc]
                 self.structured_output_manager.executor.submit(self._fall_back, request, ready)
             else:
                 outcome = error or compiled.result()
-                ready.set_result(Constraint(request, self._width, self._maskd.client, outcome))
+                ready.set_result(self._constraint(request, outcome))
 
         params, key = request.sampling_params, request.request_id
         _requests.compile_for(self._maskd, self.vllm_config, params, key).add_done_callback(finish)
+
+    def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:
+        return Constraint(request, self._width, self.max_model_len, self._maskd.client, grammar)
 
     def _fall_back(self, request: Any, ready: Future[Any]) -> None:
         _metrics.count("fallbacks")
@@ -125,7 +128,7 @@ class Masking(_Base):  # type: ignore[misc]
             _front_end.stock_check(request.sampling_params)
             self._stock_grammar_init(request)
         except Exception as error:
-            ready.set_result(Constraint(request, self._width, None, mc.GrammarError(str(error))))
+            ready.set_result(self._constraint(request, mc.GrammarError(str(error))))
 
     def _fetch_for_drafts(self, drafted: Any) -> None:
         pairs = zip(map(self.requests.get, drafted.req_ids), drafted.draft_token_ids, strict=True)
@@ -146,6 +149,8 @@ class Masking(_Base):  # type: ignore[misc]
                 )
                 # Reasoning costs no step.
                 if (masked_from <= len(draft)) if for_masks else (start < len(draft)):
+                    if self._maskd.options.steer:
+                        constraint.refit(start)
                     wanted.append((constraint, draft[start:]))
         fetch(wanted)
 

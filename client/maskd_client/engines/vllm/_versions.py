@@ -25,6 +25,7 @@ _HOOKS = {
     "vllm.v1.structured_output.backend_xgrammar": "validate_xgrammar_grammar",
     "vllm.v1.engine.async_llm": "AsyncLLM.generate",
     "vllm.v1.engine.llm_engine": "LLMEngine.add_request",
+    "vllm.v1.engine.output_processor": "RequestState._new_completion_output",
     "vllm.v1.engine.input_processor": "InputProcessor",
 }
 

@@ -1,0 +1,47 @@
+import itertools
+import pickle
+
+import pytest
+from support import BYTES
+
+from maskd.backends import ebnf_rules
+from maskd.backends.base import MatcherGaveUp, Vocab
+from maskd.backends.guide import Guide
+from maskd.backends.spelling import Speller
+from maskd.grammar.endings import table, utf8
+from maskd.grammar.regular import algebra
+
+VOCAB = Vocab(BYTES.tokens, frozenset(), len(BYTES.tokens), "")
+
+
+def test_utf8_ranges_hold_exactly_their_characters():
+    edges = [0x41, 0x7F, 0x80, 0xBF, 0x7FF, 0x800, 0x1234, 0xD7FF, 0xE000, 0x10000, 0x1F99C]
+    codes = {code + step for code in edges for step in (-1, 0, 1)} - set(range(0xD800, 0xE000))
+    for low, end in itertools.combinations(edges, 2):
+        spelled = utf8.encode(algebra.chars(((low, end),)), {})
+        for code in codes:
+            assert spelled.matches(chr(code).encode().decode("latin-1")) == (low <= code < end)
+
+
+def test_the_fewest_tokens_are_not_the_greedy_ones():
+    speller = Speller([b"a", b"ab", b"bcd", b"c", b"d", b"abcd"], without={5})
+    assert (speller.spell(b"abcd"), speller.count(b"abcd")) == ([0, 2], 2)
+    assert (speller.spell(b"bb"), speller.count(b"")) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("printed", "longest"),
+    [
+        ('root ::= (("a") | ("b" x{3, 9}))\nx ::= (("cd"))', 7),
+        ('root ::= ("" | ("a" root "b"))', None),
+    ],
+)
+def test_only_recursion_leaves_the_longest_ending_unknown(printed, longest):
+    written = pickle.loads(pickle.dumps(table.write(ebnf_rules.read(printed))))
+    assert written.longest_ending == (longest or float("inf"))
+
+
+def test_a_guide_gives_up_before_it_holds_other_sequences_up():
+    guide = Guide(table.write(ebnf_rules.read('root ::= (("a"))')), VOCAB, max_seconds=-1)
+    with pytest.raises(MatcherGaveUp, match="token budget"):
+        guide.survey(guide.start)

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import MODEL, ROOT, closed
+
+from maskd.bench import quality, tasks
+from maskd_client.engines.transformers import Result
+
+SCHEMA = closed(city={"type": "string"})
+TASK = {"prompt": "What is the capital of France?", "expected": {"city": "Paris"}}
+
+
+@pytest.fixture
+def run(command, tmp_path):
+    def evaluate(rows, *flags):
+        text = "\r\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (tmp_path / "t.jsonl").write_text(text, "utf-8-sig")
+        return command("eval", tmp_path / "t.jsonl", "--model", MODEL, *flags)
+
+    return evaluate
+
+
+def test_it_reports_each_mode_and_group(run, tmp_path):
+    (tmp_path / "s.json").write_text(json.dumps(SCHEMA))
+    wrong = {"prompt": "Say hi.", "expected": 7, "schema": {"enum": [7, 8]}, "group": "odd"}
+    flags = ["--schema", tmp_path / "s.json", "--max-tokens=14", "--thinking-tokens=2", "--json"]
+    status, out, _ = run([TASK, "", wrong], *flags, "--steer", "--reason-until=So:")
+    report = json.loads(out)
+    assert (status, list(report["groups"])) == (0, ["odd"])
+    free, constrained, reasoned = report["modes"].values()
+    assert (free["valid"], constrained["valid"], reasoned["valid"]) == (0, 1, 1)
+    assert free["removed_mass"] == 0 < constrained["removed_mass"]
+    assert constrained["forward_passes"] < reasoned["forward_passes"]
+    assert report["outputs"]["constrained"][0]["correct"]
+    assert report["outputs"]["reason-then-constrain"][0]["reasoning"]
+
+
+def test_a_cut_off_output_counts_as_truncated_and_invalid(run):
+    _, out, err = run([TASK | {"schema": SCHEMA}] * 2, "--max-tokens=2", "--batch=1")
+    assert "constrained: 1 of 2" in err
+    assert out.splitlines()[3].split()[:7] == ["constrained", "0%", "0%", "to", "66%", "0%", "100%"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("{", "line 2 is not one JSON object"),
+        ({"prompt": "x"}, 'line 2: a task is an object with the text "prompt"'),
+        (TASK, "line 2: it has no"),
+        (TASK | {"schema": {"type": "integer"}}, "line 2: the expected answer does not fit"),
+        (TASK | {"schema": False}, "line 2: the schema"),
+    ],
+)
+def test_a_bad_task_is_named_by_its_line(run, row, message):
+    status, _, err = run([TASK | {"schema": SCHEMA}, row])
+    assert status == 1
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("text", "correct", "valid"),
+    [
+        (' {"n": 1.0}\n', True, True),
+        ('Not {"n": 2} but ```json\n{"n": 1}\n```', True, False),
+        ('{"n": true}', False, True),
+        ('{"n": NaN}', False, False),
+    ],
+)
+def test_judging(text, correct, valid):
+    outcome = quality.judge(tasks.Task(1, "", {"n": 1}, closed(n=True), ""), Result(text), 0)
+    assert (outcome.correct, outcome.valid) == (correct, valid)
+
+
+def test_the_interval_is_wilsons():
+    assert quality.interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+
+
+def test_the_shipped_tasks_are_what_their_program_computes():
+    made = subprocess.check_output([sys.executable, ROOT / "examples/make_tasks.py"], text=True)
+    assert made == (ROOT / "examples/tasks.jsonl").read_text()
+    assert len(tasks.parse(made, None)) == 120
