@@ -39,15 +39,17 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     args = parser.parse_args()
     counts: Counter[str] = Counter()
-    step_ms: dict[str, list[float]] = {}
+    walk_ms: dict[str, list[float]] = {}
     with maskd.private_daemon() as target, mc.connect(target, llama3.load()) as client:
         for case in corpus.read_folder(args.corpus)[:: args.every]:
             try:
-                client.compile(mc.JsonSchema(case.schema))
-                counts["compiled"] += 1
                 grammar = client.compile(mc.JsonSchema(case.schema), steerable=True)
             except mc.GrammarError:
+                counts["compiled"] += not client.compile_async(
+                    mc.JsonSchema(case.schema)
+                ).exception()
                 continue
+            counts["compiled"] += 1
             least = grammar.min_tokens or 0
             budgets = {"least": least, "least + 8": least + 8} | {str(n): n for n in BUDGETS}
             for name, budget in budgets.items():
@@ -58,9 +60,9 @@ def main() -> None:
                 if fault := check(client, case, grammar, budget):
                     counts["faults"] += 1
                     print(f"{case.name} at {budget}: {fault}", file=sys.stderr)
-                step_ms.setdefault(name, []).append(1000 * (time.perf_counter() - began))
+                walk_ms.setdefault(name, []).append(1000 * (time.perf_counter() - began))
     shares = {f"share at {n}": counts[f"not refused at {n}"] / counts["compiled"] for n in BUDGETS}
-    times = {name: np.percentile(ms, [50, 99]).round().tolist() for name, ms in step_ms.items()}
+    times = {name: np.percentile(ms, [50, 99]).round().tolist() for name, ms in walk_ms.items()}
     print(
         json.dumps({"faults": 0, **counts, **shares, "ms per walk, p50 and p99": times}, indent=2)
     )

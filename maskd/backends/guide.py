@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import time
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskd.backends.base import Bitmask, MatcherGaveUp, Vocab, bitmask_of
+from maskd.backends.memo import remembering
 from maskd.backends.spelling import Speller
 from maskd.grammar.endings.automaton import Automaton
 from maskd.grammar.endings.table import Table
 from maskd.grammar.regular.algebra import NOTHING, Re
 
-_MAX_OUTCOMES = 32
-_MAX_SURVEYS = 512
+_MAX_OUTCOMES = 16
+_MAX_SURVEYS = 256
 # Of CPU time for one mask, while the worker's other sequences wait.
 _MAX_SECONDS = 1.0
 
@@ -31,7 +31,7 @@ class Survey(NamedTuple):
 class _Outcomes(NamedTuple):
     states: list[Re]
     # For each token, the index of the state that it leads to.
-    places: NDArray[np.int32]
+    places: NDArray[np.unsignedinteger]
 
 
 class Guide:
@@ -43,8 +43,8 @@ class Guide:
         # The automaton again, as an array for the states that tokens have led through.
         self._states, self._numbers = [NOTHING], {NOTHING: 0}
         self._next = np.full((64, 256), -1, np.int32)
-        self._outcomes = lru_cache(_MAX_OUTCOMES)(self._walk)
-        self.survey = lru_cache(_MAX_SURVEYS)(self._survey)
+        self._outcomes = remembering(self._walk, _MAX_OUTCOMES)
+        self.survey = remembering(self._survey, _MAX_SURVEYS)
 
     @property
     def size(self) -> int:
@@ -99,7 +99,7 @@ class Guide:
             going = np.flatnonzero((states != 0) & (places + 1 < ends[tokens]))
             tokens, places, states = tokens[going], places[going] + 1, states[going]
         met = np.bincount(reached) > 0
-        index = (np.cumsum(met, dtype=np.int32) - 1)[reached]
+        index = (np.cumsum(met) - 1).astype(np.min_scalar_type(met.sum()))[reached]
         return _Outcomes([self._states[number] for number in np.flatnonzero(met)], index)
 
     def _fill(self, number: int) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-_MAX_NODES = 200_000
+_MAX_NODES = 50_000
 # In a node of the trie: the tokens that its text takes, and the length of the first.
 _COUNT, _FIRST = -1, -2
 

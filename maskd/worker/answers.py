@@ -1,17 +1,17 @@
 """Starting the constrained part of a sequence, perhaps from the middle of a token."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.backends.base import Ban, LoadedGrammar, Vocab
 from maskd.backends.guide import Guide
+from maskd.backends.memo import remembering
 from maskd.backends.spelling import Speller
 from maskd.worker.budget import BudgetCursor
 from maskd.worker.cursor import Cursor
 from maskd.worker.marker import Marker
 from maskd.worker.spans import Splitter
 
-_MAX_REMEMBERED = 64
+_MAX_REMEMBERED = 16
 
 
 class Budget(NamedTuple):
@@ -32,7 +32,7 @@ class Answers:
         self, grammar: LoadedGrammar, ban: Ban, vocab: Vocab, splitter: Splitter | None
     ) -> None:
         self._grammar, self._ban, self._vocab, self._splitter = grammar, ban, vocab, splitter
-        self._starts = lru_cache(_MAX_REMEMBERED)(self._find_starts)
+        self._starts = remembering(self._find_starts, _MAX_REMEMBERED)
 
     def begin(
         self, stop_tokens: frozenset[int], budget: Budget | None, used: int = 0, start: bytes = b""

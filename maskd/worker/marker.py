@@ -6,9 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from maskd.backends.base import Vocab, bitmask_of
+from maskd.backends.memo import remembering
 from maskd.worker.messages import Failed, Fault
 
-_MAX_MARKERS = 64
+_MAX_MARKERS = 32
+_MAX_REMEMBERED = 32
 
 
 class Marker:
@@ -35,7 +37,7 @@ class Marker:
         self._may_run_over = [
             token for token, text in enumerate(vocab.tokens) if last and last in text[:-1]
         ]
-        self.running_over = lru_cache(maxsize=None)(self._running_over)
+        self.running_over = remembering(self._running_over, _MAX_REMEMBERED)
 
     def is_free(self, token: int) -> bool:
         return 0 <= token < len(self._free) and bool(self._free[token])
