@@ -9,7 +9,7 @@ ENV PATH=/opt/maskd/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 COPY constraints.txt .
 RUN pip install --quiet --no-deps --constraint constraints.txt ${TORCH_FROM} torch
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY client/maskd_client client/maskd_client
 COPY maskd maskd
 # xgrammar asks for Triton, which the daemon never uses. Nor does it use torch's headers and tests.

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS := client/maskd_client/_proto
+RELEASED_PROTO := proto/released.binpb
 
-.PHONY: install demo test test-gpu test-packaging soak lint bench proto check-proto pin
+.PHONY: install demo test test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm test-deploy
 
 install: .venv/.installed
@@ -63,7 +64,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against $(RELEASED_PROTO)
+
+# Records an addition to what is public. A breaking change to the protocol stops it.
+surface: install
+	$(BIN)/buf breaking --against $(RELEASED_PROTO)
+	$(BIN)/buf build --exclude-source-info --output $(RELEASED_PROTO)
+	$(BIN)/python tests/surface.py > tests/surface.txt
 
 bench: install
 	$(BIN)/maskd bench

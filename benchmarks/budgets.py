@@ -16,9 +16,9 @@ import numpy as np
 
 import maskd
 import maskd_client as mc
+from maskd._walks import walk_within
 from maskd.bench import corpus, llama3
-from maskd.bench.walks import walk_within
-from maskd.worker.checks import validator_for
+from maskd.grammar.schema.validator import validator_for
 
 BUDGETS = (64, 256)
 

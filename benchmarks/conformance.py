@@ -22,7 +22,7 @@ import maskd
 import maskd_client as mc
 from maskd.bench import corpus, llama3, walks
 from maskd.grammar.regular import patterns
-from maskd.worker.checks import validator_for
+from maskd.grammar.schema.validator import validator_for
 
 Accepts = Callable[[list[int]], bool]
 

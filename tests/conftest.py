@@ -8,7 +8,9 @@ from daemons import Daemon
 from support import MODEL, PERSON, encode
 
 import maskd_client as mc
-from maskd.bench.walks import connect_bytewise
+from maskd._bytewise import connect_bytewise
+from maskd.cli import models
+from maskd.cli.main import main
 from maskd_client._vocabulary import read_vocabulary
 
 
@@ -72,3 +74,15 @@ def step(client, tokenizer, person):
     start, string = client.open(person), client.open(person)
     string.accept(encode(tokenizer, '{"name": "'))
     return client.step([start, string, client.open(client.compile(mc.Regex("( [a-z]+)+"))), None])
+
+
+@pytest.fixture
+def command(daemon, model, tokenizer, capsys, monkeypatch):
+    """Runs a command in this process, with the model that is loaded already."""
+    monkeypatch.setattr(models, "load_model", lambda _: model)
+    monkeypatch.setattr(models, "load_tokenizer", lambda _: tokenizer)
+
+    def run(*arguments):
+        return main([*map(str, arguments), "--target", daemon.target]), *capsys.readouterr()
+
+    return run

@@ -9,7 +9,7 @@ import grpc
 from support import NON_ASCII, PERSON
 
 import maskd_client as mc
-from maskd.bench.walks import Walker
+from maskd._walks import Walker
 from maskd_client._proto import maskd_pb2 as pb
 
 KEYWORDS = ["type", "properties", "required", "items", "prefixItems", "enum", "const", "pattern"]

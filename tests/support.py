@@ -1,26 +1,16 @@
 """What the tests share: a reference matcher, and a few grammars."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 import xgrammar as xgr
+from cases import MODEL as MODEL
+from cases import ROOT as ROOT
+from cases import closed as closed
 
 import maskd_client as mc
-from maskd.bench.walks import bytewise_vocabulary
+from maskd._bytewise import bytewise_vocabulary
 
 BYTES = bytewise_vocabulary()
-ROOT = Path(__file__).parent.parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def closed(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
 
 
 PERSON = closed(name={"type": "string"}, age_in_years={"type": "integer"})

@@ -47,6 +47,10 @@ def test_generate_works_once_installed(tmp_path, source):
     where = run(bin_folder / "python", "-c", "import maskd; print(maskd.__file__)", cwd=tmp_path)
     assert Path(where).is_relative_to(site)
     assert list(site.glob("maskd/bench/schemas/*.json"))
+    assert list(site.glob("maskd-*/licenses/LICENSE"))
+    metadata = next(site.glob("maskd-*/METADATA")).read_text()
+    for extra, cupy in {"cuda": 13, "cuda12": 12, "cuda13": 13}.items():
+        assert f"Requires-Dist: cupy-cuda{cupy}x; extra == '{extra}'" in metadata
 
     (tmp_path / "schema.json").write_text('{"enum": ["red", "green"]}')
     flags = ["--model", MODEL, "--schema", "schema.json", "Name a colour."]

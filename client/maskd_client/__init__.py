@@ -1,7 +1,8 @@
 """The client of maskd: token masks and forced spans for a sampler, one call per step."""
 
 from maskd_client._aligned import AlignedSampler
-from maskd_client._client import Client, connect
+from maskd_client._client import Client
+from maskd_client._connect import connect
 from maskd_client._credentials import Credentials
 from maskd_client._device_masks import DeviceMasks
 from maskd_client._draft import Draft

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 import math
 from collections.abc import Callable
@@ -14,11 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import grpc
 
 from maskd_client import _credentials, _errors
+from maskd_client._agreed import CUDA_IPC, INLINE, SHARED_MEMORY, tokenizer_id
 from maskd_client._errors import DaemonError, UsageError
 from maskd_client._links import GrpcLink, Link, SocketLink
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._proto import maskd_pb2_grpc
-from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY, Table
+from maskd_client._table import Table
 from maskd_client._targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._vocabulary import Vocabulary
@@ -74,10 +74,6 @@ def describe(vocabulary: Vocabulary, width: int) -> Tokenizer:
     except (TypeError, ValueError) as error:
         raise UsageError(f"bad vocabulary: {error}") from error
     return Tokenizer(message, tokenizer_id(message))
-
-
-def tokenizer_id(message: pb.Tokenizer) -> str:
-    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
 
 
 class Connection:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import mmap
-import struct
 from typing import TYPE_CHECKING
 
+from maskd_client._agreed import (
+    CUDA_IPC,
+    INLINE,
+    SHARED_MEMORY,
+    WORD,
+    row_offset,
+    version_offset,
+)
 from maskd_client._errors import DaemonError
 from maskd_client._mask import Mask, Only, mask_bytes
 from maskd_client._proto import maskd_pb2 as pb
@@ -15,19 +22,6 @@ if TYPE_CHECKING:
 
     from maskd_client._device.exported import ExportedTable
     from maskd_client._device.table import DeviceTable
-
-CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
-
-# The shared file's layout, as written out at `Started` in the protocol.
-WORD = struct.Struct("<Q")
-
-
-def version_offset(row: int) -> int:
-    return WORD.size * (1 + row)
-
-
-def row_offset(row: int, rows: int, row_bytes: int) -> int:
-    return (version_offset(rows) + 63) // 64 * 64 + row * row_bytes
 
 
 class _ByPosition(dict[int, Mask | None]):

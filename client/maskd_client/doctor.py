@@ -13,7 +13,7 @@ import numpy as np
 
 import maskd_client as mc
 from maskd_client import _targets
-from maskd_client._table import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._agreed import CUDA_IPC, INLINE, SHARED_MEMORY
 
 __all__: list[str] = []
 
@@ -58,7 +58,13 @@ def _try(target: str, transport: Any) -> str:
         if seq.error is not None:
             raise seq.error
         logits = _zeros(client.vocab_size)
-        step.apply(logits)
+        if isinstance(logits, np.ndarray):
+            step.apply(logits)
+        else:
+            # Through the table on the device, as in a CUDA graph.
+            masks = client.device_masks(logits.device, max_rows=1)
+            masks.load(step)
+            masks.apply(logits)
         if [token for token, logit in enumerate(logits.tolist()) if not logit] != list(b"ab"):
             raise mc.DaemonError(f"a wrong mask came out on {getattr(logits, 'device', 'cpu')}")
         return (

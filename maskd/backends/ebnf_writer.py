@@ -45,7 +45,7 @@ class _Writer:
         if isinstance(symbol, cfg.Rule):
             return self.names[symbol]
         if isinstance(symbol, cfg.Repeat):
-            return self.names[symbol.rule] + _times(symbol.low, symbol.high)
+            return self.names[symbol.rule] + cfg.times(symbol.low, symbol.high)
         if symbol not in self._terms:
             self._terms[symbol] = self._token(symbol)
         return self._terms[symbol]
@@ -108,7 +108,7 @@ class _Writer:
             parts = [self._expression(part, uses, named) for part in inner]
             text = f"({(' | ' if node.op is Op.ALT else ' ').join(parts)})"
             if node.op is Op.REPEAT:
-                text = parts[0] + _times(*node.data)
+                text = parts[0] + cfg.times(*node.data)
                 text = f"({text})"
             if uses[node] == 1:
                 return text
@@ -133,10 +133,6 @@ def _counts_escapes(language: Re) -> bool:
             if any(strings.spellings(c)[1] is not algebra.NOTHING for c in classes):
                 return True
     return False
-
-
-def _times(low: int, high: int | None) -> str:
-    return f"{{{low},{'' if high is None else high}}}"
 
 
 def _char(code: int) -> str:

@@ -31,7 +31,7 @@ class _Writer:
         if isinstance(symbol, cfg.Rule):
             return self.names[symbol]
         if isinstance(symbol, cfg.Repeat):
-            return self.names[symbol.rule] + _times(symbol.low, symbol.high)
+            return self.names[symbol.rule] + cfg.times(symbol.low, symbol.high)
         if isinstance(symbol, cfg.Text):
             return self._terminal(strings.quoted(symbol.language))
         return self._terminal(symbol)
@@ -55,7 +55,7 @@ class _Writer:
             case Op.ALT:
                 return " | ".join(map(self._sequence, node.parts))
             case Op.REPEAT:
-                return self._terminal(node.parts[0]) + _times(*node.data)
+                return self._terminal(node.parts[0]) + cfg.times(*node.data)
         parts = node.parts if node.op is Op.AND else (node,)
         # llguidance's complement holds invalid UTF-8 too, so it never stands alone.
         wanted = [part for part in parts if part.op is not Op.NOT] or [algebra.ANYTHING]
@@ -74,10 +74,6 @@ class _Writer:
 
 def _is_one_character(node: Re) -> bool:
     return node.op is Op.CHARS and len(node.data) == 1 and node.data[0][1] - node.data[0][0] == 1
-
-
-def _times(low: int, high: int | None) -> str:
-    return f"{{{low},{'' if high is None else high}}}"
 
 
 def _char(code: int) -> str:

@@ -4,13 +4,12 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import maskd_client as mc
 from maskd.bench.tasks import Task
-from maskd.cli.models import encode_prompt
-from maskd.worker.checks import validator_for
+from maskd.grammar.schema.validator import validator_for
 from maskd_client.engines.transformers import Result, _scoring, generate
 
 MODES = ("prompt-only", "constrained", "reason-then-constrain")
@@ -35,7 +34,7 @@ class Outcome(NamedTuple):
 class Runner(NamedTuple):
     client: mc.Client
     model: Any
-    tokenizer: Any
+    encode: Callable[[str], list[int]]
     max_tokens: int
     steer: bool
     reasoning: mc.Reasoning
@@ -46,7 +45,7 @@ class Runner(NamedTuple):
         """One batch, decoded greedily."""
         reasoning = self.reasoning if mode == "reason-then-constrain" else None
         masks = [None if mode == "prompt-only" else grammar for grammar in grammars]
-        prompts = [encode_prompt(self.tokenizer, _prompt(task, reasoning)) for task in tasks]
+        prompts = [self.encode(_prompt(task, reasoning)) for task in tasks]
         began = time.perf_counter()
         results = generate(
             self.client,

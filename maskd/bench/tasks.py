@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from maskd.worker.checks import validator_for
+from maskd.grammar.schema.validator import validator_for
 
 
 class Task(NamedTuple):

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     import maskd_client as mc
-    from maskd.bench.walks import connect_bytewise
+    from maskd._bytewise import connect_bytewise
 
     reports = []
     with contextlib.ExitStack() as stack:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check(client: mc.Client, path: str, args: argparse.Namespace) -> dict[str, Any]:
     import maskd_client as mc
-    from maskd.bench.walks import Walker
+    from maskd._walks import Walker
     from maskd.cli.trace import trace
 
     try:

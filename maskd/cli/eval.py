@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import sys
 from typing import TYPE_CHECKING, Any
@@ -51,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
         from maskd.bench import quality
 
         grammars = [_compile(client, task, args) for task in tasks]
-        runner = quality.Runner(client, model, tokenizer, args.max_tokens, args.steer, reasoning)
+        encode = functools.partial(models.encode_prompt, tokenizer)
+        runner = quality.Runner(client, model, encode, args.max_tokens, args.steer, reasoning)
         outcomes: dict[str, list[quality.Outcome]] = {mode: [] for mode in quality.MODES}
         for mode, done in outcomes.items():
             while len(done) < len(tasks):

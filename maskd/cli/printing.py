@@ -38,7 +38,9 @@ class Printer:
     def summarize(self, result: Result) -> None:
         count, passes = len(result.tokens), result.forward_passes
         forced = self._paint(f"{result.forced_tokens} forced", _FORCED)
-        _tell(f"{count} tokens, {forced}: {passes} forward passes, {count - passes} saved")
+        _tell(
+            f"{count} tokens, {forced}: {passes} forward pass{'es' * (passes != 1)}, {count - passes} saved"
+        )
 
     def explain(self, result: Result) -> None:
         overruled = []

@@ -19,12 +19,21 @@ _SIGNS_OF_A_SCHEMA = {"type", "properties", "$schema", "$ref", "anyOf", "oneOf",
 
 def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
     add = parser.add_argument_group("grammar options").add_argument
-    add("--whitespace", choices=["spaced", "compact", "flexible"], help="in JSON (spaced)")
+    add(
+        "--whitespace",
+        choices=["spaced", "compact", "flexible"],
+        help="the layout of JSON (spaced)",
+    )
     add("--extra-properties", action="store_true", help="allow names that a schema does not give")
     add("--best-effort", action="store_true", help="check at the end what masks cannot enforce")
     if tools:
         add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
-    add("--backend", choices=["auto", "xgrammar", "llguidance"], default="auto", help="(auto)")
+    add(
+        "--backend",
+        choices=["auto", "xgrammar", "llguidance"],
+        default="auto",
+        help="the grammar library (auto)",
+    )
 
 
 def schema_options(args: argparse.Namespace) -> dict[str, Any]:

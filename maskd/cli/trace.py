@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import maskd_client as mc
-from maskd.bench.walks import allowed_tokens
+from maskd._walks import allowed_tokens
 from maskd.grammar.regular.algebra import merge
 
 

@@ -33,6 +33,11 @@ Symbol = str | Re | Text | Rule | Repeat
 Production = tuple[Symbol, ...]
 
 
+def times(low: int, high: int | None) -> str:
+    """A repetition's bounds, as EBNF and Lark both write them."""
+    return f"{{{low},{'' if high is None else high}}}"
+
+
 def rules_in(production: Production) -> Iterator[Rule]:
     for symbol in production:
         if isinstance(symbol, Rule | Repeat):

@@ -8,8 +8,8 @@ import pytest
 from support import BYTES, NON_ASCII, PERSON, accepts, allowed, closed, encode, sample, text_of
 
 import maskd_client as mc
-from maskd.bench.walks import walk_within
-from maskd.worker.checks import validator_for
+from maskd._walks import walk_within
+from maskd.grammar.schema.validator import validator_for
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 HEAVY = closed(**{f"key_{n}": {"type": "integer"} for n in range(10)})

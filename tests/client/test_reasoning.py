@@ -9,7 +9,7 @@ from daemons import eventually
 from support import PERSON, allowed, closed, tokens_of
 
 import maskd_client as mc
-from maskd.bench.walks import walk_within
+from maskd._walks import walk_within
 
 PIECES = [
     "<stop>",

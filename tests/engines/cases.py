@@ -1,4 +1,17 @@
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""What the tests share with those in the engines' environments, where maskd is not installed."""
+
+import re
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_EXTRACTION = runpy.run_path(str(ROOT / "maskd/bench/extraction.py"))
+MODEL, PROMPTS = _EXTRACTION["MODEL"], _EXTRACTION["PROMPTS"]
+
+
+def examples(page, language="python"):
+    text = (ROOT / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def closed(**properties):
@@ -18,14 +31,6 @@ PERSON = closed(
     job_title=TEXT,
     is_married={"type": "boolean"},
 )
-PROMPTS = [
-    f"Extract the person as JSON. {text}"
-    for text in (
-        "Maria Silva, 34, is a nurse who lives in Lisbon with her husband.",
-        "Tom Becker is a single, 51-year-old architect from Hamburg.",
-        "Aiko Tanaka, a married teacher aged 28, has her home in Osaka.",
-    )
-]
 # vLLM's own check refuses each of these.
 BEYOND_STOCK = [
     {

@@ -9,7 +9,7 @@ import jsonschema
 import llama_cpp
 import pytest
 import tokenizers
-from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED
+from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED, examples
 
 import maskd_client as mc
 from maskd_client.engines.llama_cpp import LogitsProcessor, generate, sample, vocabulary
@@ -85,6 +85,15 @@ def test_reasoning_and_steering_in_both_loops(client, llm):
     processor = LogitsProcessor(client, llm, spec, max_tokens=50, reasoning=reasoning)
     assert complete(llm, processor)["text"] == f"{result.reasoning}Answer: {result.text}"
     assert processor.steered
+
+
+def test_the_example_in_the_docs(daemon, llm):
+    [example] = examples("docs/engines.md")
+    messages = [{"role": "user", "content": PROMPTS[0]}]
+    names = {"mc": mc, "llm": llm, "target": daemon.target, "schema": PERSON, "messages": messages}
+    exec(example, names := names | {"prompt_ids": prompt(llm, PROMPTS[0])})
+    for text in (names["result"].text, names["answer"]["choices"][0]["message"]["content"]):
+        jsonschema.validate(json.loads(text), PERSON)
 
 
 def test_pressure_and_aligned_sampling(client, llm):

@@ -12,7 +12,7 @@ import pytest
 from support import closed, passes
 
 import maskd_client as mc
-from maskd.bench.walks import Walker
+from maskd._walks import Walker
 
 RATE = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)$"
 

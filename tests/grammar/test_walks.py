@@ -10,7 +10,7 @@ import pytest
 from support import passes
 
 import maskd_client as mc
-from maskd.bench.walks import Walker
+from maskd._walks import Walker
 
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 

@@ -1,6 +1,7 @@
 """Real processes, killed and frozen."""
 
 import contextlib
+import re
 import threading
 
 import psutil
@@ -70,7 +71,7 @@ def test_a_sequence_that_stalls_its_worker_fails_alone(fragile, client, tokenize
     with pytest.raises(mc.GrammarError, match="quarantined"):
         client.compile(STALLS)
     assert main(["status", "--target", fragile.target]) == 0
-    assert f"quarantined: {grammar.id[:12]}" in capsys.readouterr().out
+    assert re.search(f"quarantined: {grammar.id[:12]}, [0-4] s left", capsys.readouterr().out)
     newcomer = client.open(grammar)
     client.step([newcomer, *siblings]).wait()
     assert "quarantined" in str(newcomer.error)

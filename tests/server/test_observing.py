@@ -4,6 +4,7 @@ import json
 import urllib.request
 
 import prometheus_client
+import psutil
 import pytest
 from daemons import Daemon, eventually
 from prometheus_client.parser import text_string_to_metric_families
@@ -98,10 +99,21 @@ def test_status_shows_the_costliest_grammars(watched, client, capsys):
     [status] = json.loads(capsys.readouterr().out)
     assert (status["costliest"][0]["id"], status["connections"]) == (grammar.id, 1)
     assert status["costliest"][0]["step_seconds"] > 0
+    assert (status["version"], status["queued_compiles"]) == (mc.__version__, 0)
+    assert (
+        status["uptime_seconds"] > 0 < status["cache_bytes"] < status["cache_limit_bytes"] == 2**30
+    )
     assert main(["status", "--target", f"{watched.target},unix:nowhere"]) == 1
     report = capsys.readouterr().out
     assert f"{grammar.id[:12]}  llguidance" in report
     assert "lost the daemon at unix:nowhere" in report
+
+
+def test_the_server_logs_its_clients_version_and_loads_no_grammar_library(watched, client):
+    assert f"a client of version {mc.__version__!r}" in watched.log()
+    libraries = " ".join(m.path for m in psutil.Process(watched.process.pid).memory_maps())
+    assert "cygrpc" in libraries
+    assert not any(name in libraries for name in ("xgrammar", "llguidance", "libtorch"))
 
 
 def test_health_is_a_probe(watched, client, monkeypatch):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cases import examples
 from daemons import Daemon
 from support import NON_ASCII, masked
 
@@ -40,6 +41,14 @@ def test_generating_with_a_table_that_evicts(cuda, sidecar, vocabulary, transpor
             for seq, token in zip(seqs, logits.argmax(1).tolist(), strict=True):
                 seq.accept([token])
         assert [seq.error for seq in seqs] == [None] * 8
+
+
+def test_the_example_in_the_docs(cuda, client, person):
+    seqs, logits = [client.open(person)], torch.zeros(1, client.vocab_size, device=cuda)
+    want = masked(client.step(seqs), logits)
+    names = {"client": client, "seqs": seqs, "logits": logits, "graph": torch.cuda.CUDAGraph()}
+    exec(examples("docs/gpu.md")[0], names | {"torch": torch})
+    assert torch.equal(logits, want)
 
 
 def test_applying_does_not_wait_for_the_gpu(cuda, client, step, person):

@@ -1,18 +1,14 @@
-"""Random walks under the masks, and a tokenizer with one token per byte to take them with."""
+"""Random walks under the masks."""
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 import maskd_client as mc
-from maskd_client._vocabulary import read_vocabulary
 
-_END = "<|end|>"
 _CLOSERS = (b'"', b"}", b"]")
 
 
@@ -23,19 +19,6 @@ class Walk(NamedTuple):
     # False if it was cut off, or failed.
     valid: bool
     error: mc.MaskdError | None
-
-
-def bytewise_vocabulary() -> mc.Vocabulary:
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    model = tokenizers.models.BPE({char: n for n, char in enumerate(alphabet)}, [])
-    tokenizer: Any = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens([_END])
-    return dataclasses.replace(read_vocabulary(tokenizer), stop_tokens=[len(alphabet)])
-
-
-def connect_bytewise(target: str) -> mc.Client:
-    return mc.connect(target, bytewise_vocabulary())
 
 
 def allowed_tokens(step: mc.Step) -> Any:
