@@ -20,7 +20,9 @@ import xgrammar as xgr
 
 import maskd
 import maskd_client as mc
-from maskd.bench import corpus, llama3, walks
+from maskd._bytewise import connect_bytewise
+from maskd._walks import Walker
+from maskd.bench import corpus, llama3
 from maskd.grammar.regular import patterns
 from maskd.grammar.schema.validator import validator_for
 
@@ -171,7 +173,7 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
 
 def score_walks(client: mc.Client, groups: list[Group], backend: str, seeds: int) -> Counter[str]:
     counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
-    walker = walks.Walker(client)
+    walker = Walker(client)
     for group in groups:
         try:
             grammar = client.compile(mc.JsonSchema(group.schema, extra_properties=True), backend)
@@ -253,7 +255,7 @@ def main() -> int:
                     for name, groups in corpora.items():
                         record(f"{name}, {side}", score(groups, side, compile_schema, tokenizer))
         if args.walks:
-            with walks.connect_bytewise(target) as client:
+            with connect_bytewise(target) as client:
                 for backend in ("llguidance", "xgrammar"):
                     counts = score_walks(client, corpora["maskbench"], backend, args.walks)
                     record(f"walks on {backend}, maskd", counts)

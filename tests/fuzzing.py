@@ -106,10 +106,16 @@ def grammars(client, seeds):
 def messages(target, grammar, seeds):
     outcomes = Counter()
     start = pb.SessionRequest(start=pb.Start(tokenizer_id=grammar._tokenizer_id))
+    reasoning = pb.Reasoning(text="b", budget=2)
     opens = [
         pb.Open(sequence=1, grammar_id=grammar.id, stop_tokens=[256]),
-        pb.Open(sequence=2, source=pb.Grammar(regex="[ab]+"), stop_tokens=[256], parent=1),
-        pb.Open(sequence=3, source_of=2, stop_tokens=[256]),
+        pb.Open(
+            sequence=2,
+            source=pb.Grammar(regex="[ab]+", steerable=True),
+            stop_tokens=[256],
+            parent=1,
+        ),
+        pb.Open(sequence=3, source_of=2, stop_tokens=[256], max_tokens=9, reasoning=reasoning),
     ]
     columns = {
         "sequences": [1, 2, 3],

@@ -13,7 +13,7 @@ def test_what_is_public_is_what_was_recorded():
 
 
 def test_the_docs_name_every_flag_variable_and_export():
-    names = [line.split()[2] for line in surface.flags()]
+    names = re.findall(r"--[\w-]+", " ".join(surface.flags()))
     names += [line.partition("=")[0] for line in surface.variables()]
     names += [re.split(r"[(:]", line)[0].rpartition(".")[2] for line in surface.python()]
     assert [name for name in names if not re.search(rf"{name}\b", DOCS)] == []

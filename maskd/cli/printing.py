@@ -38,9 +38,8 @@ class Printer:
     def summarize(self, result: Result) -> None:
         count, passes = len(result.tokens), result.forward_passes
         forced = self._paint(f"{result.forced_tokens} forced", _FORCED)
-        _tell(
-            f"{count} tokens, {forced}: {passes} forward pass{'es' * (passes != 1)}, {count - passes} saved"
-        )
+        noun = "pass" if passes == 1 else "passes"
+        _tell(f"{count} tokens, {forced}: {passes} forward {noun}, {count - passes} saved")
 
     def explain(self, result: Result) -> None:
         overruled = []

@@ -2,10 +2,23 @@
 
 import itertools
 import json
+import random
 import re
 
+import numpy as np
 import pytest
-from support import BYTES, NON_ASCII, PERSON, accepts, allowed, closed, encode, sample, text_of
+from support import (
+    BYTES,
+    NON_ASCII,
+    PERSON,
+    accepts,
+    allowed,
+    closed,
+    encode,
+    sample,
+    text_of,
+    tokens_of,
+)
 
 import maskd_client as mc
 from maskd._walks import walk_within
@@ -148,3 +161,31 @@ def test_a_thousand_optional_members(bytewise):
 def test_what_cannot_be_steered_is_refused_with_the_reason(bytewise, spec, reason):
     with pytest.raises(mc.GrammarError, match=reason):
         bytewise.open(bytewise.compile(spec), max_tokens=100)
+
+
+@pytest.mark.parametrize(
+    ("backend", "reasoning"),
+    [("auto", None), ("xgrammar", mc.Reasoning('": ', 6)), ("auto", mc.Reasoning("\n"))],
+)
+def test_any_edits_give_the_masks_of_a_replay(client, backend, reasoning):
+    grammar = client.compile(mc.JsonSchema(NON_ASCII), backend, steerable=True)
+    rng, spelled = random.Random(0), client.vocabulary.tokens
+    options = {"max_tokens": grammar.min_tokens + 10, "reasoning": reasoning}
+    seq, ends = client.open(grammar, **options), 0
+    for _ in range(60):
+        step = client.step([seq], jump=rng.random() < 0.8, max_span=rng.choice([None, None, 2]))
+        mask = tokens_of(step.bitmask()[0])
+        with client.open(grammar, **options) as replayed:
+            replayed.accept(seq.tokens)
+            assert np.array_equal(tokens_of(client.step([replayed]).bitmask()[0]), mask)
+        some = rng.choices(mask.tolist(), k=2000)
+        token = next((t for t in some if b'"' in spelled[t] or b"\n" in spelled[t]), some[0])
+        assert client.step([seq], drafts=[[token, *some[:2]]]).valid()[0] >= 1
+        seq.accept([token])
+        assert seq.error is None
+        assert len(seq.tokens) <= options["max_tokens"]
+        if seq.finished or rng.random() < 0.1:
+            ends += seq.finished
+            seq = seq.fork()
+            seq.rollback(rng.randint(1, len(seq.tokens) if seq.finished else 1))
+    assert ends
