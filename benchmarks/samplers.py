@@ -50,6 +50,20 @@ def distance(a: dict[bytes, float], b: dict[bytes, float]) -> float:
     return sum(abs(a.get(k, 0) / total_a - b.get(k, 0) / total_b) for k in a | b) / 2
 
 
+def coin(target: str, runs: int) -> None:
+    """Five fair bits, where the grammar wants 00000, or 1 and any four."""
+
+    def fair(tokens: list[int]) -> Any:
+        return np.array([0, 0, -np.inf] if len(tokens) < 5 else [-np.inf, -np.inf, 0])
+
+    with mc.connect(target, mc.Vocabulary([b"0", b"1", b"$"], [2], [2])) as client:
+        grammar = client.compile(mc.Regex("00000|1[01]{4}"))
+        for method in ("asap", "cars"):
+            samplers = [mc.AlignedSampler(client, grammar, method, seed=n) for n in range(runs)]
+            shares = [np.mean([s.draw(fair)[0] == 0 for s in samplers]) for _ in range(10)]
+            print(f"coin, {method}, share of 00000 by draw: {np.round(shares, 3).tolist()}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare samplers with the exact distribution.")
     parser.add_argument("--runs", type=int, default=300, help="independent samplers of each kind")
@@ -63,6 +77,7 @@ def main() -> None:
         return model(torch.tensor([[*prompt, *tokens]]), logits_to_keep=1).logits[0, -1]
 
     with maskd.private_daemon() as target, mc.connect(target, tokenizer) as client:
+        coin(target, 4 * runs)
         grammar = client.compile(mc.Choice(CHOICES))
         exact, plain = dict.fromkeys(map(str.encode, CHOICES), 0.0), Counter[bytes]()
         for text, own, masked in outputs(client, client.open(grammar), logits):

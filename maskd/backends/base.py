@@ -54,6 +54,11 @@ class Vocab:
         return np.frombuffer(b"".join(self.tokens), np.uint8), bounds[:-1], bounds[1:]
 
     @cached_property
+    def first_bytes(self) -> NDArray[np.intp]:
+        """256 for an empty token."""
+        return np.array([text[0] if text else 256 for text in self.tokens], np.intp)
+
+    @cached_property
     def _plain_ban(self) -> Ban:
         empty = [token for token, text in enumerate(self.tokens) if not text]
         return self._ban(self.special.union(empty, range(len(self.tokens), self.width)))

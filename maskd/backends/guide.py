@@ -64,7 +64,7 @@ class Guide:
     def fitting(self, state: Re, tokens: int, speller: Speller) -> Bitmask:
         """The tokens after which it can."""
         states, index = self._outcomes(state)
-        return bitmask_of(np.array([self.fits(to, tokens, speller) for to in states])[index])
+        return bitmask_of(np.array([self.fits(to, tokens, speller) for to in states]).take(index))
 
     def fewest(self, speller: Speller, usable: Bitmask) -> float:
         """The tokens of a short whole output. The first need not be that of the shortest text."""
@@ -83,23 +83,28 @@ class Guide:
             self._check_time()
             texts.append(self._automaton.endings[to])
         live = np.array([text is not None for text in texts])
-        return Survey(bitmask_of(live[index]), max(len(text or b"") for text in texts))
+        return Survey(bitmask_of(live.take(index)), max(len(text or b"") for text in texts))
 
     def _walk(self, state: Re) -> _Outcomes:
         """Takes all tokens through the automaton together, a byte at a time."""
         data, starts, ends = self._vocab.flat
         self._deadline = time.thread_time() + self._max_seconds
+        self._fill(start := self._number(state))
+        # Most states take few tokens, so only those are touched.
+        is_first = np.append(self._next[start] > 0, False)
+        begun = tokens = np.flatnonzero(is_first[self._vocab.first_bytes])
+        places, states = starts[tokens], np.full(len(tokens), start, np.int32)
         reached = np.zeros(self._vocab.width, np.int32)
-        tokens = np.flatnonzero(starts < ends)
-        places, states = starts[tokens], np.full(len(tokens), self._number(state), np.int32)
         while len(tokens):
             for number in np.unique(states[self._next[states, 0] < 0]).tolist():
                 self._fill(number)
             states = reached[tokens] = self._next[states, data[places]]
             going = np.flatnonzero((states != 0) & (places + 1 < ends[tokens]))
             tokens, places, states = tokens[going], places[going] + 1, states[going]
-        met = np.bincount(reached) > 0
-        index = (np.cumsum(met) - 1).astype(np.min_scalar_type(met.sum()))[reached]
+        met = np.bincount(reached[begun], minlength=1) > 0
+        met[0] = True
+        index = np.zeros(self._vocab.width, np.min_scalar_type(met.sum()))
+        index[begun] = (np.cumsum(met) - 1)[reached[begun]]
         return _Outcomes([self._states[number] for number in np.flatnonzero(met)], index)
 
     def _fill(self, number: int) -> None:

@@ -13,8 +13,8 @@ from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
 from maskd.grammar.tag_rules import to_rules
 
-# What a worker's automaton may take before it is begun again.
-_GUIDE_BYTES = 16 << 20
+# In a worker's memory.
+_BYTES_PER_NODE = 200
 
 
 def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
@@ -32,7 +32,7 @@ def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
         compiled,
         endings=pickle.dumps(endings),
         min_tokens=int(fewest) + 1,
-        loaded_bytes=compiled.loaded_bytes + _GUIDE_BYTES,
+        loaded_bytes=compiled.loaded_bytes + _BYTES_PER_NODE * len(endings.nodes),
     )
 
 

@@ -5,6 +5,7 @@ import pickle
 
 from maskd.backends.base import Backend, Compiled, Vocab
 from maskd.backends.guide import Guide
+from maskd.grammar.endings.table import Table
 from maskd.worker.answers import Answers, Budget
 from maskd.worker.checks import Checker
 from maskd.worker.cursor import Cursor
@@ -15,7 +16,26 @@ from maskd.worker.spans import Splitter
 
 AnyCursor = Cursor | ReasoningCursor
 
-_MAX_GUIDE_STATES = 8000
+_MAX_GUIDES = 32
+# Their objects also lengthen every garbage collection.
+_MAX_GUIDE_STATES = 10_000
+
+
+class Guides:
+    """Those of the grammars last opened. A dropped one is left to the sequences that use it."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab, self._guides = vocab, dict[int, Guide]()
+
+    def get(self, grammar: int, table: Table) -> Guide:
+        guides = self._guides
+        if grammar in guides:
+            guides[grammar] = guides.pop(grammar)
+        while len(guides) > _MAX_GUIDES or sum(g.size for g in guides.values()) > _MAX_GUIDE_STATES:
+            del guides[next(iter(guides))]
+        if grammar not in guides:
+            guides[grammar] = Guide(table, self._vocab)
+        return guides[grammar]
 
 
 class Grammar:
@@ -26,17 +46,18 @@ class Grammar:
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
         self._answers = Answers(loaded, vocab.ban(compiled.named_special), vocab, splitter)
         self._endings = pickle.loads(compiled.endings) if compiled.endings else None
-        self._guide: Guide | None = None
         self._vocab, self._min_tokens = vocab, compiled.min_tokens
 
-    def open(self, opened: Open) -> AnyCursor:
+    def open(self, opened: Open, guides: Guides) -> AnyCursor:
         """Raises Failed."""
         marker = None
         if opened.marker is not None:
             marker = find_marker(opened.marker, self._vocab, opened.stop_tokens)
         budget, room = None, math.inf
         if opened.max_tokens is not None:
-            budget = Budget(self._current_guide(), opened.max_tokens)
+            if self._endings is None:
+                raise Failed(Fault.INVALID_EDIT, "max_tokens needs a grammar compiled as steerable")
+            budget = Budget(guides.get(opened.grammar, self._endings), opened.max_tokens)
             needed = self._min_tokens + (marker.most_tokens if marker else 0)
             if (room := opened.max_tokens - needed) < 0:
                 message = f"max_tokens is {opened.max_tokens}, but the shortest output takes"
@@ -47,11 +68,3 @@ class Grammar:
             return cursor
         thinking = math.inf if opened.thinking_tokens is None else opened.thinking_tokens
         return ReasoningCursor(marker, self._answers, budget, thinking, room)
-
-    def _current_guide(self) -> Guide:
-        """One that has grown large is left to the sequences that use it."""
-        if self._endings is None:
-            raise Failed(Fault.INVALID_EDIT, "max_tokens needs a grammar compiled as steerable")
-        if self._guide is None or self._guide.size > _MAX_GUIDE_STATES:
-            self._guide = Guide(self._endings, self._vocab)
-        return self._guide

@@ -19,7 +19,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
-from maskd.worker.opening import AnyCursor, Grammar
+from maskd.worker.opening import AnyCursor, Grammar, Guides
 from maskd.worker.outbox import Outbox
 from maskd.worker.spans import Splitter
 
@@ -37,7 +37,7 @@ class Worker:
         self._vocab = vocab
         self._progress = progress
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
-        self._outbox = Outbox()
+        self._outbox, self._guides = Outbox(), Guides(vocab)
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, Grammar]] = {}
 
@@ -146,7 +146,7 @@ class Worker:
             cursor, grammar = self._cursors[parent].fork(), self._origins[parent][1]
         elif opened.grammar in self._grammars:
             grammar = self._grammars[opened.grammar]
-            cursor = grammar.open(opened)
+            cursor = grammar.open(opened, self._guides)
         else:
             raise Failed(Fault.UNKNOWN_GRAMMAR, "the grammar is no longer in the cache")
         self._cursors[key], self._origins[key] = cursor, (opened, grammar)

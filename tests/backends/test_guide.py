@@ -1,5 +1,7 @@
+import gc
 import itertools
 import pickle
+import weakref
 
 import pytest
 from support import BYTES
@@ -39,6 +41,15 @@ def test_the_fewest_tokens_are_not_the_greedy_ones():
 def test_only_recursion_leaves_the_longest_ending_unknown(printed, longest):
     written = pickle.loads(pickle.dumps(table.write(ebnf_rules.read(printed))))
     assert written.longest_ending == (longest or float("inf"))
+
+
+def test_a_dropped_guide_leaves_no_state_behind():
+    guide = Guide(table.write(ebnf_rules.read('root ::= ("" | ("ab" root "c"))')), VOCAB)
+    state = weakref.ref(guide.after(guide.start, b"aba"))
+    assert guide.survey(state()).longest == 2
+    del guide
+    gc.collect()
+    assert state() is None
 
 
 def test_a_guide_gives_up_before_it_holds_other_sequences_up():

@@ -162,6 +162,17 @@ def test_drafts_without_parents_are_chains(connect):
     assert (list(masks.valid), list(masks.positions)) == ([2], [0, 1, 2, -1, -1])
 
 
+def test_the_daemon_checks_budgets_and_markers_itself(connect):
+    session, source = connect(), pb.Grammar(regex="abc", steerable=True)
+    opens = [session.open(1, max_tokens=9), session.open(2, reasoning=pb.Reasoning(budget=1))]
+    opens.append(session.open(3, reasoning=pb.Reasoning(token=STOP)))
+    opens += [
+        pb.Open(sequence=n, source=source, stop_tokens=[STOP], max_tokens=n - 1) for n in (4, 5)
+    ]
+    reply = session.step(dict.fromkeys(range(1, 6), (0, [])), opens=opens)
+    assert codes(reply) == dict.fromkeys((1, 2, 3), "INVALID_EDIT") | {4: "GRAMMAR"}
+
+
 def test_each_bad_sequence_fails_alone(connect):
     session = connect()
     opens = [session.open(n) for n in (1, 3, 4, 5)]
