@@ -19,7 +19,8 @@ def draws(
 ) -> Iterator[Result]:
     if not prompt:
         raise UsageError("a prompt needs at least one token")
-    grammar = spec if isinstance(spec, Grammar) else client.compile(spec, steerable=True)
+    steerable = options.get("max_tokens") is not None
+    grammar = spec if isinstance(spec, Grammar) else client.compile(spec, steerable=steerable)
     sampler = AlignedSampler(client, grammar, **options)
     cached: list[int] = []
     passes = 0

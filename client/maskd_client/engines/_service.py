@@ -88,20 +88,19 @@ def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Gra
     """A grammar that cannot be steered is served without. Its cut-off output still says so."""
     result: Future[mc.Grammar] = Future()
 
-    def finish(compiled: Future[mc.Grammar]) -> None:
+    def follow(compiling: Future[mc.Grammar], is_last: bool) -> None:
+        result.add_done_callback(lambda _: compiling.cancel())
+        compiling.add_done_callback(lambda _: finish(compiling, is_last))
+
+    def finish(compiled: Future[mc.Grammar], is_last: bool) -> None:
         with contextlib.suppress(InvalidStateError):
-            if (error := compiled.exception()) is not None:
-                result.set_exception(error)
-            else:
-                result.set_result(compiled.result())
-
-    def try_without(compiled: Future[mc.Grammar]) -> None:
-        if isinstance(compiled.exception(), mc.GrammarError):
             try:
-                compiled = start()
-            except mc.UsageError:
-                log.debug("the client closed during a compile")
-        compiled.add_done_callback(finish)
+                if not is_last and isinstance(compiled.exception(), mc.GrammarError):
+                    follow(start(), is_last=True)
+                else:
+                    result.set_result(compiled.result())
+            except Exception as error:
+                result.set_exception(error)
 
-    start(steerable=True).add_done_callback(try_without)
+    follow(start(steerable=True), is_last=False)
     return result

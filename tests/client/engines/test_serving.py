@@ -1,6 +1,7 @@
 """What the plug-ins for serving engines share. The engines themselves are in tests/engines."""
 
 import pickle
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -48,6 +49,12 @@ def test_an_engine_steers_the_grammars_that_it_can_and_serves_the_rest(daemon):
     assert service.compile(mc.Lark("start: %json {}")).result().min_tokens is None
     assert "bad regex" in str(service.compile(mc.Regex("(")).exception())
     service.close()
+
+
+def test_cancelling_a_steerable_compile_cancels_its_call():
+    call = Future()
+    assert _service._steerable_or_not(lambda **_: call).cancel()
+    assert call.cancelled()
 
 
 def test_a_shared_mask_travels_once_and_fits_a_wider_head(client, step):
