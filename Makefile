@@ -3,7 +3,7 @@ BIN := .venv/bin
 STUBS := client/maskd_client/_proto
 RELEASED_PROTO := proto/released.binpb
 
-.PHONY: install demo test test-gpu test-packaging soak lint bench proto check-proto surface pin
+.PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm test-deploy
 
 install: .venv/.installed
@@ -18,8 +18,12 @@ demo: install
 		--schema examples/person.json \
 		"Extract the person as JSON. Aiko Tanaka, a married teacher aged 28, has her home in Osaka."
 
+# Two test processes fill two cores, so torch gets one thread in each.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
 
 ENGINES := .venv-engines
 ENGINE_TESTS := -m pytest --confcutdir tests/engines --timeout 600 -W ignore -p no:cacheprovider

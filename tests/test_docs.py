@@ -22,12 +22,14 @@ PAGES = [page.relative_to(ROOT) for page in [*ROOT.glob("*.md"), *ROOT.glob("doc
 PARIS = {"city": "Paris"}
 
 
+@pytest.mark.slow
 def test_the_readmes_program(capsys):
     [program] = examples("README.md")
     exec(program, {})
     assert json.loads(capsys.readouterr().out) == PARIS
 
 
+@pytest.mark.slow
 def test_the_sampler_loop():
     command = [sys.executable, ROOT / "examples/sampler_loop.py"]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout

@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
 from maskd.bench import extraction, llama3, scaling
 from maskd.cli import models
 from maskd.cli.main import main
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_path):
