@@ -14,8 +14,9 @@ from maskd_client.engines.transformers import Result, _scoring, generate
 
 MODES = ("prompt-only", "constrained", "reason-then-constrain")
 
-_FORMAT = "{prompt}\n\nReply with JSON that fits this schema: {schema}"
-_THINK_FIRST = "\nFirst work it out step by step. Then write {marker} and the JSON."
+# The task comes last, since a small model repeats a schema that it has just read.
+_FORMAT = "Give your final answer as JSON that fits this schema: {schema}\n\n{prompt}"
+_THINK_FIRST = "\nFirst explain your reasoning step by step. Then write {marker} and the JSON."
 # For a 95% interval.
 _Z = 1.96
 
@@ -111,7 +112,7 @@ def _prompt(task: Task, reasoning: mc.Reasoning | None) -> str:
     text = _FORMAT.format(prompt=task.prompt, schema=json.dumps(task.schema, ensure_ascii=False))
     if reasoning is None:
         return text
-    return text + _THINK_FIRST.format(marker=json.dumps(str(reasoning.marker).strip()))
+    return text + _THINK_FIRST.format(marker=json.dumps(reasoning.marker))
 
 
 def _refuse(constant: str) -> None:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schema", metavar="FILE", help="a JSON Schema for the tasks that have none")
     add("--max-tokens", type=positive_int, default=256, metavar="N", help="per output (256)")
     add("--steer", action="store_true", help="complete constrained outputs within --max-tokens")
-    add("--reason-until", default="Answer: ", metavar="TEXT", help="the marker (%(default)r)")
+    add("--reason-until", default="Answer:", metavar="TEXT", help="the marker (%(default)r)")
     add("--thinking-tokens", type=whole_number, metavar="N", help="force it after N (half of all)")
     add("--batch", type=positive_int, default=16, metavar="N", help="tasks at a time (16)")
     add("--json", action="store_true", help="print the figures and every output as JSON")

@@ -1,0 +1,39 @@
+"""Work that must not happen."""
+
+from unittest import mock
+
+from support import BYTES
+
+from maskd.backends.base import Vocab
+from maskd.backends.compile import compile_spec, load_backends
+from maskd.backends.guide import Guide
+from maskd.backends.llguidance import LlguidanceGrammar
+from maskd.grammar.spec import Spec
+from maskd.worker.messages import Open
+from maskd.worker.opening import Grammar, Guides
+from maskd.worker.outbox import Outbox
+
+VOCAB = Vocab(BYTES.tokens, frozenset([256]), 257, "")
+A = BYTES.tokens.index(b"a")
+
+
+def calls(owner, method, steps, **options):
+    backends = load_backends(VOCAB)
+    compiled = compile_spec(Spec("regex", "a*bc", steerable=True), VOCAB, backends, 9)
+    grammar = Grammar(compiled, backends[compiled.backend], VOCAB, None)
+    with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
+        cursor = grammar.open(Open(frozenset([256]), **options), Guides(VOCAB))
+        for _ in range(steps):
+            assert Outbox().position(cursor) == 0
+            assert cursor.push(A)
+    return spy.call_count
+
+
+def test_far_from_its_limit_a_budget_follows_no_token():
+    assert calls(Guide, "after_token", 10, max_tokens=20) == 0
+    assert calls(Guide, "after_token", 17, max_tokens=20) > 0
+
+
+def test_reasoning_makes_no_matcher():
+    assert calls(LlguidanceGrammar, "matcher", 5, marker=b"ab") == 0
+    assert calls(LlguidanceGrammar, "matcher", 5, marker=b"aaa") == 1
