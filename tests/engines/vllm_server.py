@@ -24,7 +24,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
-FLAGS = f"""{MODEL} --host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024
+FLAGS = f"""--model={MODEL} --host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024
 --max-num-seqs=8 --max-num-batched-tokens=512 --enable-auto-tool-choice --tool-call-parser=hermes"""
 
 
@@ -34,7 +34,8 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.url, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("a+")  # noqa: SIM115
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *FLAGS.split()]
+        # `vllm serve` looks up a distribution called vllm, and the CPU build has another name.
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split()]
         self._process = subprocess.Popen(
             [*command, f"--port={port}", *flags],
             env=os.environ | ENVIRONMENT | variables,
