@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from maskd import private_daemon
 from maskd.cli import models, specs
-from maskd.cli.errors import CommandError
+from maskd.cli.errors import CommandError, with_flags
 
 if TYPE_CHECKING:
     import maskd_client as mc
@@ -97,7 +97,7 @@ def _check(client: mc.Client, path: str, args: argparse.Namespace) -> dict[str, 
 
 def _problem(error: mc.GrammarError) -> dict[str, Any]:
     fields = {name: getattr(error, name) for name in ("pointer", "keyword", "tool")}
-    return {"message": str(error), **fields}
+    return {"message": with_flags(error), **fields}
 
 
 def _render(report: dict[str, Any]) -> str:

@@ -8,6 +8,11 @@ class CommandError(Exception):
     """Ends the command with this message and no traceback."""
 
 
+def with_flags(error: Exception) -> str:
+    """A refusal names the client's option, which on a command line is a flag."""
+    return str(error).replace("best_effort=True", "--best-effort")
+
+
 def whole_number(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")

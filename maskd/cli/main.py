@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from maskd.cli import bench, check, eval, generate, health, serve, status
-from maskd.cli.errors import CommandError
+from maskd.cli.errors import CommandError, with_flags
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args) or 0)
     except (CommandError, MaskdError) as error:
-        print(f"maskd {args.command}: {error}", file=sys.stderr)
+        print(f"maskd {args.command}: {with_flags(error)}", file=sys.stderr)
         return int(args.failure_status)
     except KeyboardInterrupt:
         return 130

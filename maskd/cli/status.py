@@ -26,7 +26,10 @@ def run(args: argparse.Namespace) -> int:
             status = call(maskd_pb2.StatusRequest(), timeout=targets.TIMEOUT, metadata=metadata)
             reports.append({"address": address, **_plain(status)})
         except grpc.RpcError as error:
-            reports.append({"address": address, "error": str(_errors.from_rpc(error, address))})
+            reason = str(_errors.from_rpc(error, address))
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                reason = f"no daemon answers at {address}: {error.details()}"
+            reports.append({"address": address, "error": reason})
     print(json.dumps(reports, indent=2) if args.json else "\n\n".join(map(_render, reports)))
     return any("error" in report for report in reports)
 

@@ -114,6 +114,12 @@ def test_a_sampler_draws_several_outputs(run):
     assert all(re.fullmatch(" [0-9]", output) for output in outputs)
 
 
+def test_a_refusal_names_the_flag_that_helps(run, command, tmp_path):
+    (tmp_path / "s").write_text('{"type": "array", "uniqueItems": true}')
+    assert "pass --best-effort" in run("--schema", tmp_path / "s", "Hi")[2]
+    assert "pass --best-effort" in command("check", tmp_path / "s")[1]
+
+
 def test_a_tool_call(run, tmp_path):
     request = {"tools": [{"name": "now"}], "tool_choice": {"type": "function", "name": "now"}}
     (tmp_path / "t.json").write_text(json.dumps(request))

@@ -106,7 +106,7 @@ def test_status_shows_the_costliest_grammars(watched, client, capsys):
     assert main(["status", "--target", f"{watched.target},unix:nowhere"]) == 1
     report = capsys.readouterr().out
     assert f"{grammar.id[:12]}  llguidance" in report
-    assert "lost the daemon at unix:nowhere" in report
+    assert "no daemon answers at unix:nowhere" in report
 
 
 def test_the_server_logs_its_clients_version_and_loads_no_grammar_library(watched, client):
