@@ -5,6 +5,8 @@ import struct
 
 from maskd_client._proto import maskd_pb2 as pb
 
+MAX_MARKER_BYTES = 256
+
 CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
 
 # The shared file's layout, as written out at `Started` in the protocol.

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from maskd_client._agreed import MAX_MARKER_BYTES
 from maskd_client._errors import UsageError
 from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._vocabulary import Vocabulary
 
-_MAX_MARKER_BYTES = 256
 _MAX_BUDGET = 2**32 - 1
 
 
@@ -23,8 +23,8 @@ class Reasoning:
 
     def __post_init__(self) -> None:
         if isinstance(self.marker, str):
-            if not 0 < len(self.marker.encode(errors="replace")) <= _MAX_MARKER_BYTES:
-                raise UsageError(f"the reasoning marker needs 1 to {_MAX_MARKER_BYTES} bytes")
+            if not 0 < len(self.marker.encode(errors="replace")) <= MAX_MARKER_BYTES:
+                raise UsageError(f"the reasoning marker needs 1 to {MAX_MARKER_BYTES} bytes")
         elif type(self.marker) is not int:
             raise UsageError(f"the reasoning marker is {self.marker!r}, not a text or a token id")
         if self.budget is not None and not (type(self.budget) is int and self.budget >= 0):

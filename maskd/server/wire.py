@@ -11,12 +11,12 @@ from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
 from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
+from maskd_client._agreed import MAX_MARKER_BYTES
 from maskd_client._proto import maskd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
 MAX_VOCAB_SIZE = 1 << 22
-_MAX_MARKER_BYTES = 256
 _MIN_MESSAGE_BYTES = 64 << 20
 
 _WHITESPACE: dict[int, Whitespace] = {
@@ -106,8 +106,8 @@ def read_open(request: pb.Open, width: int) -> Open | Failure:
     if not request.HasField("reasoning"):
         return opened
     marker = reasoning.token if reasoning.HasField("token") else reasoning.text.encode()
-    if isinstance(marker, bytes) and not 0 < len(marker) <= _MAX_MARKER_BYTES:
-        message = f"the reasoning marker needs 1 to {_MAX_MARKER_BYTES} bytes, or a token"
+    if isinstance(marker, bytes) and not 0 < len(marker) <= MAX_MARKER_BYTES:
+        message = f"the reasoning marker needs 1 to {MAX_MARKER_BYTES} bytes, or a token"
         return Failure(Fault.INVALID_EDIT, message)
     budget = reasoning.budget if reasoning.HasField("budget") else None
     return opened._replace(marker=marker, thinking_tokens=budget)

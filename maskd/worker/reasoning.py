@@ -27,8 +27,6 @@ class ReasoningCursor:
         # For each length of the log before the marker's end.
         self._progress = [b""]
         self._answer: Cursor | None = None
-        # How many more tokens this log has than the answer's.
-        self._offset = 0
 
     @property
     def stopped(self) -> bool:
@@ -70,7 +68,8 @@ class ReasoningCursor:
             self._answer = None
             del self._progress[length + 1 :]
         elif self._answer is not None:
-            self._answer.truncate(length - self._offset)
+            dropped = len(self.tokens) - length
+            self._answer.truncate(len(self._answer.tokens) - dropped)
         del self.tokens[length:]
 
     def span(self) -> tuple[int, ...]:
@@ -105,7 +104,4 @@ class ReasoningCursor:
             return True
         used = len(self.tokens) + 1
         self._answer = self._answers.begin(self._marker.stop_tokens, self._budget, used, rest)
-        if self._answer is None:
-            return False
-        self._offset = used - len(self._answer.tokens)
-        return True
+        return self._answer is not None

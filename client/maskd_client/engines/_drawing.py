@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from maskd_client import AlignedSampler, Client, Grammar, Spec, UsageError
+from maskd_client._draft import common_prefix
 from maskd_client.engines._result import Result, complete
 
 # Keeps so many tokens of the cache, reads these, and returns the logits after them.
@@ -28,9 +29,7 @@ def draws(
     def next_logits(tokens: list[int]) -> Any:
         nonlocal cached, passes
         wanted = prompt + tokens
-        kept = min(len(cached), len(wanted) - 1)
-        while cached[:kept] != wanted[:kept]:
-            kept -= 1
+        kept = common_prefix(cached, wanted[:-1])
         cached, passes = wanted, passes + 1
         return forward(kept, wanted[kept:])
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, MaskdError, Reasoning, Sequence, TokenRejected, UsageError
+from maskd_client._draft import common_prefix
 from maskd_client.engines.transformers._masking import (
     Grammars,
     Terms,
@@ -136,9 +137,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
             # An error is for good, but the history that caused it may have been dropped.
             seq = self._terms.open(self._client, grammar)
         tokens, history = seq.tokens, until_stop(history, self._terms.stop_tokens)
-        kept = min(len(tokens), len(history))
-        while tokens[:kept] != history[:kept]:
-            kept -= 1
+        kept = common_prefix(tokens, history)
         seq.rollback(len(tokens) - kept)
         with contextlib.suppress(TokenRejected):
             seq.accept(history[kept:])
