@@ -37,6 +37,12 @@ def test_it_reports_each_mode_and_group(run, tmp_path):
     assert report["outputs"]["reason-then-constrain"][0]["reasoning"]
 
 
+def test_the_grammar_options_reach_the_masks(run):
+    task = {"prompt": "Count.", "expected": [1, 2], "schema": {"const": [1, 2]}}
+    out = run([task], "--whitespace=compact", "--max-tokens=6", "--json")[1]
+    assert json.loads(out)["outputs"]["constrained"][0]["text"] == "[1,2]"
+
+
 def test_a_cut_off_output_counts_as_truncated_and_invalid(run):
     _, out, err = run([TASK | {"schema": SCHEMA}] * 2, "--max-tokens=2", "--batch=1")
     assert "constrained: 1 of 2" in err

@@ -114,6 +114,12 @@ def test_a_sampler_draws_several_outputs(run):
     assert all(re.fullmatch(" [0-9]", output) for output in outputs)
 
 
+def test_cars_takes_the_restarts_that_asap_does_not(run):
+    flags = ["--regex", "q[xz][qj]", "--seed=1", "--raw", "Hi", "--sampler"]
+    asap, cars = (int(run(*flags, method)[2].split()[-3]) for method in ("asap", "cars"))
+    assert asap < cars
+
+
 def test_a_refusal_names_the_flag_that_helps(run, command, tmp_path):
     (tmp_path / "s").write_text('{"type": "array", "uniqueItems": true}')
     assert "pass --best-effort" in run("--schema", tmp_path / "s", "Hi")[2]

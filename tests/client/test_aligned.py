@@ -81,6 +81,13 @@ def test_temperature_and_a_budget_shape_the_target(coin):
     assert [sampler.draw(leaning) for _ in range(20)] == [[0, 2]] * 20
 
 
+def test_a_sampler_takes_reasoning_and_stop_tokens(coin):
+    client, _ = coin
+    options = {"reasoning": mc.Reasoning("00", budget=0), "stop_tokens": [1]}
+    sampler = mc.AlignedSampler(client, client.compile(mc.Regex("0")), "asap", **options)
+    assert sampler.draw(lambda _: np.zeros(3)) == [0, 0, 0, 1]
+
+
 def test_pressure_is_the_mass_that_the_mask_removes(coin):
     client, grammar = coin
     start, forced = client.open(grammar), client.open(grammar)
