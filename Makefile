@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STUBS := client/maskd_client/_proto
+STUBS := client/maskd_client/_wire/proto
 RELEASED_PROTO := proto/released.binpb
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 import maskd_client as mc
-from maskd_client._vocabulary import read_vocabulary
+from maskd_client._api.vocabulary import read_vocabulary
 
 _END = "<|end|>"
 

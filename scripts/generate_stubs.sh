@@ -14,8 +14,8 @@ PATH="$bin:$PATH" "$bin/python" -m grpc_tools.protoc -I proto \
 # protoc names modules after the proto's path, but the stubs ship inside the client.
 mkdir -p "$2"
 for file in "$scratch"/maskd/v1/*; do
-    sed -e 's/^from maskd\.v1 import/from maskd_client._proto import/' \
-        -e 's/maskd\.v1\.maskd_pb2/maskd_client._proto.maskd_pb2/g' \
+    sed -e 's/^from maskd\.v1 import/from maskd_client._wire.proto import/' \
+        -e 's/maskd\.v1\.maskd_pb2/maskd_client._wire.proto.maskd_pb2/g' \
         "$file" >"$2/$(basename "$file")"
 done
 echo '"""Generated from proto/maskd/v1 by `make proto`."""' >"$2/__init__.py"

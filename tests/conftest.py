@@ -11,7 +11,7 @@ import maskd_client as mc
 from maskd._bytewise import connect_bytewise
 from maskd.cli import models
 from maskd.cli.main import main
-from maskd_client._vocabulary import read_vocabulary
+from maskd_client._api.vocabulary import read_vocabulary
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from support import NON_ASCII, PERSON
 
 import maskd_client as mc
 from maskd._walks import Walker
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 KEYWORDS = ["type", "properties", "required", "items", "prefixItems", "enum", "const", "pattern"]
 KEYWORDS += ["allOf", "anyOf", "oneOf", "not", "if", "then", "else", "format", "multipleOf"]

@@ -13,8 +13,8 @@ import yaml
 
 import maskd_client as mc
 from maskd.cli.main import make_parser
-from maskd_client._proto import maskd_pb2
-from maskd_client.engines._options import Options
+from maskd_client._wire.proto import maskd_pb2
+from maskd_client.engines._serving.options import Options
 
 ROOT = Path(__file__).parent.parent
 MODULES = ["maskd", "maskd_client", "maskd_client.engines.transformers"]

@@ -1,24 +1,12 @@
 """The client of maskd: token masks and forced spans for a sampler, one call per step."""
 
-from maskd_client._aligned import AlignedSampler
-from maskd_client._client import Client
-from maskd_client._connect import connect
-from maskd_client._credentials import Credentials
-from maskd_client._device_masks import DeviceMasks
-from maskd_client._draft import Draft
-from maskd_client._errors import (
-    DaemonError,
-    DaemonUnavailable,
-    DeadlineExceeded,
-    GrammarError,
-    MaskdError,
-    Overloaded,
-    TokenRejected,
-    TooManyRestarts,
-    UsageError,
-    ValidationFailed,
-)
-from maskd_client._grammar import (
+from maskd_client._api.aligned import AlignedSampler
+from maskd_client._api.client import Client, connect
+from maskd_client._api.device_masks import DeviceMasks
+from maskd_client._api.drafts import Draft
+from maskd_client._api.reasoning import Reasoning
+from maskd_client._api.sequence import Sequence
+from maskd_client._api.specs import (
     Choice,
     Ebnf,
     Grammar,
@@ -31,12 +19,23 @@ from maskd_client._grammar import (
     Tools,
     from_response_format,
 )
-from maskd_client._pressure import Pressure
-from maskd_client._reasoning import Reasoning
-from maskd_client._sequence import Sequence
-from maskd_client._step import Step
+from maskd_client._api.step import Step
+from maskd_client._api.vocabulary import Vocabulary
+from maskd_client._errors import (
+    DaemonError,
+    DaemonUnavailable,
+    DeadlineExceeded,
+    GrammarError,
+    MaskdError,
+    Overloaded,
+    TokenRejected,
+    TooManyRestarts,
+    UsageError,
+    ValidationFailed,
+)
+from maskd_client._masks.pressure import Pressure
+from maskd_client._transport.credentials import Credentials
 from maskd_client._version import __version__
-from maskd_client._vocabulary import Vocabulary
 
 __all__ = [
     "AlignedSampler",

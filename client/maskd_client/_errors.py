@@ -2,7 +2,7 @@
 
 import grpc
 
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 class MaskdError(Exception):

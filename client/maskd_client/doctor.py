@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import maskd_client as mc
-from maskd_client import _targets
-from maskd_client._agreed import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._transport import targets
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
 
 __all__: list[str] = []
 
@@ -23,7 +23,7 @@ _VOCABULARY = mc.Vocabulary([*(bytes([byte]) for byte in range(256)), b""], stop
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _targets.add_argument(parser)
+    targets.add_argument(parser)
     parser.add_argument("--require", choices=_TRANSPORTS, help="exit with 1 unless this one works")
 
 

@@ -7,7 +7,7 @@ import maskd_client as mc
 from maskd import private_daemon
 from maskd.bench import corpus, first_mask, peers, replay, steps, volume
 from maskd.server.settings import Settings
-from maskd_client._vocabulary import read_vocabulary
+from maskd_client._api.vocabulary import read_vocabulary
 
 _MAX_APPLY_STEPS = 100
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from maskd.bench import replay
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 _BATCH = 64
 _IN_FLIGHT = 3

@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     import grpc
 
     from maskd_client import _errors
-    from maskd_client._proto import maskd_pb2, maskd_pb2_grpc
+    from maskd_client._wire.proto import maskd_pb2, maskd_pb2_grpc
 
     reports: list[dict[str, Any]] = []
     for address, channel, metadata in targets.daemons(args.target):

@@ -16,19 +16,20 @@ TIMEOUT = 3.0
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
-    from maskd_client import _targets
+    from maskd_client._transport import targets
 
-    _targets.add_argument(parser)
+    targets.add_argument(parser)
 
 
 def daemons(target: str) -> Iterator[tuple[str, grpc.Channel, tuple[tuple[str, str], ...]]]:
     """Each address, with a channel and the metadata for its calls."""
-    from maskd_client import _connection, _credentials, _targets
+    from maskd_client._transport import connection, targets
+    from maskd_client._transport.credentials import for_call, from_environment
 
-    addresses = sorted(_targets.resolve(_targets.split(target), b""))
+    addresses = sorted(targets.resolve(targets.split(target), b""))
     if not addresses:
         raise CommandError(f"{target} has no address")
     for address in addresses:
-        credentials = _credentials.from_environment() if address.host else None
-        with contextlib.closing(_connection.open_channel(address, credentials)) as channel:
-            yield address.dial, channel, _credentials.for_call(credentials)
+        credentials = from_environment() if address.host else None
+        with contextlib.closing(connection.open_channel(address, credentials)) as channel:
+            yield address.dial, channel, for_call(credentials)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from maskd_client import _driver
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire import cuda
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 def check() -> None:
@@ -25,9 +25,9 @@ def check() -> None:
 class CudaTable:
     def __init__(self, offer: pb.CudaTable, rows: int, row_bytes: int) -> None:
         """Writes `probe` for the client to find. Slow the first time per GPU. Raises OSError."""
-        if len(offer.ipc_handle) != _driver.HANDLE_BYTES:
-            raise OSError(f"an IPC handle has {_driver.HANDLE_BYTES} bytes")
-        uuids = _driver.uuids()
+        if len(offer.ipc_handle) != cuda.HANDLE_BYTES:
+            raise OSError(f"an IPC handle has {cuda.HANDLE_BYTES} bytes")
+        uuids = cuda.uuids()
         if offer.device_uuid not in uuids:
             raise OSError(f"the daemon cannot see the engine's GPU, {offer.device_uuid.hex():.32}")
         self._device, self._row_bytes = uuids.index(offer.device_uuid), row_bytes
@@ -37,7 +37,7 @@ class CudaTable:
         self.close = weakref.finalize(self, _close, self._device, self._pointer)
         self.probe = 1 + secrets.randbits(30)
         try:
-            if _driver.allocation_size(self._pointer) < max(1, rows) * row_bytes:
+            if cuda.allocation_size(self._pointer) < max(1, rows) * row_bytes:
                 raise OSError(f"the engine's GPU table is too small for {rows} rows")
             self.write([(0, self.probe.to_bytes(4, "little"))])
         except OSError:

@@ -10,7 +10,7 @@ import grpc
 
 from maskd.server import metrics
 from maskd.server.access import Access
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 _MAX_SOCKET_PATH = 103
 

@@ -10,8 +10,8 @@ from maskd.server import outlet, wire
 from maskd.server.access import Access
 from maskd.server.session import Session
 from maskd.server.table_file import SOCKET_SUFFIX
-from maskd_client._links import LENGTH, take_frames
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.frames import frame, take_frames
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 class LocalSocket(asyncio.Protocol):
@@ -89,5 +89,4 @@ class LocalSocket(asyncio.Protocol):
                 self._on_end(outlet.unread(self._max_unread))
                 self.close()
                 return
-            body = response.SerializeToString()
-            self._transport.write(LENGTH.pack(len(body)) + body)
+            self._transport.write(frame(response))

@@ -17,8 +17,8 @@ from prometheus_client.metrics import disable_created_metrics
 from maskd.grammar.route import LLGUIDANCE, XGRAMMAR
 from maskd.grammar.spec import Problem
 from maskd.worker.messages import Fault
-from maskd_client._agreed import CUDA_IPC, INLINE, SHARED_MEMORY
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 _STEP_BUCKETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 _COMPILE_BUCKETS = (0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)

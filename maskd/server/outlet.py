@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 
 from maskd.server.wire import Overloaded
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 # What Python needs to hold a response, however small.
 _OVERHEAD_BYTES = 1024

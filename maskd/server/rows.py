@@ -9,9 +9,8 @@ from maskd.server.cuda_table import CudaTable
 from maskd.server.settings import Settings
 from maskd.server.table import MaskTable
 from maskd.server.table_file import TableFile
-from maskd_client._agreed import CUDA_IPC, INLINE, SHARED_MEMORY
-from maskd_client._mask import mask_bytes
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY, mask_bytes
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from maskd.server.pool import Pool
 from maskd.server.settings import Settings
 from maskd.server.worker import LOST, WorkerHandle
 from maskd.worker.messages import Failure, Fault, Open
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 

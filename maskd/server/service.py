@@ -21,9 +21,9 @@ from maskd.server.rows import Rows
 from maskd.server.session import Broken, Session
 from maskd.server.settings import Settings
 from maskd.server.tokenizers import Tokenizers, UnknownTokenizer
-from maskd_client._agreed import CUDA_IPC, SHARED_MEMORY
-from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._version import PROTOCOL_VERSION, __version__
+from maskd_client._wire.layout import CUDA_IPC, SHARED_MEMORY
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 

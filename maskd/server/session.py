@@ -17,7 +17,7 @@ from maskd.server.rows import Rows
 from maskd.server.sequences import Sequences
 from maskd.server.settings import Settings
 from maskd.worker.messages import Edits, Failure, Fault, Open
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import heapq
 import time
 from typing import TYPE_CHECKING
 
-from maskd_client._proto import maskd_pb2 as pb
 from maskd_client._version import __version__
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 if TYPE_CHECKING:
     from maskd.server.service import MaskService

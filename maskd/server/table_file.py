@@ -9,7 +9,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from maskd_client._agreed import WORD, row_offset, version_offset
+from maskd_client._wire.layout import WORD, row_offset, version_offset
 
 _PREFIX, _SUFFIX = "maskd-", ".table"
 SOCKET_SUFFIX = ".sock"

@@ -7,8 +7,8 @@ from maskd.server import wire
 from maskd.server.cache import GrammarCache
 from maskd.server.pool import Pool
 from maskd.server.settings import Settings
-from maskd_client import _agreed
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire import layout
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Tokenizers:
             raise wire.Malformed(
                 f"the tokenizer has {size} bytes, over {limit} (--max-tokenizer-bytes)"
             )
-        tokenizer_id = await asyncio.to_thread(_agreed.tokenizer_id, tokenizer)
+        tokenizer_id = await asyncio.to_thread(layout.tokenizer_id, tokenizer)
         if tokenizer_id not in self.pools:
             if tokenizer_id not in self._starting:
                 pool = Pool(tokenizer_id, wire.read_vocab(tokenizer), self._settings)

@@ -11,8 +11,8 @@ from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
 from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
-from maskd_client._agreed import MAX_MARKER_BYTES
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.layout import MAX_MARKER_BYTES
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 

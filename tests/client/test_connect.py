@@ -8,8 +8,10 @@ from daemons import eventually
 from support import NON_ASCII, sample
 
 import maskd_client as mc
-from maskd_client import _connection, _links, _table
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._api import client as api
+from maskd_client._masks import table as mask_table
+from maskd_client._transport import links
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 def test_no_daemon_is_a_typed_error_that_says_what_to_do(tmp_path, vocabulary):
@@ -43,18 +45,18 @@ def test_tcp_gives_the_same_tokens(daemon, client, vocabulary):
 
 
 def test_a_tokenizer_is_uploaded_once(daemon, client, vocabulary, monkeypatch):
-    real = _connection.describe
+    real = api.describe
     # The daemon would refuse this one, were it sent.
     empty = pb.Tokenizer(vocab_size=client.vocab_size)
-    monkeypatch.setattr(_connection, "describe", lambda *a: real(*a)._replace(message=empty))
+    monkeypatch.setattr(api, "describe", lambda *a: real(*a)._replace(message=empty))
     with mc.connect(daemon.target, vocabulary) as other:
         assert other.compile(mc.Json()).exact
 
 
 def test_a_table_out_of_reach_means_inline_or_an_error(daemon, vocabulary, person, monkeypatch):
     # As on another machine, where the path names some other file.
-    real = _table._map
-    monkeypatch.setattr(_table, "_map", lambda path, epoch: real(path, epoch ^ 1))
+    real = mask_table._map
+    monkeypatch.setattr(mask_table, "_map", lambda path, epoch: real(path, epoch ^ 1))
     with pytest.raises(mc.DaemonError, match="is not the daemon's mask table"):
         mc.connect(daemon.target, vocabulary, transport="shared_memory")
     with mc.connect(daemon.target, vocabulary) as client:
@@ -66,7 +68,7 @@ def test_shared_memory_works_without_the_local_socket(daemon, client, vocabulary
     def refuse(*_):
         raise PermissionError
 
-    assert isinstance(client._stream.connection.link, _links.SocketLink)
+    assert isinstance(client._stream.connection.link, links.SocketLink)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     grammar = client.compile(mc.JsonSchema(NON_ASCII))
     with mc.connect(daemon.target, vocabulary, transport="shared_memory") as other:

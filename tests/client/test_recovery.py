@@ -9,7 +9,7 @@ from daemons import Daemon, eventually
 from support import BYTES, NON_ASCII, allowed, sample
 
 import maskd_client as mc
-from maskd_client import _keeper, _targets
+from maskd_client._transport import reconnect, targets
 
 STOP = {256}
 
@@ -106,12 +106,12 @@ def test_a_log_that_no_longer_fits_fails_alone(pair):
 
 
 def test_clients_spread_and_pick_up_a_new_address(pair, monkeypatch):
-    ranks = [_targets.resolve(["unix:a", "unix:b"], bytes([n]))[0].dial for n in range(200)]
+    ranks = [targets.resolve(["unix:a", "unix:b"], bytes([n]))[0].dial for n in range(200)]
     assert 70 < ranks.count("unix:a") < 130
     port = pair[0].addresses[1].rpartition(":")[2]
     records, lookup = ["127.0.0.1"], socket.getaddrinfo
     with Daemon(f"--listen=127.0.0.2:{port}", listen=2):
-        monkeypatch.setattr(_keeper, "REBALANCE_SECONDS", 0)
+        monkeypatch.setattr(reconnect, "REBALANCE_SECONDS", 0)
         monkeypatch.setattr(
             socket, "getaddrinfo", lambda _, *a, **k: [lookup(ip, *a, **k)[0] for ip in records]
         )

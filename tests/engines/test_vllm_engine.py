@@ -35,7 +35,8 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.sampling_params import StructuredOutputsParams
 
 import maskd_client as mc
-from maskd_client import _compiling, _metrics
+from maskd_client import _metrics
+from maskd_client._api import compiling
 from maskd_client.engines import vllm as plugin
 
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
@@ -240,7 +241,7 @@ def test_a_requests_tenant_and_whitespace_reach_the_compile(start):
     engine = start()
     compact = StructuredOutputsParams(json={"const": [1, 2]}, disable_any_whitespace=True)
     params = vllm.SamplingParams(structured_outputs=compact, extra_args={"maskd_tenant": "acme"})
-    with mock.patch.object(_compiling, "run", wraps=_compiling.run) as compiles:
+    with mock.patch.object(compiling, "run", wraps=compiling.run) as compiles:
         [result] = engine.llm.generate(["x"], params, use_tqdm=False)
     assert result.outputs[0].text == "[1,2]"
     assert {call.args[1].tenant for call in compiles.call_args_list} == {"acme"}

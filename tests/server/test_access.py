@@ -12,8 +12,8 @@ import maskd_client as mc
 from maskd.cli.main import main
 from maskd.server.access import Access
 from maskd.server.settings import Settings
-from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+from maskd_client._wire.proto import maskd_pb2 as pb
+from maskd_client._wire.proto.maskd_pb2_grpc import MaskServiceStub
 
 GROUP = 4242 if os.geteuid() == 0 else os.getegid()
 

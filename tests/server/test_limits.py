@@ -10,8 +10,8 @@ from support import BYTES, allowed, slow_grammar
 
 import maskd_client as mc
 from maskd.server import cpus
-from maskd_client._links import LENGTH
-from maskd_client._proto import maskd_pb2 as pb
+from maskd_client._wire.frames import LENGTH
+from maskd_client._wire.proto import maskd_pb2 as pb
 
 LIMITS = {
     "grammar-bytes": "200K",

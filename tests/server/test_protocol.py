@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from maskd_client._proto import maskd_pb2 as pb
-from maskd_client._proto.maskd_pb2_grpc import MaskServiceStub
+from maskd_client._wire.proto import maskd_pb2 as pb
+from maskd_client._wire.proto.maskd_pb2_grpc import MaskServiceStub
 
 A, B, C, STOP = range(4)
 UNKNOWN_FIELD = b"\xf8\x07\x01"

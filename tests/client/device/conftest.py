@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from maskd_client._device import gpu
+from maskd_client._masks.device import gpu
 
 
 @pytest.fixture
 def interpreted(monkeypatch):
     """The kernel's own code runs on CPU tensors, in Triton's interpreter."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    from maskd_client._device import kernel
+    from maskd_client._masks.device import kernel
 
     monkeypatch.setattr(
         kernel, "mask_logits", interpreter.InterpretedFunction(kernel.mask_logits.fn)

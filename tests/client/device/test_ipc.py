@@ -15,8 +15,8 @@ from support import BYTES, NON_ASCII, masked
 
 import maskd_client as mc
 from maskd.cli.main import main
-from maskd_client import _driver
-from maskd_client._device import exported, gpu
+from maskd_client._masks.device import exported, gpu
+from maskd_client._wire import cuda
 
 FAKE = Path(__file__).parent / "fake_cuda"
 
@@ -53,7 +53,7 @@ def machine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FAKE_GPU_MEMORY", str(memory))
         patch.setenv("FAKE_GPUS", "ab")
-        patch.setattr(_driver, "LIBRARY", str(lib / "libcuda.so.1"))
+        patch.setattr(cuda, "LIBRARY", str(lib / "libcuda.so.1"))
         patch.setattr(gpu, "current_device", lambda: torch.device("cpu"))
         patch.setattr(gpu, "view", view)
         patch.setattr(gpu, "after_queued_work", lambda _: Event())

@@ -7,8 +7,8 @@ import torch
 from support import masked
 
 import maskd_client as mc
-from maskd_client._device.table import DeviceTable
-from maskd_client._mask import Mask, Only, anything
+from maskd_client._masks.device.table import DeviceTable
+from maskd_client._masks.mask import Mask, Only, anything
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -87,7 +87,7 @@ def test_the_kernel_compiles(architecture, dtype):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from maskd_client._device.kernel import BLOCK, mask_logits
+    from maskd_client._masks.device.kernel import BLOCK, mask_logits
 
     types = [f"*{dtype}", *["*i32"] * 3, *["i32"] * 6, "constexpr"]
     signature = dict(zip(mask_logits.arg_names, types, strict=True))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskd_client import Client, Grammar, Reasoning, Spec, Step, TokenRejected, UsageError
-from maskd_client.engines._result import Result, complete
+from maskd_client.engines._local.result import Result, complete
 
 
 def generate(

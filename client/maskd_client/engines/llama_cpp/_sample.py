@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskd_client import Client, Grammar, Spec
-from maskd_client.engines._drawing import draws
-from maskd_client.engines._result import Result
+from maskd_client.engines._local.result import Result
+from maskd_client.engines._local.sampling import draws
 from maskd_client.engines.llama_cpp._generate import last_logits, room_after
 
 

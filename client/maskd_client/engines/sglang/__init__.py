@@ -30,7 +30,7 @@ def _register() -> None:
 def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: Any) -> Any:
     import sglang
 
-    from maskd_client.engines import _hooks
+    from maskd_client.engines._serving.hooks import require
 
     hooks = {
         _MANAGER: _ON_GRAMMAR,
@@ -38,7 +38,7 @@ def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: An
         "sglang.srt.constrained.reasoner_grammar_backend": "ReasonerGrammarBackend",
         "sglang.srt.layers.dp_attention": "get_dp_tp_group",
     }
-    _hooks.require("SGLang", sglang.__version__, ["1.0"], hooks)
+    require("SGLang", sglang.__version__, ["1.0"], hooks)
     from maskd_client.engines.sglang._backend import create
 
     return create(tokenizer, vocab_size, eos_token_ids)

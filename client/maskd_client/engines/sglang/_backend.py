@@ -14,8 +14,8 @@ from sglang.srt.sampling import grammar_mask
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines._options import Options
-from maskd_client.engines._service import Service
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang._grammar import Constraint, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 

@@ -10,8 +10,9 @@ from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject, Gramm
 from sglang.srt.managers.req import FINISH_MATCHED_TOKEN
 
 import maskd_client as mc
-from maskd_client._mask import Mask, mask_bytes, stop_only
-from maskd_client.engines import _steering
+from maskd_client._masks.mask import Mask, stop_only
+from maskd_client._wire.layout import mask_bytes
+from maskd_client.engines._serving import steering
 from maskd_client.engines.sglang import _plan
 from maskd_client.engines.sglang._plan import Plan, Planning
 
@@ -120,7 +121,7 @@ class Constraint(_Object):
             # The reasoning parser's count includes the way into a draft tree.
             used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)
             limit, used = request.sampling_params.max_new_tokens, max(used, len(request.output_ids))
-            self.seq = _steering.refit(client, self.seq, limit, used)
+            self.seq = steering.refit(client, self.seq, limit, used)
         vocab_mask.want(idx, self, tuple(self._path))
 
     def copy(self) -> Constraint:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import maskd_client as mc
-from maskd_client._mask import Mask, anything, stop_only
-from maskd_client.engines import _rows
-from maskd_client.engines._service import Service
+from maskd_client._masks.mask import Mask, anything, stop_only
+from maskd_client.engines._serving import masks as mask_rows
+from maskd_client.engines._serving.service import Service
 
 if TYPE_CHECKING:
     from maskd_client.engines.sglang._grammar import Constraint
@@ -85,10 +85,10 @@ class Plan:
     def apply(self, logits: torch.Tensor) -> None:
         masks, width = self._resolve(), self._service.width
         if self._step is None or logits.is_cpu:
-            _rows.apply(logits, range(len(masks)), masks, width)
+            mask_rows.apply(logits, range(len(masks)), masks, width)
             return
         # The client's own table, which the daemon may be writing to by CUDA IPC.
-        self._step._apply_on_device(_rows.fitted(logits, width), range(len(masks)), masks, 0)
+        self._step._apply_on_device(mask_rows.fitted(logits, width), range(len(masks)), masks, 0)
 
     def _resolve(self) -> list[Mask]:
         masks = self._masks.copy()
@@ -99,7 +99,7 @@ class Plan:
                 masks[row] = fetched[position]
         for row, filters in self._filters.items():
             for tokens, allowed in filters:
-                masks[row] = _rows.edited(masks[row], tokens, allowed)
+                masks[row] = mask_rows.edited(masks[row], tokens, allowed)
         return masks
 
     def _agree(self) -> None:

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from maskd_client import Client, Reasoning, UsageError
-from maskd_client._draft import integers
-from maskd_client.engines._result import OnTokens, Result, complete
+from maskd_client._api.drafts import integers
+from maskd_client.engines._local.result import OnTokens, Result, complete
 from maskd_client.engines.transformers import _scoring
 from maskd_client.engines.transformers._feeder import has_plain_cache
 from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere

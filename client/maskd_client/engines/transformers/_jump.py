@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
-from maskd_client.engines._result import OnTokens, Result
+from maskd_client.engines._local.result import OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
 from maskd_client.engines.transformers._masking import Terms, masked
 from maskd_client.engines.transformers._streaming import ColumnStreamer

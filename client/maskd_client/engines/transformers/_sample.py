@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, Spec, UsageError
-from maskd_client._draft import integers
-from maskd_client.engines._drawing import draws
-from maskd_client.engines._result import Result
+from maskd_client._api.drafts import integers
+from maskd_client.engines._local.result import Result
+from maskd_client.engines._local.sampling import draws
 from maskd_client.engines.transformers._feeder import CACHE_NAMES, has_plain_cache
 from maskd_client.engines.transformers._generate import default_limit
 

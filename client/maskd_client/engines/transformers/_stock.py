@@ -3,7 +3,7 @@
 from typing import Any
 
 from maskd_client import Client, Grammar
-from maskd_client.engines._result import OnTokens, Result
+from maskd_client.engines._local.result import OnTokens, Result
 from maskd_client.engines.transformers._masking import Terms, until_stop
 from maskd_client.engines.transformers._processor import LogitsProcessor
 

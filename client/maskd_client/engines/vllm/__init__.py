@@ -22,7 +22,7 @@ def _register() -> None:
 def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     """Makes vLLM's scheduler, synchronous or not as configured, with maskd in it."""
     from maskd_client import UsageError
-    from maskd_client.engines._options import Options
+    from maskd_client.engines._serving.options import Options
 
     options = Options.from_environment()
     if not _registered:

@@ -7,8 +7,8 @@ from collections.abc import Sequence as Tokens
 from typing import Any
 
 import maskd_client as mc
-from maskd_client._mask import Mask, stop_only
-from maskd_client.engines import _steering
+from maskd_client._masks.mask import Mask, stop_only
+from maskd_client.engines._serving import steering
 from maskd_client.engines.vllm import _requests
 
 
@@ -51,7 +51,7 @@ class Constraint:
         self._failure = grammar if isinstance(grammar, BaseException) else None
         if client is not None and isinstance(grammar, mc.Grammar):
             try:
-                limit, key = _steering.limit_for(grammar, self._limit), request.request_id
+                limit, key = steering.limit_for(grammar, self._limit), request.request_id
                 self.seq = client.open(grammar, self._stop_tokens, limit, request_id=key)
             except mc.MaskdError as error:
                 self._failure = error
@@ -63,7 +63,7 @@ class Constraint:
     def refit(self, drafted_reasoning: int) -> None:
         if self.seq is not None and self.client is not None:
             used = self._request.num_output_tokens + drafted_reasoning
-            seq, self.seq = self.seq, _steering.refit(self.client, self.seq, self._limit, used)
+            seq, self.seq = self.seq, steering.refit(self.client, self.seq, self._limit, used)
             if seq is not self.seq:
                 self.fetched = None
 

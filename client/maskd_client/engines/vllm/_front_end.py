@@ -20,8 +20,8 @@ from vllm.v1.structured_output import backend_xgrammar
 import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines import vllm as plugin
-from maskd_client.engines._options import Options
-from maskd_client.engines._service import Service
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _relay, _requests, _versions
 
 log = init_logger("vllm.maskd")

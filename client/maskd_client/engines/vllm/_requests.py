@@ -10,7 +10,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 import maskd_client as mc
-from maskd_client.engines._service import Service
+from maskd_client.engines._serving.service import Service
 
 # Only `stop_reason` carries text from the scheduler to the front end in both versions.
 _REASON = "maskd {}: "

@@ -10,10 +10,10 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._mask import Mask, anything, to_bitmask
-from maskd_client.engines import _rows
-from maskd_client.engines._options import Options
-from maskd_client.engines._service import Service
+from maskd_client._masks.mask import Mask, anything, to_bitmask
+from maskd_client.engines._serving import masks as mask_rows
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, _worker
 from maskd_client.engines.vllm._constraint import Constraint, fetch
 from maskd_client.engines.vllm._jumps import Jumps
@@ -166,7 +166,7 @@ class Masking(_Base):  # type: ignore[misc]
             return constraint.masks(draft)
         free = anything(self._width)
         if _versions.FIXED_STRIDE and (banned := manager._masked_reasoning_ends(request)):
-            free = _rows.edited(free, banned, False)
+            free = mask_rows.edited(free, banned, False)
         if masked_from > len(draft):
             return [free] * (1 + len(draft))
         return [free] * masked_from + constraint.masks(draft[start:])[masked_from - start :]

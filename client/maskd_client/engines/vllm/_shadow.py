@@ -11,8 +11,8 @@ from vllm.logger import init_logger
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines._options import Options
-from maskd_client.engines._service import Service
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _relay, _requests
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import vllm
 
 from maskd_client import UsageError
-from maskd_client.engines import _hooks
-from maskd_client.engines._options import Options
+from maskd_client.engines._serving import hooks
+from maskd_client.engines._serving.options import Options
 
 TESTED = ("0.32", "0.35")
 # 0.35 gives every request as many mask rows as the longest draft needs. 0.32 packs them.
@@ -31,7 +31,7 @@ _HOOKS = {
 
 
 def check() -> None:
-    _hooks.require("vLLM", vllm.__version__, TESTED, _HOOKS)
+    hooks.require("vLLM", vllm.__version__, TESTED, _HOOKS)
 
 
 def check_config(config: Any, options: Options) -> None:

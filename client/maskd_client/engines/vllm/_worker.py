@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client._mask import Mask, to_bitmask
-from maskd_client.engines import _rows
+from maskd_client._masks.mask import Mask, to_bitmask
+from maskd_client.engines._serving import masks as mask_rows
 
 _WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm.v1.worker.cpu_worker.CPUWorker")
 
@@ -31,7 +31,7 @@ class Rows:
         _install()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (_rows.pack(self.masks), self.width)
+        return _rebuild, (mask_rows.pack(self.masks), self.width)
 
     @functools.cached_property
     def array(self) -> NDArray[np.int32]:
@@ -56,7 +56,7 @@ class Outputs:
 
 
 def _rebuild(packed: list[bytes | int], width: int) -> Rows:
-    return Rows(_rows.unpack(packed, width))
+    return Rows(mask_rows.unpack(packed, width))
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def _hook_newer_runner(worker: Any) -> None:
         else:
             row_of = {key: row for row, key in enumerate(batch.req_ids)}
             masks = bitmask.masks[:: len(bitmask.masks) // len(keys)]
-            _rows.apply(logits, map(row_of.__getitem__, keys), masks, bitmask.width)
+            mask_rows.apply(logits, map(row_of.__getitem__, keys), masks, bitmask.width)
 
     worker.apply_grammar_bitmask = apply
 
@@ -106,7 +106,7 @@ def _hook_older_runner() -> None:
         sources = _positions(grammar.structured_output_request_ids, drafts)
         keys = [key for key in sources if key in targets]
         masks = [rows.masks[row] for key in keys for row in sources[key]]
-        _rows.apply(logits, [row for key in keys for row in targets[key]], masks, rows.width)
+        mask_rows.apply(logits, [row for key in keys for row in targets[key]], masks, rows.width)
 
     def update(self: Any, scheduled: Any) -> Any:
         outputs = getattr(scheduled, "maskd_outputs", None)

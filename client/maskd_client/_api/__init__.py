@@ -1,0 +1,1 @@
+"""What an engine calls: the client, its sequences and their steps."""

@@ -1,0 +1,300 @@
+"""What an engine calls: connect, compile, open and step."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from maskd_client import _metrics
+from maskd_client._api import compiling
+from maskd_client._api.device_masks import DeviceMasks
+from maskd_client._api.drafts import integers
+from maskd_client._api.reasoning import Reasoning
+from maskd_client._api.sequence import Sequence
+from maskd_client._api.specs import Grammar, Spec, to_message
+from maskd_client._api.step import MaxSpan, Step
+from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
+from maskd_client._errors import GrammarError, UsageError
+from maskd_client._transport.connection import Options, log
+from maskd_client._transport.credentials import Credentials, from_environment
+from maskd_client._transport.dispatcher import Stream
+from maskd_client._transport.reconnect import Keeper
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+_MAX_NAME_CHARS = 200
+MAX_UINT32 = 2**32 - 1
+_COMPILE_TIMEOUT = 300.0
+_TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
+
+
+class Client:
+    """Made by `connect`. Threads may share it."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        tokenizer_id: str,
+        vocabulary: Vocabulary,
+        stop_tokens: frozenset[int],
+    ) -> None:
+        self._stream = stream
+        self._tokenizer_id = tokenizer_id
+        self._vocabulary = vocabulary
+        self._stop_tokens = stop_tokens
+        self._steerable: weakref.WeakKeyDictionary[Grammar, Grammar] = weakref.WeakKeyDictionary()
+        self._closed = False
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    @property
+    def vocab_size(self) -> int:
+        return self._stream.width
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return sorted(self._stop_tokens)
+
+    @property
+    def transport(self) -> str:
+        """How new masks arrive: "cuda_ipc", "shared_memory" or "inline"."""
+        return self._stream.table.transport
+
+    @property
+    def address(self) -> str | None:
+        """The daemon in use. None while none answers."""
+        connection = self._stream.connection
+        return None if connection is None else connection.target
+
+    @property
+    def has_spans(self) -> bool:
+        """False if the tokenizer came without an encoder, so that every span is empty."""
+        return bool(self._vocabulary.tokenizer_json)
+
+    def compile(
+        self,
+        spec: Spec,
+        backend: str = "auto",
+        *,
+        best_effort: bool = False,
+        steerable: bool = False,
+        tenant: str = "",
+        request_id: str = "",
+        timeout: float = _COMPILE_TIMEOUT,
+    ) -> Grammar:
+        """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
+
+        `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
+        spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
+        take turns in the daemon's queue. `request_id` is for the daemon's log.
+        """
+        request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
+        return compiling.run(self._stream, request, timeout)
+
+    def compile_async(
+        self,
+        spec: Spec,
+        backend: str = "auto",
+        *,
+        best_effort: bool = False,
+        steerable: bool = False,
+        tenant: str = "",
+        request_id: str = "",
+        timeout: float = _COMPILE_TIMEOUT,
+    ) -> Future[Grammar]:
+        """As `compile`, but returns at once. The future holds the grammar or the error."""
+        try:
+            request = self._compile_request(
+                spec, backend, best_effort, steerable, tenant, request_id
+            )
+        except GrammarError as error:
+            refused: Future[Grammar] = Future()
+            refused.set_exception(error)
+            return refused
+        return compiling.start(self._stream, request, timeout)
+
+    def open(
+        self,
+        grammar: Grammar,
+        stop_tokens: Iterable[int] | None = None,
+        max_tokens: int | None = None,
+        *,
+        reasoning: Reasoning | None = None,
+        request_id: str = "",
+    ) -> Sequence:
+        """Starts a sequence. Its stop tokens are allowed only where the grammar may end.
+
+        With `max_tokens` the output is complete within that many, its reasoning and its stop
+        token included, or GrammarError says that it cannot be. The first such call waits for a
+        compile, unless the grammar was compiled as steerable.
+        """
+        self._check_open()
+        if not isinstance(grammar, Grammar):
+            raise UsageError(f"open takes the result of compile(), not {type(grammar).__name__}")
+        if grammar._tokenizer_id != self._tokenizer_id:
+            raise UsageError("the grammar was compiled for another tokenizer or vocab_size")
+        stops = self._stop_tokens
+        if stop_tokens is not None:
+            stops = read_stop_tokens(stop_tokens, self.vocab_size)
+        opening = pb.Open(stop_tokens=stops, request_id=_name(request_id))
+        if reasoning is not None:
+            if not isinstance(reasoning, Reasoning):
+                raise UsageError(f"reasoning must be a Reasoning, not {type(reasoning).__name__}")
+            opening.reasoning.CopyFrom(reasoning._message(self._vocabulary, stops))
+        if max_tokens is not None:
+            grammar, max_tokens = self._as_steerable(grammar), operator.index(max_tokens)
+            needed = (grammar.min_tokens or 0) + (reasoning is not None)
+            if max_tokens < needed:
+                raise GrammarError(
+                    f"max_tokens is {max_tokens}, but the shortest output takes {needed} tokens"
+                )
+            opening.max_tokens = min(max_tokens, MAX_UINT32)
+        return Sequence(self._stream, grammar, stops, opening)
+
+    def step(
+        self,
+        seqs: Iterable[Sequence | None],
+        jump: bool = False,
+        max_span: MaxSpan = None,
+        drafts: Iterable[Any] | None = None,
+    ) -> Step:
+        """Sends one step for a batch, and returns at once. None is an unconstrained row.
+
+        With `jump`, each forced span enters its log at the first wait on the step, and the
+        mask is for the position after it. `max_span` caps spans, for all or per sequence.
+        `drafts` holds None, a list of tokens or a Draft per sequence.
+        """
+        self._check_open()
+        return Step(self._stream, seqs, bool(jump), max_span, drafts)
+
+    def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
+        """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""
+        import torch
+
+        self._check_open()
+        if max_rows <= 0:
+            raise UsageError(f"max_rows must be positive, not {max_rows}")
+        table = self._stream.table.new_on_device(torch.device(device), max_rows)
+        return DeviceMasks(table, self.vocab_size)
+
+    def close(self) -> None:
+        """Frees every sequence in the daemon. Steps still in flight fail."""
+        self._closed = True
+        self._stream.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the client is closed")
+
+    def _as_steerable(self, grammar: Grammar) -> Grammar:
+        if grammar.min_tokens is not None:
+            return grammar
+        if grammar not in self._steerable:
+            request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
+            request.grammar.steerable = True
+            self._steerable[grammar] = compiling.run(self._stream, request, _COMPILE_TIMEOUT)
+        return self._steerable[grammar]
+
+    def _compile_request(
+        self,
+        spec: Spec,
+        backend: str,
+        best_effort: bool,
+        steerable: bool,
+        tenant: str,
+        request_id: str,
+    ) -> pb.CompileRequest:
+        self._check_open()
+        source = to_message(spec, backend, best_effort)
+        source.steerable = steerable
+        names = {"tenant": _name(tenant), "request_id": _name(request_id)}
+        return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, **names)
+
+
+def connect(
+    target: str,
+    tokenizer: Any,
+    vocab_size: int | None = None,
+    stop_tokens: Iterable[int] | None = None,
+    *,
+    timeout: float = 10.0,
+    step_timeout: float = 30.0,
+    recovery_timeout: float = 30.0,
+    transport: Literal["auto", "cuda_ipc", "shared_memory", "inline"] = "auto",
+    cuda_ipc: bool = False,
+    table_rows: int | None = None,
+    credentials: Credentials | None = None,
+) -> Client:
+    """Connects to a daemon, waits until it is ready, and from then on stays connected.
+
+    `target` is `unix:PATH` or `HOST:PORT`, or several with commas between. `tokenizer` is from
+    Hugging Face, or a Vocabulary. `vocab_size` is the width of the logits; it and `stop_tokens`
+    default to the tokenizer's.
+
+    In seconds, `timeout` bounds the wait for a first daemon, `step_timeout` each step, and
+    `recovery_timeout` the wait for another daemon once one is lost. `table_rows` makes the mask
+    table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on torch's
+    current device. `credentials` default to the MASKD_*_FILE variables.
+
+    Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
+    """
+    if transport not in _TRANSPORTS:
+        raise UsageError(f"transport is {transport!r}, not one of {list(_TRANSPORTS)}")
+    if cuda_ipc and transport not in ("auto", CUDA_IPC):
+        raise UsageError(f"cuda_ipc cannot be combined with transport={transport!r}")
+    if not (0 < timeout < math.inf and 0 < step_timeout <= MAX_UINT32 / 1000):
+        raise UsageError("timeout and step_timeout must be positive and finite")
+    if not 0 <= recovery_timeout <= MAX_UINT32:
+        raise UsageError("recovery_timeout must be finite, and not negative")
+    if table_rows is not None and not 0 <= table_rows <= MAX_UINT32:
+        raise UsageError(f"table_rows is out of range: {table_rows}")
+    vocabulary = read_vocabulary(tokenizer)
+    width = len(vocabulary.tokens) if vocab_size is None else operator.index(vocab_size)
+    if width <= 0:
+        raise UsageError(f"vocab_size must be positive, not {width}")
+    stops = read_stop_tokens(vocabulary.stop_tokens if stop_tokens is None else stop_tokens, width)
+
+    described = describe(vocabulary, width)
+    options = Options(
+        timeout,
+        step_timeout,
+        recovery_timeout,
+        transport,
+        cuda_ipc or transport == CUDA_IPC,
+        table_rows,
+        credentials or from_environment(),
+    )
+    stream = Stream(Keeper(target, described, options), width, options)
+    if "prometheus_client" in sys.modules:
+        _metrics.publish(_metrics.to_prometheus)
+    if not vocabulary.tokenizer_json:
+        log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
+    return Client(stream, described.id, vocabulary, stops)
+
+
+def _name(value: object) -> str:
+    """Names come from an engine's users, and a protobuf string must be valid Unicode."""
+    return str(value)[:_MAX_NAME_CHARS].encode(errors="replace").decode()
+
+
+def read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:
+    tokens = frozenset(integers([stop_tokens] if isinstance(stop_tokens, int) else stop_tokens))
+    if not tokens:
+        raise UsageError("there is no stop token; pass at least one in stop_tokens")
+    for token in tokens:
+        if not 0 <= token < width:
+            raise UsageError(f"stop token {token} is out of range for a vocabulary of {width}")
+    return tokens

@@ -1,0 +1,80 @@
+"""One compile, tried again on each new connection until its deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+
+import grpc
+
+from maskd_client import _errors, _metrics
+from maskd_client._api.specs import Grammar
+from maskd_client._errors import DaemonUnavailable, GrammarError
+from maskd_client._transport.dispatcher import Stream
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+# A grammar that takes the daemon down with it must not do so for ever.
+_MAX_ATTEMPTS = 4
+
+
+def start(stream: Stream, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
+    """Cancelling the future cancels the call, and the daemon stops if nobody else waits."""
+    future: Future[Grammar] = Future()
+
+    def work() -> None:
+        with contextlib.suppress(InvalidStateError):
+            try:
+                future.set_result(run(stream, request, timeout, future))
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=work, name="maskd-compile", daemon=True).start()
+    return future
+
+
+def run(
+    stream: Stream,
+    request: pb.CompileRequest,
+    timeout: float,
+    future: Future[Grammar] | None = None,
+) -> Grammar:
+    deadline, attempts = time.monotonic() + timeout, 0
+    while True:
+        connection, attempts = stream.wait_for_connection(deadline), attempts + 1
+        method, remaining = connection.stub.Compile, deadline - time.monotonic()
+        metadata = connection.metadata()
+        try:
+            if future is None:
+                response = method(request, timeout=remaining, metadata=metadata)
+            else:
+                call = method.future(request, timeout=remaining, metadata=metadata)
+                future.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
+                response = call.result()
+        except grpc.RpcError as failure:
+            if failure.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise GrammarError(failure.details()) from None
+            error = _errors.from_rpc(failure, connection.target)
+        except ValueError:
+            error = DaemonUnavailable(f"lost the daemon at {connection.target}")
+        else:
+            return _read(response, request)
+        if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:
+            raise error
+        stream.lose(connection, error)
+
+
+def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
+    if response.HasField("refusal"):
+        _metrics.count("refusals")
+        raise _errors.from_problem(response.refusal)
+    compiled, source = response.grammar, request.grammar
+    source.backend = compiled.backend
+    # Another version of the daemon may not enforce it exactly, and then has to say so.
+    source.schema_options.best_effort = bool(compiled.unenforced)
+    unenforced = tuple(map(_errors.from_problem, compiled.unenforced))
+    min_tokens = compiled.min_tokens if source.steerable else None
+    return Grammar(
+        compiled.id, source.backend, unenforced, request.tokenizer_id, source, min_tokens
+    )

@@ -1,0 +1,1 @@
+"""Masks in the client: holding them, and applying them to logits."""

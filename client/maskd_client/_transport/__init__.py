@@ -1,0 +1,1 @@
+"""Keeping the daemon up to date with the token logs, across connections."""

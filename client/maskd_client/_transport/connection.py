@@ -1,0 +1,240 @@
+"""Setting a connection up: the channel, the handshake, the tokenizer and the transport."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import grpc
+
+from maskd_client import _errors
+from maskd_client._errors import DaemonError, UsageError
+from maskd_client._masks.table import Table
+from maskd_client._transport.credentials import Credentials, for_call, for_channel
+from maskd_client._transport.links import GrpcLink, Link, SocketLink
+from maskd_client._transport.targets import Address
+from maskd_client._version import PROTOCOL_VERSION, __version__
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._wire.proto import maskd_pb2 as pb
+from maskd_client._wire.proto import maskd_pb2_grpc
+
+if TYPE_CHECKING:
+    from maskd_client._masks.device.exported import ExportedTable
+
+log = logging.getLogger("maskd_client")
+
+# A daemon that has just started is still importing its grammar libraries.
+_REGISTER_TIMEOUT = 120.0
+_GIVE_BACK_TIMEOUT = 2.0
+_MAX_PING_TIMEOUT = 5.0
+_HEALTH = "/grpc.health.v1.Health/Check"
+# A HealthCheckResponse, spelled out to spare a dependency.
+_SERVING = b"\x08\x01"
+_CHANNEL_OPTIONS: dict[str, int | str] = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_http_proxy": 0,
+    # A step is never retried by gRPC, and being ready to costs CPU time.
+    "grpc.enable_retries": 0,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `connect`, checked."""
+
+    timeout: float
+    step_timeout: float
+    recovery_timeout: float
+    transport: str
+    cuda_ipc: bool
+    table_rows: int | None
+    credentials: Credentials | None
+
+
+class Tokenizer(NamedTuple):
+    message: pb.Tokenizer
+    id: str
+
+
+class Connection:
+    """A session with one daemon, over the best transport that works."""
+
+    def __init__(
+        self, address: Address, tokenizer: Tokenizer, options: Options, on_end: Callable[[], None]
+    ) -> None:
+        """Raises MaskdError, at once if nothing listens there."""
+        self.address, self.target = address, address.dial
+        self._options, self._on_end = options, on_end
+        self._width = tokenizer.message.vocab_size
+        self._credentials = options.credentials if address.host else None
+        self._patience = 1 + min(options.step_timeout, _MAX_PING_TIMEOUT)
+        self._channel = open_channel(address, self._credentials)
+        self._health: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            _HEALTH
+        )
+        self.stub = maskd_pb2_grpc.MaskServiceStub(self._channel)
+        try:
+            self.daemon = self._handshake()
+            self._start = pb.Start(
+                tokenizer_id=self._register(tokenizer),
+                table_rows=options.table_rows,
+                step_timeout_ms=math.ceil(options.step_timeout * 1000),
+            )
+            self._session, self.table = self._best_session()
+        except BaseException:
+            self._channel.close()
+            raise
+        self.link = self._cheapest_link()
+        log.debug("connected to maskd %s at %s", self.daemon.daemon_version, self.target)
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return for_call(self._credentials)
+
+    def ping(self) -> bool:
+        """False if the daemon is draining. Raises MaskdError if it is gone or frozen."""
+        if self._session.ended is not None:
+            raise self._session.ended
+        return self._check_health()
+
+    def close(self, politely: bool) -> None:
+        """A daemon that may be frozen is not waited for."""
+        if politely and self.table.exported is not None:
+            _take_back(self._session, self.table.exported)
+        self.link.close()
+        self.table.close()
+        self._channel.close()
+
+    def _handshake(self) -> pb.HandshakeResponse:
+        request = pb.HandshakeRequest(
+            protocol_version=PROTOCOL_VERSION,
+            client_version=__version__,
+            capabilities=[SHARED_MEMORY, CUDA_IPC],
+        )
+        timeout = min(self._options.timeout, self._patience)
+        try:
+            return self.stub.Handshake(request, timeout=timeout, metadata=self.metadata())
+        except grpc.RpcError as error:
+            raise _errors.from_rpc(error, self.target) from None
+
+    def _check_health(self) -> bool:
+        try:
+            return bool(self._health(b"", timeout=self._patience) == _SERVING)
+        except grpc.RpcError as error:
+            raise _errors.from_rpc(error, self.target) from None
+        except ValueError:
+            raise UsageError("the connection is closed") from None
+
+    def _register(self, tokenizer: Tokenizer) -> str:
+        """Uploads the tokenizer only if the daemon lacks it."""
+        try:
+            try:
+                return self._call_register(pb.RegisterTokenizerRequest(tokenizer_id=tokenizer.id))
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise
+            return self._call_register(pb.RegisterTokenizerRequest(tokenizer=tokenizer.message))
+        except grpc.RpcError as error:
+            raise _errors.from_rpc(error, self.target) from None
+
+    def _call_register(self, request: pb.RegisterTokenizerRequest) -> str:
+        method = self.stub.RegisterTokenizer
+        call = method.future(request, timeout=_REGISTER_TIMEOUT, metadata=self.metadata())
+        while True:
+            try:
+                return call.result(timeout=1).tokenizer_id
+            except grpc.FutureTimeoutError:
+                self._check_health()
+
+    def _best_session(self) -> tuple[GrpcLink, Table]:
+        session = None
+        if self._options.transport != INLINE:
+            try:
+                session, table = self._shared_memory_session()
+            except OSError as error:
+                self._do_without(SHARED_MEMORY, "shared memory", error)
+        if session is None:
+            self._start.shared_memory = False
+            session = self._begin()
+            table = Table(session.started, self._width)
+        if self._options.cuda_ipc:
+            try:
+                better = self._cuda_ipc_session(session.started.table_rows)
+            except OSError as error:
+                self._do_without(CUDA_IPC, "CUDA IPC", error)
+            else:
+                session.close()
+                table.close()
+                return better
+        return session, table
+
+    def _shared_memory_session(self) -> tuple[GrpcLink, Table]:
+        if SHARED_MEMORY not in self.daemon.capabilities:
+            raise OSError("the daemon does not offer it")
+        self._start.shared_memory = True
+        with contextlib.ExitStack() as undo:
+            session = self._begin()
+            undo.callback(session.close)
+            if not session.started.table_path:
+                raise OSError("the daemon could not create its table; see its log")
+            table = Table(session.started, self._width)
+            undo.pop_all()
+        return session, table
+
+    def _cuda_ipc_session(self, rows: int) -> tuple[GrpcLink, Table]:
+        if CUDA_IPC not in self.daemon.capabilities:
+            raise OSError("the daemon was started without --cuda")
+        try:
+            from maskd_client._masks.device.exported import ExportedTable
+        except ImportError as error:
+            raise OSError(f"it needs torch: {error}") from None
+        exported = ExportedTable(rows, self._width)
+        self._start.cuda_table.CopyFrom(exported.offer)
+        with contextlib.ExitStack() as undo:
+            session = self._begin()
+            undo.callback(_take_back, session, exported)
+            exported.probe(session.started)
+            table = Table(session.started, self._width, exported)
+            undo.pop_all()
+        return session, table
+
+    def _do_without(self, transport: str, name: str, error: OSError) -> None:
+        if isinstance(error, DaemonError):
+            raise error
+        message = f"{name} does not work with the daemon at {self.target}: {error}"
+        if self._options.transport == transport:
+            raise DaemonError(message) from None
+        log.info("%s", message)
+
+    def _begin(self) -> GrpcLink:
+        call = partial(self.stub.Session, metadata=self.metadata())
+        return GrpcLink(call, self.target, self._start, self._options.timeout, self._on_end)
+
+    def _cheapest_link(self) -> Link:
+        if self._session.started.table_path:
+            try:
+                return SocketLink(self._session, self.target)
+            except OSError as error:
+                log.info("steps travel over gRPC, since the local socket does not work: %s", error)
+        return self._session
+
+
+def open_channel(address: Address, credentials: Credentials | None) -> grpc.Channel:
+    options = list(_CHANNEL_OPTIONS.items())
+    if credentials is None:
+        return grpc.insecure_channel(address.dial, options)
+    # The name was resolved here, but is still what the certificate is checked against.
+    options.append(("grpc.ssl_target_name_override", address.host))
+    return grpc.secure_channel(address.dial, for_channel(credentials), options)
+
+
+def _take_back(session: GrpcLink, exported: ExportedTable) -> None:
+    if session.finish(_GIVE_BACK_TIMEOUT):
+        exported.given_back()
+    session.close()

@@ -1,0 +1,232 @@
+"""A client's steps across its connections: sends each, and hands each reply to its step."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from maskd_client import _metrics
+from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
+from maskd_client._masks.mask import Mask
+from maskd_client._transport.connection import Connection, Options, log
+from maskd_client._transport.reconnect import Keeper
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+# How long a close waits for a step to travel with, which saves a message.
+_CLOSE_DELAY = 0.05
+
+
+class Listener(Protocol):
+    """Its methods are called with the stream's lock held."""
+
+    deadline: float
+    leases: list[object]
+
+    def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
+        """`masks` is None until the step's last reply."""
+
+    def resend(self) -> None:
+        """There is a new connection, which knows nothing of its step."""
+
+    def abort(self, error: MaskdError) -> None:
+        """No more replies will come."""
+
+
+class _Lease:
+    """While it exists, the daemon leaves a step's rows in the GPU table alone."""
+
+    def __init__(self, step: int, released: deque[int]) -> None:
+        self._step, self._released = step, released
+
+    def __del__(self) -> None:
+        self._released.append(self._step)
+
+
+class Stream:
+    """Whichever thread waits first reads the replies, its own and those of the others.
+
+    While `connection` is None, steps wait for the next one until the recovery deadline, and
+    after that fail at once.
+    """
+
+    def __init__(self, keeper: Keeper, width: int, options: Options) -> None:
+        first = keeper.first()
+        self.connection: Connection | None = first
+        self.table, self.daemon_version = first.table, first.daemon.daemon_version
+        self.width, self.options = width, options
+        self.lock = threading.Lock()
+        self._keeper = keeper
+        self._changed = threading.Condition(self.lock)
+        self._reading = False
+        self._outage: MaskdError | None = None
+        self._recover_by = 0.0
+        self._closed = False
+        self._step_ids = itertools.count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._released: deque[int] = deque()
+        self._closes: deque[int] = deque()
+        self._close_due = False
+        self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=self._send_closes, name="maskd-closes", daemon=True).start()
+        keeper.start(self)
+
+    def send(self, request: pb.SessionRequest, listener: Listener) -> None:
+        """Numbers the request's step and sends it. Call with the lock held."""
+        if self._outage is not None and time.monotonic() >= self._recover_by:
+            listener.abort(self._outage)
+            return
+        step = request.step.id = next(self._step_ids)
+        self._listeners[step] = listener
+        self._send(request)
+
+    def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
+        """Returns once `done`, which an abort also makes true. Call with the lock held."""
+        while not done():
+            connection = self.connection
+            if connection is None:
+                self._wait_for_recovery(self._recover_by)
+                continue
+            remaining = max(0.0, listener.deadline - time.monotonic())
+            if self._reading:
+                progressed = self._changed.wait(remaining or _CLOSE_DELAY)
+            else:
+                # A caller that comes late may find its reply waiting, so reading goes first.
+                progressed = self._read(connection, remaining)
+            if not remaining and not progressed and not done():
+                timeout = self.options.step_timeout
+                error = DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
+                self._lose(connection, error)
+
+    def wait_for_connection(self, deadline: float) -> Connection:
+        """Raises MaskdError at the deadline, or at the recovery deadline."""
+        with self.lock:
+            while self.connection is None:
+                assert self._outage is not None
+                if time.monotonic() >= min(deadline, self._recover_by):
+                    raise type(self._outage)(str(self._outage))
+                self._wait_for_recovery(deadline)
+            return self.connection
+
+    def adopt(self, connection: Connection) -> None:
+        with self.lock:
+            if self._closed:
+                connection.close(politely=True)
+                return
+            old, listeners = self.connection, list(self._listeners.values())
+            log.info("moved to the daemon at %s", connection.target)
+            self.connection, self.table, self._outage = connection, connection.table, None
+            self.daemon_version = connection.daemon.daemon_version
+            self._listeners.clear()
+            self._closes.clear()
+            for listener in listeners:
+                listener.resend()
+            self._changed.notify_all()
+        if old is not None:
+            old.close(politely=True)
+
+    def lose(self, connection: Connection, error: MaskdError) -> None:
+        with self.lock:
+            self._lose(connection, error)
+
+    def close_sequence(self, sequence: int) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        if self.connection is not None:
+            self._closes.append(sequence)
+            if not self._close_due:
+                self._close_due = True
+                self._alarm.put(True)
+
+    def close(self) -> None:
+        with self.lock:
+            connection, self.connection, self._closed = self.connection, None, True
+            self._outage, self._recover_by = UsageError("the client is closed"), 0.0
+            self._keeper.stop()
+            self._alarm.put(False)
+            self._give_up()
+        if connection is not None:
+            connection.close(politely=True)
+
+    def _send(self, request: pb.SessionRequest) -> None:
+        while self._closes:
+            request.close_sequences.append(self._closes.popleft())
+        while self._released:
+            request.release_steps.append(self._released.popleft())
+        if self.connection is not None:
+            self.connection.link.send(request)
+
+    def _send_closes(self) -> None:
+        while self._alarm.get():
+            time.sleep(_CLOSE_DELAY)
+            self._close_due = False
+            with self.lock:
+                if self._closes:
+                    self._send(pb.SessionRequest())
+
+    def _read(self, connection: Connection, timeout: float) -> bool:
+        try:
+            responses = self._receive_unlocked(connection, timeout)
+            for response in responses:
+                if connection is self.connection:
+                    self._deliver(response.reply)
+        except MaskdError as error:
+            self._lose(connection, error)
+        except Exception as error:
+            self._lose(connection, DaemonError(f"could not read the daemon's reply: {error!r}"))
+        except BaseException:
+            # A reply may be half read, and the table then stale.
+            self._lose(connection, DaemonError("the client was interrupted during a step"))
+            raise
+        else:
+            return bool(responses)
+        return True
+
+    def _receive_unlocked(self, connection: Connection, timeout: float) -> list[pb.SessionResponse]:
+        self._reading = True
+        self.lock.release()
+        try:
+            return connection.link.receive(timeout)
+        finally:
+            self.lock.acquire()
+            self._reading = False
+            self._changed.notify_all()
+
+    def _deliver(self, reply: pb.StepReply) -> None:
+        step, masks = reply.step, None
+        if reply.HasField("masks"):
+            masks = self.table.read(reply.masks)
+            if self.table.exported is None:
+                # The table holds copies, so the daemon may reuse the rows at once.
+                self._released.append(step)
+            else:
+                self._listeners[step].leases.append(_Lease(step, self._released))
+        self._listeners[step].on_reply(reply, masks)
+        if masks is not None:
+            del self._listeners[step]
+
+    def _lose(self, connection: Connection, error: MaskdError) -> None:
+        if connection is self.connection:
+            log.warning("%s; reconnecting", error)
+            _metrics.count("disconnects")
+            self.connection, self._outage = None, error
+            self._recover_by = time.monotonic() + self.options.recovery_timeout
+            connection.close(politely=False)
+            self._keeper.wake()
+            self._changed.notify_all()
+            if not self.options.recovery_timeout:
+                self._give_up()
+
+    def _wait_for_recovery(self, deadline: float) -> None:
+        self._changed.wait(max(0.0, min(deadline, self._recover_by) - time.monotonic()))
+        if self.connection is None and time.monotonic() >= self._recover_by:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        assert self._outage is not None
+        while self._listeners:
+            self._listeners.popitem()[1].abort(self._outage)
+        self._changed.notify_all()

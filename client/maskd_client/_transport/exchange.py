@@ -1,0 +1,256 @@
+"""One step on the wire: its request, its replies, and the replay of what the daemon lost."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from maskd_client import _errors, _metrics
+from maskd_client._api.drafts import Drafted, Tree
+from maskd_client._errors import DaemonUnavailable, MaskdError
+from maskd_client._masks.mask import Mask
+from maskd_client._transport.dispatcher import Stream
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+if TYPE_CHECKING:
+    from maskd_client._api.sequence import Sequence
+
+NO_CAP = 2**32 - 1
+
+_LOST = (pb.FAILURE_CODE_UNKNOWN_SEQUENCE, pb.FAILURE_CODE_UNKNOWN_GRAMMAR)
+# Each sequence that crashes a worker costs the others of its batch two.
+_MAX_REPLAYS = 32
+# The daemon answers at the deadline with what it has; this lets that answer arrive.
+_GRACE = 1.0
+
+
+class Exchange:
+    """Holds one result per sequence, in `spans`, `masks`, `draft_masks` and `valid`.
+
+    Any thread may deliver a reply, but sequences change only in the wait methods, so a log
+    never moves behind its owner's back.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        seqs: list[Sequence],
+        jump: bool = False,
+        caps: list[int] | None = None,
+        drafts: list[Tree] | None = None,
+    ) -> None:
+        count = len(seqs)
+        self.spans: list[list[int] | tuple[()] | None] = [None] * count
+        self.masks: list[Mask | None] = [None] * count
+        self.draft_masks: dict[int, list[Mask | None]] = {}
+        self.valid = [0] * count
+        self.leases: list[object] = []
+        self.deadline = time.monotonic() + stream.options.step_timeout + _GRACE
+        self._stream, self._seqs = stream, seqs
+        self._jump, self._caps, self._drafts = jump, caps, drafts
+        # By row, where a budget narrowed the mask: after which draft tokens, and -1 for the log.
+        self._steered: dict[int, set[int]] = {}
+        self._errors: dict[int, MaskdError] = {}
+        # The rows of the request in flight, and those of them that need a replay.
+        self._asked: Collection[int] = range(count)
+        self._lost: set[int] = set()
+        self._replays = 0
+        self._first_resent: float | None = None
+        self._unread_spans: pb.Spans | None = None
+        self._has_spans = self._has_masks = self._spans_logged = self._settled = not seqs
+        if seqs:
+            _metrics.count("steps")
+            request = self._first_request()
+            with stream.lock:
+                stream.send(request, self)
+
+    def wait_spans(self) -> None:
+        with self._stream.lock:
+            self._wait("wait_seconds:spans", lambda: self._has_spans)
+            self._read_spans()
+            self._log_spans()
+
+    def wait_masks(self) -> None:
+        if self._settled:
+            return
+        with self._stream.lock:
+            self._wait("wait_seconds:masks", lambda: self._has_masks)
+            if self._settled:
+                return
+            self._log_spans()
+            for row, masks in self.draft_masks.items():
+                assert self._drafts is not None
+                steered = self._steered.get(row, set())
+                self._seqs[row]._draft = Drafted(self._drafts[row], masks, steered)
+            for row, nodes in self._steered.items():
+                if -1 in nodes:
+                    self._seqs[row]._note_steering(self._seqs[row]._synced)
+            for seq, mask in zip(self._seqs, self.masks, strict=True):
+                if seq._stop_unchecked:
+                    seq._stopped, seq._stop_unchecked = True, False
+                elif seq._error is None and not seq._closed:
+                    seq._mask = mask
+                # Last, since the owner's thread takes it as leave to edit.
+                seq._pending = None
+            self._settled = True
+
+    def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
+        if self._has_masks:
+            return
+        if reply.HasField("spans"):
+            self._unread_spans = reply.spans
+        elif reply.failures:
+            # These spans were given before the failures, and stand.
+            self._read_spans()
+        if reply.failures:
+            self._read_failures(reply)
+            self._read_spans()
+        if masks is not None:
+            self._read_masks(masks, reply.masks)
+            if self._lost:
+                self._replay()
+                return
+            self._has_masks = True
+        self._has_spans |= not self._lost
+
+    def resend(self) -> None:
+        if self._has_masks:
+            return
+        now, self._first_resent = time.monotonic(), self._first_resent or time.monotonic()
+        if now > self._first_resent + self._stream.options.recovery_timeout + _GRACE:
+            self.abort(DaemonUnavailable("the connection was lost again and again during a step"))
+            return
+        self._read_spans()
+        self._lost = {row for row in self._asked if row not in self._errors}
+        self._replay()
+
+    def abort(self, error: MaskdError) -> None:
+        if not self._has_masks:
+            for row in self._asked:
+                self._errors.setdefault(row, error)
+            self._has_spans = self._has_masks = True
+
+    def _wait(self, metric: str, done: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        self._stream.wait(self, done)
+        _metrics.count(metric, time.monotonic() - began)
+
+    def _log_spans(self) -> None:
+        if self._jump and not self._spans_logged:
+            self._read_spans()
+            for seq, span in zip(self._seqs, self.spans, strict=True):
+                if span and not seq._closed:
+                    seq._tokens += span
+                    seq._synced += len(span)
+                    _metrics.count("span_tokens", len(span))
+        self._spans_logged = True
+        for row, error in self._errors.items():
+            self._seqs[row]._fail(error)
+
+    def _first_request(self) -> pb.SessionRequest:
+        request = pb.SessionRequest()
+        step = request.step
+        ids, keep, counts = [], [], []
+        append: list[int] = []
+        for seq in self._seqs:
+            seq._pending = self
+            seq._mask = seq._draft = None
+            log, kept = seq._tokens, seq._synced
+            if not seq._opened:
+                seq._opened, kept = True, 0
+                opened = seq._add_open(step)
+                opened.grammar_id = seq._grammar.id
+                if seq._parent is not None:
+                    opened.parent = seq._parent
+            length = seq._synced = len(log)
+            ids.append(seq._id)
+            keep.append(kept)
+            counts.append(length - kept)
+            if length - kept == 1:
+                append.append(log[kept])
+            else:
+                append += log[kept:]
+        step.sequences.extend(ids)
+        step.keep.extend(keep)
+        step.append_counts.extend(counts)
+        step.append.extend(append)
+        self._add_options(step, self._caps)
+        return request
+
+    def _replay(self) -> None:
+        self._asked, self._lost = sorted(self._lost), set()
+        self._replays += 1
+        _metrics.count("replays", len(self._asked))
+        self.deadline = time.monotonic() + self._stream.options.step_timeout + _GRACE
+        request = pb.SessionRequest()
+        step = request.step
+        caps = []
+        sent_with: dict[str, int] = {}
+        for row in self._asked:
+            seq, span = self._seqs[row], self.spans[row]
+            log, cap = seq._tokens, self._caps[row] if self._caps else NO_CAP
+            if self._jump and span is not None:
+                # The engine may have used this span already, so it stands.
+                log, cap = log if self._spans_logged else [*log, *span], 0
+            opened = seq._add_open(step)
+            if (first := sent_with.setdefault(seq._grammar.id, seq._id)) == seq._id:
+                opened.source.CopyFrom(seq._grammar._source)
+            else:
+                opened.source_of = first
+            step.sequences.append(seq._id)
+            step.keep.append(0)
+            step.append_counts.append(len(log))
+            step.append.extend(log)
+            caps.append(cap)
+        self._add_options(step, caps)
+        self._stream.send(request, self)
+        for row in self._asked:
+            # Its close may have gone out before the Open above.
+            if self._seqs[row]._closed:
+                self._stream.close_sequence(self._seqs[row]._id)
+
+    def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
+        step.jump = self._jump
+        if caps:
+            step.max_spans.extend(caps)
+        if self._drafts:
+            drafts = [self._drafts[row] for row in self._asked]
+            step.draft_counts.extend([len(draft.tokens) for draft in drafts])
+            step.draft_tokens.extend([token for draft in drafts for token in draft.tokens])
+            step.draft_parents.extend([parent for draft in drafts for parent in draft.parents])
+
+    def _read_failures(self, reply: pb.StepReply) -> None:
+        row_of = {self._seqs[row]._id: row for row in self._asked}
+        for failure in reply.failures:
+            row = row_of[failure.sequence]
+            if failure.code in _LOST and self._replays < _MAX_REPLAYS:
+                self._lost.add(row)
+            else:
+                self._errors[row] = _errors.from_failure(failure)
+
+    def _read_spans(self) -> None:
+        """Put off until they are needed, since most steps that do not jump never ask."""
+        if self._unread_spans is None:
+            return
+        message, self._unread_spans = self._unread_spans, None
+        tokens, start, spans = message.tokens[:], 0, self.spans
+        for row, count in zip(self._asked, message.counts[:], strict=True):
+            if spans[row] is None and row not in self._lost:
+                spans[row] = tokens[start : start + count] if count else ()
+            start += count
+
+    def _read_masks(self, masks: list[Mask | None], reply: pb.Masks) -> None:
+        if not self._drafts and not self._replays and not reply.steered:
+            self.masks = masks
+            return
+        start, steered = 0, set(reply.steered)
+        for place, row in enumerate(self._asked):
+            self.masks[row] = masks[start]
+            start = first = start + 1
+            if self._drafts:
+                end = start + len(self._drafts[row].tokens)
+                self.draft_masks[row], self.valid[row] = masks[start:end], reply.valid[place]
+                start = end
+            if steered:
+                self._steered[row] = {n - first for n in range(first - 1, start) if n in steered}

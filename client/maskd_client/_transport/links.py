@@ -1,0 +1,152 @@
+"""The two ways that a session's messages travel: its gRPC stream, or its local socket."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import select
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import grpc
+
+from maskd_client import _errors
+from maskd_client._errors import DaemonUnavailable, DeadlineExceeded, MaskdError
+from maskd_client._wire.frames import frame, take_frames
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+_READ_SIZE = 1 << 16
+# A waiting reader looks this often for what another thread could not send.
+_POLL_SECONDS = 0.05
+
+
+class Link(Protocol):
+    """One thread at a time sends, and one receives."""
+
+    def send(self, request: pb.SessionRequest) -> None:
+        """Never blocks or raises; a broken link shows in `receive`."""
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        """What has arrived, which may be nothing even before the timeout. Raises MaskdError."""
+
+    def close(self) -> None: ...
+
+
+class GrpcLink:
+    def __init__(
+        self,
+        call: Callable[[Iterator[pb.SessionRequest]], Any],
+        target: str,
+        start: pb.Start,
+        timeout: float,
+        on_end: Callable[[], None],
+    ) -> None:
+        """Begins the session. Raises MaskdError."""
+        self.ended: MaskdError | None = None
+        self._target, self._on_end = target, on_end
+        self._outbox: queue.SimpleQueue[pb.SessionRequest | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[pb.SessionResponse | MaskdError] = queue.SimpleQueue()
+        self._outbox.put(pb.SessionRequest(start=start))
+        self._call = call(iter(self._outbox.get, None))
+        # A gRPC read cannot time out, so it gets a thread.
+        self._reader = threading.Thread(target=self._read, name="maskd-replies", daemon=True)
+        self._reader.start()
+        try:
+            responses = self.receive(timeout)
+            if not responses:
+                raise DeadlineExceeded(f"the daemon at {target} began no session in {timeout:g} s")
+        except BaseException:
+            self.close()
+            raise
+        self.started = responses[0].started
+
+    def send(self, request: pb.SessionRequest) -> None:
+        self._outbox.put(request)
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        try:
+            item = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        if isinstance(item, MaskdError):
+            raise item
+        return [item]
+
+    def finish(self, timeout: float) -> bool:
+        """Ends the session in good order. True once the daemon has let go of all that it held."""
+        self._outbox.put(None)
+        self._reader.join(timeout)
+        return not self._reader.is_alive() and self._call.code() == grpc.StatusCode.OK
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._call.cancel()
+        self._inbox.put(DaemonUnavailable(f"left the daemon at {self._target}"))
+
+    def _read(self) -> None:
+        try:
+            for response in self._call:
+                self._inbox.put(response)
+            self.ended = DaemonUnavailable(f"the daemon at {self._target} hung up")
+        except grpc.RpcError as error:
+            self.ended = _errors.from_rpc(error, self._target)
+        self._inbox.put(self.ended)
+        self._on_end()
+
+
+class SocketLink:
+    """Costs the engine a fraction of gRPC's CPU time, since no other thread takes part."""
+
+    def __init__(self, session: GrpcLink, target: str) -> None:
+        """Raises OSError. The session lasts as long as its gRPC stream, so that stays open."""
+        self._session, self._target = session, target
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(False)
+        try:
+            self._socket.connect(session.started.socket_path)
+        except OSError:
+            self._socket.close()
+            raise
+        self._poll = select.poll()
+        self._sending = threading.Lock()
+        self._unsent = bytearray()
+        self._received = bytearray()
+
+    def send(self, request: pb.SessionRequest) -> None:
+        self._flush(frame(request))
+
+    def receive(self, timeout: float) -> list[pb.SessionResponse]:
+        try:
+            if self._unsent:
+                self._flush(b"")
+            self._poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self._unsent))
+            if not self._poll.poll(1000 * min(timeout, _POLL_SECONDS)):
+                return []
+            while len(data := self._socket.recv(_READ_SIZE)) == _READ_SIZE:
+                self._received += data
+            if not data:
+                raise ConnectionError("it hung up")
+            self._received += data
+        except BlockingIOError:
+            pass
+        except (OSError, ValueError) as error:
+            raise DaemonUnavailable(f"lost the daemon at {self._target}: {error}") from None
+        return [pb.SessionResponse.FromString(body) for body in take_frames(self._received)]
+
+    def close(self) -> None:
+        self._session.close()
+        # Shutting down wakes a thread that is receiving; closing alone would not.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _flush(self, data: bytes) -> None:
+        with self._sending:
+            self._unsent += data
+            # A full socket keeps the rest for later; a broken one shows in `receive`.
+            try:  # noqa: SIM105 (a context manager is slow for every step)
+                del self._unsent[: self._socket.send(self._unsent)]
+            except OSError:
+                pass

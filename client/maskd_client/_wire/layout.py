@@ -1,0 +1,29 @@
+"""What the client and the server have to compute alike."""
+
+import hashlib
+import struct
+
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+MAX_MARKER_BYTES = 256
+
+CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
+
+# The shared file's layout, as written out at `Started` in the protocol.
+WORD = struct.Struct("<Q")
+
+
+def tokenizer_id(message: pb.Tokenizer) -> str:
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
+
+
+def mask_bytes(width: int) -> int:
+    return (width + 31) // 32 * 4
+
+
+def version_offset(row: int) -> int:
+    return WORD.size * (1 + row)
+
+
+def row_offset(row: int, rows: int, row_bytes: int) -> int:
+    return (version_offset(rows) + 63) // 64 * 64 + row * row_bytes

@@ -1,0 +1,1 @@
+"""What the modules for engines in the caller's own process share."""

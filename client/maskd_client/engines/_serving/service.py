@@ -1,0 +1,106 @@
+"""A serving engine's client, which may come before its daemon does."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
+from functools import partial
+from typing import Any
+
+import maskd_client as mc
+from maskd_client._api.vocabulary import read_vocabulary
+from maskd_client._transport.connection import log
+from maskd_client.engines._serving.options import Options
+
+_CONNECT_SECONDS = 3.0
+
+
+class Service:
+    def __init__(
+        self,
+        options: Options,
+        tokenizer: Any,
+        width: int,
+        stop_tokens: Iterable[int] | None = None,
+        compiles_only: bool = False,
+    ) -> None:
+        """Raises what waiting cannot mend, such as a bad setting, but not for an absent daemon."""
+        self.options, self.width = options, width
+        self.client: mc.Client | None = None
+        self._closed = False
+        self._connect = partial(
+            mc.connect,
+            options.target,
+            read_vocabulary(tokenizer),
+            width,
+            stop_tokens,
+            timeout=_CONNECT_SECONDS,
+            step_timeout=options.step_timeout,
+            recovery_timeout=options.recovery_timeout,
+            transport="inline" if compiles_only else options.transport,  # type: ignore[arg-type]
+            table_rows=0 if compiles_only else None,
+        )
+        try:
+            self.client = self._connect()
+        except (mc.DaemonUnavailable, mc.Overloaded) as error:
+            log.warning("%s. Constrained requests are not served by maskd until one does", error)
+            threading.Thread(target=self._keep_trying, name="maskd-connect", daemon=True).start()
+
+    @property
+    def answers(self) -> bool:
+        return self.client is not None and self.client.address is not None
+
+    def compile(self, spec: mc.Spec, **names: Any) -> Future[mc.Grammar]:
+        """With a fallback at hand, a request does not wait for a daemon to come back."""
+        if self.client is not None and (self.answers or not self.options.fallback):
+            start = partial(self.client.compile_async, spec, self.options.backend, **names)
+            return _steerable_or_not(start) if self.options.steer else start()
+        failed: Future[mc.Grammar] = Future()
+        failed.set_exception(mc.DaemonUnavailable(f"no daemon answers at {self.options.target}"))
+        return failed
+
+    def may_fall_back(self, error: BaseException | None) -> bool:
+        """Not for a refusal, which the engine's own backend would only ignore."""
+        return self.options.fallback and isinstance(error, mc.DaemonError) and not self.answers
+
+    def close(self) -> None:
+        self._closed = True
+        if self.client is not None:
+            self.client.close()
+
+    def _keep_trying(self) -> None:
+        while self.client is None and not self._closed:
+            try:
+                self.client = self._connect()
+                log.warning("connected to maskd at %s", self.client.address)
+            except mc.MaskdError as error:
+                if not isinstance(error, mc.DaemonUnavailable):
+                    log.warning("could not connect to maskd: %s", error)
+                    time.sleep(_CONNECT_SECONDS)
+        if self._closed:
+            self.close()
+
+
+def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Grammar]:
+    """A grammar that cannot be steered is served without. Its cut-off output still says so."""
+    result: Future[mc.Grammar] = Future()
+
+    def follow(compiling: Future[mc.Grammar], is_last: bool) -> None:
+        result.add_done_callback(lambda _: compiling.cancel())
+        compiling.add_done_callback(lambda _: finish(compiling, is_last))
+
+    def finish(compiled: Future[mc.Grammar], is_last: bool) -> None:
+        with contextlib.suppress(InvalidStateError):
+            try:
+                if not is_last and isinstance(compiled.exception(), mc.GrammarError):
+                    follow(start(), is_last=True)
+                else:
+                    result.set_result(compiled.result())
+            except Exception as error:
+                result.set_exception(error)
+
+    follow(start(steerable=True), is_last=False)
+    return result
