@@ -1,5 +1,5 @@
 """The maskd daemon. Engines talk to it through `maskd_client`."""
 
-from maskd._private import private_daemon
+from maskd._api.daemon import private_daemon
 
 __all__ = ["private_daemon"]

@@ -3,12 +3,16 @@
 import dataclasses
 from collections.abc import Mapping
 
-from maskd.backends import llguidance, steering, tool_formats, xgrammar
-from maskd.backends.base import Backend, Check, Compiled, Vocab
+from maskd.backends import steering
+from maskd.backends.base import Backend, Check, Compiled
+from maskd.backends.llguidance import backend as llguidance
+from maskd.backends.xgrammar import backend as xgrammar
+from maskd.backends.xgrammar import tool_formats
 from maskd.grammar import nesting
 from maskd.grammar.lower import lower
 from maskd.grammar.route import route
 from maskd.grammar.spec import Refused, Spec
+from maskd.tokens.vocab import Vocab
 
 
 def load_backends(vocab: Vocab) -> dict[str, Backend]:

@@ -4,14 +4,16 @@ import dataclasses
 import math
 import pickle
 
-from maskd.backends import ebnf_rules, xgrammar
-from maskd.backends.base import Compiled, Vocab
-from maskd.backends.guide import Guide
+from maskd.backends.base import Compiled
+from maskd.backends.xgrammar import backend as xgrammar
+from maskd.backends.xgrammar import normal_form
 from maskd.grammar import cfg
-from maskd.grammar.endings import table
+from maskd.grammar.automaton import build
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
-from maskd.grammar.tag_rules import to_rules
+from maskd.grammar.tags.rules import to_rules
+from maskd.tokens.guide import Guide
+from maskd.tokens.vocab import Vocab
 
 # In a worker's memory.
 _BYTES_PER_NODE = 200
@@ -19,7 +21,7 @@ _BYTES_PER_NODE = 200
 
 def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
     """Raises Refused."""
-    endings = table.write(_rules(lowered, compiled.backend))
+    endings = build.write(_rules(lowered, compiled.backend))
     if lowered.kind != "rules":
         # The backend may allow more than these rules, so the guide has to see every step.
         endings = endings._replace(longest_ending=math.inf)
@@ -49,4 +51,4 @@ def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
             ) from None
     if backend != xgrammar.NAME:
         raise Refused("a token budget needs Lark that xgrammar can compile, so without %json")
-    return ebnf_rules.read(xgrammar.normal_form(lowered))
+    return normal_form.read(xgrammar.print_normal_form(lowered))

@@ -121,16 +121,17 @@ def read_settings(args: argparse.Namespace, environment: Mapping[str, str]) -> S
 
 
 def run(args: argparse.Namespace) -> None:
-    from maskd.server import cuda_table, logs
+    from maskd.server import logs
     from maskd.server.access import BadAccess
-    from maskd.server.listen import CannotListen
+    from maskd.server.masks import cuda
     from maskd.server.serve import serve
+    from maskd.server.transport.listen import CannotListen
 
     settings = read_settings(args, os.environ)
     logs.set_up(settings.log_level, settings.log_json)
     if settings.cuda:
         try:
-            cuda_table.check()
+            cuda.check()
         except OSError as error:
             raise CommandError(f"--cuda: {error}") from None
     try:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from maskd.grammar import parts, tags
+from maskd.grammar import parts
 from maskd.grammar.parts import Part
 from maskd.grammar.spec import Refused, Spec, read_json
+from maskd.grammar.tags import lower as tags
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|<[^<>\s]+>|@\w+|(%json)\s*")

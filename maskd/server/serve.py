@@ -13,10 +13,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from maskd.server import child, listen, status, table_file, wire
+from maskd.server import wire
 from maskd.server.access import Access
-from maskd.server.service import SERVICE, MaskService
+from maskd.server.masks import shared_file
+from maskd.server.processes import child
 from maskd.server.settings import Settings
+from maskd.server.transport import listen
+from maskd.server.transport.service import SERVICE, MaskService
 from maskd.worker.main import PRELOAD
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,7 @@ async def serve(settings: Settings) -> None:
     if settings.exit_with_stdin:
         threading.Thread(target=_stop_at_end_of_stdin, daemon=True).start()
     child.context.set_forkserver_preload(PRELOAD)
-    table_file.sweep(settings.table_dir)
+    shared_file.sweep(settings.table_dir)
 
     server = grpc.aio.server(options=_options(settings))
     service, health_service = MaskService(settings, access), health.aio.HealthServicer()
@@ -62,7 +65,7 @@ async def serve(settings: Settings) -> None:
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     addresses = [listen.bind(server, address, access) for address in settings.listen]
     if settings.metrics_listen:
-        addresses.append(listen.bind_metrics(settings.metrics_listen, lambda: status.of(service)))
+        addresses.append(listen.bind_metrics(settings.metrics_listen, service.status))
     await server.start()
     print(*addresses, sep="\n", flush=True)
     gc.freeze()

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from maskd.backends.base import Vocab
 from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
+from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
 from maskd_client._wire.layout import MAX_MARKER_BYTES
 from maskd_client._wire.proto import maskd_pb2 as pb

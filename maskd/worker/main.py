@@ -13,8 +13,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from maskd.backends.base import Compiled, Vocab
+from maskd.backends.base import Compiled
 from maskd.grammar.spec import Refused, Spec
+from maskd.tokens.vocab import Vocab
 from maskd.worker import confine
 from maskd.worker.messages import CompilerLimits, Forget, Load, Pipe, Progress
 

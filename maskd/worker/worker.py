@@ -5,7 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from maskd.backends.base import Backend, MatcherGaveUp, Vocab
+from maskd.backends.base import Backend
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import MatcherGaveUp, Vocab
+from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import (
     NOTHING,
     Failed,
@@ -19,9 +22,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
-from maskd.worker.opening import AnyCursor, Grammar, Guides
-from maskd.worker.outbox import Outbox
-from maskd.worker.spans import Splitter
+from maskd.worker.sequence.opening import AnyCursor, Grammar, Guides
 
 log = logging.getLogger(__name__)
 

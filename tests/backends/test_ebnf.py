@@ -1,11 +1,11 @@
 import pytest
 import xgrammar as xgr
 
-from maskd.backends import ebnf
+from maskd.backends.xgrammar import normal_form
 
 
 def outline(text):
-    return ebnf.outline(str(xgr.Grammar.from_ebnf(text)))
+    return normal_form.outline(str(xgr.Grammar.from_ebnf(text)))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def outline(text):
     ],
 )
 def test_finds_reachable_rules_that_never_finish(text, endless):
-    assert (ebnf.endless_rule(outline(text)) is not None) == endless
+    assert (normal_form.endless_rule(outline(text)) is not None) == endless
 
 
 def test_reads_literals_and_token_ids_but_not_exclusions():

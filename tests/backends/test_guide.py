@@ -6,12 +6,12 @@ import weakref
 import pytest
 from support import BYTES
 
-from maskd.backends import ebnf_rules
-from maskd.backends.base import MatcherGaveUp, Vocab
-from maskd.backends.guide import Guide
-from maskd.backends.spelling import Speller
-from maskd.grammar.endings import table, utf8
+from maskd.backends.xgrammar import normal_form
+from maskd.grammar.automaton import build, utf8
 from maskd.grammar.regular import algebra
+from maskd.tokens.guide import Guide
+from maskd.tokens.spelling import Speller
+from maskd.tokens.vocab import MatcherGaveUp, Vocab
 
 VOCAB = Vocab(BYTES.tokens, frozenset(), len(BYTES.tokens), "")
 
@@ -39,12 +39,12 @@ def test_the_fewest_tokens_are_not_the_greedy_ones():
     ],
 )
 def test_only_recursion_leaves_the_longest_ending_unknown(printed, longest):
-    written = pickle.loads(pickle.dumps(table.write(ebnf_rules.read(printed))))
+    written = pickle.loads(pickle.dumps(build.write(normal_form.read(printed))))
     assert written.longest_ending == (longest or float("inf"))
 
 
 def test_a_dropped_guide_leaves_no_state_behind():
-    guide = Guide(table.write(ebnf_rules.read('root ::= ("" | ("ab" root "c"))')), VOCAB)
+    guide = Guide(build.write(normal_form.read('root ::= ("" | ("ab" root "c"))')), VOCAB)
     state = weakref.ref(guide.after(guide.start, b"aba"))
     assert guide.survey(state()).longest == 2
     del guide
@@ -53,6 +53,6 @@ def test_a_dropped_guide_leaves_no_state_behind():
 
 
 def test_a_guide_gives_up_before_it_holds_other_sequences_up():
-    guide = Guide(table.write(ebnf_rules.read('root ::= (("a"))')), VOCAB, max_seconds=-1)
+    guide = Guide(build.write(normal_form.read('root ::= (("a"))')), VOCAB, max_seconds=-1)
     with pytest.raises(MatcherGaveUp, match="token budget"):
         guide.survey(guide.start)

@@ -11,7 +11,7 @@ from support import NON_ASCII, allowed, sample, tokens_of
 
 import maskd_client as mc
 from maskd.cli.main import main
-from maskd.server import table_file
+from maskd.server.masks import shared_file
 
 EOS = 2
 # After "x", the search for forced bytes has a billion of them to walk.
@@ -134,7 +134,7 @@ def test_a_killed_daemon_fails_closed_and_leaves_nothing_running(vocabulary):
         ]
         grammar, children = clients[0].compile(mc.Regex("[a-z]+")), doomed.children()
         assert "xgrammar" not in str(psutil.Process(doomed.process.pid).memory_maps())
-        table_file.sweep(doomed.folder)
+        shared_file.sweep(doomed.folder)
         assert len(list(doomed.folder.glob("*.table"))) == 1
         doomed.process.kill()
         doomed.process.wait()
@@ -145,7 +145,7 @@ def test_a_killed_daemon_fails_closed_and_leaves_nothing_running(vocabulary):
             with pytest.raises(mc.DaemonUnavailable):
                 client.compile(mc.Json())
         eventually(lambda: not any(map(is_running, children)))
-        table_file.sweep(doomed.folder)
+        shared_file.sweep(doomed.folder)
         assert not list(doomed.folder.glob("*.table*"))
 
 

@@ -1,6 +1,6 @@
 import random
 
-from maskd.server.table import MaskTable
+from maskd.server.masks.table import MaskTable
 
 
 def test_the_least_recently_used_free_row_goes_first():

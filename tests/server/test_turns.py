@@ -1,6 +1,6 @@
 import asyncio
 
-from maskd.server.turns import Turns
+from maskd.server.processes.compile_queue import Turns
 from maskd.server.wire import Overloaded
 
 

@@ -4,14 +4,14 @@ from unittest import mock
 
 from support import BYTES
 
-from maskd.backends.base import Vocab
 from maskd.backends.compile import compile_spec, load_backends
-from maskd.backends.guide import Guide
-from maskd.backends.llguidance import LlguidanceGrammar
+from maskd.backends.llguidance.backend import LlguidanceGrammar
 from maskd.grammar.spec import Spec
+from maskd.tokens.guide import Guide
+from maskd.tokens.vocab import Vocab
+from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import Open
-from maskd.worker.opening import Grammar, Guides
-from maskd.worker.outbox import Outbox
+from maskd.worker.sequence.opening import Grammar, Guides
 
 VOCAB = Vocab(BYTES.tokens, frozenset([256]), 257, "")
 A = BYTES.tokens.index(b"a")

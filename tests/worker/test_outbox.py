@@ -1,6 +1,6 @@
 import numpy as np
 
-from maskd.worker import outbox
+from maskd.worker import mask_codes
 from maskd.worker.messages import NOTHING
 
 
@@ -21,7 +21,7 @@ class Fixed:
 
 
 def test_a_mask_crosses_once_until_the_numbering_restarts():
-    box = outbox.Outbox(max_bytes=16)
+    box = mask_codes.Outbox(max_bytes=16)
     assert [box.position(Fixed(word)) for word in (5, 5, 0)] == [0, 0, NOTHING]
     assert box.take() == (True, [b"\x05\0\0\0"])
     assert [box.position(Fixed(word)) for word in (6, 5, 7)] == [1, 0, 2]
@@ -31,6 +31,6 @@ def test_a_mask_crosses_once_until_the_numbering_restarts():
 
 
 def test_masks_with_the_same_hash_stay_apart(monkeypatch):
-    monkeypatch.setattr(outbox.xxhash, "xxh3_64_intdigest", lambda _: 1)
-    box = outbox.Outbox()
+    monkeypatch.setattr(mask_codes.xxhash, "xxh3_64_intdigest", lambda _: 1)
+    box = mask_codes.Outbox()
     assert [box.position(Fixed(word)) for word in (5, 6)] == [0, 1]

@@ -1,0 +1,149 @@
+"""The llguidance backend."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Sequence
+
+import llguidance
+
+from maskd.backends.base import Compiled
+from maskd.backends.llguidance import writer
+from maskd.grammar.lower import LARK_LEXEME, Lowered
+from maskd.grammar.spec import Refused
+from maskd.grammar.tags.rules import to_rules
+from maskd.tokens.vocab import Ban, MatcherGaveUp, Vocab
+
+NAME = "llguidance"
+
+# Left on, llguidance narrows a mask to its own split of forced bytes. Spans are the worker's job.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+# Well above the defaults: the daemon has its own limits on time, and kills what passes them.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    step_max_items=1_000_000,
+    max_grammar_size=5_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+# It reports no size, so this stands in: about what a matcher's tables take per byte of source.
+_BYTES_PER_SOURCE_BYTE = 40
+
+
+class _Tokenizer:
+    """llguidance's end token is one past the vocabulary, since stop tokens differ by sequence."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, vocab: Vocab) -> None:
+        self.eos_token_id = vocab.width
+        self.tokens = [
+            # To llguidance 0xFF marks a special token. Valid UTF-8 never holds it anyway.
+            *[b"" if b"\xff" in text else text for text in vocab.tokens],
+            *[b""] * (vocab.width - len(vocab.tokens)),
+            b"<maskd end>",
+        ]
+        self.special_token_ids = [vocab.width]
+
+    def __call__(self, text: str) -> list[int]:
+        """Only forcing encodes text, and that is off."""
+        return []
+
+
+class LlguidanceMatcher:
+    __slots__ = ("_matcher", "ban", "can_end", "forced_bytes")
+
+    def __init__(self, matcher: llguidance.LLMatcher, ban: Ban) -> None:
+        self._matcher, self.ban = matcher, ban
+        self.can_end = matcher.is_accepting
+        self.forced_bytes = matcher.compute_ff_bytes
+
+    def accept(self, token: int) -> bool:
+        # Unlike consume_token, this survives a token that is not allowed.
+        if token not in self.ban.tokens and self._matcher.try_consume_tokens([token]):
+            return True
+        self._check()
+        return False
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        if not self.ban.tokens.isdisjoint(tokens):
+            tokens = list(itertools.takewhile(lambda t: t not in self.ban.tokens, tokens))
+        count = self._matcher.try_consume_tokens(list(tokens))
+        self._check()
+        return count
+
+    def rollback(self, n: int) -> None:
+        self._matcher.rollback(n)
+        self._check()
+
+    def fork(self) -> "LlguidanceMatcher":
+        return LlguidanceMatcher(self._matcher.deep_copy(), self.ban)
+
+    def raw_mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def captures(self) -> Sequence[tuple[str, bytes]]:
+        return self._matcher.get_captures()
+
+    def _check(self) -> None:
+        """Its errors are states, not exceptions."""
+        if self._matcher.is_error():
+            raise MatcherGaveUp(_first_line(self._matcher.get_error()))
+
+
+class LlguidanceGrammar:
+    def __init__(self, start: llguidance.LLMatcher, ban: Ban) -> None:
+        self._start, self._ban = start, ban
+
+    def matcher(self) -> LlguidanceMatcher:
+        return LlguidanceMatcher(self._start.deep_copy(), self._ban)
+
+
+class LlguidanceBackend:
+    def __init__(self, vocab: Vocab) -> None:
+        tokenizer = _Tokenizer(vocab)
+        self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
+        self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
+
+    def compile(self, lowered: Lowered) -> Compiled:
+        captures = {part.root: part.name for part in lowered.parts if part.unenforced and part.name}
+        if lowered.kind == "ebnf":
+            raise Refused("llguidance's greedy lexer cannot enforce EBNF exactly; use 'auto'")
+        if lowered.kind == "lark":
+            sources = {"main": self._with_token_ids(lowered.text)}
+            sources |= {p.name: writer.write(p.root, captures) for p in lowered.parts}
+        elif lowered.kind == "structural_tag":
+            sources = {"main": writer.write(to_rules(lowered.tag, lowered.parts), captures)}
+        else:
+            sources = {"main": writer.write(lowered.parts[0].root, captures)}
+        grammars = [{"name": k, "lark_grammar": text + _OPTIONS} for k, text in sources.items()]
+        source = json.dumps({"grammars": grammars})
+        matcher = self._matcher(source)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
+        named = self._vocab.special_in(lowered.mentions)
+        return Compiled(NAME, source.encode(), len(source) * _BYTES_PER_SOURCE_BYTE, named)
+
+    def load(self, compiled: Compiled) -> LlguidanceGrammar:
+        start = self._matcher(compiled.payload.decode())
+        if start.is_error():
+            raise MatcherGaveUp(_first_line(start.get_error()))
+        return LlguidanceGrammar(start, self._vocab.ban(compiled.named_special))
+
+    def _with_token_ids(self, text: str) -> str:
+        """llguidance is not told which tokens are special, so it cannot look their names up."""
+        ids = {self._vocab.tokens[t].decode(errors="replace"): t for t in self._vocab.special}
+        return LARK_LEXEME.sub(lambda m: f"<[{ids[m[0]]}]>" if m[0] in ids else m[0], text)
+
+    def _matcher(self, source: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]

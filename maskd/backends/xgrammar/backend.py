@@ -1,0 +1,163 @@
+"""The xgrammar backend."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xgrammar as xgr
+
+from maskd.backends.base import Compiled
+from maskd.backends.xgrammar import normal_form, writer
+from maskd.grammar.lower import LARK_LEXEME, Lowered
+from maskd.grammar.spec import Refused
+from maskd.grammar.tags.lower import PART
+from maskd.tokens.vocab import Ban, Vocab
+
+NAME = "xgrammar"
+
+# Compiles share the masks of common rules, such as a JSON string, through this cache.
+_RULE_CACHE_BYTES = 64 << 20
+# The serialized form grows with the square of the rules. Past this many, workers get the source
+# and compile it again, now that it is known to be safe.
+_MAX_SERIALIZED_RULES = 200
+_SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
+
+
+class XgrammarMatcher:
+    __slots__ = ("_matcher", "ban", "can_end", "rollback")
+
+    def __init__(self, matcher: xgr.GrammarMatcher, ban: Ban) -> None:
+        self._matcher, self.ban = matcher, ban
+        self.rollback = matcher.rollback
+        self.can_end = matcher.is_completed
+
+    def accept(self, token: int) -> bool:
+        return token not in self.ban.tokens and self._matcher.accept_token(token)
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        return len(list(itertools.takewhile(self.accept, tokens)))
+
+    def fork(self) -> "XgrammarMatcher":
+        return XgrammarMatcher(self._matcher.fork(), self.ban)
+
+    def raw_mask(self) -> bytes:
+        mask = np.empty_like(self.ban.usable)
+        self._matcher.fill_next_token_bitmask(mask)
+        return mask.tobytes()
+
+    def forced_bytes(self) -> bytes:
+        return self._matcher.find_jump_forward_string().encode()
+
+    def captures(self) -> Sequence[tuple[str, bytes]]:
+        return self._matcher.get_captures()
+
+
+class XgrammarGrammar:
+    def __init__(self, compiled: xgr.CompiledGrammar, ban: Ban) -> None:
+        self._compiled, self._ban = compiled, ban
+
+    def matcher(self) -> XgrammarMatcher:
+        return XgrammarMatcher(xgr.GrammarMatcher(self._compiled), self._ban)
+
+
+class XgrammarBackend:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        # Stop tokens differ by sequence, so the worker adds them to each mask itself.
+        self._info = xgr.TokenizerInfo(vocab.tokens, vocab_size=vocab.width, stop_token_ids=[])
+        self._compiler = xgr.GrammarCompiler(
+            self._info, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
+        )
+
+    def compile(self, lowered: Lowered) -> Compiled:
+        kind, source = self._source(lowered)
+        try:
+            compiled = self._compile(kind, source)
+        except RecursionError:
+            raise
+        except (RuntimeError, ValueError, TypeError) as error:
+            reason = _SOURCE_LOCATION.sub("", str(error)).strip()
+            raise Refused(f"bad {lowered.kind.replace('_', ' ')}: {reason}") from error
+        outline = _finite_outline(compiled.grammar)
+        named = self._named_special(outline, lowered)
+        if len(outline.needs) <= _MAX_SERIALIZED_RULES:
+            kind, source = "compiled", compiled.serialize_json()
+        return Compiled(NAME, f"{kind} {source}".encode(), compiled.memory_size_bytes, named)
+
+    def load(self, compiled: Compiled) -> XgrammarGrammar:
+        kind, _, source = compiled.payload.decode().partition(" ")
+        return XgrammarGrammar(self._compile(kind, source), self._vocab.ban(compiled.named_special))
+
+    def _compile(self, kind: str, source: str) -> xgr.CompiledGrammar:
+        # Never from an xgr.Grammar: the cache prints and rereads one, and that garbles a
+        # non-ASCII letter before a hexadecimal digit, as in "größe".
+        match kind:
+            case "compiled":
+                return xgr.CompiledGrammar.deserialize_json(source, self._info)
+            case "lark":
+                return self._compiler.compile_lark(source)
+            case "structural_tag":
+                return self._compiler.compile_structural_tag(source)
+        return self._compiler.compile_grammar(source)
+
+    def _source(self, lowered: Lowered) -> tuple[str, str]:
+        if "\0" in lowered.text:
+            raise Refused("the grammar holds a raw NUL character; write it as an escape")
+        if lowered.kind == "lark" and lowered.parts:
+            raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
+        texts = {}
+        for part in lowered.parts:
+            try:
+                texts[part.name] = writer.write(part.root, part.name if part.unenforced else "")
+            except Refused as refusal:
+                raise Refused(refusal.problem._replace(tool=part.tool)) from None
+        if lowered.kind == "structural_tag":
+            return lowered.kind, json.dumps(_put_back(lowered.tag, texts))
+        return ("ebnf", texts[""]) if lowered.kind == "rules" else (lowered.kind, lowered.text)
+
+    def _named_special(self, outline: normal_form.Outline, lowered: Lowered) -> frozenset[int]:
+        if lowered.kind == "rules":
+            return self._vocab.special_in(lowered.mentions)
+        # A token that is only excluded is not named.
+        named = self._vocab.special_in("\n".join(outline.literals))
+        return named | (self._vocab.special & outline.token_ids)
+
+
+def print_normal_form(lowered: Lowered) -> str:
+    """Of EBNF or Lark that has compiled."""
+    read = xgr.Grammar.from_lark if lowered.kind == "lark" else xgr.Grammar.from_ebnf
+    return str(read(lowered.text))
+
+
+def refuse_endless_lark(text: str) -> None:
+    """llguidance would compile such a grammar, so xgrammar's reading of it is checked."""
+    stand_ins = LARK_LEXEME.sub(lambda found: '"x"' if found[0][0] in "<@" else found[0], text)
+    try:
+        grammar = xgr.Grammar.from_lark(stand_ins)
+    except (RuntimeError, UnicodeError):
+        return
+    _finite_outline(grammar)
+
+
+def _finite_outline(grammar: xgr.Grammar) -> normal_form.Outline:
+    outline = normal_form.outline(str(grammar))
+    # The search for forced bytes would never return from such a rule.
+    if rule := normal_form.endless_rule(outline):
+        raise Refused(
+            f"the rule {rule!r} can never finish: every way through it recurses; "
+            "make the recursion optional"
+        )
+    return outline
+
+
+def _put_back(node: Any, texts: dict[str, str]) -> Any:
+    if isinstance(node, list):
+        return [_put_back(item, texts) for item in node]
+    if not isinstance(node, dict) or "json_schema" in node:
+        return node
+    if node.get("type") == PART and node.get("name") in texts:
+        return {"type": "grammar", "grammar": texts[node["name"]]}
+    return {key: _put_back(value, texts) for key, value in node.items()}

@@ -1,0 +1,209 @@
+"""Writing rules as expressions over bytes that may call each other, in a flat table."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from maskd.grammar import cfg
+from maskd.grammar.automaton import shortest, utf8
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import strings
+from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.spec import Refused
+
+_MAX_LEFT_RECURSIVE = 300
+
+
+class Table(NamedTuple):
+    # (op, the numbers of its parts, data), the root first. A call's data is its body's number,
+    # whether it is nullable, and its shortest text.
+    nodes: list[tuple[int, tuple[int, ...], Any]]
+    # No ending, from any point, has more bytes. Infinite if no bound is known.
+    longest_ending: float
+
+
+def write(root: cfg.Rule) -> Table:
+    """Raises Refused."""
+    return _Writer(root).table()
+
+
+class _Writer:
+    def __init__(self, root: cfg.Rule) -> None:
+        self._root, self._rules = root, cfg.reachable(root)
+        self._shortest, self._encoded = shortest.Shortest(), dict[Re, Re]()
+        self._tokens: dict[cfg.Symbol, Re] = {}
+        texts = self._shortest_texts()
+        self._calls = {rule: a.Call(texts.get(rule) == b"") for rule in self._rules}
+        self._shortest.update({self._calls[rule]: texts.get(rule) for rule in self._rules})
+        self._bodies: dict[Re, Re] = {}
+        for rule, call in self._calls.items():
+            sequences = [a.cat(*map(self._symbol, body)) for body in rule.productions]
+            self._bodies[call] = a.alt(*sequences)
+
+    def table(self) -> Table:
+        root: Re = self._calls[self._root]
+        longest = self._longest_ending()
+        self._remove_left_recursion()
+        order, numbers = [root], {root: 0}
+
+        def number(node: Re) -> int:
+            if node not in numbers:
+                numbers[node] = len(order)
+                order.append(node)
+            return numbers[node]
+
+        nodes = []
+        for node in order:
+            data = node.data
+            if node.op is Op.CALL:
+                data = number(self._bodies[node]), node.nullable, self._shortest[node]
+            parts = a.sequence(node) if node.op is Op.CAT else node.parts
+            nodes.append((node.op.value, tuple(map(number, parts)), data))
+        return Table(nodes, longest)
+
+    def _symbol(self, symbol: cfg.Symbol) -> Re:
+        if isinstance(symbol, cfg.Rule):
+            return self._calls[symbol]
+        if isinstance(symbol, cfg.Repeat):
+            return a.repeat(self._calls[symbol.rule], symbol.low, symbol.high)
+        if symbol not in self._tokens:
+            if isinstance(symbol, str):
+                self._tokens[symbol] = utf8.literal(symbol)
+            else:
+                text = strings.quoted(symbol.language) if isinstance(symbol, cfg.Text) else symbol
+                self._tokens[symbol] = utf8.encode(text, self._encoded)
+        return self._tokens[symbol]
+
+    def _shortest_texts(self) -> dict[cfg.Rule, bytes]:
+        """Dijkstra's algorithm, as Knuth extended it to grammars."""
+        found: dict[cfg.Rule, bytes] = {}
+        ready: list[tuple[int, bytes, int, cfg.Rule]] = []
+        waiting = defaultdict(list)
+        order = itertools.count()
+
+        def text_of(symbol: cfg.Symbol) -> bytes | None:
+            if isinstance(symbol, cfg.Repeat):
+                return shortest.repeated(found.get(symbol.rule), symbol.low)
+            if isinstance(symbol, cfg.Rule):
+                return found[symbol]
+            return self._shortest[self._symbol(symbol)]
+
+        def offer(rule: cfg.Rule, body: cfg.Production) -> None:
+            if (text := shortest.joined(map(text_of, body))) is not None:
+                heapq.heappush(ready, (len(text), text, next(order), rule))
+
+        for rule in self._rules:
+            for body in rule.productions:
+                missing = set(cfg.needs(body))
+                for other in missing:
+                    waiting[other].append((rule, body, missing))
+                if not missing:
+                    offer(rule, body)
+        while ready:
+            _, text, _, done = heapq.heappop(ready)
+            if done not in found:
+                found[done] = text
+                for rule, body, missing in waiting.pop(done, ()):
+                    missing.remove(done)
+                    if not missing and rule not in found:
+                        offer(rule, body)
+        return found
+
+    def _longest_ending(self) -> float:
+        known: dict[Re, float] = {}
+
+        def least(node: Re) -> float:
+            text = self._shortest[node]
+            return math.inf if text is None else len(text)
+
+        def longest(node: Re) -> float:
+            if node not in known:
+                known[node] = measure(node)
+            return known[node]
+
+        def measure(node: Re) -> float:
+            if node.op is Op.CAT:
+                most = after = 0.0
+                for item in reversed(a.sequence(node)):
+                    most, after = max(most, longest(item) + after), after + least(item)
+                return most
+            if node.op is Op.ALT:
+                return max(map(longest, node.parts))
+            if node.op is Op.REPEAT:
+                more = node.data[0] - 1
+                return longest(node.parts[0]) + (more * least(node.parts[0]) if more > 0 else 0)
+            # A call that is not known by now is recursive, and a call is infinitely long.
+            return node.longest
+
+        needs = {r: {o for p in r.productions for o in cfg.rules_in(p)} for r in self._rules}
+        for rule in _without_cycles(needs):
+            known[self._calls[rule]] = longest(self._bodies[self._calls[rule]])
+        return longest(self._calls[self._root])
+
+    def _remove_left_recursion(self) -> None:
+        """By Arden's rule: A = A x | y is y x*. Other rules are eliminated as in algebra."""
+        starts = {
+            call: {first for first, _ in _starts(body, rests=False) if first.op is Op.CALL}
+            for call, body in self._bodies.items()
+        }
+        settled = set(_without_cycles(starts))
+        cyclic = [call for call in starts if call not in settled]
+        if len(cyclic) > _MAX_LEFT_RECURSIVE:
+            raise Refused(f"a token budget allows {_MAX_LEFT_RECURSIVE} left-recursive rules")
+        # For each rule and each rule that it may start with, what follows. EMPTY stands for none.
+        follows: dict[Re, dict[Re, Re]] = {call: defaultdict(lambda: a.NOTHING) for call in cyclic}
+        for call, row in follows.items():
+            for first, rest in _starts(self._bodies[call], rests=True):
+                if first not in follows:
+                    first, rest = a.EMPTY, a.cat(self._not_empty(first), rest)
+                row[first] = a.alt(row[first], rest)
+        for call, row in follows.items():
+            loop = a.repeat(row.pop(call, a.NOTHING))
+            row.update({first: a.cat(rest, loop) for first, rest in row.items()})
+            for other in follows.values():
+                if (after := other.pop(call, None)) is not None:
+                    for first, rest in row.items():
+                        other[first] = a.alt(other[first], a.cat(rest, after))
+        self._bodies |= {call: row[a.EMPTY] for call, row in follows.items()}
+
+    def _not_empty(self, node: Re) -> Re:
+        if not node.nullable:
+            return node
+        call = a.Call(nullable=False)
+        # It only ever starts a body, so nobody asks for its text.
+        self._bodies[call], self._shortest[call] = node, None
+        return call
+
+
+def _starts(body: Re, rests: bool) -> Iterator[tuple[Re, Re]]:
+    """Each symbol that may match the first byte, and if asked for, what follows it."""
+    for option in body.parts if body.op is Op.ALT else (body,):
+        while option is not a.EMPTY:
+            first, option = option.parts if option.op is Op.CAT else (option, a.EMPTY)
+            if first.op is Op.REPEAT and first.parts[0].op is Op.CALL:
+                (low, high), call = first.data, first.parts[0]
+                more = a.repeat(call, 0 if call.nullable else max(0, low - 1), high and high - 1)
+                yield call, a.cat(more, option) if rests else a.EMPTY
+            else:
+                yield first, option
+            if not first.nullable:
+                break
+
+
+def _without_cycles(needs: dict[Any, set[Any]]) -> list[Any]:
+    """The items that lead to no cycle, each after those that it needs."""
+    users = defaultdict(list)
+    for item, others in needs.items():
+        for other in others:
+            users[other].append(item)
+    left = {item: len(others) for item, others in needs.items()}
+    order = [item for item, count in left.items() if not count]
+    for done in order:
+        for item in users[done]:
+            left[item] -= 1
+            if not left[item]:
+                order.append(item)
+    return order

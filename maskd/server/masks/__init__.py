@@ -1,0 +1,1 @@
+"""A session's mask table, and how its rows reach the client."""

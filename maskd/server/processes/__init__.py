@@ -1,0 +1,1 @@
+"""The worker and compiler processes of each tokenizer."""

@@ -1,0 +1,85 @@
+"""Compiler processes: a grammar's first compile runs where it can be killed."""
+
+import asyncio
+import time
+
+from maskd.backends.base import Compiled
+from maskd.grammar.spec import Refused, Spec
+from maskd.server import metrics
+from maskd.server.processes.child import Child, ChildLost
+from maskd.server.processes.compile_queue import Turns
+from maskd.server.settings import Settings
+from maskd.tokens.vocab import Vocab
+from maskd.worker import main
+from maskd.worker.messages import CompilerLimits
+
+
+class Compilers:
+    def __init__(self, vocab: Vocab, settings: Settings) -> None:
+        self.turns = Turns(settings.compilers, settings.max_queued_compiles)
+        self._vocab, self._settings = vocab, settings
+        self._idle: list[Child] = []
+        self._closed = False
+
+    async def warm_up(self) -> None:
+        self._idle.append(await self._take())
+
+    async def compile(self, spec: Spec, tenant: str) -> tuple[Compiled, float]:
+        """With its seconds. Raises Refused, Overloaded, or ChildLost if no compiler starts."""
+        asked = time.monotonic()
+        async with self.turns.take(tenant):
+            began = time.monotonic()
+            metrics.compile_queue_time.observe(began - asked)
+            try:
+                result = await self._ask(spec)
+            except _Crashed:
+                # The first may have been killed from outside, or have been short of memory.
+                self._drop_idle()
+                try:
+                    result = await self._ask(spec)
+                except _Crashed:
+                    result = Refused(main.OUT_OF_MEMORY + ", or crashed")
+        if isinstance(result, Refused):
+            raise result
+        seconds = time.monotonic() - began
+        metrics.compile_time.labels(result.backend).observe(seconds)
+        return result, seconds
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    async def _ask(self, spec: Spec) -> Compiled | Refused:
+        child, timeout = await self._take(), self._settings.compile_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                result, has_grown = await child.links[0].ask(spec)
+        except BaseException as error:
+            child.kill()
+            if isinstance(error, TimeoutError):
+                return Refused(f"compiling took over {timeout:g} s (--compile-timeout)")
+            if isinstance(error, ChildLost):
+                raise _Crashed from None
+            raise
+        if has_grown or self._closed:
+            child.kill()
+        else:
+            self._idle.append(child)
+        assert isinstance(result, Compiled | Refused)
+        return result
+
+    async def _take(self) -> Child:
+        while self._idle:
+            child = self._idle.pop()
+            if not child.links[0].lost:
+                return child
+        limits = CompilerLimits(self._settings.compile_memory, self._settings.max_nesting)
+        return await Child.start(main.run_compiler, 1, self._vocab, limits)
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+
+
+class _Crashed(Exception):
+    pass

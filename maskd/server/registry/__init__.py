@@ -1,0 +1,1 @@
+"""The tokenizers and compiled grammars that all clients share."""

@@ -1,0 +1,1 @@
+"""One step in the server, from its request to its replies."""

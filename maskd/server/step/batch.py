@@ -1,0 +1,138 @@
+"""One step in the server: split among the workers, then put together again."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from maskd.server.processes.worker_handle import LOST, WorkerHandle
+from maskd.server.step.sequences import Held
+from maskd.worker.messages import NOTHING, Edits, Failure, Job, Masks, Open
+
+
+class Reply(NamedTuple):
+    spans: list[Sequence[int]] | None
+    # Flat, one per position: a mask, or the code of one. None until the last reply.
+    masks: list[bytes | int] | None
+    valid: list[int]
+    # Indexes into `masks`.
+    steered: list[int]
+    failures: dict[int, Failure]
+
+
+class Batch:
+    """Calls `answer` with the last reply, and before that with the spans if it jumps."""
+
+    def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
+        self.done, self.began = False, time.monotonic()
+        self.edits, self.jump, self._answer = edits, jump, answer
+        self._parts: list[_Part] = []
+        self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
+        self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
+        self._drafts: list[list[bytes | int]] = [[NOTHING] * len(d[0]) for d in edits.drafts]
+        self._valid = [0] * len(edits.drafts)
+        self._steered: list[tuple[int, int]] = []
+        self._failed: set[int] = set()
+        self._unreported: dict[int, Failure] = {}
+        self._spans_sent = False
+
+    def fail(self, row: int, failure: Failure) -> None:
+        if row not in self._failed:
+            self._failed.add(row)
+            self._unreported[row] = failure
+
+    def dispatch(self, places: list[Held | None], opens: dict[int, Open]) -> None:
+        """Rows with no place have failed. `opens` is by the client's numbers."""
+        rows_of: dict[WorkerHandle, list[int]] = defaultdict(list)
+        keys = [0] * len(places)
+        for row, place in enumerate(places):
+            if place is not None:
+                rows_of[place.worker].append(row)
+                keys[row] = place.key
+        edits, jobs = self.edits._replace(sequences=keys), []
+        for rows in rows_of.values():
+            share = edits
+            if len(rows) < len(places):
+                share = Edits._make(column and [column[row] for row in rows] for column in edits)
+            numbers = self.edits.sequences
+            opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
+            self._parts.append(_Part(self, rows, share.sequences))
+            jobs.append(Job(opened, share, self.jump, time.monotonic()))
+        for worker, job, part in zip(rows_of, jobs, self._parts, strict=True):
+            worker.submit(job, part)
+        self._advance()
+
+    def expire(self, failure: Failure) -> None:
+        """Answers now. Only the sequences without masks fail."""
+        answered = {row for part in self._parts if part.has_masks for row in part.rows}
+        for row in range(len(self._masks)):
+            if row not in answered:
+                self.fail(row, failure)
+        self._parts = []
+        self._advance()
+
+    def _advance(self) -> None:
+        if self.done:
+            return
+        if self.jump and not self._spans_sent and all(part.has_spans for part in self._parts):
+            self._spans_sent = True
+            self._answer(Reply(self._spans, None, [], [], self._take_failures()))
+        if all(part.has_masks for part in self._parts):
+            self.done, self._parts, masks = True, [], self._masks
+            if self._drafts:
+                pairs = zip(masks, self._drafts, strict=True)
+                masks = [mask for first, drafted in pairs for mask in (first, *drafted)]
+            spans = None if self.jump else self._spans
+            self._answer(Reply(spans, masks, self._valid, self._flat(), self._take_failures()))
+
+    def _flat(self) -> list[int]:
+        if not self._steered or not self._drafts:
+            return [row for row, _ in self._steered]
+        starts = [0, *itertools.accumulate(1 + len(drafted) for drafted in self._drafts)]
+        return [starts[row] + offset for row, offset in self._steered]
+
+    def _take_failures(self) -> dict[int, Failure]:
+        failures, self._unreported = self._unreported, {}
+        return failures
+
+
+class _Part:
+    """The rows of a batch that one worker holds."""
+
+    def __init__(self, batch: Batch, rows: list[int], keys: list[int]) -> None:
+        self.rows = rows
+        self.has_spans = self.has_masks = False
+        self._batch, self._keys = batch, keys
+
+    def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None:
+        self._record(spans, failures)
+        self._batch._advance()
+
+    def on_masks(self, reply: Masks, numbered: list[bytes]) -> None:
+        self._record(reply.spans, reply.failures)
+        batch = self._batch
+        for row, position in zip(self.rows, reply.positions, strict=True):
+            batch._masks[row] = position if position < 0 else numbered[position]
+        for row, (positions, valid) in zip(self.rows, reply.drafts, strict=False):
+            batch._drafts[row] = [p if p < 0 else numbered[p] for p in positions]
+            batch._valid[row] = valid
+        batch._steered += [(self.rows[index], offset) for index, offset in reply.steered]
+        self.has_masks = True
+        batch._advance()
+
+    def on_lost(self, culprit: int, failure: Failure) -> None:
+        for row, key in zip(self.rows, self._keys, strict=True):
+            self._batch.fail(row, failure if key == culprit else LOST)
+        self.has_spans = self.has_masks = True
+        self._batch._advance()
+
+    def _record(self, spans: list[Sequence[int]] | None, failures: dict[int, Failure]) -> None:
+        if spans is not None:
+            for row, span in zip(self.rows, spans, strict=True):
+                self._batch._spans[row] = span
+        for index, failure in failures.items():
+            self._batch.fail(self.rows[index], failure)
+        self.has_spans = True

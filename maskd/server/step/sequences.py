@@ -1,0 +1,115 @@
+"""A session's sequences: which worker holds each, and under which key."""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from maskd.server import logs, metrics, wire
+from maskd.server.processes.pool import Pool
+from maskd.server.processes.worker_handle import LOST, WorkerHandle
+from maskd.server.registry.grammars import Entry, GrammarCache
+from maskd.server.settings import Settings
+from maskd.worker.messages import Failure, Fault, Open
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# Unique across sessions, so no client can name another's sequence. 0 means none.
+_keys = itertools.count(1)
+
+_NO_GRAMMAR = Failure(Fault.UNKNOWN_GRAMMAR, "unknown grammar: send its source, or compile it")
+
+
+class Held(NamedTuple):
+    worker: WorkerHandle
+    key: int
+    entry: Entry
+    request_id: str
+
+
+class Sequences:
+    def __init__(self, pool: Pool, cache: GrammarCache, settings: Settings) -> None:
+        self.held: dict[int, Held] = {}
+        # Those that a worker was busy with when it died, until their replay has worked.
+        self.suspects: set[int] = set()
+        # Those that were lost with a worker, and that the client has yet to replay or close.
+        self._lost: set[int] = set()
+        self._pool, self._cache, self._limit = pool, cache, settings.max_sequences
+
+    def open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
+        """Assigns a worker, and returns what to tell it."""
+        replaced = self.held.pop(request.sequence, None)
+        try:
+            opened = self._open(request, entry)
+            if isinstance(opened, Failure) and opened not in (LOST, _NO_GRAMMAR):
+                about = logs.about(
+                    entry.id if entry else "", request.request_id, opened.fault.name.lower()
+                )
+                log.info("a sequence could not start", extra=about)
+            return opened
+        finally:
+            self._lost.discard(request.sequence)
+            # Only now, or the cache might evict the very grammar that is being opened.
+            if replaced is not None:
+                self._free([replaced])
+
+    def fail(self, failures: dict[int, Failure]) -> dict[int, Failure]:
+        """Forgets these sequences, and returns what to tell the client."""
+        told = {sequence: self._judge(sequence, failure) for sequence, failure in failures.items()}
+        for sequence, failure in told.items():
+            metrics.failures[cause := failure.fault.name.lower()].inc()
+            if failure is not LOST and (held := self.held.get(sequence)):
+                log.info(
+                    "a sequence failed", extra=logs.about(held.entry.id, held.request_id, cause)
+                )
+        self.close(sequence for sequence, failure in told.items() if failure is not LOST)
+        self._lost.update(sequence for sequence, failure in told.items() if failure is LOST)
+        self._free([held for sequence in told if (held := self.held.pop(sequence, None))])
+        return told
+
+    def close(self, sequences: Iterable[int]) -> None:
+        closed = set(sequences)
+        self._lost -= closed
+        self.suspects -= closed
+        self._free([held for sequence in closed if (held := self.held.pop(sequence, None))])
+
+    def _judge(self, sequence: int, failure: Failure) -> Failure:
+        if failure.fault is Fault.CRASHED and sequence not in self.suspects:
+            # The worker may have been killed from outside.
+            self.suspects.add(sequence)
+            return LOST
+        if failure.fault in (Fault.CRASHED, Fault.STALLED) and sequence in self.held:
+            self._cache.quarantine.add(self.held[sequence].entry.id)
+        return failure
+
+    def _open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
+        opened = wire.read_open(request, self._pool.vocab.width)
+        if isinstance(opened, Failure):
+            return opened
+        if len(self.held) >= self._limit:
+            message = f"the connection has {self._limit} open sequences (--max-sequences)"
+            return Failure(Fault.OVERLOADED, message)
+        if entry is None:
+            return _NO_GRAMMAR
+        if refusal := self._cache.quarantine.refusal(entry.id, request.sequence in self._lost):
+            return Failure(Fault.GRAMMAR, refusal)
+        parent = self.held.get(request.parent) if request.HasField("parent") else None
+        if parent is not None and (parent.entry is not entry or not parent.worker.alive):
+            parent = None
+        worker = parent.worker if parent else self._pool.place(entry.serial, entry.compiled)
+        if worker is None:
+            return LOST if request.sequence in self._lost else _NO_GRAMMAR
+        worker.sequences += 1
+        entry.users += 1
+        self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id)
+        return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
+
+    def _free(self, sequences: list[Held]) -> None:
+        keys = defaultdict(list)
+        for held in sequences:
+            keys[held.worker].append(held.key)
+            self._cache.release(held.entry)
+        for worker, closed in keys.items():
+            worker.forget_sequences(closed)

@@ -1,0 +1,200 @@
+"""One client's stream: steps in, spans and mask rows out."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from itertools import chain
+
+from maskd.grammar.spec import Refused
+from maskd.server import metrics, wire
+from maskd.server.masks.delivery import Rows
+from maskd.server.processes.child import ChildLost
+from maskd.server.processes.pool import Pool
+from maskd.server.registry.grammars import Entry, GrammarCache
+from maskd.server.settings import Settings
+from maskd.server.step.batch import Batch, Reply
+from maskd.server.step.sequences import Sequences
+from maskd.worker.messages import Edits, Failure, Fault, Open
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in this session")
+_SLOW_COMPILE = Failure(Fault.DEADLINE_EXCEEDED, "its grammar was not compiled again in time")
+# The rest of a step's time is for the sequences whose grammars are ready.
+_COMPILE_SHARE = 0.8
+
+
+class Broken(Exception):
+    """The session cannot go on, through no fault of the client."""
+
+
+class Session:
+    def __init__(
+        self,
+        start: pb.Start,
+        pool: Pool,
+        cache: GrammarCache,
+        settings: Settings,
+        rows: Rows,
+        send: Callable[[pb.SessionResponse | Exception], None],
+    ) -> None:
+        """`send` gets the responses until another replaces it, and the error that ends it."""
+        self.send: Callable[[pb.SessionResponse], None] = send
+        self.sequences = Sequences(pool, cache, settings)
+        self._end, self._rows = send, rows
+        self._pool, self._cache, self._settings = pool, cache, settings
+        self._timeout = start.step_timeout_ms / 1000
+        self._in_flight: dict[int, tuple[Batch, asyncio.TimerHandle | None]] = {}
+        self._stepping: set[int] = set()
+        # Steps that wait for a compile, with the sequences closed since they arrived.
+        self._compiling: dict[asyncio.Task[None], set[int]] = {}
+        self._when_idle: Callable[[], None] | None = None
+        pool.sessions += 1
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences.held or self._in_flight)
+
+    def handle(self, data: bytes) -> None:
+        """Never waits. Raises Malformed."""
+        request = wire.parse(pb.SessionRequest, data)
+        if request.HasField("start"):
+            raise wire.Malformed("only the first request of a session may hold start")
+        self._rows.hide()
+        for step in request.release_steps:
+            self._rows.table.release(step)
+        if request.HasField("step"):
+            self._take(request.step)
+        if request.close_sequences:
+            self.sequences.close(request.close_sequences)
+            for closed in self._compiling.values():
+                closed.update(request.close_sequences)
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Calls back once the steps in flight have been answered."""
+        self._when_idle = callback
+        if not self._in_flight:
+            callback()
+
+    def close(self) -> None:
+        for task in self._compiling:
+            task.cancel()
+        for batch, timer in self._in_flight.values():
+            batch.done = True
+            if timer is not None:
+                timer.cancel()
+        log.debug("session ended with %d sequences open", len(self.sequences.held))
+        self.sequences.close(list(self.sequences.held))
+        self._pool.sessions -= 1
+        self._rows.close()
+
+    def _take(self, step: pb.Step) -> None:
+        edits = wire.read_edits(step)
+        if step.id in self._in_flight:
+            raise wire.Malformed(f"step {step.id} is still in flight")
+        if not self._stepping.isdisjoint(edits.sequences):
+            raise wire.Malformed("a sequence is in a step that is still in flight")
+        self._stepping.update(edits.sequences)
+        batch = Batch(edits, step.jump, lambda reply: self._answer(step.id, edits, reply))
+        timer = None
+        if self._timeout:
+            late = Failure(Fault.DEADLINE_EXCEEDED, f"the step took over {self._timeout:g} s")
+            timer = asyncio.get_running_loop().call_later(self._timeout, batch.expire, late)
+        self._in_flight[step.id] = batch, timer
+        if any(request.HasField("source") for request in step.opens):
+            metrics.replays.inc(len(step.opens))
+            closed: set[int] = set()
+            task = asyncio.create_task(self._compile_then_dispatch(step, batch, closed))
+            self._compiling[task] = closed
+            task.add_done_callback(self._compiling.pop)
+        else:
+            metrics.tokens["sampled"].inc(len(step.append))
+            self._dispatch(step, batch, {})
+
+    async def _compile_then_dispatch(self, step: pb.Step, batch: Batch, closed: set[int]) -> None:
+        async with contextlib.AsyncExitStack() as holds:
+
+            async def compile_source(source: pb.Grammar) -> Entry | Failure:
+                try:
+                    async with asyncio.timeout(_COMPILE_SHARE * self._timeout or None):
+                        held = self._cache.get(self._pool, wire.read_spec(source, self._settings))
+                        return await holds.enter_async_context(held)
+                except Refused as refusal:
+                    return Failure(Fault.GRAMMAR, wire.write_problem(refusal.problem).message)
+                except wire.Overloaded as error:
+                    return Failure(Fault.OVERLOADED, str(error))
+                except ChildLost as error:
+                    return Failure(Fault.INTERNAL, str(error))
+                except TimeoutError:
+                    return _SLOW_COMPILE
+
+            sources = {r.sequence: r.source for r in step.opens if r.HasField("source")}
+            results = await asyncio.gather(*map(compile_source, sources.values()))
+            if not batch.done:
+                self._dispatch(step, batch, dict(zip(sources, results, strict=True)))
+                self.sequences.close(closed.intersection(r.sequence for r in step.opens))
+
+    def _dispatch(
+        self, step: pb.Step, batch: Batch, compiled: Mapping[int, Entry | Failure]
+    ) -> None:
+        opens: dict[int, Open | Failure] = {}
+        for request in step.opens:
+            source = request.source_of if request.HasField("source_of") else request.sequence
+            entry = compiled.get(source) or self._cache.find(self._pool, request.grammar_id)
+            if isinstance(entry, Failure):
+                opens[request.sequence] = entry
+                self.sequences.close([request.sequence])
+            else:
+                opens[request.sequence] = self.sequences.open(request, entry)
+        places = list(map(self.sequences.held.get, batch.edits.sequences))
+        for row, failure in wire.past_limits(batch.edits, self._settings):
+            batch.fail(row, failure)
+            places[row] = None
+        if None in places:
+            for row, sequence in enumerate(batch.edits.sequences):
+                if places[row] is None:
+                    opened = opens.get(sequence)
+                    batch.fail(row, opened if isinstance(opened, Failure) else _UNKNOWN)
+        batch.dispatch(places, {n: o for n, o in opens.items() if isinstance(o, Open)})
+
+    def _answer(self, step: int, edits: Edits, result: Reply) -> None:
+        response = pb.SessionResponse()
+        reply = response.reply
+        reply.step = step
+        if result.failures:
+            failures = {edits.sequences[row]: failure for row, failure in result.failures.items()}
+            for sequence, failure in self.sequences.fail(failures).items():
+                reply.failures.append(wire.write_failure(sequence, failure))
+        if result.spans is not None:
+            reply.spans.SetInParent()
+            reply.spans.counts.extend(list(map(len, result.spans)))
+            reply.spans.tokens.extend(list(chain.from_iterable(result.spans)))
+        if result.masks is None:
+            metrics.tokens["forced"].inc(len(reply.spans.tokens))
+        else:
+            try:
+                self._rows.write(step, result.masks, reply.masks)
+            except OSError as error:
+                # No later reply may name the rows that did not arrive.
+                self.send = lambda _: None
+                self._end(Broken(f"it could not write to the GPU: {error}"))
+            if result.valid:
+                reply.masks.valid.extend(result.valid)
+            if result.steered:
+                reply.masks.steered.extend(result.steered)
+            self._finish(step, edits)
+        self.send(response)
+        if self._when_idle is not None:
+            self.when_idle(self._when_idle)
+
+    def _finish(self, step: int, edits: Edits) -> None:
+        self._stepping.difference_update(edits.sequences)
+        if self.sequences.suspects:
+            self.sequences.suspects -= self.sequences.held.keys() & edits.sequences
+        batch, timer = self._in_flight.pop(step)
+        metrics.step_time.observe(time.monotonic() - batch.began)
+        if timer is not None:
+            timer.cancel()

@@ -1,0 +1,1 @@
+"""The protocol's calls, and the sockets that carry them."""

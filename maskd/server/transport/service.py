@@ -1,0 +1,248 @@
+"""The calls of the protocol."""
+
+import asyncio
+import contextlib
+import heapq
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from maskd.grammar.spec import Refused
+from maskd.server import logs, metrics, wire
+from maskd.server.access import Access
+from maskd.server.masks.delivery import Rows
+from maskd.server.processes.child import BadTokenizer, ChildLost
+from maskd.server.processes.pool import Pool
+from maskd.server.registry.grammars import GrammarCache, hash_of
+from maskd.server.registry.tokenizers import Tokenizers, UnknownTokenizer
+from maskd.server.settings import Settings
+from maskd.server.step.session import Broken, Session
+from maskd.server.transport.local_socket import LocalSocket
+from maskd.server.transport.outlet import Outlet
+from maskd_client._version import PROTOCOL_VERSION, __version__
+from maskd_client._wire.layout import CUDA_IPC, SHARED_MEMORY
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"]
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# A status message travels in a header, whose size gRPC limits.
+_MAX_STATUS_CHARS = 600
+_MIN_UNREAD_BYTES = 16 << 20
+_COSTLIEST = 10
+
+
+class _OtherProtocol(Exception):
+    pass
+
+
+class _Stranger(Exception):
+    pass
+
+
+_STATUS: dict[type[Exception], grpc.StatusCode] = {
+    wire.Malformed: grpc.StatusCode.INVALID_ARGUMENT,
+    BadTokenizer: grpc.StatusCode.INVALID_ARGUMENT,
+    wire.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnknownTokenizer: grpc.StatusCode.NOT_FOUND,
+    Broken: grpc.StatusCode.UNAVAILABLE,
+    ChildLost: grpc.StatusCode.INTERNAL,
+    _OtherProtocol: grpc.StatusCode.FAILED_PRECONDITION,
+    _Stranger: grpc.StatusCode.UNAUTHENTICATED,
+}
+
+
+class MaskService:
+    def __init__(self, settings: Settings, access: Access) -> None:
+        self.started, self.draining = time.monotonic(), False
+        self.sessions: dict[Session, Outlet] = {}
+        self.cache = GrammarCache(settings)
+        self.tokenizers = Tokenizers(settings, self.cache)
+        self.settings, self._access = settings, access
+
+    @property
+    def busy(self) -> bool:
+        return self.cache.compiling or any(session.busy for session in self.sessions)
+
+    def end_sessions(self) -> None:
+        for outlet in self.sessions.values():
+            outlet.end(Broken("it is shutting down"))
+
+    def status(self, costliest: bool = False) -> pb.StatusResponse:
+        """Only reads, and from copies, since the metrics page calls it from its own thread."""
+        now, cache = time.monotonic(), self.cache
+        pools, sessions = list(self.tokenizers.pools.values()), list(self.sessions)
+        status = pb.StatusResponse(
+            version=__version__,
+            uptime_seconds=now - self.started,
+            draining=self.draining,
+            connections=len(sessions),
+            open_sequences=sum(len(session.sequences.held) for session in sessions),
+            tokenizers=len(pools),
+            workers=sum(len(pool.workers) for pool in pools),
+            queued_compiles=sum(pool.compilers.turns.queued for pool in pools),
+            grammars=len(cache.entries),
+            cache_bytes=cache.size,
+            cache_limit_bytes=self.settings.cache_bytes,
+        )
+        for grammar_id, record in cache.quarantine.current().items():
+            status.quarantined.add(id=grammar_id, seconds_left=record.until - now)
+        entries = list(cache.entries.values()) if costliest else []
+        for entry in heapq.nlargest(
+            _COSTLIEST, entries, key=lambda e: e.compile_seconds + e.step_seconds
+        ):
+            status.costliest.add(
+                id=entry.id,
+                backend=entry.compiled.backend,
+                bytes=entry.size,
+                compile_seconds=entry.compile_seconds,
+                step_seconds=entry.step_seconds,
+            )
+        return status
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Requests arrive as bytes, so that a stranger's are never parsed."""
+        handlers = {}
+        for method in SERVICE.methods:
+            streams = method.client_streaming
+            make: Any = (
+                grpc.stream_stream_rpc_method_handler
+                if streams
+                else grpc.unary_unary_rpc_method_handler
+            )
+            serialize = getattr(pb, method.output_type.name).SerializeToString
+            handlers[method.name] = make(getattr(self, method.name), response_serializer=serialize)
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    async def Handshake(self, data: bytes, context: Context) -> pb.HandshakeResponse:
+        async with self._call(context):
+            request = wire.parse(pb.HandshakeRequest, data, allow_unknown=True)
+            if request.protocol_version != PROTOCOL_VERSION:
+                raise _OtherProtocol(
+                    f"the client speaks protocol {request.protocol_version}, "
+                    f"and maskd {__version__} speaks {PROTOCOL_VERSION}"
+                )
+            if self.draining:
+                raise Broken("it is draining")
+        log.info("a client of version %.40r connected", request.client_version)
+        offered = (SHARED_MEMORY, CUDA_IPC) if self.settings.cuda else (SHARED_MEMORY,)
+        shared = [name for name in offered if name in request.capabilities]
+        return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
+
+    async def RegisterTokenizer(
+        self, data: bytes, context: Context
+    ) -> pb.RegisterTokenizerResponse:
+        async with self._call(context):
+            request = wire.parse(pb.RegisterTokenizerRequest, data)
+            if request.HasField("tokenizer"):
+                tokenizer_id = await self.tokenizers.register(request.tokenizer)
+            else:
+                tokenizer_id = self.tokenizers.get(request.tokenizer_id).tokenizer_id
+            return pb.RegisterTokenizerResponse(tokenizer_id=tokenizer_id)
+
+    async def Compile(self, data: bytes, context: Context) -> pb.CompileResponse:
+        async with self._call(context):
+            request = wire.parse(pb.CompileRequest, data)
+            pool = self.tokenizers.get(request.tokenizer_id)
+            spec = None
+            try:
+                spec = wire.read_spec(request.grammar, self.settings)
+                async with self.cache.get(pool, spec, request.tenant) as entry:
+                    if refusal := self.cache.quarantine.refusal(entry.id):
+                        raise Refused(refusal)
+                    grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
+                    grammar.min_tokens = entry.compiled.min_tokens
+                    grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
+                    return pb.CompileResponse(grammar=grammar)
+            except Refused as refused:
+                metrics.refusals[cause := metrics.refusal_cause(refused.problem)].inc()
+                grammar_id = hash_of(pool, spec) if spec else ""
+                log.info("refused", extra=logs.about(grammar_id, request.request_id, cause))
+                return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
+
+    async def Status(self, data: bytes, context: Context) -> pb.StatusResponse:
+        async with self._call(context):
+            wire.parse(pb.StatusRequest, data)
+            return self.status(costliest=True)
+
+    async def Session(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        async with self._call(context):
+            first = wire.parse(pb.SessionRequest, await anext(aiter(requests), b""))
+            if not first.HasField("start"):
+                raise wire.Malformed("a session begins with start")
+            pool, limit = (
+                self.tokenizers.get(first.start.tokenizer_id),
+                self.settings.max_connections,
+            )
+            if len(self.sessions) >= limit:
+                raise wire.Overloaded(f"it has {limit} connections (--max-connections)")
+            await self._run_session(first.start, pool, requests, context)
+
+    async def _run_session(
+        self,
+        start: pb.Start,
+        pool: Pool,
+        requests: AsyncIterator[bytes],
+        context: Context,
+    ) -> None:
+        # Otherwise the first write sends it, and gRPC fails an abort that meets that write.
+        await context.send_initial_metadata(())
+        max_unread = max(_MIN_UNREAD_BYTES, 2 * self.settings.table_bytes)
+        outlet = Outlet(max_unread)
+        rows = Rows(start, pool.vocab.width, self.settings, self._access)
+        session = Session(start, pool, self.cache, self.settings, rows, outlet.put)
+        local = LocalSocket(session, outlet.end, max_unread, wire.max_bytes(self.settings))
+        if rows.started.table_path:
+            try:
+                rows.started.socket_path = local.listen(rows.started.table_path, self._access)
+            except OSError as error:
+                log.warning("could not create a socket beside the mask table: %s", error)
+
+        async def read() -> None:
+            try:
+                if start.HasField("cuda_table"):
+                    await rows.open_on_gpu(start.cuda_table)
+                outlet.put(pb.SessionResponse(started=rows.started))
+                async for request in requests:
+                    session.handle(request)
+                session.when_idle(lambda: outlet.put(None))
+            except Exception as error:
+                outlet.end(error)
+
+        async def write() -> None:
+            # A write to a client that has gone fails; one to a client that does not read blocks.
+            with contextlib.suppress(Exception):
+                while (response := await outlet.get()) is not None:
+                    await context.write(response)
+            outlet.end(None)
+
+        tasks = asyncio.create_task(read()), asyncio.create_task(write())
+        self.sessions[session] = outlet
+        try:
+            if cause := await outlet.ended:
+                raise cause
+        finally:
+            del self.sessions[session]
+            for task in tasks:
+                task.cancel()
+            local.close()
+            session.close()
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[None]:
+        """Checks the caller, and turns errors into statuses."""
+        try:
+            if not self._access.admits(context.peer(), context.invocation_metadata() or ()):
+                raise _Stranger("it needs a valid bearer token")
+            yield
+        except tuple(_STATUS) as error:
+            code = _STATUS[type(error)]
+            if counter := metrics.rejections.get(code.name.lower()):
+                counter.inc()
+            await context.abort(code, str(error)[:_MAX_STATUS_CHARS])

@@ -1,0 +1,1 @@
+"""A tokenizer's vocabulary, and how its tokens relate to bytes."""

@@ -1,0 +1,76 @@
+"""Which tokens leave room to end an output in time. It works beside either backend."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from maskd.grammar.automaton.build import Table
+from maskd.grammar.automaton.states import Automaton
+from maskd.grammar.regular.algebra import NOTHING, Re
+from maskd.tokens.memo import remembering
+from maskd.tokens.spelling import Speller
+from maskd.tokens.vocab import Bitmask, Vocab, bitmask_of
+from maskd.tokens.walk import Walker
+
+_MAX_OUTCOMES = 16
+_MAX_SURVEYS = 256
+# Of CPU time for one mask, while the worker's other sequences wait.
+_MAX_SECONDS = 1.0
+
+
+class Survey(NamedTuple):
+    # The tokens after which the output can still end, and the most bytes that this then takes.
+    live: Bitmask
+    longest: int
+
+
+class Guide:
+    def __init__(self, table: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
+        self.longest_ending = table.longest_ending
+        self._automaton, self._vocab = Automaton(table), vocab
+        self.start, self.after = self._automaton.start, self._automaton.after
+        self._walker = Walker(self._automaton, vocab, max_seconds)
+        self._outcomes = remembering(self._walker.walk, _MAX_OUTCOMES)
+        self.survey = remembering(self._survey, _MAX_SURVEYS)
+
+    @property
+    def size(self) -> int:
+        return self._walker.size
+
+    def after_token(self, state: Re, token: int) -> Re:
+        known = 0 <= token < len(self._vocab.tokens)
+        return self.after(state, self._vocab.tokens[token]) if known else NOTHING
+
+    def fits(self, state: Re, tokens: int, speller: Speller) -> bool:
+        """Whether the output can end from here within so many tokens."""
+        text = self._automaton.endings[state]
+        if text is None or len(text) > tokens * speller.longest:
+            return False
+        return len(text) <= tokens or speller.count(text) <= tokens
+
+    def fitting(self, state: Re, tokens: int, speller: Speller) -> Bitmask:
+        """The tokens after which it can."""
+        states, index = self._outcomes(state)
+        return bitmask_of(np.array([self.fits(to, tokens, speller) for to in states]).take(index))
+
+    def fewest(self, speller: Speller, usable: Bitmask) -> float:
+        """The tokens of a short whole output. The first need not be that of the shortest text."""
+        if self.start.nullable:
+            return 0
+        states, index = self._outcomes(self.start)
+        allowed = np.unpackbits(usable.view(np.uint8), count=len(index), bitorder="little")
+        texts = [self._automaton.endings[states[n]] for n in np.unique(index[allowed == 1])]
+        return 1 + min((speller.count(t) for t in texts if t is not None), default=math.inf)
+
+    def _survey(self, state: Re) -> Survey:
+        self._walker.start_clock()
+        states, index = self._outcomes(state)
+        texts = []
+        for to in states:
+            self._walker.check_time()
+            texts.append(self._automaton.endings[to])
+        live = np.array([text is not None for text in texts])
+        return Survey(bitmask_of(live.take(index)), max(len(text or b"") for text in texts))

@@ -1,0 +1,1 @@
+"""One sequence inside a worker."""

@@ -1,0 +1,83 @@
+"""Starting the constrained part of a sequence, perhaps from the middle of a token."""
+
+from typing import NamedTuple
+
+from maskd.backends.base import LoadedGrammar
+from maskd.tokens.guide import Guide
+from maskd.tokens.memo import remembering
+from maskd.tokens.spelling import Speller
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import Ban, Vocab
+from maskd.worker.sequence.budget import BudgetCursor
+from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.marker import Marker
+
+_MAX_REMEMBERED = 16
+
+
+class Budget(NamedTuple):
+    guide: Guide
+    max_tokens: int
+
+
+class _Starts(NamedTuple):
+    # The mask that keeps only those tokens that run over the marker with an allowed start.
+    mask: bytes
+    allowed: frozenset[bytes]
+
+
+class Answers:
+    """For one grammar. `used` counts the sequence's tokens up to and with the marker's last."""
+
+    def __init__(
+        self, grammar: LoadedGrammar, ban: Ban, vocab: Vocab, splitter: Splitter | None
+    ) -> None:
+        self._grammar, self._ban, self._vocab, self._splitter = grammar, ban, vocab, splitter
+        self._starts = remembering(self._find_starts, _MAX_REMEMBERED)
+
+    def begin(
+        self, stop_tokens: frozenset[int], budget: Budget | None, used: int = 0, start: bytes = b""
+    ) -> Cursor | None:
+        """None if the answer cannot begin with these bytes."""
+        matcher = self._grammar.matcher()
+        # The matcher takes tokens, so the end of the marker's last one is spelled anew.
+        tokens = self._speller(stop_tokens).spell(start) if start else []
+        if tokens is None or (tokens and matcher.accept_all(tokens) < len(tokens)):
+            return None
+        common = matcher, self._splitter, stop_tokens, self._vocab.width, tokens
+        if budget is None:
+            return Cursor(*common)
+        speller = self._speller(stop_tokens)
+        if start and not _fits(budget, used, start, speller):
+            return None
+        limit = budget.max_tokens - used + len(tokens)
+        return BudgetCursor(*common, max_tokens=limit, guide=budget.guide, speller=speller)
+
+    def free_mask(self, marker: Marker, progress: bytes, budget: Budget | None, used: int) -> bytes:
+        if not (running_over := marker.running_over(progress)):
+            return marker.free_mask
+        mask, allowed = self._starts(marker, progress)
+        if budget is None:
+            return mask
+        speller = self._speller(marker.stop_tokens)
+        fitting = {start for start in allowed if _fits(budget, used, start, speller)}
+        return mask if fitting == allowed else marker.mask_without(running_over, fitting)
+
+    def _find_starts(self, marker: Marker, progress: bytes) -> _Starts:
+        matcher, speller = self._grammar.matcher(), self._speller(marker.stop_tokens)
+        running_over, allowed = marker.running_over(progress), set()
+        for start in running_over:
+            tokens = speller.spell(start) or []
+            if taken := matcher.accept_all(tokens):
+                matcher.rollback(taken)
+                if taken == len(tokens):
+                    allowed.add(start)
+        return _Starts(marker.mask_without(running_over, allowed), frozenset(allowed))
+
+    def _speller(self, stop_tokens: frozenset[int]) -> Speller:
+        return self._vocab.speller(self._ban.tokens | stop_tokens)
+
+
+def _fits(budget: Budget, used: int, start: bytes, speller: Speller) -> bool:
+    state = budget.guide.after(budget.guide.start, start)
+    return budget.guide.fits(state, budget.max_tokens - used - 1, speller)

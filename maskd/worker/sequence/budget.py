@@ -1,0 +1,100 @@
+"""A sequence that has to end within a number of tokens."""
+
+from __future__ import annotations
+
+from typing import Self
+
+import numpy as np
+
+from maskd.backends.base import Matcher
+from maskd.grammar.regular.algebra import Re
+from maskd.tokens.guide import Guide
+from maskd.tokens.spelling import Speller
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import Bitmask
+from maskd.worker.sequence.cursor import Cursor
+
+
+class BudgetCursor(Cursor):
+    """Allows a token only if the shortest ending after it, and a stop token, still fit.
+
+    The first token of that ending fits again, so no mask is ever empty.
+    """
+
+    def __init__(
+        self,
+        matcher: Matcher,
+        splitter: Splitter | None,
+        stop_tokens: frozenset[int],
+        width: int,
+        start: list[int],
+        *,
+        max_tokens: int,
+        guide: Guide,
+        speller: Speller,
+    ) -> None:
+        self._max_tokens, self._guide, self._speller = max_tokens, guide, speller
+        # For each length of the log, as far as it was needed.
+        self._states = [guide.start]
+        super().__init__(matcher, splitter, stop_tokens, width, start)
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._states = self._states.copy()
+        return twin
+
+    def push(self, token: int) -> bool:
+        fits = token in self._stop_tokens or (
+            not self.stopped and self._fitting_prefix((token,)) == 1
+        )
+        return fits and super().push(token)
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        del self._states[length + 1 :]
+
+    def code(self) -> int | None:
+        self.steered = False
+        return super().code()
+
+    def raw_mask(self) -> tuple[bytes, bool]:
+        raw, can_end = super().raw_mask()
+        room = self._room()
+        if room >= self._guide.longest_ending:
+            return raw, can_end
+        state = self._state()
+        live, longest = self._guide.survey(state)
+        mask: Bitmask = np.frombuffer(raw, np.int32, len(live)) & live
+        if room < longest:
+            fitting = self._guide.fitting(state, room, self._speller)
+            self.steered = bool(self.finish((mask & ~fitting).tobytes(), False).any())
+            mask &= fitting
+        return mask.tobytes(), can_end
+
+    def _room(self) -> int:
+        """The tokens left after the next one, without the stop token."""
+        return self._max_tokens - len(self.tokens) - 2
+
+    def _state(self) -> Re:
+        for token in self.tokens[len(self._states) - 1 :]:
+            self._states.append(self._guide.after_token(self._states[-1], token))
+        return self._states[-1]
+
+    def _fitting_prefix(self, tokens: tuple[int, ...]) -> int:
+        room = self._room()
+        if room - len(tokens) >= self._guide.longest_ending:
+            return len(tokens)
+        state = self._state()
+        for count, token in enumerate(tokens):
+            state = self._guide.after_token(state, token)
+            if not self._guide.fits(state, room - count, self._speller):
+                return count
+        return len(tokens)
+
+    def _find_span(self) -> tuple[tuple[int, ...], int]:
+        """The tokenizer's split may take more tokens than are left."""
+        span, _ = super()._find_span()
+        if span and (count := self._fitting_prefix(span)) < len(span):
+            self._matcher.rollback(len(span) - count)
+            span, self._ahead = span[:count], count
+        return span, 0

@@ -1,0 +1,48 @@
+"""Validating a finished output against the schemas that its grammar enforces only in part."""
+
+import json
+from collections.abc import Sequence
+
+import jsonschema
+
+from maskd.backends.base import Check, LoadedGrammar
+from maskd.grammar.schema.validator import validator_for
+from maskd.tokens.vocab import Vocab
+
+_MAX_MESSAGE = 300
+
+
+class Checker:
+    def __init__(self, checks: Sequence[Check], grammar: LoadedGrammar, vocab: Vocab) -> None:
+        self._validators = {
+            c.capture: (validator_for(json.loads(c.schema)), c.tool) for c in checks
+        }
+        self._grammar, self._vocab = grammar, vocab
+
+    def violation(self, tokens: list[int]) -> str | None:
+        text = b"".join([self._vocab.tokens[token] for token in tokens])
+        captures: Sequence[tuple[str, bytes]] = ()
+        if "" not in self._validators:
+            # A new matcher, whose captures no draft or rollback has touched.
+            matcher = self._grammar.matcher()
+            if not all(map(matcher.accept, tokens)):
+                return "the output could not be read again"
+            captures = matcher.captures()
+        for capture, document in [("", text), *captures]:
+            if capture not in self._validators:
+                continue
+            validator, tool = self._validators[capture]
+            where = f"the call of {tool!r}" if tool else "the output"
+            try:
+                error = jsonschema.exceptions.best_match(
+                    validator.iter_errors(json.loads(document))
+                )
+            # What cannot be checked does not pass.
+            except Exception as failure:
+                return f"{where} could not be validated: {failure!r}"[:_MAX_MESSAGE]
+            if error is not None:
+                message = (
+                    f"{where} violates {error.validator} at {error.json_path}: {error.message}"
+                )
+                return message[:_MAX_MESSAGE]
+        return None

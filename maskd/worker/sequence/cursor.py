@@ -1,0 +1,152 @@
+"""One sequence inside a worker: its matcher, its stop tokens and its forced spans."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from maskd.backends.base import Matcher
+from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
+from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of
+from maskd.worker.messages import NOTHING, only
+
+_NO_SPAN: tuple[tuple[int, ...], int] = ((), 0)
+
+
+class Cursor:
+    """The span at a position depends on the log alone, never on how it was reached.
+
+    A span is found once, where it starts, and followed from there. Finding it again at each
+    token would split differently, and find nothing inside a multi-byte character.
+    """
+
+    # Whether a token budget narrowed the mask that was last asked for.
+    steered = False
+
+    def __init__(
+        self,
+        matcher: Matcher,
+        splitter: Splitter | None,
+        stop_tokens: frozenset[int],
+        width: int,
+        start: list[int],
+    ) -> None:
+        """The matcher has taken the tokens in `start`, which are never rolled back."""
+        self.tokens = start
+        self._matcher, self._splitter = matcher, splitter
+        self._stop_tokens, self._width = stop_tokens, width
+        self.stopped = False
+        # All that `finish` depends on, besides its arguments.
+        self.bans = matcher.ban.tokens, stop_tokens
+        # Finding a span walks the matcher to its end, where it waits for the log to follow.
+        self._ahead = 0
+        # For each length of the log: a span, and how much of it has been taken.
+        self._spans = [_NO_SPAN] * len(start)
+        self._spans.append(self._find_span())
+
+    def answer(self) -> list[int]:
+        """The tokens that the grammar has seen."""
+        return self.tokens[: len(self.tokens) - self.stopped]
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.fork()
+        twin.tokens, twin._spans = self.tokens.copy(), self._spans.copy()
+        return twin
+
+    def push(self, token: int) -> bool:
+        """Appends a token if the grammar allows it, even one that leaves the span."""
+        if self.stopped or not 0 <= token < self._width:
+            return False
+        span, taken = self._spans[-1]
+        follows = taken < len(span) and span[taken] == token
+        if self._ahead and not follows:
+            self._matcher.rollback(self._ahead)
+            self._ahead = 0
+        if self._ahead:
+            self._ahead -= 1
+        elif token in self._stop_tokens:
+            if not self._matcher.can_end():
+                return False
+            self.stopped = True
+        elif not self._matcher.accept(token):
+            return False
+        self.tokens.append(token)
+        if follows:
+            self._spans.append((span, taken + 1))
+        else:
+            self._spans.append(_NO_SPAN if self.stopped else self._find_span())
+        return True
+
+    def skip(self, count: int) -> None:
+        """Appends the span's first tokens."""
+        span, taken = self._spans[-1]
+        tokens = span[taken : taken + count]
+        if self._ahead:
+            self._ahead -= count
+        elif self._matcher.accept_all(tokens) < count:
+            raise MatcherGaveUp("it refused its own forced tokens")
+        self.tokens += tokens
+        self._spans += [(span, taken + n) for n in range(1, count + 1)]
+
+    def push_sampled(self, token: int) -> bool:
+        """Appends a token if the mask allows it."""
+        span, taken = self._spans[-1]
+        return (taken == len(span) or span[taken] == token) and self.push(token)
+
+    def truncate(self, length: int) -> None:
+        if length < len(self.tokens):
+            if steps := len(self.tokens) + self._ahead - length - self.stopped:
+                self._matcher.rollback(steps)
+            self.stopped, self._ahead = False, 0
+            del self.tokens[length:], self._spans[length + 1 :]
+
+    def span(self) -> tuple[int, ...]:
+        span, taken = self._spans[-1]
+        return span[taken:]
+
+    def code(self) -> int | None:
+        """The code of the next position's mask, if that needs no bytes."""
+        if self.stopped:
+            return NOTHING
+        span, taken = self._spans[-1]
+        return only(span[taken]) if taken < len(span) else None
+
+    def raw_mask(self) -> tuple[bytes, bool]:
+        """The library's mask, and whether the grammar may end."""
+        return self._matcher.raw_mask(), self._matcher.can_end()
+
+    def finish(self, raw: bytes, can_end: bool) -> Bitmask:
+        stop, others = _stop_masks(self._stop_tokens, self._width)
+        mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
+        return mask | stop if can_end else mask & others
+
+    def _find_span(self) -> tuple[tuple[int, ...], int]:
+        if self._splitter is None or not (forced := self._matcher.forced_bytes()):
+            return _NO_SPAN
+        tokens, length = self._splitter.split(self.tokens[-CONTEXT_TOKENS:], forced)
+        # A stop token, or a special one that the grammar does not name, cuts the span short.
+        if not self._stop_tokens.isdisjoint(tokens):
+            tokens = tuple(itertools.takewhile(lambda t: t not in self._stop_tokens, tokens))
+            length = min(length, len(tokens))
+        allowed = self._matcher.accept_all(tokens)
+        if allowed == len(tokens) > length and self._must_end():
+            length = allowed
+        self._ahead = min(length, allowed)
+        if allowed > length:
+            self._matcher.rollback(allowed - length)
+        return tokens[: self._ahead], 0
+
+    def _must_end(self) -> bool:
+        return self._matcher.can_end() and not self.finish(self._matcher.raw_mask(), False).any()
+
+
+@lru_cache(maxsize=256)
+def _stop_masks(stop_tokens: frozenset[int], width: int) -> tuple[Bitmask, Bitmask]:
+    is_stop = np.zeros(width, np.bool_)
+    is_stop[list(stop_tokens)] = True
+    return bitmask_of(is_stop), bitmask_of(~is_stop)

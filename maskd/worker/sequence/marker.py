@@ -1,0 +1,78 @@
+"""The marker that ends a sequence's reasoning: finding it among tokens, and spelling it."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+import numpy as np
+
+from maskd.tokens.memo import remembering
+from maskd.tokens.vocab import Vocab, bitmask_of
+from maskd.worker.messages import Failed, Fault
+
+_MAX_MARKERS = 32
+_MAX_REMEMBERED = 32
+
+
+class Marker:
+    """A text, or one token. Progress is the end of the output so far that may begin the text."""
+
+    def __init__(self, marker: bytes | int, vocab: Vocab, stop_tokens: frozenset[int]) -> None:
+        """Raises Failed if no output can hold it."""
+        self._token = marker if isinstance(marker, int) else None
+        self._text = b"" if isinstance(marker, int) else marker
+        self._vocab, self.stop_tokens = vocab, stop_tokens
+        self._speller = vocab.speller(stop_tokens)
+        self._free = np.arange(vocab.width) < len(vocab.tokens)
+        self._free[list(stop_tokens)] = False
+        self.free_mask = bitmask_of(self._free).tobytes()
+        if self._token is None:
+            most = max(self._speller.count(self._text[n:]) for n in range(len(self._text)))
+        else:
+            most = 1 if self.is_free(self._token) else np.inf
+        if most == np.inf:
+            message = "the reasoning marker takes a stop token, or one that does not exist"
+            raise Failed(Fault.INVALID_EDIT, message)
+        self.most_tokens = int(most)
+        last = self._text[-1:]
+        self._may_run_over = [
+            token for token, text in enumerate(vocab.tokens) if last and last in text[:-1]
+        ]
+        self.running_over = remembering(self._running_over, _MAX_REMEMBERED)
+
+    def is_free(self, token: int) -> bool:
+        return 0 <= token < len(self._free) and bool(self._free[token])
+
+    def advance(self, progress: bytes, token: int) -> tuple[bytes, bytes | None]:
+        """The progress after a token, and if that ends the marker, the token's bytes after it."""
+        if self._token is not None:
+            return b"", b"" if token == self._token else None
+        text = progress + self._vocab.tokens[token]
+        _, found, rest = text.partition(self._text)
+        if found:
+            return b"", rest
+        start = text.find(self._text[0], -len(self._text))
+        while start >= 0 and not self._text.startswith(text[start:]):
+            start = text.find(self._text[0], start + 1)
+        return text[start:] if start >= 0 else b"", None
+
+    def remaining(self, progress: bytes) -> tuple[int, ...]:
+        """The fewest tokens that end the marker."""
+        if self._token is not None:
+            return (self._token,)
+        return tuple(self._speller.spell(self._text[len(progress) :]) or ())
+
+    def mask_without(self, running_over: dict[bytes, list[int]], but: Collection[bytes]) -> bytes:
+        free = self._free.copy()
+        free[[t for start, ids in running_over.items() if start not in but for t in ids]] = False
+        return bitmask_of(free).tobytes()
+
+    def _running_over(self, progress: bytes) -> dict[bytes, list[int]]:
+        """The tokens that end the marker and go on, by what they add to the answer."""
+        found: dict[bytes, list[int]] = {}
+        for token in self._may_run_over:
+            if rest := self.advance(progress, token)[1]:
+                found.setdefault(rest, []).append(token)
+        return found
+
+
+find_marker = lru_cache(_MAX_MARKERS)(Marker)

@@ -1,0 +1,71 @@
+"""A grammar inside a worker, and opening sequences on it."""
+
+import math
+import pickle
+
+from maskd.backends.base import Backend, Compiled
+from maskd.grammar.automaton.build import Table
+from maskd.tokens.guide import Guide
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import Vocab
+from maskd.worker.messages import Failed, Fault, Open
+from maskd.worker.sequence.answers import Answers, Budget
+from maskd.worker.sequence.checks import Checker
+from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.marker import find_marker
+from maskd.worker.sequence.reasoning import ReasoningCursor
+
+AnyCursor = Cursor | ReasoningCursor
+
+_MAX_GUIDES = 32
+# Their objects also lengthen every garbage collection.
+_MAX_GUIDE_STATES = 10_000
+
+
+class Guides:
+    """Those of the grammars last opened. A dropped one is left to the sequences that use it."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab, self._guides = vocab, dict[int, Guide]()
+
+    def get(self, grammar: int, table: Table) -> Guide:
+        guides = self._guides
+        if grammar in guides:
+            guides[grammar] = guides.pop(grammar)
+        while len(guides) > _MAX_GUIDES or sum(g.size for g in guides.values()) > _MAX_GUIDE_STATES:
+            del guides[next(iter(guides))]
+        if grammar not in guides:
+            guides[grammar] = Guide(table, self._vocab)
+        return guides[grammar]
+
+
+class Grammar:
+    def __init__(
+        self, compiled: Compiled, backend: Backend, vocab: Vocab, splitter: Splitter | None
+    ) -> None:
+        loaded = backend.load(compiled)
+        self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
+        self._answers = Answers(loaded, vocab.ban(compiled.named_special), vocab, splitter)
+        self._endings = pickle.loads(compiled.endings) if compiled.endings else None
+        self._vocab, self._min_tokens = vocab, compiled.min_tokens
+
+    def open(self, opened: Open, guides: Guides) -> AnyCursor:
+        """Raises Failed."""
+        marker = None
+        if opened.marker is not None:
+            marker = find_marker(opened.marker, self._vocab, opened.stop_tokens)
+        budget, room = None, math.inf
+        if opened.max_tokens is not None:
+            if self._endings is None:
+                raise Failed(Fault.INVALID_EDIT, "max_tokens needs a grammar compiled as steerable")
+            budget = Budget(guides.get(opened.grammar, self._endings), opened.max_tokens)
+            needed = self._min_tokens + (marker.most_tokens if marker else 0)
+            if (room := opened.max_tokens - needed) < 0:
+                message = f"max_tokens is {opened.max_tokens}, but the shortest output takes"
+                raise Failed(Fault.GRAMMAR, f"{message} {needed} tokens")
+        if marker is None:
+            cursor = self._answers.begin(opened.stop_tokens, budget)
+            assert cursor is not None
+            return cursor
+        thinking = math.inf if opened.thinking_tokens is None else opened.thinking_tokens
+        return ReasoningCursor(marker, self._answers, budget, thinking, room)
