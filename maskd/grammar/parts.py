@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.schema import lower as schemas
-from maskd.grammar.schema.layout import MAX_WHITESPACE
+from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.spec import Problem, Refused, Spec
 
 

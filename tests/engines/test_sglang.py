@@ -217,7 +217,7 @@ def rank(number, store, results):
     with rig.manager(torch.distributed.group.WORLD) as grammars:
         requests = [admit(grammars, regex="[ab]{9}"), admit(grammars, regex="[cd]{9}")]
         if number:
-            requests[0].grammar.seq._fail(mc.DaemonError("only here"))
+            requests[0].grammar.seq._log.fail(mc.DaemonError("only here"))
         generate(requests)
     results.put([(list(r.output_ids), r.finished_reason.to_json()["type"]) for r in requests])
 

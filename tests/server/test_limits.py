@@ -142,7 +142,7 @@ def test_a_client_that_sends_and_never_reads_is_dropped(tight, client):
         # Each step is answered with a thousand failures.
         step = pb.Step(sequences=range(1000), keep=[0] * 1000, append_counts=[0] * 1000)
         body = pb.SessionRequest(step=step).SerializeToString()
-        connection = deaf._stream.connection
+        connection = deaf._dispatcher.connection
         with socket.socket(fileno=socket.dup(connection.link._socket.fileno())) as raw:
             raw.settimeout(30)
             with pytest.raises(ConnectionError):

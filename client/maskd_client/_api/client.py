@@ -22,7 +22,8 @@ from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
 from maskd_client._errors import GrammarError, UsageError
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
-from maskd_client._transport.dispatcher import Stream
+from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._transport.log import Terms, TokenLog
 from maskd_client._transport.reconnect import Keeper
 from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -38,12 +39,12 @@ class Client:
 
     def __init__(
         self,
-        stream: Stream,
+        dispatcher: Dispatcher,
         tokenizer_id: str,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
     ) -> None:
-        self._stream = stream
+        self._dispatcher = dispatcher
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
@@ -56,7 +57,7 @@ class Client:
 
     @property
     def vocab_size(self) -> int:
-        return self._stream.width
+        return self._dispatcher.width
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -65,12 +66,12 @@ class Client:
     @property
     def transport(self) -> str:
         """How new masks arrive: "cuda_ipc", "shared_memory" or "inline"."""
-        return self._stream.table.transport
+        return self._dispatcher.table.transport
 
     @property
     def address(self) -> str | None:
         """The daemon in use. None while none answers."""
-        connection = self._stream.connection
+        connection = self._dispatcher.connection
         return None if connection is None else connection.target
 
     @property
@@ -96,7 +97,7 @@ class Client:
         take turns in the daemon's queue. `request_id` is for the daemon's log.
         """
         request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
-        return compiling.run(self._stream, request, timeout)
+        return compiling.run(self._dispatcher, request, timeout)
 
     def compile_async(
         self,
@@ -118,7 +119,7 @@ class Client:
             refused: Future[Grammar] = Future()
             refused.set_exception(error)
             return refused
-        return compiling.start(self._stream, request, timeout)
+        return compiling.start(self._dispatcher, request, timeout)
 
     def open(
         self,
@@ -156,7 +157,8 @@ class Client:
                     f"max_tokens is {max_tokens}, but the shortest output takes {needed} tokens"
                 )
             opening.max_tokens = min(max_tokens, MAX_UINT32)
-        return Sequence(self._stream, grammar, stops, opening)
+        terms = Terms(grammar.id, grammar._source, stops, opening)
+        return Sequence(grammar, TokenLog(self._dispatcher, terms))
 
     def step(
         self,
@@ -172,7 +174,7 @@ class Client:
         `drafts` holds None, a list of tokens or a Draft per sequence.
         """
         self._check_open()
-        return Step(self._stream, seqs, bool(jump), max_span, drafts)
+        return Step(self._dispatcher, seqs, bool(jump), max_span, drafts)
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
         """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""
@@ -181,13 +183,13 @@ class Client:
         self._check_open()
         if max_rows <= 0:
             raise UsageError(f"max_rows must be positive, not {max_rows}")
-        table = self._stream.table.new_on_device(torch.device(device), max_rows)
+        table = self._dispatcher.table.new_on_device(torch.device(device), max_rows)
         return DeviceMasks(table, self.vocab_size)
 
     def close(self) -> None:
         """Frees every sequence in the daemon. Steps still in flight fail."""
         self._closed = True
-        self._stream.close()
+        self._dispatcher.close()
 
     def __enter__(self) -> Client:
         return self
@@ -205,7 +207,7 @@ class Client:
         if grammar not in self._steerable:
             request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
             request.grammar.steerable = True
-            self._steerable[grammar] = compiling.run(self._stream, request, _COMPILE_TIMEOUT)
+            self._steerable[grammar] = compiling.run(self._dispatcher, request, _COMPILE_TIMEOUT)
         return self._steerable[grammar]
 
     def _compile_request(
@@ -277,12 +279,12 @@ def connect(
         table_rows,
         credentials or from_environment(),
     )
-    stream = Stream(Keeper(target, described, options), width, options)
+    dispatcher = Dispatcher(Keeper(target, described, options), width, options)
     if "prometheus_client" in sys.modules:
         _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
-    return Client(stream, described.id, vocabulary, stops)
+    return Client(dispatcher, described.id, vocabulary, stops)
 
 
 def _name(value: object) -> str:

@@ -12,21 +12,21 @@ import grpc
 from maskd_client import _errors, _metrics
 from maskd_client._api.specs import Grammar
 from maskd_client._errors import DaemonUnavailable, GrammarError
-from maskd_client._transport.dispatcher import Stream
+from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # A grammar that takes the daemon down with it must not do so for ever.
 _MAX_ATTEMPTS = 4
 
 
-def start(stream: Stream, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
+def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
     """Cancelling the future cancels the call, and the daemon stops if nobody else waits."""
     future: Future[Grammar] = Future()
 
     def work() -> None:
         with contextlib.suppress(InvalidStateError):
             try:
-                future.set_result(run(stream, request, timeout, future))
+                future.set_result(run(dispatcher, request, timeout, future))
             except Exception as error:
                 future.set_exception(error)
 
@@ -35,14 +35,14 @@ def start(stream: Stream, request: pb.CompileRequest, timeout: float) -> Future[
 
 
 def run(
-    stream: Stream,
+    dispatcher: Dispatcher,
     request: pb.CompileRequest,
     timeout: float,
     future: Future[Grammar] | None = None,
 ) -> Grammar:
     deadline, attempts = time.monotonic() + timeout, 0
     while True:
-        connection, attempts = stream.wait_for_connection(deadline), attempts + 1
+        connection, attempts = dispatcher.wait_for_connection(deadline), attempts + 1
         method, remaining = connection.stub.Compile, deadline - time.monotonic()
         metadata = connection.metadata()
         try:
@@ -62,7 +62,7 @@ def run(
             return _read(response, request)
         if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:
             raise error
-        stream.lose(connection, error)
+        dispatcher.lose(connection, error)
 
 
 def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:

@@ -30,7 +30,7 @@ class DeviceMasks:
         left unconstrained, as all are before the first load.
         """
         masks = step._position_masks()
-        if step._stream.width != self._width:
+        if step._dispatcher.width != self._width:
             raise UsageError("the step is of a client with another vocab_size")
         targets = target_rows(
             range(len(masks)) if rows is None else rows, len(masks), self._table.height

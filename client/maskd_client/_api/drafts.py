@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from maskd_client._errors import UsageError
-from maskd_client._masks.mask import Mask
+from maskd_client._transport.log import Tree
 
 
 class Draft(NamedTuple):
@@ -17,19 +17,6 @@ class Draft(NamedTuple):
 
     tokens: Iterable[int]
     parents: Iterable[int] | None = None
-
-
-class Tree(NamedTuple):
-    tokens: list[int]
-    parents: list[int]
-
-
-class Drafted(NamedTuple):
-    """The daemon's answer to a draft: a mask after each token, and which a budget narrowed."""
-
-    tree: Tree
-    masks: list[Mask | None]
-    steered: set[int]
 
 
 def read_draft(draft: Any, width: int) -> Tree:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client._api.drafts import Tree, read_draft
+from maskd_client._api.drafts import read_draft
 from maskd_client._api.sequence import Sequence
 from maskd_client._errors import UsageError
 from maskd_client._masks.mask import (
@@ -24,8 +24,9 @@ from maskd_client._masks.mask import (
     to_bitmask,
 )
 from maskd_client._masks.pressure import Pressure, measure
-from maskd_client._transport.dispatcher import Stream
+from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.exchange import NO_CAP, Exchange
+from maskd_client._transport.log import Tree
 
 MaxSpan = int | Iterable[int | None] | None
 
@@ -40,17 +41,17 @@ class Step:
 
     def __init__(
         self,
-        stream: Stream,
+        dispatcher: Dispatcher,
         seqs: Iterable[Sequence | None],
         jump: bool,
         max_span: MaxSpan,
         drafts: Iterable[Any] | None,
     ) -> None:
         self._seqs = list(seqs)
-        self._stream, self._width = stream, stream.width
-        self._constrained, live = _check_sequences(self._seqs, stream)
+        self._dispatcher, self._width = dispatcher, dispatcher.width
+        self._constrained, live = _check_sequences(self._seqs, dispatcher)
         caps = _read_caps(max_span, len(self._seqs))
-        self._drafts = _read_drafts(drafts, len(self._seqs), jump, stream.width)
+        self._drafts = _read_drafts(drafts, len(self._seqs), jump, dispatcher.width)
         self._released = False
         self._masks: list[Mask] | None = None
         # Sequences point at this token and not at the step, which would be a cycle.
@@ -62,8 +63,8 @@ class Step:
             is_live = set(live)
             self._rows = [row for row, seq in enumerate(self._seqs) if seq in is_live]
         self._exchange = Exchange(
-            stream,
-            live,
+            dispatcher,
+            [seq._log for seq in live],
             jump,
             caps and [caps[row] for row in self._rows],
             self._drafts and [self._drafts[row] for row in self._rows],
@@ -133,7 +134,7 @@ class Step:
     def _apply_on_device(
         self, logits: Any, targets: Iterable[int], masks: list[Mask], start: int
     ) -> None:
-        table = self._stream.table.on_device(logits.device, len(logits))
+        table = self._dispatcher.table.on_device(logits.device, len(logits))
         with table.lock:
             table.load(targets, masks, self._leases())
             table.apply(logits, start)
@@ -165,7 +166,9 @@ class Step:
                 if (place := places.get(row)) is not None:
                     answer = [exchange.masks[place], *exchange.draft_masks.get(place, answer[1:])]
                 otherwise = (
-                    stop_only(seq._stop_tokens, self._width) if seq else anything(self._width)
+                    stop_only(seq._log.terms.stop_tokens, self._width)
+                    if seq
+                    else anything(self._width)
                 )
                 masks += [mask or otherwise for mask in answer]
             self._masks = masks
@@ -173,7 +176,7 @@ class Step:
 
 
 def _check_sequences(
-    batch: list[Sequence | None], stream: Stream
+    batch: list[Sequence | None], dispatcher: Dispatcher
 ) -> tuple[list[Sequence], list[Sequence]]:
     """The constrained ones, and of those the unfinished ones, which alone concern the daemon."""
     seqs: list[Sequence] = []
@@ -183,14 +186,14 @@ def _check_sequences(
             if seq is None:
                 continue
             raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
-        if seq._stream is not stream:
+        if seq._log.dispatcher is not dispatcher:
             raise UsageError("unknown sequence: it belongs to another client")
-        if seq._closed:
+        if seq._log.closed:
             raise UsageError("unknown sequence: it is closed")
-        if seq._pending is not None:
-            seq._pending.wait_masks()
+        if seq._log.pending is not None:
+            seq._log.pending()
         seqs.append(seq)
-        if not seq._stopped and seq._error is None:
+        if not seq._log.stopped and seq._log.error is None:
             live.append(seq)
     if len(set(seqs)) != len(seqs):
         raise UsageError("a sequence appears twice in the step")

@@ -22,7 +22,7 @@ _CLOSE_DELAY = 0.05
 
 
 class Listener(Protocol):
-    """Its methods are called with the stream's lock held."""
+    """Its methods are called with the dispatcher's lock held."""
 
     deadline: float
     leases: list[object]
@@ -47,7 +47,7 @@ class _Lease:
         self._released.append(self._step)
 
 
-class Stream:
+class Dispatcher:
     """Whichever thread waits first reads the replies, its own and those of the others.
 
     While `connection` is None, steps wait for the next one until the recovery deadline, and

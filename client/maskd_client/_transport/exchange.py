@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 from maskd_client import _errors, _metrics
-from maskd_client._api.drafts import Drafted, Tree
 from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._masks.mask import Mask
-from maskd_client._transport.dispatcher import Stream
+from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._transport.log import Drafted, TokenLog, Tree
 from maskd_client._wire.proto import maskd_pb2 as pb
-
-if TYPE_CHECKING:
-    from maskd_client._api.sequence import Sequence
 
 NO_CAP = 2**32 - 1
 
@@ -34,8 +30,8 @@ class Exchange:
 
     def __init__(
         self,
-        stream: Stream,
-        seqs: list[Sequence],
+        dispatcher: Dispatcher,
+        seqs: list[TokenLog],
         jump: bool = False,
         caps: list[int] | None = None,
         drafts: list[Tree] | None = None,
@@ -46,8 +42,8 @@ class Exchange:
         self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
         self.leases: list[object] = []
-        self.deadline = time.monotonic() + stream.options.step_timeout + _GRACE
-        self._stream, self._seqs = stream, seqs
+        self.deadline = time.monotonic() + dispatcher.options.step_timeout + _GRACE
+        self._dispatcher, self._seqs = dispatcher, seqs
         self._jump, self._caps, self._drafts = jump, caps, drafts
         # By row, where a budget narrowed the mask: after which draft tokens, and -1 for the log.
         self._steered: dict[int, set[int]] = {}
@@ -62,11 +58,11 @@ class Exchange:
         if seqs:
             _metrics.count("steps")
             request = self._first_request()
-            with stream.lock:
-                stream.send(request, self)
+            with dispatcher.lock:
+                dispatcher.send(request, self)
 
     def wait_spans(self) -> None:
-        with self._stream.lock:
+        with self._dispatcher.lock:
             self._wait("wait_seconds:spans", lambda: self._has_spans)
             self._read_spans()
             self._log_spans()
@@ -74,7 +70,7 @@ class Exchange:
     def wait_masks(self) -> None:
         if self._settled:
             return
-        with self._stream.lock:
+        with self._dispatcher.lock:
             self._wait("wait_seconds:masks", lambda: self._has_masks)
             if self._settled:
                 return
@@ -82,17 +78,12 @@ class Exchange:
             for row, masks in self.draft_masks.items():
                 assert self._drafts is not None
                 steered = self._steered.get(row, set())
-                self._seqs[row]._draft = Drafted(self._drafts[row], masks, steered)
+                self._seqs[row].draft = Drafted(self._drafts[row], masks, steered)
             for row, nodes in self._steered.items():
                 if -1 in nodes:
-                    self._seqs[row]._note_steering(self._seqs[row]._synced)
+                    self._seqs[row].note_steering(self._seqs[row].synced)
             for seq, mask in zip(self._seqs, self.masks, strict=True):
-                if seq._stop_unchecked:
-                    seq._stopped, seq._stop_unchecked = True, False
-                elif seq._error is None and not seq._closed:
-                    seq._mask = mask
-                # Last, since the owner's thread takes it as leave to edit.
-                seq._pending = None
+                seq.settle(mask)
             self._settled = True
 
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
@@ -118,7 +109,7 @@ class Exchange:
         if self._has_masks:
             return
         now, self._first_resent = time.monotonic(), self._first_resent or time.monotonic()
-        if now > self._first_resent + self._stream.options.recovery_timeout + _GRACE:
+        if now > self._first_resent + self._dispatcher.options.recovery_timeout + _GRACE:
             self.abort(DaemonUnavailable("the connection was lost again and again during a step"))
             return
         self._read_spans()
@@ -133,20 +124,18 @@ class Exchange:
 
     def _wait(self, metric: str, done: Callable[[], bool]) -> None:
         began = time.monotonic()
-        self._stream.wait(self, done)
+        self._dispatcher.wait(self, done)
         _metrics.count(metric, time.monotonic() - began)
 
     def _log_spans(self) -> None:
         if self._jump and not self._spans_logged:
             self._read_spans()
             for seq, span in zip(self._seqs, self.spans, strict=True):
-                if span and not seq._closed:
-                    seq._tokens += span
-                    seq._synced += len(span)
-                    _metrics.count("span_tokens", len(span))
+                if span and not seq.closed:
+                    seq.append_span(span)
         self._spans_logged = True
         for row, error in self._errors.items():
-            self._seqs[row]._fail(error)
+            self._seqs[row].fail(error)
 
     def _first_request(self) -> pb.SessionRequest:
         request = pb.SessionRequest()
@@ -154,17 +143,10 @@ class Exchange:
         ids, keep, counts = [], [], []
         append: list[int] = []
         for seq in self._seqs:
-            seq._pending = self
-            seq._mask = seq._draft = None
-            log, kept = seq._tokens, seq._synced
-            if not seq._opened:
-                seq._opened, kept = True, 0
-                opened = seq._add_open(step)
-                opened.grammar_id = seq._grammar.id
-                if seq._parent is not None:
-                    opened.parent = seq._parent
-            length = seq._synced = len(log)
-            ids.append(seq._id)
+            seq.pending = self.wait_masks
+            log, kept = seq.tokens, seq.take_edit(step)
+            length = len(log)
+            ids.append(seq.id)
             keep.append(kept)
             counts.append(length - kept)
             if length - kept == 1:
@@ -182,33 +164,33 @@ class Exchange:
         self._asked, self._lost = sorted(self._lost), set()
         self._replays += 1
         _metrics.count("replays", len(self._asked))
-        self.deadline = time.monotonic() + self._stream.options.step_timeout + _GRACE
+        self.deadline = time.monotonic() + self._dispatcher.options.step_timeout + _GRACE
         request = pb.SessionRequest()
         step = request.step
         caps = []
         sent_with: dict[str, int] = {}
         for row in self._asked:
             seq, span = self._seqs[row], self.spans[row]
-            log, cap = seq._tokens, self._caps[row] if self._caps else NO_CAP
+            log, cap = seq.tokens, self._caps[row] if self._caps else NO_CAP
             if self._jump and span is not None:
                 # The engine may have used this span already, so it stands.
                 log, cap = log if self._spans_logged else [*log, *span], 0
-            opened = seq._add_open(step)
-            if (first := sent_with.setdefault(seq._grammar.id, seq._id)) == seq._id:
-                opened.source.CopyFrom(seq._grammar._source)
+            opened = seq.add_open(step)
+            if (first := sent_with.setdefault(seq.terms.grammar_id, seq.id)) == seq.id:
+                opened.source.CopyFrom(seq.terms.source)
             else:
                 opened.source_of = first
-            step.sequences.append(seq._id)
+            step.sequences.append(seq.id)
             step.keep.append(0)
             step.append_counts.append(len(log))
             step.append.extend(log)
             caps.append(cap)
         self._add_options(step, caps)
-        self._stream.send(request, self)
+        self._dispatcher.send(request, self)
         for row in self._asked:
             # Its close may have gone out before the Open above.
-            if self._seqs[row]._closed:
-                self._stream.close_sequence(self._seqs[row]._id)
+            if self._seqs[row].closed:
+                self._dispatcher.close_sequence(self._seqs[row].id)
 
     def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
         step.jump = self._jump
@@ -221,7 +203,7 @@ class Exchange:
             step.draft_parents.extend([parent for draft in drafts for parent in draft.parents])
 
     def _read_failures(self, reply: pb.StepReply) -> None:
-        row_of = {self._seqs[row]._id: row for row in self._asked}
+        row_of = {self._seqs[row].id: row for row in self._asked}
         for failure in reply.failures:
             row = row_of[failure.sequence]
             if failure.code in _LOST and self._replays < _MAX_REPLAYS:

@@ -7,13 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from maskd.grammar.cfg import Production, Repeat, Rule, Symbol
+from maskd.grammar.schema.builder import Builder
 from maskd.grammar.schema.cases import Array, Gap, Goal, Number, Values, join
-
-if TYPE_CHECKING:
-    from maskd.grammar.schema.layout import Layout
 
 MAX_STATES = 4096
 
@@ -34,49 +32,49 @@ class _State(NamedTuple):
     used: frozenset[tuple[str, Any]]
 
 
-def productions(case: Array, layout: Layout) -> Iterator[Production]:
+def productions(case: Array, builder: Builder) -> Iterator[Production]:
     # An item that cannot exist ends the array, as after a closed tuple.
     for index in range(len(case.prefix) + 1):
-        if index >= case.low and not layout.solver.solve(case.item(index)):
+        if index >= case.low and not builder.solver.solve(case.item(index)):
             case = replace(case, high=index if case.high is None else min(index, case.high))
             break
     if case.high is not None and case.high <= 1:
         case = replace(case, unique=None)
     if not case.low and not any(need.low for need in case.contains):
-        yield layout.mark("["), "]"
+        yield builder.mark("["), "]"
     if case.high == 0:
         return
     marks: list[Symbol] = []
     while case.unique or case.contains:
         try:
-            yield *marks, layout.mark("["), _with_memory(case, layout), layout.mark("]")
+            yield *marks, builder.mark("["), _with_memory(case, builder), builder.mark("]")
             return
         except _TooMany:
             if case.unique:
-                marks.append(layout.gap(Gap(case.unique, _NOT_FEW)))
+                marks.append(builder.gap(Gap(case.unique, _NOT_FEW)))
                 case = replace(case, unique=None)
             else:
                 reason = "counting these items takes too many states; lower or drop the counts"
-                marks += [layout.gap(Gap(need.place, reason)) for need in case.contains]
+                marks += [builder.gap(Gap(need.place, reason)) for need in case.contains]
                 case = replace(case, contains=())
-    yield *marks, layout.mark("["), _by_position(case, layout), layout.mark("]")
+    yield *marks, builder.mark("["), _by_position(case, builder), builder.mark("]")
 
 
-def _by_position(case: Array, layout: Layout) -> Rule:
+def _by_position(case: Array, builder: Builder) -> Rule:
     """One item or more."""
-    comma = layout.mark(",")
+    comma = builder.mark(",")
     fixed = max(1, len(case.prefix))
     tail: Production = ()
     if case.high is None or case.high > fixed:
-        more = layout.rule((comma, layout.value(case.rest)))
+        more = builder.rule((comma, builder.value(case.rest)))
         tail = (Repeat(more, max(0, case.low - fixed), case.high and case.high - fixed),)
     for index in reversed(range(1, min(fixed, case.high or fixed))):
         ends: list[Production] = [()] if index >= case.low else []
-        tail = (layout.rule(*ends, (comma, layout.value(case.item(index)), *tail)),)
-    return layout.rule((layout.value(case.item(0)), *tail))
+        tail = (builder.rule(*ends, (comma, builder.value(case.item(index)), *tail)),)
+    return builder.rule((builder.value(case.item(0)), *tail))
 
 
-def _with_memory(case: Array, layout: Layout) -> Rule:
+def _with_memory(case: Array, builder: Builder) -> Rule:
     """One item or more, with a rule for each set of counts and of values used so far."""
     last = case.high or max(1, case.low, len(case.prefix), *[n.start for n in case.contains])
     start = _State(0, (0,) * len(case.contains), frozenset())
@@ -87,8 +85,8 @@ def _with_memory(case: Array, layout: Layout) -> Rule:
             rules[state].productions.append(())
         if state.length == case.high:
             continue
-        comma = (layout.mark(","),) if state.length else ()
-        for item, counts, used in _moves(case, state, layout):
+        comma = (builder.mark(","),) if state.length else ()
+        for item, counts, used in _moves(case, state, builder):
             following = _State(min(state.length + 1, last), counts, used)
             if following not in rules:
                 rules[following] = Rule()
@@ -100,7 +98,7 @@ def _with_memory(case: Array, layout: Layout) -> Rule:
 
 
 def _moves(
-    case: Array, state: _State, layout: Layout
+    case: Array, state: _State, builder: Builder
 ) -> Iterator[tuple[Symbol, tuple[int, ...], frozenset[tuple[str, Any]]]]:
     options: list[list[tuple[Goal, int]]] = []
     for need, count in zip(case.contains, state.counts, strict=True):
@@ -118,15 +116,15 @@ def _moves(
         goal = join(case.item(state.length), *[extra for extra, _ in choice])
         counts = tuple(count for _, count in choice)
         if not case.unique:
-            yield layout.value(goal), counts, state.used
+            yield builder.value(goal), counts, state.used
             continue
-        for value in _listed(goal, layout):
+        for value in _listed(goal, builder):
             if value not in state.used:
-                yield layout.scalar(value[1]), counts, state.used | {value}
+                yield builder.scalar(value[1]), counts, state.used | {value}
 
 
-def _listed(goal: Goal, layout: Layout) -> Iterator[tuple[str, Any]]:
-    for case in layout.solver.solve(goal):
+def _listed(goal: Goal, builder: Builder) -> Iterator[tuple[str, Any]]:
+    for case in builder.solver.solve(goal):
         if case.gaps:
             raise _TooMany
         if isinstance(case, Values):

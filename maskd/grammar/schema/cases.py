@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from maskd.grammar.regular import algebra, numbers, patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.regular.numbers import Bound
-
-if TYPE_CHECKING:
-    from maskd.grammar.schema.formulas import Formula
 
 # What a member of an array or object must satisfy: each formula holds (True) or fails (False).
 # It is solved only when needed, which is what lets a schema be recursive.
@@ -27,6 +24,10 @@ class Place:
 
     schema: Any
     keyword: str
+
+
+class Formula:
+    place: Place
 
 
 class Gap(NamedTuple):

@@ -6,11 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from maskd.grammar.schema.cases import EVERYTHING, Case, Gap, Place, join
-
-
-class Formula:
-    place: Place
+from maskd.grammar.schema.cases import EVERYTHING, Case, Formula, Gap, Place, join
 
 
 @dataclass(eq=False)

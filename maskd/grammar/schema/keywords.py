@@ -13,6 +13,7 @@ from maskd.grammar.schema.cases import (
     EVERYTHING,
     Array,
     Case,
+    Formula,
     Gap,
     KeyRule,
     Number,
@@ -33,7 +34,7 @@ class Malformed(Exception):
     """The keyword's value is not what the specification allows. The message says what is."""
 
 
-def of_type(place: Place, value: Any) -> f.Formula:
+def of_type(place: Place, value: Any) -> Formula:
     names = value if isinstance(value, list) else [value]
     if not all(name in _TYPES for name in names):
         raise Malformed(f"one of {', '.join(_TYPES)}, or a list of them")
@@ -45,7 +46,7 @@ def of_type(place: Place, value: Any) -> f.Formula:
     return f.test(place, None, holds, fails)
 
 
-def one_of_values(place: Place, values: Any) -> f.Formula:
+def one_of_values(place: Place, values: Any) -> Formula:
     if not isinstance(values, list):
         raise Malformed("a list")
     scalars: dict[str, dict[Any, None]] = {}
@@ -65,7 +66,7 @@ def one_of_values(place: Place, values: Any) -> f.Formula:
     return f.AnyOf(place, [test, *containers]) if containers else test
 
 
-def _container(place: Place, value: dict[str, Any] | list[Any]) -> f.Formula:
+def _container(place: Place, value: dict[str, Any] | list[Any]) -> Formula:
     if isinstance(value, list):
         items = tuple(((one_of_values(place, [item]), True),) for item in value)
         exactly = Array(prefix=items, low=len(value), high=len(value))
@@ -95,14 +96,14 @@ def _without(case: Case, values: dict[Any, None]) -> list[Case]:
     return [Number(low=low, high=high) for low, high in itertools.pairwise([None, *holes, None])]
 
 
-def bound(place: Place, value: Any, is_minimum: bool, strict: bool) -> f.Formula:
+def bound(place: Place, value: Any, is_minimum: bool, strict: bool) -> Formula:
     inside, outside = Bound(_number(value), strict), Bound(_number(value), not strict)
     if is_minimum:
         return f.test(place, "number", [Number(low=inside)], [Number(high=outside)])
     return f.test(place, "number", [Number(high=inside)], [Number(low=outside)])
 
 
-def multiple_of(place: Place, value: Any) -> f.Formula:
+def multiple_of(place: Place, value: Any) -> Formula:
     step = _number(value)
     if step <= 0:
         raise Malformed("a positive number")
@@ -110,7 +111,7 @@ def multiple_of(place: Place, value: Any) -> f.Formula:
     return f.test(place, "number", [Number(divisor=step, place=place)], [fails])
 
 
-def size(place: Place, value: Any) -> f.Formula:
+def size(place: Place, value: Any) -> Formula:
     """minLength, maxItems and the like."""
     make, limit = _COUNTED[place.keyword[3:]], count(value)
     extra = {} if make is Array else {"place": place}
@@ -134,7 +135,7 @@ def count(value: Any) -> int:
     return int(value)
 
 
-def pattern(place: Place, value: Any) -> f.Formula:
+def pattern(place: Place, value: Any) -> Formula:
     if reason := why_unsupported(value):
         return f.unenforced(place, "string", reason)
     return _text_test(place, lambda wide: patterns.search(value, wide))
@@ -152,13 +153,13 @@ def why_unsupported(pattern: Any) -> str | None:
     return None
 
 
-def text_format(place: Place, value: Any) -> f.Formula | None:
+def text_format(place: Place, value: Any) -> Formula | None:
     if not isinstance(value, str) or formats.language(value, False) is None:
         return None
     return _text_test(place, lambda wide: formats.language(value, wide) or algebra.NOTHING)
 
 
-def _text_test(place: Place, language: Callable[[bool], algebra.Re]) -> f.Formula:
+def _text_test(place: Place, language: Callable[[bool], algebra.Re]) -> Formula:
     def cases(holds: bool, wide: bool) -> Sequence[Case]:
         texts = language(wide) if holds else algebra.other_than(language(not wide))
         return [String(language=texts, place=place)]
@@ -166,7 +167,7 @@ def _text_test(place: Place, language: Callable[[bool], algebra.Re]) -> f.Formul
     return f.Test(place, "string", cases)
 
 
-def unique_items(place: Place, value: Any) -> f.Formula | None:
+def unique_items(place: Place, value: Any) -> Formula | None:
     if not isinstance(value, bool):
         raise Malformed("true or false")
     gap = Gap(place, "an array cannot be made to hold duplicates; remove the negation")
@@ -174,7 +175,7 @@ def unique_items(place: Place, value: Any) -> f.Formula | None:
     return f.test(place, "array", [Array(unique=place)], [fails]) if value else None
 
 
-def required(place: Place, names: Any) -> f.Formula:
+def required(place: Place, names: Any) -> Formula:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise Malformed("a list of names, on the object and not on its property")
     unique = tuple(dict.fromkeys(names))
@@ -183,7 +184,7 @@ def required(place: Place, names: Any) -> f.Formula:
     return f.test(place, "object", [present], [Object(properties=((n, absent),)) for n in unique])
 
 
-def properties(place: Place, members: dict[str, f.Formula]) -> f.Formula:
+def properties(place: Place, members: dict[str, Formula]) -> Formula:
     def cases(holds: bool, _: bool) -> Sequence[Case]:
         if holds:
             goals = tuple((name, ((member, True),)) for name, member in members.items())
@@ -197,8 +198,8 @@ def properties(place: Place, members: dict[str, f.Formula]) -> f.Formula:
 
 
 def keys_rule(
-    place: Place, pattern: str | None, names: list[str], others: list[str], value: f.Formula
-) -> f.Formula:
+    place: Place, pattern: str | None, names: list[str], others: list[str], value: Formula
+) -> Formula:
     """For the keys that match `pattern`, or else are none of `names` and match no `others`."""
 
     def cases(holds: bool, _: bool) -> Sequence[Case]:

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
+from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.schema.cases import Array, Goal, Object, Place
 from maskd.grammar.schema.document import Document
-from maskd.grammar.schema.layout import MAX_WHITESPACE, Layout
+from maskd.grammar.schema.layout import Layout
 from maskd.grammar.schema.read import Reader
 from maskd.grammar.spec import Problem, Refused, Spec
 

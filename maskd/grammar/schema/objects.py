@@ -5,15 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from maskd.grammar.cfg import Production, Repeat, Rule
 from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.regular.algebra import Re
+from maskd.grammar.schema.builder import Builder
 from maskd.grammar.schema.cases import Gap, KeyRule, Object, Place, String, Values, join, meet
-
-if TYPE_CHECKING:
-    from maskd.grammar.schema.layout import Layout
 
 _MAX_REGIONS = 64
 _MAX_VARIANTS = 64
@@ -24,21 +22,21 @@ class _Member(NamedTuple):
     required: bool
 
 
-def productions(case: Object, layout: Layout) -> Iterator[Production]:
-    names, gaps = _allowed_names(case, layout)
-    variants = list(itertools.islice(_place_witnesses(case, (), layout), _MAX_VARIANTS + 1))
+def productions(case: Object, builder: Builder) -> Iterator[Production]:
+    names, gaps = _allowed_names(case, builder)
+    variants = list(itertools.islice(_place_witnesses(case, (), builder), _MAX_VARIANTS + 1))
     if len(variants) > _MAX_VARIANTS:
         reason = "too many keys could be the one that fails it; simplify the negation"
         gaps.append(Gap(case.witnesses[-1].place, reason))
         variants = [replace(case, witnesses=())]
     for variant in dict.fromkeys(variants):
-        yield from _variant(variant, names, gaps, layout)
+        yield from _variant(variant, names, gaps, builder)
 
 
-def _allowed_names(case: Object, layout: Layout) -> tuple[Re, list[Gap]]:
+def _allowed_names(case: Object, builder: Builder) -> tuple[Re, list[Gap]]:
     languages: list[Re] = []
     gaps: list[Gap] = []
-    for name in layout.solver.solve(case.names):
+    for name in builder.solver.solve(case.names):
         if isinstance(name, String):
             languages.append(name.texts())
         elif isinstance(name, Values) and name.kind == "string":
@@ -48,43 +46,43 @@ def _allowed_names(case: Object, layout: Layout) -> tuple[Re, list[Gap]]:
 
 
 def _place_witnesses(
-    case: Object, unnamed: tuple[KeyRule, ...], layout: Layout
+    case: Object, unnamed: tuple[KeyRule, ...], builder: Builder
 ) -> Iterator[Object]:
     """Gives each witness to a named key, or leaves it for an unnamed one."""
     if not case.witnesses:
         yield replace(case, witnesses=unnamed)
         return
     witness, case = case.witnesses[0], replace(case, witnesses=case.witnesses[1:])
-    goals, solve = case.goals(None, surely=False), layout.solver.solve
+    goals, solve = case.goals(None, surely=False), builder.solver.solve
     holders = [name for name in goals if witness.applies(name, surely=True)]
     if any(
         solve(goals[n]) == solve(join(goals[n], witness.goal))
         for n in case.required.intersection(holders)
     ):
-        yield from _place_witnesses(case, unnamed, layout)
+        yield from _place_witnesses(case, unnamed, builder)
         return
     for name in holders:
         holder = Object(properties=((name, witness.goal),), required=frozenset([name]))
         variant = meet(case, holder)
         if isinstance(variant, Object) and solve(join(goals[name], witness.goal)):
-            yield from _place_witnesses(variant, unnamed, layout)
-    yield from _place_witnesses(case, (*unnamed, witness), layout)
+            yield from _place_witnesses(variant, unnamed, builder)
+    yield from _place_witnesses(case, (*unnamed, witness), builder)
 
 
-def _variant(case: Object, names: Re, gaps: list[Gap], layout: Layout) -> Iterator[Production]:
+def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iterator[Production]:
     goals = case.goals(None, surely=False)
     members = []
     for name in join(case.declared, tuple(goals)):
         allowed = names is algebra.ANYTHING or names.matches(name)
-        if name in case.required or (allowed and layout.solver.solve(goals[name])):
-            key = layout.scalar(name) if allowed else algebra.NOTHING
-            body = key, layout.mark(":"), layout.value(goals[name])
+        if name in case.required or (allowed and builder.solver.solve(goals[name])):
+            key = builder.scalar(name) if allowed else algebra.NOTHING
+            body = key, builder.mark(":"), builder.value(goals[name])
             members.append(_Member(body, name in case.required))
-    other = _other_member(case, names, (), layout)
+    other = _other_member(case, names, (), builder)
     last = None
     if case.witnesses:
         # It comes last, since a parser keeps the last of two members with the same key.
-        last = _other_member(case, names, case.witnesses, layout)
+        last = _other_member(case, names, case.witnesses, builder)
         if last is None:
             return
 
@@ -93,14 +91,14 @@ def _variant(case: Object, names: Re, gaps: list[Gap], layout: Layout) -> Iterat
         reason = "a mask cannot keep undeclared keys distinct; declare them, or lower it to 1"
         gaps = [*gaps, Gap(case.place or Place(None, "minProperties"), reason)]
         low = 1
-    marks = tuple(map(layout.gap, gaps))
+    marks = tuple(map(builder.gap, gaps))
     if not case.required and not low and last is None:
-        yield *marks, layout.mark("{"), "}"
+        yield *marks, builder.mark("{"), "}"
     high = case.high
     if high is not None and other is None and high >= len(members):
         high = None
-    inside = _members(members, other, last, low, high, layout)
-    yield *marks, layout.mark("{"), inside, layout.mark("}")
+    inside = _members(members, other, last, low, high, builder)
+    yield *marks, builder.mark("{"), inside, builder.mark("}")
 
 
 def _members(
@@ -109,10 +107,10 @@ def _members(
     last: Rule | None,
     low: int,
     high: int | None,
-    layout: Layout,
+    builder: Builder,
 ) -> Rule:
     """One member or more. There is a rule for what may follow each place and count so far."""
-    comma = layout.mark(",")
+    comma = builder.mark(",")
     top = max(1, low) if high is None else high
 
     def unnamed(count: int) -> Rule:
@@ -122,12 +120,12 @@ def _members(
         # Unnamed keys may repeat, so together they count as one towards the minimum.
         if other is not None and room != 0 and count + 1 >= low:
             if last is None:
-                more = Repeat(layout.rule((comma, other)), 0, room and room - 1)
+                more = Repeat(builder.rule((comma, other)), 0, room and room - 1)
                 options.append((*lead, other, *([more] if more.high != 0 else [])))
             else:
-                more = Repeat(layout.rule((other, comma)), 0, room and room - 1)
+                more = Repeat(builder.rule((other, comma)), 0, room and room - 1)
                 options.append((*lead, *([more] if more.high != 0 else []), last))
-        return layout.rule(*options)
+        return builder.rule(*options)
 
     following = [unnamed(count) for count in range(min(top, len(members)) + 1)]
     for index, member in reversed(list(enumerate(members))):
@@ -137,18 +135,18 @@ def _members(
             if high is None or count < high:
                 lead = (comma,) if count else ()
                 options.append((*lead, *member.body, following[min(count + 1, top)]))
-            current.append(layout.rule(*options))
+            current.append(builder.rule(*options))
         following = current
     return following[0]
 
 
 def _other_member(
-    case: Object, names: Re, witnesses: tuple[KeyRule, ...], layout: Layout
+    case: Object, names: Re, witnesses: tuple[KeyRule, ...], builder: Builder
 ) -> Rule | None:
     """A member whose key is none of the named ones. None if there can be no such."""
     rules = (*case.rules, *witnesses)
     general = [rule.goal for rule in rules if rule.pattern is None and not rule.except_patterns]
-    if not layout.solver.solve(join(*general)):
+    if not builder.solver.solve(join(*general)):
         return None
     named = algebra.alt(*[algebra.literal(name) for name, _ in case.properties])
     keys = algebra.both(names, algebra.other_than(named))
@@ -157,8 +155,8 @@ def _other_member(
         regions = _regions(keys, rules)
     except algebra.TooComplex:
         assert place is not None
-        gap = layout.gap(Gap(place, "its patterns overlap in too many ways; make them disjoint"))
-        return layout.rule((gap, *layout.text(keys, place), layout.mark(":"), layout.value(())))
+        gap = builder.gap(Gap(place, "its patterns overlap in too many ways; make them disjoint"))
+        return builder.rule((gap, *builder.text(keys, place), builder.mark(":"), builder.value(())))
     options = []
     for language, matched in regions:
         applying = [
@@ -168,9 +166,9 @@ def _other_member(
             and matched.isdisjoint(rule.except_patterns)
         ]
         goal = join(*[rule.goal for rule in applying])
-        if all(witness in applying for witness in witnesses) and layout.solver.solve(goal):
-            options.append((*layout.text(language, place), layout.mark(":"), layout.value(goal)))
-    return layout.rule(*options) if options else None
+        if all(witness in applying for witness in witnesses) and builder.solver.solve(goal):
+            options.append((*builder.text(language, place), builder.mark(":"), builder.value(goal)))
+    return builder.rule(*options) if options else None
 
 
 def _regions(keys: Re, rules: tuple[KeyRule, ...]) -> list[tuple[Re, frozenset[str]]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from maskd.grammar.schema import formulas as f
 from maskd.grammar.schema import keywords
-from maskd.grammar.schema.cases import Array, Contains, Gap, Object, Place
+from maskd.grammar.schema.cases import Array, Contains, Formula, Gap, Object, Place
 from maskd.grammar.schema.document import LATEST, Document, Scope, Unresolved
 from maskd.grammar.schema.keywords import Malformed
 from maskd.grammar.spec import Refused
@@ -30,15 +30,15 @@ _SPLITS = ("anyOf", "if", "dependencies", "dependentRequired", "dependentSchemas
 class Reader:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self._formulas: dict[int, f.Formula] = {}
+        self._formulas: dict[int, Formula] = {}
 
-    def root(self) -> f.Formula:
+    def root(self) -> Formula:
         root = self.document.root
         if not isinstance(root, dict | bool):
             raise Refused(f"a schema is an object or a boolean, not {type(root).__name__}")
         return self.formula(root, self.document.scope, Place(root, ""))
 
-    def formula(self, schema: Any, scope: Scope, place: Place) -> f.Formula:
+    def formula(self, schema: Any, scope: Scope, place: Place) -> Formula:
         """`scope` is that inside the schema; `place` is where a boolean one stands."""
         if isinstance(schema, bool):
             return f.all_of(place) if schema else f.never(place)
@@ -54,7 +54,7 @@ class _SchemaObject:
     def __init__(self, reader: Reader, schema: dict[str, Any], scope: Scope) -> None:
         self._reader, self._schema, self._scope = reader, schema, scope
 
-    def parts(self) -> list[f.Formula]:
+    def parts(self) -> list[Formula]:
         schema, draft = self._schema, self._scope.draft
         problem = self._reader.document.problem
         if draft < 4:
@@ -74,7 +74,7 @@ class _SchemaObject:
                 parts.append(part if first <= draft <= last else f.Disputed(place, part))
         return parts
 
-    def _keyword(self, place: Place, value: Any) -> f.Formula | None:
+    def _keyword(self, place: Place, value: Any) -> Formula | None:
         match name := place.keyword:
             case "type":
                 return keywords.of_type(place, value)
@@ -131,16 +131,16 @@ class _SchemaObject:
                 return self._reference(place, value)
         return None
 
-    def _child(self, place: Place, schema: Any) -> f.Formula:
+    def _child(self, place: Place, schema: Any) -> Formula:
         scope = self._scope.enter(schema) if isinstance(schema, dict) else self._scope
         return self._reader.formula(schema, scope, place)
 
-    def _children(self, place: Place, schemas: Any) -> list[f.Formula]:
+    def _children(self, place: Place, schemas: Any) -> list[Formula]:
         if not isinstance(schemas, list):
             raise Malformed("a list of schemas")
         return [self._child(place, schema) for schema in schemas]
 
-    def _reference(self, place: Place, reference: Any) -> f.Formula:
+    def _reference(self, place: Place, reference: Any) -> Formula:
         if not isinstance(reference, str):
             raise Malformed("a string")
         if place.keyword != "$ref" and self._reader.document.has_embedded_resources:
@@ -152,7 +152,7 @@ class _SchemaObject:
             return f.unenforced(place, None, reason, fatal=True)
         return f.all_of(place, self._reader.formula(target, scope, place))
 
-    def _conditional(self, place: Place, value: Any) -> f.Formula | None:
+    def _conditional(self, place: Place, value: Any) -> Formula | None:
         schema = self._schema
         if "then" not in schema and "else" not in schema:
             return None
@@ -163,7 +163,7 @@ class _SchemaObject:
         branches = [f.all_of(place, test, then), f.all_of(place, f.Not(place, test), otherwise)]
         return f.AnyOf(place, list(branches))
 
-    def _dependencies(self, place: Place, value: Any) -> Iterator[f.Formula]:
+    def _dependencies(self, place: Place, value: Any) -> Iterator[Formula]:
         for name, demand in _mapping(value).items():
             read = keywords.required if isinstance(demand, list) else self._child
             present = f.all_of(
@@ -174,7 +174,7 @@ class _SchemaObject:
 
     def _keys(
         self, place: Place, value: Any, pattern: str | None, beside: list[Any] | None = None
-    ) -> f.Formula:
+    ) -> Formula:
         """For keys that match the pattern, or else that no schema of `beside` mentions."""
         names = [name for s in beside or () for name in _mapping(s.get("properties", {}))]
         others = [key for s in beside or () for key in _mapping(s.get("patternProperties", {}))]
@@ -184,12 +184,12 @@ class _SchemaObject:
         names = list(dict.fromkeys(names))
         return keywords.keys_rule(place, pattern, names, others, self._child(place, value))
 
-    def _property_names(self, place: Place, value: Any) -> f.Formula:
+    def _property_names(self, place: Place, value: Any) -> Formula:
         holds = Object(names=((self._child(place, value), True),), speaks_of_others=True)
         gap = Gap(place, "an object cannot be made to have a bad name; remove the negation")
         return f.test(place, "object", [holds], [Object(low=1, gaps=(gap,))])
 
-    def _items(self, place: Place, value: Any) -> f.Formula | None:
+    def _items(self, place: Place, value: Any) -> Formula | None:
         if isinstance(value, list) and place.keyword != "additionalItems":
             items = self._children(place, value)
             holds = Array(prefix=tuple(((item, True),) for item in items))
@@ -208,13 +208,13 @@ class _SchemaObject:
         start = len(before) if isinstance(before, list) and not ignored else 0
         return self._items_from(place, value, start)
 
-    def _items_from(self, place: Place, value: Any, start: int) -> f.Formula:
+    def _items_from(self, place: Place, value: Any, start: int) -> Formula:
         item = self._child(place, value)
         holds = Array(prefix=((),) * start, rest=((item, True),))
         fails = Array(low=start + 1, contains=(Contains(place, start, (item, False), 1, None),))
         return f.test(place, "array", [holds], [fails])
 
-    def _contains(self, place: Place, value: Any) -> f.Formula:
+    def _contains(self, place: Place, value: Any) -> Formula:
         counts = self._schema if self._scope.draft >= 2019 else {}
         low = keywords.count(counts.get("minContains", 1))
         high = keywords.count(counts["maxContains"]) if "maxContains" in counts else None
@@ -227,7 +227,7 @@ class _SchemaObject:
         fails += [] if high is None else [between(high + 1, None)]
         return f.test(place, "array", [between(low, high)], fails)
 
-    def _unevaluated(self, place: Place, value: Any) -> f.Formula | None:
+    def _unevaluated(self, place: Place, value: Any) -> Formula | None:
         """Enforced where what is evaluated does not depend on the value."""
         of_items = place.keyword == "unevaluatedItems"
         always, sometimes = self._in_place()

@@ -11,6 +11,7 @@ from maskd.grammar.schema.cases import (
     EVERYTHING,
     Array,
     Case,
+    Formula,
     Gap,
     Goal,
     Object,
@@ -43,7 +44,7 @@ class Solver:
         self.blame: dict[Goal, Place] = {}
         self._solved: dict[tuple[Goal, bool], tuple[Case, ...]] = {}
         self._empty: dict[Goal, bool] = {}
-        self._open: set[f.Formula] = set()
+        self._open: set[Formula] = set()
         self._emptied_by: Place | None = None
         self._work = 0
 
@@ -59,7 +60,7 @@ class Solver:
             self._open, self._emptied_by = outer
         return self._solved[goal, wide]
 
-    def _restrict(self, cases: Cases, formula: f.Formula, holds: bool, wide: bool) -> Cases:
+    def _restrict(self, cases: Cases, formula: Formula, holds: bool, wide: bool) -> Cases:
         """The part of `cases` for which the formula holds, or fails."""
         if not cases:
             return cases
@@ -73,7 +74,7 @@ class Solver:
             self._emptied_by = formula.place
         return result
 
-    def _apply(self, cases: Cases, formula: f.Formula, holds: bool, wide: bool) -> Cases:
+    def _apply(self, cases: Cases, formula: Formula, holds: bool, wide: bool) -> Cases:
         if isinstance(formula, f.Test):
             options = formula.cases(holds, wide)
             kept = [c for c in cases if holds and formula.kind not in (None, c.kind)]
@@ -134,7 +135,7 @@ class Solver:
         return self._bounded(result, cases, formula)
 
     def _keep_apart(
-        self, case: Case, rivals: list[f.Formula], limit: int, cheaply: bool
+        self, case: Case, rivals: list[Formula], limit: int, cheaply: bool
     ) -> Cases | None:
         cases = [case]
         for rival in rivals:
@@ -162,7 +163,7 @@ class Solver:
         met = (meet(case, other) for other in others if other.kind == case.kind)
         return any(both is not None and not self._is_dead(both) for both in met)
 
-    def _bounded(self, pieces: Iterable[Case], whole: Cases, formula: f.Formula) -> Cases:
+    def _bounded(self, pieces: Iterable[Case], whole: Cases, formula: Formula) -> Cases:
         """The bound is on splits that multiply, so a long list of branches raises it."""
         distinct, branches = _distinct(pieces), len(getattr(formula, "parts", ()))
         if len(distinct) <= max(MAX_CASES, len(whole), 2 * branches):

@@ -6,7 +6,7 @@ from typing import Any
 
 from maskd.grammar import parts
 from maskd.grammar.parts import Part
-from maskd.grammar.schema.layout import MAX_WHITESPACE
+from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.schema.plain import as_plain
 from maskd.grammar.spec import Refused, Spec
 

@@ -104,7 +104,7 @@ def test_a_small_table_evicts_and_overflows(sidecar, seed):
 
 def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
     with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", table_rows=1) as client:
-        masks, row = client.device_masks("cpu", 1), client._stream.table.exported.rows[0]
+        masks, row = client.device_masks("cpu", 1), client._dispatcher.table.exported.rows[0]
         masks.load(mask_of_letter(client, "a"))
         first = row.clone()
         monkeypatch.setattr(Event, "ended", False)

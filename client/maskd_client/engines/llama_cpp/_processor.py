@@ -43,7 +43,7 @@ class LogitsProcessor:
     @property
     def steered(self) -> bool:
         """Whether `max_tokens` narrowed a mask. llama-cpp-python reports "stop" all the same."""
-        return self._seq._steered_at is not None
+        return self._seq._log.steered_at is not None
 
     def __enter__(self) -> LogitsProcessor:
         self._entered = True

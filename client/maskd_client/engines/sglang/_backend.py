@@ -16,7 +16,7 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.sglang._grammar import Constraint, Stock
+from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 
 
@@ -56,6 +56,7 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
         super().__init__()
         self.service, self.stop_tokens, self.ranks = service, stops, ranks
         self._tokenizer = tokenizer
+        self._shared = Shared(service, stops, self.allocate_vocab_mask)
         self._compact = get_serving().constrained_json_disable_any_whitespace
         self._options = service.options.for_schemas(compact=False)
 
@@ -91,17 +92,17 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
 
     def _compile(self, kind: str, source: str, spec: mc.Spec) -> Any:
         try:
-            return Constraint(self, self.service.compile(spec).result())
+            return Constraint(self._shared, self.service.compile(spec).result())
         except mc.GrammarError as error:
             return InvalidGrammarObject(str(error))
         except mc.MaskdError as error:
             if not self.service.may_fall_back(error):
                 # SGLang would blame a failed compile on the caller, so it fails at its first token.
                 _metrics.count("unavailable")
-                return Constraint(self, error)
+                return Constraint(self._shared, error)
         _metrics.count("fallbacks")
         stock = getattr(self._stock, f"dispatch_{kind}")(source)
-        return stock if isinstance(stock, InvalidGrammarObject) else Stock(self, stock)
+        return stock if isinstance(stock, InvalidGrammarObject) else Stock(self._shared, stock)
 
     @functools.cached_property
     def _stock(self) -> Any:

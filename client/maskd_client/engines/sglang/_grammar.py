@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject, GrammarStats
@@ -13,11 +14,17 @@ import maskd_client as mc
 from maskd_client._masks.mask import Mask, stop_only
 from maskd_client._wire.layout import mask_bytes
 from maskd_client.engines._serving import steering
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang import _plan
 from maskd_client.engines.sglang._plan import Plan, Planning
 
-if TYPE_CHECKING:
-    from maskd_client.engines.sglang._backend import Backend
+
+class Shared(NamedTuple):
+    """What all of a backend's grammar objects have in common."""
+
+    service: Service
+    stop_tokens: frozenset[int]
+    allocate_vocab_mask: Callable[..., Plan]
 
 
 class Steered(FINISH_MATCHED_TOKEN):  # type: ignore[misc]
@@ -32,29 +39,29 @@ class Steered(FINISH_MATCHED_TOKEN):  # type: ignore[misc]
 
 
 class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, shared: Shared) -> None:
         super().__init__()
-        self._backend = backend
-        self.allocate_vocab_mask = backend.allocate_vocab_mask
+        self._shared = shared
+        self.allocate_vocab_mask = shared.allocate_vocab_mask
         self.grammar_stats = GrammarStats()
 
 
 class Constraint(_Object):
-    def __init__(self, backend: Backend, grammar: mc.Grammar | mc.MaskdError) -> None:
-        super().__init__(backend)
+    def __init__(self, shared: Shared, grammar: mc.Grammar | mc.MaskdError) -> None:
+        super().__init__(shared)
         self._grammar = grammar
         self.failure = grammar if isinstance(grammar, mc.MaskdError) else None
-        client = backend.service.client
+        client = shared.service.client
         # Opening is local, so a copy that is never used costs the daemon nothing.
         self.seq = client.open(grammar) if client and isinstance(grammar, mc.Grammar) else None
-        self.when_failed = stop_only(backend.stop_tokens, backend.service.width)
+        self.when_failed = stop_only(shared.stop_tokens, shared.service.width)
         # The way into a draft tree, while one is being walked.
         self._path: list[int] = []
         # Only if it is steered.
         self._request: Any = None
 
     def serve_with_maskd(self, request: Any) -> None:
-        client, limit = self._backend.service.client, request.sampling_params.max_new_tokens
+        client, limit = self._shared.service.client, request.sampling_params.max_new_tokens
         if client and isinstance(self._grammar, mc.Grammar) and self._grammar.min_tokens:
             try:
                 self.seq = client.open(self._grammar, max_tokens=limit)
@@ -94,7 +101,7 @@ class Constraint(_Object):
             raise ValueError(str(self.error))
 
     def try_accept_tokens(self, tokens: list[int]) -> bool:
-        client, draft = self._backend.service.client, [*self._path, *tokens]
+        client, draft = self._shared.service.client, [*self._path, *tokens]
         if client is None or self.seq is None:
             return False
         with self.seq.fork() as probe:
@@ -108,15 +115,15 @@ class Constraint(_Object):
         if _plan.walking:
             del self._path[len(self._path) - k :]
         elif self.seq is not None:
-            self.seq.rollback(min(k, len(self.seq._tokens)))
+            self.seq.rollback(min(k, len(self.seq._log.tokens)))
 
     def is_terminated(self) -> bool:
         if self._path:
-            return self._path[-1] in self._backend.stop_tokens
+            return self._path[-1] in self._shared.stop_tokens
         return self.seq is not None and self.seq.finished and self.error is None
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
-        client, request = self._backend.service.client, self._request
+        client, request = self._shared.service.client, self._request
         if request is not None and client is not None and self.seq is not None:
             # The reasoning parser's count includes the way into a draft tree.
             used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)
@@ -125,7 +132,7 @@ class Constraint(_Object):
         vocab_mask.want(idx, self, tuple(self._path))
 
     def copy(self) -> Constraint:
-        twin = Constraint(self._backend, self._grammar)
+        twin = Constraint(self._shared, self._grammar)
         twin.seq, twin.failure = self.seq and self.seq.fork(), self.failure
         twin._path = self._path.copy()
         return twin
@@ -134,8 +141,8 @@ class Constraint(_Object):
 class Stock(_Object):
     """SGLang's own grammar object, in a batch with maskd's."""
 
-    def __init__(self, backend: Backend, stock: Any) -> None:
-        super().__init__(backend)
+    def __init__(self, shared: Shared, stock: Any) -> None:
+        super().__init__(shared)
         self._stock = stock
         self.try_accept_tokens, self.rollback = stock.try_accept_tokens, stock.rollback
         self.is_terminated = stock.is_terminated
@@ -145,10 +152,10 @@ class Stock(_Object):
         self.current_token = token
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
-        width = self._backend.service.width
+        width = self._shared.service.width
         row = torch.full((1, mask_bytes(width) // 4), -1, dtype=torch.int32)
         self._stock.fill_vocab_mask(row, 0)
         vocab_mask.set(idx, Mask(row.numpy().tobytes(), width))
 
     def copy(self) -> Stock:
-        return Stock(self._backend, self._stock.copy())
+        return Stock(self._shared, self._stock.copy())

@@ -7,7 +7,7 @@ row needs, and one step fetches all of it.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,13 +17,19 @@ from maskd_client._masks.mask import Mask, anything, stop_only
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.service import Service
 
-if TYPE_CHECKING:
-    from maskd_client.engines.sglang._grammar import Constraint
-
 Path = tuple[int, ...]
 
 # While a draft tree is walked, accepted tokens are only guesses. One thread schedules.
 walking = False
+
+
+class Constraint(Protocol):
+    seq: mc.Sequence | None
+    failure: mc.MaskdError | None
+    when_failed: Mask
+
+    @property
+    def error(self) -> mc.MaskdError | None: ...
 
 
 class Plan:

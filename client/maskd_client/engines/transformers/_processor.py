@@ -62,8 +62,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
         for row, seq in enumerate(seqs):
             if seq is not None and seq.error and not isinstance(seq.error, TokenRejected):
                 raise seq.error
-            if seq is not None and seq._steered_at is not None:
-                history = tuple(seq.tokens[: seq._steered_at])
+            if seq is not None and seq._log.steered_at is not None:
+                history = tuple(seq.tokens[: seq._log.steered_at])
                 self._narrowed.add((self._grammar(row, len(seqs)), history))
         return cast(torch.FloatTensor, result)
 

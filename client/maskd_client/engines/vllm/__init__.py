@@ -15,7 +15,7 @@ def _register() -> None:
         from maskd_client.engines.vllm import _front_end, _versions
 
         _versions.check()
-        _front_end.install()
+        _front_end.install(Scheduler)
         _registered = True
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,7 +19,6 @@ from vllm.v1.structured_output import backend_xgrammar
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines import vllm as plugin
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _relay, _requests, _versions
@@ -27,16 +26,16 @@ from maskd_client.engines.vllm import _relay, _requests, _versions
 log = init_logger("vllm.maskd")
 
 stock_check = backend_xgrammar.validate_xgrammar_grammar
-_FLAG = f"{plugin.__name__}.Scheduler"
 
 
-def install() -> None:
+def install(scheduler: Callable[..., Any]) -> None:
+    """maskd is on in an engine whose scheduler class is `scheduler`."""
     start, generate, add = InputProcessor.__init__, AsyncLLM.generate, LLMEngine.add_request
 
     @functools.wraps(start)
     def start_with_maskd(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         start(self, vllm_config, *args, **kwargs)
-        self.maskd = _connect(vllm_config, self.tokenizer)
+        self.maskd = _connect(vllm_config, self.tokenizer, scheduler)
 
     @functools.wraps(generate)
     async def generate_with_maskd(
@@ -79,9 +78,10 @@ def install() -> None:
     LLMEngine.add_request = add_with_maskd
 
 
-def _connect(config: Any, tokenizer: Any) -> Service | None:
-    if config.scheduler_config.scheduler_cls not in (_FLAG, plugin.Scheduler):
-        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
+def _connect(config: Any, tokenizer: Any, scheduler: Callable[..., Any]) -> Service | None:
+    flag = f"{scheduler.__module__}.{scheduler.__name__}"
+    if config.scheduler_config.scheduler_cls not in (flag, scheduler):
+        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", flag)
         return None
     options = Options.from_environment()
     _versions.check_config(config, options)
