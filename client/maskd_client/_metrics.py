@@ -18,10 +18,15 @@ FLUSH_SECONDS = 1.0
 class _Metric(NamedTuple):
     help: str
     label: str = ""
+    # It may fall too.
+    is_gauge: bool = False
 
 
 METRICS = {
     "steps": _Metric("Steps sent."),
+    "state_cache_hits": _Metric("Steps of a sequence that the state cache answered."),
+    "state_cache_misses": _Metric("Steps of a sequence that were sent to the daemon."),
+    "state_cache_bytes": _Metric("Memory that the state cache takes.", is_gauge=True),
     "wait_seconds": _Metric("Time spent waiting for the daemon.", "for"),
     "span_tokens": _Metric("Forced tokens appended without a forward pass."),
     "failures": _Metric("Sequences that failed.", "cause"),
@@ -64,18 +69,21 @@ def to_prometheus(added: Mapping[str, float]) -> None:
 def _counters() -> dict[str, Any]:
     import prometheus_client
 
-    return {
-        name: prometheus_client.Counter(f"maskd_client_{name}", text, [label] if label else [])
-        for name, (text, label) in METRICS.items()
-    }
+    def make(name: str, metric: _Metric) -> Any:
+        name, labels = f"maskd_client_{name}", [metric.label] if metric.label else []
+        if metric.is_gauge:
+            return prometheus_client.Gauge(name, metric.help, labels, multiprocess_mode="livesum")
+        return prometheus_client.Counter(name, metric.help, labels)
+
+    return {name: make(name, metric) for name, metric in METRICS.items()}
 
 
 def _flush() -> None:
-    sent: Counter[str] = Counter()
+    sent: dict[str, int] = {}
     _sinks[0]({name: 0 for name, metric in METRICS.items() if not metric.label})
     while True:
         time.sleep(FLUSH_SECONDS)
-        now = Counter(dict(counts))
-        if added := now - sent:
+        now = dict(counts)
+        if added := {k: now[k] - sent.get(k, 0) for k in now if now[k] != sent.get(k, 0)}:
             _sinks[0](added)
-            sent += added
+        sent = now

@@ -1,25 +1,49 @@
 """Compiling a grammar with the first backend that can enforce it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from maskd.backends import steering
 from maskd.backends.base import Backend, Check, Compiled
 from maskd.backends.llguidance import backend as llguidance
 from maskd.backends.xgrammar import backend as xgrammar
 from maskd.backends.xgrammar import tool_formats
-from maskd.grammar import nesting
+from maskd.grammar import cfg, nesting
 from maskd.grammar.lower import lower
 from maskd.grammar.route import route
 from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.tags.rules import to_rules
 from maskd.tokens.vocab import Vocab
+
+_BACKENDS: dict[str, Callable[[Vocab], Backend]] = {
+    llguidance.NAME: llguidance.LlguidanceBackend,
+    xgrammar.NAME: xgrammar.XgrammarBackend,
+}
+
+
+class Backends(dict[str, Backend]):
+    """Each is set up when it is first needed, which takes up to a second."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+
+    def __missing__(self, name: str) -> Backend:
+        backend = self[name] = _BACKENDS[name](self._vocab)
+        return backend
 
 
 def load_backends(vocab: Vocab) -> dict[str, Backend]:
-    return {
-        llguidance.NAME: llguidance.LlguidanceBackend(vocab),
-        xgrammar.NAME: xgrammar.XgrammarBackend(vocab),
-    }
+    return {name: make(vocab) for name, make in _BACKENDS.items()}
+
+
+def exact_rules(spec: Spec) -> cfg.Rule:
+    """The rules that a backend follows, for a grammar that has compiled. Raises Refused."""
+    if spec.kind in ("ebnf", "lark"):
+        raise Refused("only the library knows its states")
+    lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
+    return (
+        lowered.parts[0].root if lowered.kind == "rules" else to_rules(lowered.tag, lowered.parts)
+    )
 
 
 def compile_spec(

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +13,14 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+) ?(?:([KMG])(?:iB?|B)?)?", text.strip(), re.IGNORECASE)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 65536, 64M or 1G")
-    return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
+    # Imported late: child processes import this module too, and gRPC must stay out of them.
+    from maskd_client.engines._serving.options import read_size
+
+    try:
+        return read_size(text)
+    except ValueError:
+        message = f"{text!r} is not a size such as 65536, 64M or 1G"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _log_level(text: str) -> str:

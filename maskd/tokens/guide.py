@@ -12,7 +12,7 @@ from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular.algebra import NOTHING, Re
 from maskd.tokens.memo import remembering
 from maskd.tokens.spelling import Speller
-from maskd.tokens.vocab import Bitmask, Vocab, bitmask_of
+from maskd.tokens.vocab import Bitmask, Vocab, bitmask_of, unpack
 from maskd.tokens.walk import Walker
 
 _MAX_OUTCOMES = 16
@@ -32,7 +32,7 @@ class Guide:
         self.longest_ending = table.longest_ending
         self._automaton, self._vocab = Automaton(table), vocab
         self.start, self.after = self._automaton.start, self._automaton.after
-        self._walker = Walker(self._automaton, vocab, max_seconds)
+        self._walker = Walker(self._automaton.steps, vocab, max_seconds)
         self._outcomes = remembering(self._walker.walk, _MAX_OUTCOMES)
         self.survey = remembering(self._survey, _MAX_SURVEYS)
 
@@ -61,8 +61,8 @@ class Guide:
         if self.start.nullable:
             return 0
         states, index = self._outcomes(self.start)
-        allowed = np.unpackbits(usable.view(np.uint8), count=len(index), bitorder="little")
-        texts = [self._automaton.endings[states[n]] for n in np.unique(index[allowed == 1])]
+        allowed = unpack(usable, len(index))
+        texts = [self._automaton.endings[states[n]] for n in np.unique(index[allowed])]
         return 1 + min((speller.count(t) for t in texts if t is not None), default=math.inf)
 
     def _survey(self, state: Re) -> Survey:

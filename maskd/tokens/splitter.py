@@ -14,6 +14,9 @@ CONTEXT_TOKENS = 2
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # Longer texts are rare, and would make the cache's memory unbounded.
 _MAX_CACHED_BYTES = 256
+# One text for each way in which tokenizers begin a word: the characters of each kind, and
+# digits in each place of a group. Rare ones, since a merge with the forced bytes would hide it.
+_PROBES = tuple(text.encode() for text in ("ǂ", "q", "Q", "7", "77", "¦", " ¦", "'", " ", "\n"))
 
 
 class Split(NamedTuple):
@@ -32,23 +35,31 @@ class Splitter:
         self._encoder.no_truncation()
         if getattr(self._encoder.model, "dropout", None):
             self._encoder.model.dropout = None
-        self._cached_split = lru_cache(maxsize=1 << 15)(self._split)
+        self._split_after = lru_cache(maxsize=1 << 15)(self._split)
+        self._depends = lru_cache(maxsize=1 << 13)(self._depends_on_context)
 
     def split(self, recent: Sequence[int], forced: bytes) -> Split:
         """No tokens if the tokenizer cannot spell exactly these bytes."""
-        # Only whole characters can be encoded.
-        try:
-            forced.decode()
-        except UnicodeDecodeError as error:
-            forced = forced[: error.start]
-        context = b"".join([self._tokens[token] for token in recent])
-        split = self._cached_split if len(forced) <= _MAX_CACHED_BYTES else self._split
-        return split(context, forced)
+        forced = _whole_characters(forced)
+        split = self._split_after if len(forced) <= _MAX_CACHED_BYTES else self._split
+        found = split(b"".join([self._tokens[token] for token in recent]), forced)
+        alone = split(b"", forced)
+        return found if found == alone or self.depends_on_context(forced) else alone
+
+    def depends_on_context(self, forced: bytes) -> bool:
+        """If not, `split` ignores the recent tokens, so one cached state serves for them all."""
+        forced = _whole_characters(forced)
+        is_short = len(forced) <= _MAX_CACHED_BYTES
+        return self._depends(forced) if is_short else self._depends_on_context(forced)
+
+    def _depends_on_context(self, forced: bytes) -> bool:
+        alone = self._split(b"", forced)
+        return any(self._split(context, forced) != alone for context in _PROBES)
 
     def _split(self, context: bytes, forced: bytes) -> Split:
         # The context is dropped if the tokenizer would merge it with the forced bytes, since
         # accepted tokens never change. A newline then absorbs SentencePiece's leading space.
-        for before in (context.lstrip(_CONTINUATION_BYTES), b"", b"\n"):
+        for before in dict.fromkeys([context.lstrip(_CONTINUATION_BYTES), b"", b"\n"]):
             if tokens := self._encode_after(before, forced):
                 return Split(tokens, self._settled(tokens, forced))
         return Split((), 0)
@@ -78,3 +89,11 @@ class Splitter:
     def _is_extensible(self, tail: bytes) -> bool:
         index = bisect.bisect_right(self._sorted, tail)
         return index < len(self._sorted) and self._sorted[index].startswith(tail)
+
+
+def _whole_characters(text: bytes) -> bytes:
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return text[: error.start]
+    return text

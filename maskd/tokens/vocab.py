@@ -44,15 +44,14 @@ class Vocab:
         return lru_cache(_MAX_SPELLERS)(lambda without: Speller(self.tokens, without))
 
     @cached_property
-    def flat(self) -> tuple[NDArray[np.uint8], NDArray[np.int32], NDArray[np.int32]]:
-        """All tokens' bytes in one array, and where each starts and ends."""
-        bounds = np.cumsum([0, *map(len, self.tokens)], dtype=np.int32)
-        return np.frombuffer(b"".join(self.tokens), np.uint8), bounds[:-1], bounds[1:]
-
-    @cached_property
-    def first_bytes(self) -> NDArray[np.intp]:
-        """256 for an empty token."""
-        return np.array([text[0] if text else 256 for text in self.tokens], np.intp)
+    def columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
+        """The tokens from longest to shortest, and in that order each one's nth byte."""
+        lengths = np.array(list(map(len, self.tokens)))
+        order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        data = np.frombuffer(b"".join(self.tokens), np.uint8)
+        starts = (np.cumsum(lengths) - lengths)[order]
+        longer = len(lengths) - np.cumsum(np.bincount(lengths))[:-1]
+        return order, [data[starts[:count] + n] for n, count in enumerate(longer)]
 
     @cached_property
     def _plain_ban(self) -> Ban:
@@ -72,3 +71,8 @@ class MatcherGaveUp(Exception):
 def bitmask_of(allowed: NDArray[np.bool_]) -> Bitmask:
     padded = np.pad(allowed, (0, -len(allowed) % 32))
     return np.packbits(padded, bitorder="little").view(np.int32)
+
+
+def unpack(mask: Bitmask | bytes, width: int) -> NDArray[np.bool_]:
+    bits = np.frombuffer(mask, np.uint8)
+    return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)

@@ -2,13 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.automaton.states import Automaton
-from maskd.grammar.regular.algebra import NOTHING, Re
+from maskd.grammar.regular.algebra import NOTHING, Re, Steps
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 
 
@@ -19,12 +19,13 @@ class Outcomes(NamedTuple):
 
 
 class Walker:
-    def __init__(self, automaton: Automaton, vocab: Vocab, max_seconds: float) -> None:
-        self._automaton, self._vocab = automaton, vocab
+    def __init__(self, steps: Callable[[Re], Steps], vocab: Vocab, max_seconds: float) -> None:
+        self._steps, self._vocab = steps, vocab
         self._max_seconds, self._deadline = max_seconds, math.inf
         # The automaton again, as an array for the states that tokens have led through.
         self._states, self._numbers = [NOTHING], {NOTHING: 0}
-        self._next = np.full((64, 256), -1, np.int32)
+        self._next = np.zeros((64, 256), np.int32)
+        self._filled = np.arange(64) == 0
 
     @property
     def size(self) -> int:
@@ -35,33 +36,39 @@ class Walker:
 
     def walk(self, state: Re) -> Outcomes:
         """Takes all tokens through the automaton together, a byte at a time."""
-        data, starts, ends = self._vocab.flat
+        order, columns = self._vocab.columns
         self.start_clock()
         self._fill(start := self._number(state))
-        # Most states take few tokens, so only those are touched.
-        is_first = np.append(self._next[start] > 0, False)
-        begun = tokens = np.flatnonzero(is_first[self._vocab.first_bytes])
-        places, states = starts[tokens], np.full(len(tokens), start, np.int32)
-        reached = np.zeros(self._vocab.width, np.int32)
-        while len(tokens):
-            for number in np.unique(states[self._next[states, 0] < 0]).tolist():
-                self._fill(number)
-            states = reached[tokens] = self._next[states, data[places]]
-            going = np.flatnonzero((states != 0) & (places + 1 < ends[tokens]))
-            tokens, places, states = tokens[going], places[going] + 1, states[going]
-        met = np.bincount(reached[begun], minlength=1) > 0
+        first = self._next[start].take(columns[0])
+        # Most states take few tokens, so only those are touched. The longest come first.
+        begun = np.flatnonzero(first)
+        reached = first.take(begun)
+        going, states = np.arange(len(begun)), reached.copy()
+        for column in columns[1:]:
+            count = begun.take(going).searchsorted(len(column))
+            going, states = going[:count], states[:count]
+            if not states.all():
+                going, states = going[states != 0], states[states != 0]
+            if not len(going):
+                break
+            if not (filled := self._filled.take(states)).all():
+                for number in np.unique(states[~filled]).tolist():
+                    self._fill(number)
+            states = self._next.take(states << 8 | column.take(begun.take(going)))
+            reached[going] = states
+        met = np.bincount(reached, minlength=1) > 0
         met[0] = True
         index = np.zeros(self._vocab.width, np.min_scalar_type(met.sum()))
-        index[begun] = (np.cumsum(met) - 1)[reached[begun]]
+        index[order.take(begun)] = (np.cumsum(met) - 1).astype(index.dtype).take(reached)
         return Outcomes([self._states[number] for number in np.flatnonzero(met)], index)
 
     def _fill(self, number: int) -> None:
         self.check_time()
         row = np.zeros(256, np.int32)
-        for start, state in self._automaton.steps(self._states[number]):
+        for start, state in self._steps(self._states[number]):
             if start < len(row):
                 row[start:] = self._number(state)
-        self._next[number] = row
+        self._next[number], self._filled[number] = row, True
 
     def check_time(self) -> None:
         if time.thread_time() > self._deadline:
@@ -72,5 +79,6 @@ class Walker:
             self._numbers[state] = len(self._states)
             self._states.append(state)
             if len(self._states) > len(self._next):
-                self._next = np.concatenate([self._next, np.full_like(self._next, -1)])
+                self._next = np.concatenate([self._next, np.zeros_like(self._next)])
+                self._filled = np.concatenate([self._filled, np.zeros_like(self._filled)])
         return self._numbers[state]

@@ -20,13 +20,21 @@ from maskd.worker import confine
 from maskd.worker.messages import CompilerLimits, Forget, Load, Pipe, Progress
 
 # Imported once by the fork server, so that a child starts in milliseconds, not seconds.
-PRELOAD = ["maskd.backends.compile", "maskd.worker.worker", __name__]
+PRELOAD = [
+    "maskd.backends.compile",
+    "maskd.worker.worker",
+    "maskd.worker.deriver.deriver",
+    __name__,
+]
 
 OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
 
 _COMPILER_NICENESS = 10
+_DERIVER_NICENESS = 10
 # A compiler is replaced once it has kept this much, so that a limit means the same for all.
 _MAX_KEPT_BYTES = 256 << 20
+# So is the deriver. Its graphs are then derived again as clients ask for them.
+_MAX_DERIVER_BYTES = 768 << 20
 _LOADERS = 16
 # Lowering takes some ten frames for each level of a schema.
 _RECURSION_LIMIT = 10_000
@@ -122,4 +130,24 @@ def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) 
         pipe.send(None)
         while True:
             result = thread.submit(answer, pipe.receive()).result()
+            pipe.send((result, confine.data_bytes() > grown))
+
+
+def run_deriver(requests: socket.socket, vocab: Vocab, memory: int) -> None:
+    """Answers each Derive with its result, and whether this process should now be replaced."""
+    from maskd.worker.deriver.deriver import Deriver
+
+    os.nice(_DERIVER_NICENESS)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    pipe = Pipe(requests)
+    threading.stack_size(_STACK_BYTES)
+    with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:
+        deriver = thread.submit(Deriver, vocab).result()
+        gc.freeze()
+        # A backend is set up on first use, and must not count against a small --compile-memory.
+        confine.limit_growth(_MAX_DERIVER_BYTES + memory)
+        grown = confine.data_bytes() + _MAX_DERIVER_BYTES
+        pipe.send(None)
+        while True:
+            result = thread.submit(deriver.answer, pipe.receive()).result()
             pipe.send((result, confine.data_bytes() > grown))

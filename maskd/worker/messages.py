@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maskd.backends.base import Compiled
+from maskd.grammar.spec import Spec
 
 HEADER = struct.Struct("<Q")
 
@@ -125,6 +126,52 @@ class Masks(NamedTuple):
     # Masks are numbered in the order sent, from 0 again after a reset.
     reset: bool
     new_masks: list[bytes]
+
+
+class Derive(NamedTuple):
+    """Asks the deriver for a grammar's states. Answered with Derived, or with None for `source`."""
+
+    # Its grammar, its stop tokens and its reasoning marker name a graph.
+    opened: Open
+    source: tuple[Spec, Compiled] | None
+    # The graph that the client has, and how many of its states.
+    graph: int
+    known: int
+    logs: list[list[int]]
+    explore: bool
+
+
+class State(NamedTuple):
+    """As `CachedState` in the protocol."""
+
+    id: int
+    slack: int = 0
+    need: int = 0
+    reasoning: bool = False
+    span: Sequence[int] = ()
+    tokens: Sequence[int] = ()
+    targets: Sequence[int] = ()
+    mask: int = 0
+    classes: int = 0
+    class_targets: bytes = b""
+    blobs: Sequence[bytes] = ()
+    by_context: bool = False
+
+
+class Detour(NamedTuple):
+    offset: int
+    state: int
+    context_of: int = 0
+
+
+class Derived(NamedTuple):
+    # 0 if the grammar has no exact states.
+    graph: int
+    states: Sequence[State] = ()
+    # For each log that was followed, in order.
+    detours: Sequence[list[Detour]] = ()
+    more_states: bool = False
+    more_to_explore: bool = False
 
 
 def frame(message: object) -> bytes:

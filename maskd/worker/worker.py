@@ -22,6 +22,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
+from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Grammar, Guides
 
 log = logging.getLogger(__name__)
@@ -125,7 +126,7 @@ class Worker:
             raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens of {held}")
         if opened is not None:
             cursor = self._open(key, opened)
-            keep = _common_prefix(cursor.tokens, append)
+            keep = common_prefix(cursor.tokens, append)
             append = append[keep:]
         assert cursor is not None
         if keep < len(cursor.tokens):
@@ -191,10 +192,3 @@ class Worker:
             return Failure(Fault.GRAMMAR, f"the grammar became too costly to follow: {error}")
         log.error("a matcher raised", exc_info=error)
         return Failure(Fault.INTERNAL, f"the matcher raised {error!r}")
-
-
-def _common_prefix(a: list[int], b: list[int]) -> int:
-    shorter = min(len(a), len(b))
-    if a[:shorter] == b[:shorter]:
-        return shorter
-    return next(index for index in range(shorter) if a[index] != b[index])

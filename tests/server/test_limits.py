@@ -37,7 +37,7 @@ def tight():
 
 @pytest.fixture
 def client(tight):
-    with mc.connect(tight.target, BYTES) as connected:
+    with mc.connect(tight.target, BYTES, state_cache_bytes=0) as connected:
         yield connected
 
 

@@ -22,7 +22,7 @@ def watched():
 
 @pytest.fixture(scope="module")
 def client(watched):
-    with mc.connect(watched.target, BYTES) as connected:
+    with mc.connect(watched.target, BYTES, state_cache_bytes=0) as connected:
         yield connected
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import sys
-import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Literal
@@ -20,16 +19,18 @@ from maskd_client._api.specs import Grammar, Spec, to_message
 from maskd_client._api.step import MaxSpan, Step
 from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
 from maskd_client._errors import GrammarError, UsageError
+from maskd_client._masks.state_cache import GraphKey
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.log import Terms, TokenLog
+from maskd_client._transport.log import MAX_UINT32, TokenLog
 from maskd_client._transport.reconnect import Keeper
+from maskd_client._transport.trail import Terms
 from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 _MAX_NAME_CHARS = 200
-MAX_UINT32 = 2**32 - 1
+STATE_CACHE_BYTES = 128 << 20
 _COMPILE_TIMEOUT = 300.0
 _TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
 
@@ -48,7 +49,6 @@ class Client:
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
-        self._steerable: weakref.WeakKeyDictionary[Grammar, Grammar] = weakref.WeakKeyDictionary()
         self._closed = False
 
     @property
@@ -97,7 +97,7 @@ class Client:
         take turns in the daemon's queue. `request_id` is for the daemon's log.
         """
         request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
-        return compiling.run(self._dispatcher, request, timeout)
+        return self._compile(request, timeout)
 
     def compile_async(
         self,
@@ -111,15 +111,18 @@ class Client:
         timeout: float = _COMPILE_TIMEOUT,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
+        known: Future[Grammar] = Future()
         try:
             request = self._compile_request(
                 spec, backend, best_effort, steerable, tenant, request_id
             )
         except GrammarError as error:
-            refused: Future[Grammar] = Future()
-            refused.set_exception(error)
-            return refused
-        return compiling.start(self._dispatcher, request, timeout)
+            known.set_exception(error)
+            return known
+        if (grammar := compiling.held(self._dispatcher, request, timeout)) is None:
+            return compiling.start(self._dispatcher, request, timeout)
+        known.set_result(grammar)
+        return known
 
     def open(
         self,
@@ -144,21 +147,22 @@ class Client:
         stops = self._stop_tokens
         if stop_tokens is not None:
             stops = read_stop_tokens(stop_tokens, self.vocab_size)
-        opening = pb.Open(stop_tokens=stops, request_id=_name(request_id))
+        marker, limit, budget = None, math.inf, math.inf
         if reasoning is not None:
             if not isinstance(reasoning, Reasoning):
                 raise UsageError(f"reasoning must be a Reasoning, not {type(reasoning).__name__}")
-            opening.reasoning.CopyFrom(reasoning._message(self._vocabulary, stops))
+            marker = reasoning._marker(self._vocabulary, stops)
+            budget = math.inf if reasoning.budget is None else reasoning.budget
         if max_tokens is not None:
-            grammar, max_tokens = self._as_steerable(grammar), operator.index(max_tokens)
+            grammar, limit = self._as_steerable(grammar), operator.index(max_tokens)
             needed = (grammar.min_tokens or 0) + (reasoning is not None)
-            if max_tokens < needed:
+            if limit < needed:
                 raise GrammarError(
-                    f"max_tokens is {max_tokens}, but the shortest output takes {needed} tokens"
+                    f"max_tokens is {limit}, but the shortest output takes {needed} tokens"
                 )
-            opening.max_tokens = min(max_tokens, MAX_UINT32)
-        terms = Terms(grammar.id, grammar._source, stops, opening)
-        return Sequence(grammar, TokenLog(self._dispatcher, terms))
+        key, tokens = GraphKey(grammar.id, stops, marker), self._vocabulary.tokens
+        terms = Terms(key, grammar._source, not grammar.unenforced, tokens, limit, budget)
+        return Sequence(grammar, TokenLog(self._dispatcher, terms, _name(request_id)))
 
     def step(
         self,
@@ -167,7 +171,7 @@ class Client:
         max_span: MaxSpan = None,
         drafts: Iterable[Any] | None = None,
     ) -> Step:
-        """Sends one step for a batch, and returns at once. None is an unconstrained row.
+        """Begins one step for a batch, and returns at once. None is an unconstrained row.
 
         With `jump`, each forced span enters its log at the first wait on the step, and the
         mask is for the position after it. `max_span` caps spans, for all or per sequence.
@@ -204,11 +208,15 @@ class Client:
     def _as_steerable(self, grammar: Grammar) -> Grammar:
         if grammar.min_tokens is not None:
             return grammar
-        if grammar not in self._steerable:
-            request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
-            request.grammar.steerable = True
-            self._steerable[grammar] = compiling.run(self._dispatcher, request, _COMPILE_TIMEOUT)
-        return self._steerable[grammar]
+        request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
+        request.grammar.steerable = True
+        return self._compile(request, _COMPILE_TIMEOUT)
+
+    def _compile(self, request: pb.CompileRequest, timeout: float) -> Grammar:
+        dispatcher = self._dispatcher
+        return compiling.held(dispatcher, request, timeout) or compiling.run(
+            dispatcher, request, timeout
+        )
 
     def _compile_request(
         self,
@@ -239,6 +247,7 @@ def connect(
     cuda_ipc: bool = False,
     table_rows: int | None = None,
     credentials: Credentials | None = None,
+    state_cache_bytes: int = STATE_CACHE_BYTES,
 ) -> Client:
     """Connects to a daemon, waits until it is ready, and from then on stays connected.
 
@@ -249,7 +258,8 @@ def connect(
     In seconds, `timeout` bounds the wait for a first daemon, `step_timeout` each step, and
     `recovery_timeout` the wait for another daemon once one is lost. `table_rows` makes the mask
     table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on torch's
-    current device. `credentials` default to the MASKD_*_FILE variables.
+    current device. `credentials` default to the MASKD_*_FILE variables. `state_cache_bytes`
+    bounds the states from which steps are answered without the daemon; 0 turns that off.
 
     Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
     """
@@ -263,6 +273,8 @@ def connect(
         raise UsageError("recovery_timeout must be finite, and not negative")
     if table_rows is not None and not 0 <= table_rows <= MAX_UINT32:
         raise UsageError(f"table_rows is out of range: {table_rows}")
+    if operator.index(state_cache_bytes) < 0:
+        raise UsageError(f"state_cache_bytes cannot be negative: {state_cache_bytes}")
     vocabulary = read_vocabulary(tokenizer)
     width = len(vocabulary.tokens) if vocab_size is None else operator.index(vocab_size)
     if width <= 0:
@@ -277,6 +289,7 @@ def connect(
         transport,
         cuda_ipc or transport == CUDA_IPC,
         table_rows,
+        state_cache_bytes,
         credentials or from_environment(),
     )
     dispatcher = Dispatcher(Keeper(target, described, options), width, options)

@@ -19,6 +19,21 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 _MAX_ATTEMPTS = 4
 
 
+def held(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Grammar | None:
+    """The grammar, if this client has compiled it on its current daemon."""
+    grammar, is_due = dispatcher.grammars.get(request.grammar.SerializeToString())
+    if not isinstance(grammar, Grammar):
+        return None
+    if is_due:
+
+        def forget_if_refused(done: Future[Grammar]) -> None:
+            if isinstance(done.exception(), GrammarError):
+                dispatcher.grammars.forget(grammar.id)
+
+        start(dispatcher, request, timeout).add_done_callback(forget_if_refused)
+    return grammar
+
+
 def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
     """Cancelling the future cancels the call, and the daemon stops if nobody else waits."""
     future: Future[Grammar] = Future()
@@ -59,7 +74,10 @@ def run(
         except ValueError:
             error = DaemonUnavailable(f"lost the daemon at {connection.target}")
         else:
-            return _read(response, request)
+            source = request.grammar.SerializeToString()
+            grammar = _read(response, request)
+            dispatcher.grammars.put(source, grammar.id, grammar)
+            return grammar
         if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:
             raise error
         dispatcher.lose(connection, error)

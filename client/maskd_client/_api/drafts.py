@@ -37,14 +37,6 @@ def read_draft(draft: Any, width: int) -> Tree:
     return Tree(tokens, parents)
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
-    """Its length. Quick where the lists part near their ends."""
-    length = min(len(a), len(b))
-    while a[:length] != b[:length]:
-        length -= 1
-    return length
-
-
 def integers(values: Any) -> list[int]:
     """Plain ints from a list, a numpy array or a tensor."""
     try:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from maskd_client._api.vocabulary import Vocabulary
 from maskd_client._errors import UsageError
 from maskd_client._wire.layout import MAX_MARKER_BYTES
-from maskd_client._wire.proto import maskd_pb2 as pb
-
-_MAX_BUDGET = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -42,10 +39,9 @@ class Reasoning:
     def _text(self) -> bytes:
         return str(self.marker).encode(errors="replace")
 
-    def _message(self, vocabulary: Vocabulary, stop_tokens: Collection[int]) -> pb.Reasoning:
-        budget = None if self.budget is None else min(self.budget, _MAX_BUDGET)
+    def _marker(self, vocabulary: Vocabulary, stop_tokens: Collection[int]) -> str | int:
         if isinstance(self.marker, str):
-            return pb.Reasoning(text=self._text().decode(), budget=budget)
+            return self._text().decode()
         if not 0 <= self.marker < len(vocabulary.tokens) or self.marker in stop_tokens:
             raise UsageError(f"the reasoning marker {self.marker} is a stop token, or no token")
-        return pb.Reasoning(token=self.marker, budget=budget)
+        return self.marker

@@ -8,6 +8,7 @@ from typing import NoReturn
 from maskd_client._api.drafts import integers
 from maskd_client._api.specs import Grammar
 from maskd_client._errors import MaskdError, TokenRejected, UsageError
+from maskd_client._masks.states import START
 from maskd_client._transport.exchange import Exchange
 from maskd_client._transport.log import TokenLog
 
@@ -18,11 +19,10 @@ class Sequence:
     Editing it first waits for its pending step, if it has one.
     """
 
-    __slots__ = ("__weakref__", "_grammar", "_last_step", "_log")
+    __slots__ = ("__weakref__", "_grammar", "_log")
 
     def __init__(self, grammar: Grammar, log: TokenLog) -> None:
         self._grammar, self._log = grammar, log
-        self._last_step: object = None
 
     @property
     def tokens(self) -> list[int]:
@@ -56,35 +56,33 @@ class Sequence:
         a stop token, or the grammar is not exact, reading `finished` or `error` waits for
         that check. Further stop tokens after the end are padding, and are passed over.
         """
-        mask, logged = self._log.mask, self._log.tokens
-        # The usual call, made once per row and step.
-        if mask is not None and type(tokens) is list and len(tokens) == 1:
-            token = tokens[0]
-            if (
-                type(token) is int
-                and len(logged) == self._log.synced
-                and mask.allows(token)
-                and token not in self._log.terms.stop_tokens
+        log = self._log
+        # The usual call, made once per sequence and step: one token that the mask allows.
+        if type(tokens) is list and len(tokens) == 1 and type(token := tokens[0]) is int:
+            if (state := log.state) is not None:
+                number = state.edges.get(token)
+                if number is None and 0 <= token < log.dispatcher.width:
+                    number = state.targets[state.classes[token]]
+                if number is not None and number >= START:
+                    log.tokens.append(token)
+                    following = log.usual_states.get(number)
+                    if following is not None and following.is_plain:
+                        log.visited.append(following)
+                        log.state = following
+                    else:
+                        log.state = None
+                    return
+            elif (
+                log.mask is not None
+                and len(log.tokens) == log.mask_at
+                and log.mask.allows(token)
+                and token not in log.terms.key.stop_tokens
             ):
-                logged.append(token)
+                log.tokens.append(token)
                 return
         self._settle()
-        width = self._log.dispatcher.width
         for token in integers(tokens):
-            is_stop = token in self._log.terms.stop_tokens
-            if self._log.stopped or self._log.stop_unchecked or self._log.error is not None:
-                if is_stop:
-                    continue
-                self._reject(f"token {token} comes after the end of the sequence")
-            if not 0 <= token < width:
-                self._reject(f"token {token} is out of range for a vocabulary of {width}")
-            mask = self._log.next_mask()
-            if mask is not None and not mask.allows(token):
-                self._reject(f"token {token} is not allowed at position {len(logged)}")
-            logged.append(token)
-            if is_stop:
-                self._log.stopped = mask is not None and self._grammar.exact
-                self._log.stop_unchecked = not self._log.stopped
+            self._accept(token)
 
     def rollback(self, n: int) -> None:
         """Drops the last n tokens, span and stop tokens included. An error stays."""
@@ -101,7 +99,6 @@ class Sequence:
 
     def close(self) -> None:
         """Frees its matcher in the daemon. The log stays readable. Never waits."""
-        self._last_step = None
         self._log.close()
 
     def __enter__(self) -> Sequence:
@@ -112,6 +109,24 @@ class Sequence:
 
     def __del__(self) -> None:
         self.close()
+
+    def _accept(self, token: int) -> None:
+        log = self._log
+        is_stop, width = token in log.terms.key.stop_tokens, log.dispatcher.width
+        if log.stopped or log.stop_unchecked or log.error is not None:
+            if is_stop:
+                return
+            self._reject(f"token {token} comes after the end of the sequence")
+        if not 0 <= token < width:
+            self._reject(f"token {token} is out of range for a vocabulary of {width}")
+        mask = log.next_mask()
+        if mask is not None and not mask.allows(token):
+            self._reject(f"token {token} is not allowed at position {len(log.tokens)}")
+        log.state = None
+        log.tokens.append(token)
+        if is_stop:
+            log.stopped = mask is not None and log.terms.exact
+            log.stop_unchecked = not log.stopped
 
     def _settle(self) -> None:
         if self._log.closed:
@@ -124,7 +139,9 @@ class Sequence:
             if self._log.closed:
                 self._log.fail(UsageError("the sequence was closed before its end was checked"))
             else:
-                Exchange(self._log.dispatcher, [self._log])
+                self._log.find_state()
+                if self._log.stop_unchecked:
+                    Exchange(self._log.dispatcher, [self._log])
         if self._log.pending is not None:
             self._log.pending()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +26,8 @@ from maskd_client._masks.mask import (
 from maskd_client._masks.pressure import Pressure, measure
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.exchange import NO_CAP, Exchange
-from maskd_client._transport.log import Tree
+from maskd_client._transport.log import TokenLog, Tree
+from maskd_client._transport.lookup import Lookup
 
 MaxSpan = int | Iterable[int | None] | None
 
@@ -47,53 +48,50 @@ class Step:
         max_span: MaxSpan,
         drafts: Iterable[Any] | None,
     ) -> None:
+        # A sequence that nobody else holds must not be closed under its step.
         self._seqs = list(seqs)
+        logs = self._logs = _check_sequences(self._seqs, dispatcher)
         self._dispatcher, self._width = dispatcher, dispatcher.width
-        self._constrained, live = _check_sequences(self._seqs, dispatcher)
-        caps = _read_caps(max_span, len(self._seqs))
-        self._drafts = _read_drafts(drafts, len(self._seqs), jump, dispatcher.width)
+        caps = _read_caps(max_span, len(logs))
+        trees = self._drafts = _read_drafts(drafts, len(logs), jump, dispatcher.width)
         self._released = False
         self._masks: list[Mask] | None = None
-        # Sequences point at this token and not at the step, which would be a cycle.
-        life = self._life = object()
-        for seq in self._constrained:
-            seq._last_step = life
-        self._rows: Collection[int] = range(len(live))
-        if len(live) < len(self._seqs):
-            is_live = set(live)
-            self._rows = [row for row, seq in enumerate(self._seqs) if seq in is_live]
-        self._exchange = Exchange(
-            dispatcher,
-            [seq._log for seq in live],
-            jump,
-            caps and [caps[row] for row in self._rows],
-            self._drafts and [self._drafts[row] for row in self._rows],
-        )
+        # Logs point at this token and not at the step, which would be a cycle.
+        self._life = object()
+        self._lookup = Lookup(dispatcher.cache, logs, self._life, jump, caps, trees)
+        self._exchange: Exchange | None = None
+        if missed := self._lookup.missed:
+            self._exchange = Exchange(
+                dispatcher,
+                cast("list[TokenLog]", [logs[index] for index in missed]),
+                jump,
+                caps and [caps[index] for index in missed],
+                trees and [trees[index] for index in missed],
+            )
 
     def forced(self) -> list[list[int]]:
         """The forced tokens of each sequence. Waits for the spans only."""
-        self._check_alive()
-        self._exchange.wait_spans()
-        spans: list[list[int]] = [[] for _ in self._seqs]
-        for row, span in zip(self._rows, self._exchange.spans, strict=True):
-            if span:
-                spans[row] += span
+        spans: list[list[int]] = [[] for _ in self._logs]
+        for index, span in self._spans().items():
+            spans[index] += span
         return spans
 
     def wait(self) -> None:
         """Waits for the masks."""
         self._check_alive()
-        self._exchange.wait_masks()
+        self._lookup.log_spans()
+        if self._exchange is not None:
+            self._exchange.wait_masks()
 
     def valid(self) -> list[int]:
         """How many leading draft tokens of each sequence its masks allow."""
         self.wait()
-        valid = [0] * len(self._seqs)
-        for row, count in zip(self._rows, self._exchange.valid, strict=True):
-            valid[row] = count
-        for row, draft in enumerate(self._drafts or ()):
-            if self._seqs[row] is None:
-                valid[row] = [*draft.tokens, -1].index(-1)
+        valid = [0] * len(self._logs)
+        for index, (_, count) in self._drafted().items():
+            valid[index] = count
+        for index, draft in enumerate(self._drafts or ()):
+            if self._logs[index] is None:
+                valid[index] = [*draft.tokens, -1].index(-1)
         return valid
 
     def apply(
@@ -129,7 +127,8 @@ class Step:
         """Ends the step's life now."""
         self._released = True
         self._masks = None
-        self._exchange.leases = []
+        if self._exchange is not None:
+            self._exchange.leases = []
 
     def _apply_on_device(
         self, logits: Any, targets: Iterable[int], masks: list[Mask], start: int
@@ -140,64 +139,82 @@ class Step:
             table.apply(logits, start)
 
     def _leases(self) -> list[object]:
-        return self._exchange.leases
+        return [] if self._exchange is None else self._exchange.leases
 
     def _check_alive(self) -> None:
         if self._released:
             raise UsageError("the step was released")
-        for seq in self._constrained:
-            if seq._last_step is self._life:
+        for log in self._logs:
+            if log is not None and log.last_step is self._life:
                 return
-        if self._constrained:
+        if any(self._logs):
             raise UsageError("the step is over: each of its sequences has stepped again or closed")
+
+    def _spans(self) -> dict[int, list[int]]:
+        """By batch index. Most of those that are empty are left out."""
+        self._check_alive()
+        self._lookup.log_spans()
+        if self._exchange is None:
+            return self._lookup.spans
+        self._exchange.wait_spans()
+        sent = zip(self._lookup.missed, self._exchange.spans, strict=True)
+        return {index: span for index, span in sent if span} | self._lookup.spans
+
+    def _drafted(self) -> dict[int, tuple[list[Mask | None], int]]:
+        if (exchange := self._exchange) is None:
+            return self._lookup.drafted
+        return self._lookup.drafted | {
+            self._lookup.missed[place]: (masks, exchange.valid[place])
+            for place, masks in exchange.draft_masks.items()
+        }
 
     def _position_masks(self) -> list[Mask]:
         self.wait()
-        exchange = self._exchange
-        plain = not self._drafts and len(self._rows) == len(self._seqs)
-        if self._masks is None and plain and None not in exchange.masks:
-            self._masks = cast("list[Mask]", exchange.masks)
         if self._masks is None:
-            places = {row: place for place, row in enumerate(self._rows)}
-            masks: list[Mask] = []
-            for row, seq in enumerate(self._seqs):
-                drafted = len(self._drafts[row].tokens) if self._drafts else 0
-                answer: list[Mask | None] = [None] * (1 + drafted)
-                if (place := places.get(row)) is not None:
-                    answer = [exchange.masks[place], *exchange.draft_masks.get(place, answer[1:])]
-                otherwise = (
-                    stop_only(seq._log.terms.stop_tokens, self._width)
-                    if seq
-                    else anything(self._width)
-                )
-                masks += [mask or otherwise for mask in answer]
-            self._masks = masks
+            masks = self._lookup.masks
+            if self._exchange is not None:
+                for index, mask in zip(self._lookup.missed, self._exchange.masks, strict=True):
+                    masks[index] = mask
+            is_whole = not self._drafts and all(masks)
+            self._masks = cast("list[Mask]", masks) if is_whole else self._every_position(masks)
         return self._masks
 
+    def _every_position(self, firsts: list[Mask | None]) -> list[Mask]:
+        masks: list[Mask] = []
+        drafted, width = self._drafted(), self._width
+        for index, (log, first) in enumerate(zip(self._logs, firsts, strict=True)):
+            count = len(self._drafts[index].tokens) if self._drafts else 0
+            if first is not None and not count:
+                masks.append(first)
+                continue
+            later = drafted[index][0] if index in drafted else [None] * count
+            otherwise = stop_only(log.terms.key.stop_tokens, width) if log else anything(width)
+            masks += [mask or otherwise for mask in (first, *later)]
+        return masks
 
-def _check_sequences(
-    batch: list[Sequence | None], dispatcher: Dispatcher
-) -> tuple[list[Sequence], list[Sequence]]:
-    """The constrained ones, and of those the unfinished ones, which alone concern the daemon."""
-    seqs: list[Sequence] = []
-    live: list[Sequence] = []
+
+def _check_sequences(batch: list[Sequence | None], dispatcher: Dispatcher) -> list[TokenLog | None]:
+    """Their logs, once each is free to step."""
+    logs: list[TokenLog | None] = []
     for seq in batch:
         if type(seq) is not Sequence:
-            if seq is None:
-                continue
-            raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
-        if seq._log.dispatcher is not dispatcher:
+            if seq is not None:
+                raise UsageError(f"step takes sequences or None, not {type(seq).__name__}")
+            logs.append(None)
+            continue
+        log = seq._log
+        if log.dispatcher is not dispatcher:
             raise UsageError("unknown sequence: it belongs to another client")
-        if seq._log.closed:
-            raise UsageError("unknown sequence: it is closed")
-        if seq._log.pending is not None:
-            seq._log.pending()
-        seqs.append(seq)
-        if not seq._log.stopped and seq._log.error is None:
-            live.append(seq)
-    if len(set(seqs)) != len(seqs):
+        if log.state is None:
+            if log.closed:
+                raise UsageError("unknown sequence: it is closed")
+            if log.pending is not None:
+                log.pending()
+        logs.append(log)
+    distinct = set(logs)
+    if len(distinct) < len(logs) and len(distinct - {None}) < len(logs) - logs.count(None):
         raise UsageError("a sequence appears twice in the step")
-    return seqs, live
+    return logs
 
 
 def _read_caps(max_span: MaxSpan, count: int) -> list[int] | None:

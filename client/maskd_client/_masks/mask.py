@@ -30,10 +30,12 @@ class _Sparse(NamedTuple):
 class Mask:
     """The tokens allowed at one position. Steps and sequences share these freely."""
 
-    __slots__ = ("_sparse", "_surveyed", "bits", "code", "exported", "width")
+    __slots__ = ("_sparse", "_surveyed", "bits", "code", "exported", "key", "width")
 
     def __init__(self, bits: bytes, width: int) -> None:
         self.bits = bits
+        # Equal for equal masks of one kind, and all that another process needs to rebuild it.
+        self.key: bytes | tuple[int, ...] | int = bits
         self.width = width
         # What a kernel needs, if not the bits: ANYTHING, -2 - t for only the token t, or the
         # row of the GPU table `exported` that holds it while its step lives.
@@ -83,7 +85,8 @@ class Only(Mask):
     __slots__ = ("token",)
 
     def __init__(self, token: int, width: int) -> None:
-        self.token, self.width, self.code = token, width, -2 - token
+        self.token, self.width = token, width
+        self.code = self.key = -2 - token
 
     @property
     def bits(self) -> bytes:  # type: ignore[override]
@@ -96,6 +99,27 @@ class Only(Mask):
         column = self.token - start
         logits[: max(0, column)] = minus_infinity
         logits[max(0, column + 1) :] = minus_infinity
+
+
+class Listed(Mask):
+    """A few tokens. A cache holds thousands of these, so they too have bits only when asked."""
+
+    __slots__ = ("tokens",)
+
+    def __init__(self, tokens: tuple[int, ...], width: int) -> None:
+        self.tokens = self.key = tokens
+        self.width, self.code = width, None
+        self._sparse, self._surveyed = None, False
+
+    @property
+    def bits(self) -> bytes:  # type: ignore[override]
+        return mask_of(self.tokens, self.width).bits
+
+    def allows(self, token: int) -> bool:
+        return token in self.tokens
+
+    def _survey(self) -> None:
+        self._sparse, self._surveyed = _Sparse(True, np.array(self.tokens, np.int32)), True
 
 
 def to_bitmask(masks: list[Mask], width: int) -> NDArray[np.int32]:
@@ -118,7 +142,7 @@ def stop_only(stop_tokens: frozenset[int], width: int) -> Mask:
 @lru_cache(maxsize=8)
 def anything(width: int) -> Mask:
     mask = Mask(b"\xff" * mask_bytes(width), width)
-    mask.code = ANYTHING
+    mask.code = mask.key = ANYTHING
     return mask
 
 

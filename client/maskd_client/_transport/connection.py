@@ -19,7 +19,7 @@ from maskd_client._transport.credentials import Credentials, for_call, for_chann
 from maskd_client._transport.links import GrpcLink, Link, SocketLink
 from maskd_client._transport.targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY, STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 from maskd_client._wire.proto import maskd_pb2_grpc
 
@@ -55,6 +55,7 @@ class Options:
     transport: str
     cuda_ipc: bool
     table_rows: int | None
+    state_cache_bytes: int
     credentials: Credentials | None
 
 
@@ -82,8 +83,9 @@ class Connection:
         self.stub = maskd_pb2_grpc.MaskServiceStub(self._channel)
         try:
             self.daemon = self._handshake()
+            self.tokenizer_id = self._register(tokenizer)
             self._start = pb.Start(
-                tokenizer_id=self._register(tokenizer),
+                tokenizer_id=self.tokenizer_id,
                 table_rows=options.table_rows,
                 step_timeout_ms=math.ceil(options.step_timeout * 1000),
             )
@@ -115,7 +117,7 @@ class Connection:
         request = pb.HandshakeRequest(
             protocol_version=PROTOCOL_VERSION,
             client_version=__version__,
-            capabilities=[SHARED_MEMORY, CUDA_IPC],
+            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES],
         )
         timeout = min(self._options.timeout, self._patience)
         try:

@@ -13,8 +13,12 @@ from typing import Protocol
 from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
+from maskd_client._masks.state_cache import StateCache
 from maskd_client._transport.connection import Connection, Options, log
+from maskd_client._transport.held import HeldGrammars
+from maskd_client._transport.learner import Learner
 from maskd_client._transport.reconnect import Keeper
+from maskd_client._wire.layout import STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # How long a close waits for a step to travel with, which saves a message.
@@ -59,6 +63,11 @@ class Dispatcher:
         self.connection: Connection | None = first
         self.table, self.daemon_version = first.table, first.daemon.daemon_version
         self.width, self.options = width, options
+        self.cache = StateCache(options.state_cache_bytes, width)
+        self.learner = Learner(self.cache, lambda: self.connection)
+        # Compiled grammars by their source. A new daemon may not hold them.
+        self.grammars = HeldGrammars()
+        self._has_states = STATES in first.daemon.capabilities
         self.lock = threading.Lock()
         self._keeper = keeper
         self._changed = threading.Condition(self.lock)
@@ -120,7 +129,12 @@ class Dispatcher:
             old, listeners = self.connection, list(self._listeners.values())
             log.info("moved to the daemon at %s", connection.target)
             self.connection, self.table, self._outage = connection, connection.table, None
-            self.daemon_version = connection.daemon.daemon_version
+            daemon = connection.daemon.daemon_version, STATES in connection.daemon.capabilities
+            if daemon != (self.daemon_version, self._has_states):
+                # Another version may give other masks.
+                self.cache.clear()
+            self.daemon_version, self._has_states = daemon
+            self.grammars.clear()
             self._listeners.clear()
             self._closes.clear()
             for listener in listeners:
@@ -146,6 +160,7 @@ class Dispatcher:
             connection, self.connection, self._closed = self.connection, None, True
             self._outage, self._recover_by = UsageError("the client is closed"), 0.0
             self._keeper.stop()
+            self.learner.close()
             self._alarm.put(False)
             self._give_up()
         if connection is not None:

@@ -9,10 +9,10 @@ from maskd_client import _errors, _metrics
 from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._masks.mask import Mask
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.log import Drafted, TokenLog, Tree
+from maskd_client._transport.log import MAX_UINT32, Drafted, TokenLog, Tree
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-NO_CAP = 2**32 - 1
+NO_CAP = MAX_UINT32
 
 _LOST = (pb.FAILURE_CODE_UNKNOWN_SEQUENCE, pb.FAILURE_CODE_UNKNOWN_GRAMMAR)
 # Each sequence that crashes a worker costs the others of its batch two.
@@ -176,7 +176,7 @@ class Exchange:
                 # The engine may have used this span already, so it stands.
                 log, cap = log if self._spans_logged else [*log, *span], 0
             opened = seq.add_open(step)
-            if (first := sent_with.setdefault(seq.terms.grammar_id, seq.id)) == seq.id:
+            if (first := sent_with.setdefault(seq.terms.key.grammar_id, seq.id)) == seq.id:
                 opened.source.CopyFrom(seq.terms.source)
             else:
                 opened.source_of = first

@@ -8,6 +8,8 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 MAX_MARKER_BYTES = 256
 
 CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
+# The capability of a daemon that derives states for the client's cache.
+STATES = "states"
 
 # The shared file's layout, as written out at `Started` in the protocol.
 WORD = struct.Struct("<Q")

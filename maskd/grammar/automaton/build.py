@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -71,10 +70,11 @@ class _Writer:
             return a.repeat(self._calls[symbol.rule], symbol.low, symbol.high)
         if symbol not in self._tokens:
             if isinstance(symbol, str):
-                self._tokens[symbol] = utf8.literal(symbol)
+                spelled = utf8.literal(symbol)
             else:
                 text = strings.quoted(symbol.language) if isinstance(symbol, cfg.Text) else symbol
-                self._tokens[symbol] = utf8.encode(text, self._encoded)
+                spelled = utf8.encode(text, self._encoded)
+            self._tokens[symbol] = a.terminal(spelled)
         return self._tokens[symbol]
 
     def _shortest_texts(self) -> dict[cfg.Rule, bytes]:
@@ -113,35 +113,11 @@ class _Writer:
         return found
 
     def _longest_ending(self) -> float:
-        known: dict[Re, float] = {}
-
-        def least(node: Re) -> float:
-            text = self._shortest[node]
-            return math.inf if text is None else len(text)
-
-        def longest(node: Re) -> float:
-            if node not in known:
-                known[node] = measure(node)
-            return known[node]
-
-        def measure(node: Re) -> float:
-            if node.op is Op.CAT:
-                most = after = 0.0
-                for item in reversed(a.sequence(node)):
-                    most, after = max(most, longest(item) + after), after + least(item)
-                return most
-            if node.op is Op.ALT:
-                return max(map(longest, node.parts))
-            if node.op is Op.REPEAT:
-                more = node.data[0] - 1
-                return longest(node.parts[0]) + (more * least(node.parts[0]) if more > 0 else 0)
-            # A call that is not known by now is recursive, and a call is infinitely long.
-            return node.longest
-
+        longest = shortest.LongestEnding(self._shortest)
         needs = {r: {o for p in r.productions for o in cfg.rules_in(p)} for r in self._rules}
         for rule in _without_cycles(needs):
-            known[self._calls[rule]] = longest(self._bodies[self._calls[rule]])
-        return longest(self._calls[self._root])
+            longest[self._calls[rule]] = longest[self._bodies[self._calls[rule]]]
+        return longest[self._calls[self._root]]
 
     def _remove_left_recursion(self) -> None:
         """By Arden's rule: A = A x | y is y x*. Other rules are eliminated as in algebra."""
@@ -170,11 +146,9 @@ class _Writer:
         self._bodies |= {call: row[a.EMPTY] for call, row in follows.items()}
 
     def _not_empty(self, node: Re) -> Re:
-        if not node.nullable:
-            return node
-        call = a.Call(nullable=False)
-        # It only ever starts a body, so nobody asks for its text.
-        self._bodies[call], self._shortest[call] = node, None
+        if (call := a.not_empty(node)) is not node:
+            # It only ever starts a body, so nobody asks for its text.
+            self._bodies[call], self._shortest[call] = node, None
         return call
 
 
@@ -184,9 +158,7 @@ def _starts(body: Re, rests: bool) -> Iterator[tuple[Re, Re]]:
         while option is not a.EMPTY:
             first, option = option.parts if option.op is Op.CAT else (option, a.EMPTY)
             if first.op is Op.REPEAT and first.parts[0].op is Op.CALL:
-                (low, high), call = first.data, first.parts[0]
-                more = a.repeat(call, 0 if call.nullable else max(0, low - 1), high and high - 1)
-                yield call, a.cat(more, option) if rests else a.EMPTY
+                yield first.parts[0], a.cat(a.after_first(first), option) if rests else a.EMPTY
             else:
                 yield first, option
             if not first.nullable:

@@ -6,6 +6,7 @@ what remains, so an ending that fits a budget still fits after its first token.
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable
 
 from maskd.grammar.regular import algebra
@@ -38,6 +39,10 @@ class Shortest(dict[Re, bytes | None]):
         text = self[language] = b"" if language.nullable else self._find(language)
         return text
 
+    def length(self, language: Re) -> float:
+        text = self[language]
+        return math.inf if text is None else len(text)
+
     def _find(self, language: Re) -> bytes | None:
         match language.op:
             case Op.CHARS:
@@ -49,6 +54,8 @@ class Shortest(dict[Re, bytes | None]):
                 return min(texts, key=lambda text: (len(text), text), default=None)
             case Op.REPEAT:
                 return repeated(self[language.parts[0]], language.data[0])
+            case Op.TERMINAL:
+                return self[language.parts[0]]
         return self._search(language)
 
     def _search(self, language: Re) -> bytes | None:
@@ -79,3 +86,29 @@ class Shortest(dict[Re, bytes | None]):
             if state.plain or state in self:
                 return
             self[state], state = text[index:], state.after(byte)
+
+
+class LongestEnding(dict[Re, float]):
+    """A bound on the bytes of the shortest ending, from any point within a language."""
+
+    def __init__(self, shortest: Shortest) -> None:
+        self._least = shortest.length
+
+    def __missing__(self, language: Re) -> float:
+        bound = self[language] = self._measure(language)
+        return bound
+
+    def _measure(self, language: Re) -> float:
+        match language.op:
+            case Op.CAT:
+                most = after = 0.0
+                for item in reversed(algebra.sequence(language)):
+                    most, after = max(most, self[item] + after), after + self._least(item)
+                return most
+            case Op.ALT | Op.TERMINAL:
+                return max(self[part] for part in language.parts)
+            case Op.REPEAT:
+                more, [part] = language.data[0] - 1, language.parts
+                return self[part] + (more * self._least(part) if more > 0 else 0)
+        # A call that was given no bound is recursive, and a call is infinitely long.
+        return language.longest

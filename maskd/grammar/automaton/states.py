@@ -36,6 +36,25 @@ class Automaton:
             state = state.after(byte)
         return state
 
+    def terminals(self, state: Re) -> list[tuple[Re, Re]]:
+        """Each terminal that may match the next byte, and what follows that terminal."""
+        found, stack, seen = [], [(state, a.EMPTY)], set()
+        while stack:
+            if (item := stack.pop()) in seen:
+                continue
+            seen.add(item)
+            node, tail = item
+            if node.op is Op.TERMINAL:
+                found.append(item)
+            elif node.op is Op.CAT:
+                stack += [(node.parts[1], tail)] * node.parts[0].nullable
+                stack.append((node.parts[0], a.cat(node.parts[1], tail)))
+            elif node.op is Op.REPEAT:
+                stack.append((node.parts[0], a.cat(a.after_first(node), tail)))
+            else:
+                stack += [(part, tail) for part in self._firsts(node)]
+        return found
+
     def _firsts(self, node: Re) -> Sequence[Re]:
         if isinstance(node, a.Call):
             node.body = self._node(self._bodies[node])

@@ -12,6 +12,7 @@ import functools
 import heapq
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -25,6 +26,7 @@ END = 0x110000
 SCALARS: Ranges = ((0, 0xD800), (0xE000, END))
 
 _MAX_SEARCH = 20_000
+_START = operator.itemgetter(0)
 
 
 class TooComplex(Exception):
@@ -40,10 +42,11 @@ class Op(enum.Enum):
     AND = enum.auto()
     NOT = enum.auto()
     CALL = enum.auto()
+    TERMINAL = enum.auto()
 
 
 class Re:
-    """`data` holds the ranges of CHARS, or the bounds of REPEAT."""
+    """`data` holds the ranges of CHARS, the bounds of REPEAT, or the slack of TERMINAL."""
 
     __slots__ = (
         "__weakref__",
@@ -68,7 +71,7 @@ class Re:
         shortest, longest = [p.shortest for p in parts], [p.longest for p in parts]
         if op is Op.CHARS:
             self.nullable, self.shortest, self.longest = False, 1, 1
-        elif op is Op.CAT:
+        elif op is Op.CAT or op is Op.TERMINAL:
             self.shortest, self.longest = sum(shortest), sum(longest)
         elif op is Op.ALT:
             self.nullable = any(part.nullable for part in parts)
@@ -94,8 +97,8 @@ class Re:
         return self._steps is not None
 
     def after(self, code: int) -> Re:
-        steps = self.steps
-        return steps[bisect.bisect_right(steps, code, key=lambda step: step[0]) - 1][1]
+        steps = self._steps or self.steps
+        return steps[bisect.bisect_right(steps, code, key=_START) - 1][1]
 
     def matches(self, text: str) -> bool:
         return functools.reduce(Re.after, map(ord, text), self).nullable
@@ -224,8 +227,27 @@ def repeat(part: Re, low: int = 0, high: int | None = None) -> Re:
     return part if low == high == 1 else _make(Op.REPEAT, (part,), (low, high))
 
 
+def not_empty(part: Re) -> Re:
+    if not part.nullable:
+        return part
+    call = Call(nullable=False)
+    call.body = part
+    return call
+
+
+def after_first(repetition: Re) -> Re:
+    """What remains of a repetition once its first item has matched."""
+    (low, high), [part] = repetition.data, repetition.parts
+    return repeat(part, 0 if part.nullable else max(0, low - 1), high and high - 1)
+
+
 def optional(part: Re) -> Re:
     return repeat(part, 0, 1)
+
+
+def terminal(part: Re, slack: int | None = None) -> Re:
+    """The same texts. Its derivatives stay marked, so a state shows which terminal it is in."""
+    return part if part is EMPTY or part is NOTHING else _make(Op.TERMINAL, (part,), slack)
 
 
 def build(op: Op, parts: list[Re], data: Any) -> Re:
@@ -236,6 +258,8 @@ def build(op: Op, parts: list[Re], data: Any) -> Re:
             return repeat(parts[0], *data)
         case Op.NOT:
             return other_than(parts[0])
+        case Op.TERMINAL:
+            return terminal(parts[0], data)
     return (alt if op is Op.ALT else both if op is Op.AND else cat)(*parts)
 
 
@@ -331,10 +355,10 @@ def _derive(expression: Re) -> Steps:
         case Op.CAT:
             return _combine(lambda head: cat(head, parts[1]), parts[:1])
         case Op.REPEAT:
-            low, high = expression.data
-            low = 0 if parts[0].nullable else max(0, low - 1)
-            rest = repeat(parts[0], low, None if high is None else high - 1)
+            rest = after_first(expression)
             return _combine(lambda head: cat(head, rest), parts)
+        case Op.TERMINAL:
+            return _combine(lambda inner: terminal(inner, expression.data), parts)
         case Op.NOT:
             return _combine(
                 lambda inner, char: NOTHING if char is NOTHING else other_than(inner),

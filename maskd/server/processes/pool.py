@@ -10,6 +10,7 @@ from maskd.backends.base import Compiled
 from maskd.server import metrics
 from maskd.server.processes.child import BadTokenizer, ChildLost
 from maskd.server.processes.compilers import Compilers
+from maskd.server.processes.deriver_handle import DeriverHandle
 from maskd.server.processes.worker_handle import WorkerHandle
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
@@ -25,6 +26,7 @@ class Pool:
         self.tokenizer_id = tokenizer_id
         self.vocab = vocab
         self.compilers = Compilers(vocab, settings)
+        self.deriver = DeriverHandle(vocab, settings)
         self.sessions = 0
         # Worker time by grammar, for as long as the cache holds it.
         self.step_seconds: dict[int, float] = {}
@@ -42,6 +44,7 @@ class Pool:
             if isinstance(result, BaseException):
                 self.close()
                 raise result
+        self.deriver.warm_up()
 
     async def load(self, grammar: int, compiled: Compiled) -> None:
         """Hands a grammar to every worker, and returns once one holds it."""
@@ -74,6 +77,7 @@ class Pool:
     def close(self) -> None:
         self._closed = True
         self.compilers.close()
+        self.deriver.close()
         for restart in self._restarts:
             restart.cancel()
         for worker in self.workers:

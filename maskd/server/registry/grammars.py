@@ -26,6 +26,7 @@ class Entry:
     # Its name in the workers. Never reused, so a late message cannot hit its successor.
     serial: int
     pool: Pool
+    spec: Spec
     compiled: Compiled
     size: int
     compile_seconds: float
@@ -33,6 +34,8 @@ class Entry:
     aliases: set[str] = field(default_factory=set)
     # Open sequences and callers that wait for it. Evicting it then would free no memory.
     users: int = 0
+    # By time.monotonic: until when it is kept from the deriver, which it has taken down.
+    underivable_until: float = 0
 
     @property
     def step_seconds(self) -> float:
@@ -109,8 +112,8 @@ class GrammarCache:
 
     async def _compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
         compiled, seconds = await pool.compilers.compile(spec, tenant)
-        # The payload is kept for workers that start later.
-        size = len(compiled.payload) + len(compiled.endings)
+        # The source is kept for the deriver, and the payload for workers that start later.
+        size = len(spec.text) + len(compiled.payload) + len(compiled.endings)
         size += compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
             raise Refused(
@@ -124,7 +127,7 @@ class GrammarCache:
         if entry is not None and entry.pool is not pool:
             self._remove(entry)
         if entry is None or entry.pool is not pool:
-            entry = Entry(grammar_id, next(self._serials), pool, compiled, size, seconds)
+            entry = Entry(grammar_id, next(self._serials), pool, spec, compiled, size, seconds)
             self.entries[grammar_id] = entry
             self.size += size
         entry.aliases.add(key)

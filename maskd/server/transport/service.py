@@ -20,10 +20,11 @@ from maskd.server.registry.grammars import GrammarCache, hash_of
 from maskd.server.registry.tokenizers import Tokenizers, UnknownTokenizer
 from maskd.server.settings import Settings
 from maskd.server.step.session import Broken, Session
+from maskd.server.transport import states
 from maskd.server.transport.local_socket import LocalSocket
 from maskd.server.transport.outlet import Outlet
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import CUDA_IPC, SHARED_MEMORY
+from maskd_client._wire.layout import CUDA_IPC, SHARED_MEMORY, STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class MaskService:
             if self.draining:
                 raise Broken("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
-        offered = (SHARED_MEMORY, CUDA_IPC) if self.settings.cuda else (SHARED_MEMORY,)
+        offered = (SHARED_MEMORY, STATES, *[CUDA_IPC] * self.settings.cuda)
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
 
@@ -165,6 +166,12 @@ class MaskService:
                 grammar_id = hash_of(pool, spec) if spec else ""
                 log.info("refused", extra=logs.about(grammar_id, request.request_id, cause))
                 return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
+
+    async def Derive(self, data: bytes, context: Context) -> pb.DeriveResponse:
+        async with self._call(context):
+            request = wire.parse(pb.DeriveRequest, data)
+            pool = self.tokenizers.get(request.tokenizer_id)
+            return await states.derive(request, pool, self.cache, self.settings)
 
     async def Status(self, data: bytes, context: Context) -> pb.StatusResponse:
         async with self._call(context):

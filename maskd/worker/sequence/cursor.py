@@ -109,6 +109,14 @@ class Cursor:
         span, taken = self._spans[-1]
         return span[taken:]
 
+    def span_depends_on_context(self) -> bool:
+        """Where a span starts: whether other tokens before it could give another."""
+        if self._ahead:
+            self._matcher.rollback(self._ahead)
+            self._ahead = 0
+        forced = self._matcher.forced_bytes()
+        return bool(forced and self._splitter and self._splitter.depends_on_context(forced))
+
     def code(self) -> int | None:
         """The code of the next position's mask, if that needs no bytes."""
         if self.stopped:
@@ -143,6 +151,13 @@ class Cursor:
 
     def _must_end(self) -> bool:
         return self._matcher.can_end() and not self.finish(self._matcher.raw_mask(), False).any()
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(index for index in range(shorter) if a[index] != b[index])
 
 
 @lru_cache(maxsize=256)

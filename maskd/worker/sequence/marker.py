@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from maskd.tokens.classes import ClassRow
 from maskd.tokens.memo import remembering
 from maskd.tokens.vocab import Vocab, bitmask_of
 from maskd.worker.messages import Failed, Fault
@@ -38,6 +39,7 @@ class Marker:
             token for token, text in enumerate(vocab.tokens) if last and last in text[:-1]
         ]
         self.running_over = remembering(self._running_over, _MAX_REMEMBERED)
+        self.classes = remembering(self._classes, _MAX_REMEMBERED)
 
     def is_free(self, token: int) -> bool:
         return 0 <= token < len(self._free) and bool(self._free[token])
@@ -60,6 +62,16 @@ class Marker:
         if self._token is not None:
             return (self._token,)
         return tuple(self._speller.spell(self._text[len(progress) :]) or ())
+
+    def _classes(self, progress: bytes) -> ClassRow:
+        """Tokens of one class have the same result in `advance`."""
+        classes, results = self._free.astype(np.uint32), dict[object, int]({(b"", None): 1})
+        # Any other token neither continues the marker nor begins it.
+        for token, text in enumerate(self._vocab.tokens):
+            may_match = text[:1] in self._text or self._text[:1] in text
+            if (token == self._token or (self._text and may_match)) and self._free[token]:
+                classes[token] = results.setdefault(self.advance(progress, token), len(results) + 1)
+        return ClassRow(classes)
 
     def mask_without(self, running_over: dict[bytes, list[int]], but: Collection[bytes]) -> bytes:
         free = self._free.copy()

@@ -79,6 +79,9 @@ class ReasoningCursor:
             return ()
         return self._marker.remaining(self._progress[-1])
 
+    def span_depends_on_context(self) -> bool:
+        return self._answer is not None and self._answer.span_depends_on_context()
+
     def code(self) -> int | None:
         if self._answer is not None:
             return self._answer.code()

@@ -24,7 +24,9 @@ def pair():
 
 
 def connect(daemons, **options):
-    return mc.connect(",".join(daemon.target for daemon in daemons), BYTES, **options)
+    """With no state cache, so that every step needs a daemon."""
+    target = ",".join(daemon.target for daemon in daemons)
+    return mc.connect(target, BYTES, state_cache_bytes=0, **options)
 
 
 def in_use(client, daemons):

@@ -27,7 +27,7 @@ def fragile():
 
 @pytest.fixture
 def client(fragile, tokenizer):
-    with mc.connect(fragile.target, tokenizer) as connected:
+    with mc.connect(fragile.target, tokenizer, state_cache_bytes=0) as connected:
         eventually(lambda: len(fragile.workers()) == 2)
         yield connected
 
@@ -105,7 +105,9 @@ def is_stuck(worker):
 
 
 def test_past_the_deadline_only_the_late_sequences_fail(fragile, client):
-    with mc.connect(fragile.target, client.vocabulary, step_timeout=0.7) as hurried:
+    with mc.connect(
+        fragile.target, client.vocabulary, step_timeout=0.7, state_cache_bytes=0
+    ) as hurried:
         seqs = spread(hurried, mc.JsonSchema(NON_ASCII), 8)
         frozen = fragile.workers()[0]
         frozen.suspend()
@@ -128,7 +130,13 @@ def test_a_killed_daemon_fails_closed_and_leaves_nothing_running(vocabulary):
     with Daemon() as doomed, contextlib.ExitStack() as stack:
         clients = [
             stack.enter_context(
-                mc.connect(doomed.target, vocabulary, transport=transport, recovery_timeout=0.2)
+                mc.connect(
+                    doomed.target,
+                    vocabulary,
+                    transport=transport,
+                    recovery_timeout=0.2,
+                    state_cache_bytes=0,
+                )
             )
             for transport in ("shared_memory", "inline")
         ]

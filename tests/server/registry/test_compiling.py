@@ -21,7 +21,7 @@ def small():
 
 @pytest.fixture(scope="module")
 def client(small, tokenizer):
-    with mc.connect(small.target, tokenizer) as connected:
+    with mc.connect(small.target, tokenizer, state_cache_bytes=0) as connected:
         yield connected
 
 

@@ -41,7 +41,7 @@ class DeviceTable:
             self.device, self.height = self._codes.device, height
             if exported is not None and exported.rows.device != self.device:
                 exported = None
-            shape = height if exported else max(height, rows), mask_bytes(width) // 4
+            shape = max(height, rows), mask_bytes(width) // 4
             self._own = torch.empty(shape, dtype=torch.int32, device=device)
         self.lock = threading.Lock()
         self._exported = exported
@@ -49,7 +49,7 @@ class DeviceTable:
         self._has_kernel = gpu.has_kernel(self.device)
         self._stream = gpu.stream(self.device)
         # Least recently used first.
-        self._slots: OrderedDict[bytes, int] = OrderedDict()
+        self._slots: OrderedDict[object, int] = OrderedDict()
         self._leases = _Leases(self.device)
         weakref.finalize(self, self._leases.drain).atexit = False
 
@@ -67,7 +67,7 @@ class DeviceTable:
         for target, mask in zip(targets, masks, strict=True):
             code = mask.code
             if code is None or (code >= 0 and mask.exported is not self._exported):
-                code = self._first_own + self._slot(mask.bits, new)
+                code = self._first_own + self._slot(mask, new)
             codes[target] = code
         try:
             self._upload(codes, new)
@@ -95,15 +95,15 @@ class DeviceTable:
         banned = torch.where(code < 0, token != -2 - code, bits == 0)
         logits.masked_fill_(banned & (code != ANYTHING), -torch.inf)
 
-    def _slot(self, bits: bytes, new: dict[int, bytes]) -> int:
+    def _slot(self, mask: Mask, new: dict[int, bytes]) -> int:
         """There are at least `height` slots, so the oldest is never one of this batch."""
         slots = self._slots
-        slot = slots.get(bits)
+        slot = slots.get(mask.key)
         if slot is None:
             slot = len(slots) if len(slots) < len(self._own) else slots.popitem(last=False)[1]
-            slots[bits], new[slot] = slot, bits
+            slots[mask.key], new[slot] = slot, mask.bits
         else:
-            slots.move_to_end(bits)
+            slots.move_to_end(mask.key)
         return slot
 
     def _upload(self, codes: list[int], new: dict[int, bytes]) -> None:

@@ -107,7 +107,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     client_version: builtins.str
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the client can use. Known so far: "shared_memory", "cuda_ipc"."""
+        """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states"."""
 
     def __init__(
         self,
@@ -917,6 +917,212 @@ class Failure(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "sequence", b"sequence"]) -> None: ...
 
 global___Failure = Failure
+
+@typing.final
+class DeriveRequest(google.protobuf.message.Message):
+    """A graph holds the states of one grammar, with one set of stop tokens and one reasoning
+    marker. It only grows, so a client says how many states it has, and gets the next ones.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENIZER_ID_FIELD_NUMBER: builtins.int
+    OPEN_FIELD_NUMBER: builtins.int
+    GRAPH_FIELD_NUMBER: builtins.int
+    KNOWN_STATES_FIELD_NUMBER: builtins.int
+    LOGS_FIELD_NUMBER: builtins.int
+    EXPLORE_FIELD_NUMBER: builtins.int
+    tokenizer_id: builtins.str
+    graph: builtins.int
+    """From the last response, or 0."""
+    known_states: builtins.int
+    explore: builtins.bool
+    """Then spend some time on the states that are likely to come next."""
+    @property
+    def open(self) -> global___Open:
+        """Only its grammar_id, its stop_tokens and its reasoning marker count."""
+
+    @property
+    def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLog]:
+        """Derive the states that these pass through."""
+
+    def __init__(
+        self,
+        *,
+        tokenizer_id: builtins.str = ...,
+        open: global___Open | None = ...,
+        graph: builtins.int = ...,
+        known_states: builtins.int = ...,
+        logs: collections.abc.Iterable[global___TokenLog] | None = ...,
+        explore: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["explore", b"explore", "graph", b"graph", "known_states", b"known_states", "logs", b"logs", "open", b"open", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+
+global___DeriveRequest = DeriveRequest
+
+@typing.final
+class TokenLog(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+
+global___TokenLog = TokenLog
+
+@typing.final
+class DeriveResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: builtins.int
+    UNKNOWN_GRAMMAR_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    BLOBS_FIELD_NUMBER: builtins.int
+    LOGS_FOLLOWED_FIELD_NUMBER: builtins.int
+    DETOURS_FIELD_NUMBER: builtins.int
+    MORE_STATES_FIELD_NUMBER: builtins.int
+    MORE_TO_EXPLORE_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    graph: builtins.int
+    """Random. If it is not the one asked for, drop that: these states begin a new graph.
+    0 if the grammar has no states, at least for now.
+    """
+    unknown_grammar: builtins.bool
+    """Compile it, and ask again."""
+    logs_followed: builtins.int
+    """How many of the logs were followed. Send the others again."""
+    more_states: builtins.bool
+    more_to_explore: builtins.bool
+    max_tokens: builtins.int
+    """A longer log or draft fails its sequence, so send that step to the daemon."""
+    max_draft_tokens: builtins.int
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CachedState]: ...
+    @property
+    def blobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Masks and class rows, compressed with zlib. A graph numbers them from 1, as they arrive."""
+
+    @property
+    def detours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Detour]: ...
+    def __init__(
+        self,
+        *,
+        graph: builtins.int = ...,
+        unknown_grammar: builtins.bool = ...,
+        states: collections.abc.Iterable[global___CachedState] | None = ...,
+        blobs: collections.abc.Iterable[builtins.bytes] | None = ...,
+        logs_followed: builtins.int = ...,
+        detours: collections.abc.Iterable[global___Detour] | None = ...,
+        more_states: builtins.bool = ...,
+        more_to_explore: builtins.bool = ...,
+        max_tokens: builtins.int = ...,
+        max_draft_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "detours", b"detours", "graph", b"graph", "logs_followed", b"logs_followed", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "more_states", b"more_states", "more_to_explore", b"more_to_explore", "states", b"states", "unknown_grammar", b"unknown_grammar"]) -> None: ...
+
+global___DeriveResponse = DeriveResponse
+
+@typing.final
+class CachedState(google.protobuf.message.Message):
+    """Id 0 is an unknown state, 1 the state after a stop token, and 2 that of the empty log.
+    A state is of one of three kinds:
+
+    - With `span`: those tokens are forced, and lead to targets[0].
+    - With `by_context`: its span depends on the log's last two tokens. If those are `tokens`,
+      the log is in targets[0] instead. For any others, a Detour says where it is.
+    - Otherwise tokens[i] leads to targets[i]. Without `mask`, exactly those are allowed.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SPAN_FIELD_NUMBER: builtins.int
+    BY_CONTEXT_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    CLASS_TARGETS_FIELD_NUMBER: builtins.int
+    SLACK_FIELD_NUMBER: builtins.int
+    NEED_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    by_context: builtins.bool
+    mask: builtins.int
+    """Two blobs: the mask, and each token's class in one or two little-endian bytes. A token
+    that is not in `tokens` leads to its class's entry of `class_targets`, two bytes each.
+    Every token that the mask disallows leads to 0.
+    """
+    classes: builtins.int
+    class_targets: builtins.bytes
+    slack: builtins.int
+    """If not 0, the state ignores a length limit. It holds while the tokens taken since the log
+    was last in a state without slack, the first excepted, have at most this many bytes.
+    """
+    need: builtins.int
+    """With Open.max_tokens, it holds while at least this many tokens are left."""
+    reasoning: builtins.bool
+    """It holds until the log is as long as Reasoning.budget."""
+    @property
+    def span(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        span: collections.abc.Iterable[builtins.int] | None = ...,
+        by_context: builtins.bool = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        targets: collections.abc.Iterable[builtins.int] | None = ...,
+        mask: builtins.int = ...,
+        classes: builtins.int = ...,
+        class_targets: builtins.bytes = ...,
+        slack: builtins.int = ...,
+        need: builtins.int = ...,
+        reasoning: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
+
+global___CachedState = CachedState
+
+@typing.final
+class Detour(google.protobuf.message.Message):
+    """The state of one log at an offset where the graph alone does not give it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOG_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    CONTEXT_OF_FIELD_NUMBER: builtins.int
+    log: builtins.int
+    """An index into DeriveRequest.logs."""
+    offset: builtins.int
+    state: builtins.int
+    context_of: builtins.int
+    """If not 0, this holds for any log that reaches that state with the same last two tokens."""
+    def __init__(
+        self,
+        *,
+        log: builtins.int = ...,
+        offset: builtins.int = ...,
+        state: builtins.int = ...,
+        context_of: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_of", b"context_of", "log", b"log", "offset", b"offset", "state", b"state"]) -> None: ...
+
+global___Detour = Detour
 
 @typing.final
 class StatusRequest(google.protobuf.message.Message):

@@ -40,6 +40,7 @@ class MaskServiceStub(object):
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -86,6 +87,11 @@ class MaskServiceStub(object):
                 request_serializer=maskd_dot_v1_dot_maskd__pb2.SessionRequest.SerializeToString,
                 response_deserializer=maskd_dot_v1_dot_maskd__pb2.SessionResponse.FromString,
                 _registered_method=True)
+        self.Derive = channel.unary_unary(
+                '/maskd.v1.MaskService/Derive',
+                request_serializer=maskd_dot_v1_dot_maskd__pb2.DeriveRequest.SerializeToString,
+                response_deserializer=maskd_dot_v1_dot_maskd__pb2.DeriveResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/maskd.v1.MaskService/Status',
                 request_serializer=maskd_dot_v1_dot_maskd__pb2.StatusRequest.SerializeToString,
@@ -108,6 +114,7 @@ class MaskServiceServicer(object):
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -156,6 +163,14 @@ class MaskServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Derive(self, request, context):
+        """Describes a grammar's states, from which a client can answer steps itself. Needs the
+        capability "states".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """For an operator. It tells nothing of any grammar but its hash and its cost.
         """
@@ -186,6 +201,11 @@ def add_MaskServiceServicer_to_server(servicer, server):
                     request_deserializer=maskd_dot_v1_dot_maskd__pb2.SessionRequest.FromString,
                     response_serializer=maskd_dot_v1_dot_maskd__pb2.SessionResponse.SerializeToString,
             ),
+            'Derive': grpc.unary_unary_rpc_method_handler(
+                    servicer.Derive,
+                    request_deserializer=maskd_dot_v1_dot_maskd__pb2.DeriveRequest.FromString,
+                    response_serializer=maskd_dot_v1_dot_maskd__pb2.DeriveResponse.SerializeToString,
+            ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
                     request_deserializer=maskd_dot_v1_dot_maskd__pb2.StatusRequest.FromString,
@@ -214,6 +234,7 @@ class MaskService(object):
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -332,6 +353,33 @@ class MaskService(object):
             '/maskd.v1.MaskService/Session',
             maskd_dot_v1_dot_maskd__pb2.SessionRequest.SerializeToString,
             maskd_dot_v1_dot_maskd__pb2.SessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Derive(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/maskd.v1.MaskService/Derive',
+            maskd_dot_v1_dot_maskd__pb2.DeriveRequest.SerializeToString,
+            maskd_dot_v1_dot_maskd__pb2.DeriveResponse.FromString,
             options,
             channel_credentials,
             insecure,

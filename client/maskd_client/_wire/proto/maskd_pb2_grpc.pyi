@@ -32,6 +32,7 @@ class MaskServiceStub:
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -77,6 +78,14 @@ class MaskServiceStub:
     ]
     """Carries a whole batch per step. Its sequences and its table end with it."""
 
+    Derive: grpc.UnaryUnaryMultiCallable[
+        maskd_client._wire.proto.maskd_pb2.DeriveRequest,
+        maskd_client._wire.proto.maskd_pb2.DeriveResponse,
+    ]
+    """Describes a grammar's states, from which a client can answer steps itself. Needs the
+    capability "states".
+    """
+
     Status: grpc.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
@@ -98,6 +107,7 @@ class MaskServiceAsyncStub:
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -142,6 +152,14 @@ class MaskServiceAsyncStub:
     ]
     """Carries a whole batch per step. Its sequences and its table end with it."""
 
+    Derive: grpc.aio.UnaryUnaryMultiCallable[
+        maskd_client._wire.proto.maskd_pb2.DeriveRequest,
+        maskd_client._wire.proto.maskd_pb2.DeriveResponse,
+    ]
+    """Describes a grammar's states, from which a client can answer steps itself. Needs the
+    capability "states".
+    """
+
     Status: grpc.aio.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
@@ -163,6 +181,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
+    5. Derive, if the client keeps a state cache, at any time and beside any session.
 
     Several steps may be in flight, and may be answered in any order, but a
     sequence is in one of them at a time. Read replies in the order of the stream,
@@ -214,6 +233,16 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[maskd_client._wire.proto.maskd_pb2.SessionResponse], collections.abc.AsyncIterator[maskd_client._wire.proto.maskd_pb2.SessionResponse]]:
         """Carries a whole batch per step. Its sequences and its table end with it."""
+
+    @abc.abstractmethod
+    def Derive(
+        self,
+        request: maskd_client._wire.proto.maskd_pb2.DeriveRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.DeriveResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.DeriveResponse]]:
+        """Describes a grammar's states, from which a client can answer steps itself. Needs the
+        capability "states".
+        """
 
     @abc.abstractmethod
     def Status(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from maskd_client import AlignedSampler, Client, Grammar, Spec, UsageError
-from maskd_client._api.drafts import common_prefix
+from maskd_client._transport.trail import common_prefix
 from maskd_client.engines._local.result import Result, complete
 
 # Keeps so many tokens of the cache, reads these, and returns the logits after them.

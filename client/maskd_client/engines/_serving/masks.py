@@ -7,11 +7,21 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from maskd_client._masks.mask import Mask, Only, anything, apply_on_host, as_matrix, is_on_host
+from maskd_client._masks.mask import (
+    Listed,
+    Mask,
+    Only,
+    anything,
+    apply_on_host,
+    as_matrix,
+    is_on_host,
+)
 from maskd_client._wire.layout import mask_bytes
 
 if TYPE_CHECKING:
     from maskd_client._masks.device.table import DeviceTable
+
+Packed = bytes | tuple[int, ...] | int
 
 _TABLE_BYTES = 32 << 20
 _tables: dict[tuple[Any, int], DeviceTable] = {}
@@ -42,12 +52,12 @@ def fitted(logits: Any, width: int) -> Any:
     return as_matrix(logits[:, :width])
 
 
-def pack(masks: list[Mask]) -> list[bytes | int]:
+def pack(masks: list[Mask]) -> list[Packed]:
     """Pickle writes an object once, so a mask that many rows share travels once."""
-    return [m.bits if m.code is None or m.code >= 0 else m.code for m in masks]
+    return [mask.key for mask in masks]
 
 
-def unpack(packed: list[bytes | int], width: int) -> list[Mask]:
+def unpack(packed: list[Packed], width: int) -> list[Mask]:
     distinct = {item: _mask(item, width) for item in set(packed)}
     return [distinct[item] for item in packed]
 
@@ -61,7 +71,9 @@ def edited(mask: Mask, tokens: Collection[int], allowed: bool) -> Mask:
 
 
 @lru_cache(maxsize=1024)
-def _mask(item: bytes | int, width: int) -> Mask:
+def _mask(item: Packed, width: int) -> Mask:
     if isinstance(item, bytes):
         return Mask(item, width)
+    if isinstance(item, tuple):
+        return Listed(item, width)
     return anything(width) if item == -1 else Only(-2 - item, width)

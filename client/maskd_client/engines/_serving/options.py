@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from maskd_client import UsageError
+from maskd_client._api.client import STATE_CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Options:
     fallback: bool = False
     shadow: bool = False
     steer: bool = False
+    state_cache_bytes: int = STATE_CACHE_BYTES
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -67,6 +70,14 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def read_size(text: str) -> int:
+    """In bytes, of which 1K is 1024."""
+    match = re.fullmatch(r"(\d+) ?(?:([KMG])(?:iB?|B)?)?", text.strip(), re.IGNORECASE)
+    if match is None:
+        raise ValueError("must be a size such as 65536, 64M or 1G")
+    return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
     "target": str,
     "transport": _one_of("auto", "cuda_ipc", "shared_memory", "inline"),
@@ -80,4 +91,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "fallback": _boolean,
     "shadow": _boolean,
     "steer": _boolean,
+    "state_cache_bytes": read_size,
 }

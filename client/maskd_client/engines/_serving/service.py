@@ -41,6 +41,7 @@ class Service:
             step_timeout=options.step_timeout,
             recovery_timeout=options.recovery_timeout,
             transport="inline" if compiles_only else options.transport,  # type: ignore[arg-type]
+            state_cache_bytes=options.state_cache_bytes,
             table_rows=0 if compiles_only else None,
         )
         try:

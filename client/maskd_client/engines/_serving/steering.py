@@ -15,18 +15,14 @@ def refit(client: mc.Client, seq: mc.Sequence, limit: int, used: int) -> mc.Sequ
 
     `used` counts all of the request's tokens. If too few are left, it runs into the limit.
     """
-    opening, room = seq._log.terms.opening, limit - used + len(seq._log.tokens)
-    if seq._grammar.min_tokens is None or opening.max_tokens == room:
+    log, grammar = seq._log, seq._grammar
+    room = limit - used + len(log.tokens)
+    if grammar.min_tokens is None or log.terms.max_tokens == room:
         return seq
-    if (
-        seq.error is not None
-        or (seq._log.opened and seq._log.tokens)
-        or room < seq._grammar.min_tokens
-    ):
+    is_under_way = log.last_step is not None and log.tokens
+    if seq.error is not None or is_under_way or room < grammar.min_tokens:
         return seq
-    twin = client.open(
-        seq._grammar, seq._log.terms.stop_tokens, room, request_id=opening.request_id
-    )
+    twin = client.open(grammar, log.terms.key.stop_tokens, room, request_id=log.request_id)
     with contextlib.suppress(mc.TokenRejected):
         twin.accept(seq.tokens)
     seq.close()

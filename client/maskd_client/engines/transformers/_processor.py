@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, MaskdError, Reasoning, Sequence, TokenRejected, UsageError
-from maskd_client._api.drafts import common_prefix
+from maskd_client._transport.trail import common_prefix
 from maskd_client.engines.transformers._masking import (
     Grammars,
     Terms,

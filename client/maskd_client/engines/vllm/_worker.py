@@ -55,7 +55,7 @@ class Outputs:
         return Outputs, (self.tokens,)
 
 
-def _rebuild(packed: list[bytes | int], width: int) -> Rows:
+def _rebuild(packed: list[mask_rows.Packed], width: int) -> Rows:
     return Rows(mask_rows.unpack(packed, width))
 
 

@@ -89,7 +89,7 @@ def mask_of_letter(client, letter):
 
 
 def test_the_daemon_writes_the_rows_that_the_kernel_reads(sidecar, interpreted):
-    with mc.connect(sidecar.target, BYTES, cuda_ipc=True) as client:
+    with mc.connect(sidecar.target, BYTES, cuda_ipc=True, state_cache_bytes=0) as client:
         assert client.transport == "cuda_ipc"
         masks = client.device_masks("cpu", 3)
         generate(client, masks, seed=0)
@@ -98,12 +98,16 @@ def test_the_daemon_writes_the_rows_that_the_kernel_reads(sidecar, interpreted):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_small_table_evicts_and_overflows(sidecar, seed):
-    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", table_rows=2) as client:
+    with mc.connect(
+        sidecar.target, BYTES, transport="cuda_ipc", table_rows=2, state_cache_bytes=0
+    ) as client:
         generate(client, client.device_masks("cpu", 6), seed, count=6)
 
 
 def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
-    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", table_rows=1) as client:
+    with mc.connect(
+        sidecar.target, BYTES, transport="cuda_ipc", table_rows=1, state_cache_bytes=0
+    ) as client:
         masks, row = client.device_masks("cpu", 1), client._dispatcher.table.exported.rows[0]
         masks.load(mask_of_letter(client, "a"))
         first = row.clone()
@@ -120,7 +124,7 @@ def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
 def test_memory_is_freed_only_once_the_daemon_has_let_go(sidecar, machine):
     memory, server = Path(machine["FAKE_GPU_MEMORY"]), psutil.Process(sidecar.process.pid)
     before = set(memory.iterdir())
-    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc") as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", state_cache_bytes=0) as client:
         [allocation] = set(memory.iterdir()) - before
         assert str(allocation) in [mapping.path for mapping in server.memory_maps()]
     assert str(allocation) not in [mapping.path for mapping in server.memory_maps()]
@@ -148,7 +152,7 @@ def test_the_probe_finds_what_does_not_work(sidecar, monkeypatch, variable, valu
     monkeypatch.setenv(variable, value)
     with pytest.raises(mc.DaemonError, match=reason):
         mc.connect(sidecar.target, BYTES, transport="cuda_ipc")
-    with mc.connect(sidecar.target, BYTES, cuda_ipc=True) as client:
+    with mc.connect(sidecar.target, BYTES, cuda_ipc=True, state_cache_bytes=0) as client:
         assert client.transport == "shared_memory"
         generate(client, client.device_masks("cpu", 3), seed=0)
 
@@ -162,7 +166,9 @@ def test_the_daemon_never_writes_past_the_allocation(sidecar, monkeypatch):
 
 def test_a_failed_copy_never_gives_a_stale_row(sidecar, machine):
     broken = Path(machine["FAKE_GPU_MEMORY"], "broken")
-    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", recovery_timeout=0) as client:
+    with mc.connect(
+        sidecar.target, BYTES, transport="cuda_ipc", recovery_timeout=0, state_cache_bytes=0
+    ) as client:
         seq, masks = client.open(client.compile(mc.Regex("[ab]"))), client.device_masks("cpu", 1)
         broken.touch()
         masks.load(client.step([seq]))
@@ -183,7 +189,7 @@ def test_the_doctor_tries_each_transport(sidecar, daemon, capsys):
 
 
 def test_a_new_daemon_never_touches_the_rows_of_the_old(sidecar):
-    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc") as client:
+    with mc.connect(sidecar.target, BYTES, transport="cuda_ipc", state_cache_bytes=0) as client:
         masks, step = client.device_masks("cpu", 3), mask_of_letter(client, "a")
         masks.load(step)
         sidecar.kill()

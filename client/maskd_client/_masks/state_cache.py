@@ -1,0 +1,154 @@
+"""The state cache: a graph of states for each grammar in use, bounded in bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from maskd_client import _metrics
+from maskd_client._masks import states
+from maskd_client._masks.states import END, ENDED, TAKEN, Blob, State
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+# What Python needs to hold these, measured with tracemalloc.
+_GRAPH_BYTES = 1500
+_ENTRY_BYTES = 120
+_STATE_BYTES = 600
+_EDGE_BYTES = 100
+
+
+class GraphKey(NamedTuple):
+    grammar_id: str
+    stop_tokens: frozenset[int]
+    marker: str | int | None
+
+    def write(self, opening: pb.Open) -> None:
+        opening.grammar_id = self.grammar_id
+        opening.stop_tokens.extend(self.stop_tokens)
+        if isinstance(self.marker, str):
+            opening.reasoning.text = self.marker
+        elif self.marker is not None:
+            opening.reasoning.token = self.marker
+
+
+class Graph:
+    """What has arrived of one of the daemon's graphs. Once dropped, it stays empty."""
+
+    def __init__(self, key: GraphKey) -> None:
+        self.key = key
+        # The daemon's name for it. Ids mean nothing in a graph of another name.
+        self.name = 0
+        self.dropped = False
+        # How many sequences have been opened on it.
+        self.sequences = 0
+        self.size = 0
+        # A state stays serialized until a sequence reaches it, as most never do.
+        self.messages: dict[int, bytes] = {}
+        self.states: dict[int, State] = {ENDED: END}
+        self.blobs: list[Blob] = []
+        # For a state whose span depends on the last two tokens, and those: the state that holds.
+        self.contexts: dict[tuple[int, ...], int] = {}
+
+
+class StateCache:
+    """Any thread may read a graph's `states` and `contexts` without the lock."""
+
+    def __init__(self, max_bytes: int, width: int) -> None:
+        self.max_bytes, self.size, self._width = max_bytes, 0, width
+        # The daemon's limits, past which a step is its to refuse.
+        self.max_tokens = self.max_draft_tokens = 0
+        self.lock = threading.Lock()
+        # Least recently opened first.
+        self._graphs: dict[GraphKey, Graph] = {}
+        self._blobs: dict[bytes, Blob] = {}
+
+    def open(self, key: GraphKey) -> Graph:
+        """The graph for one more sequence."""
+        with self.lock:
+            if (graph := self._graphs.pop(key, None)) is None:
+                graph = self._graphs[key] = Graph(key)
+                self._grow(graph, _GRAPH_BYTES)
+            else:
+                self._graphs[key] = graph
+            graph.sequences += 1
+            return graph
+
+    def load(self, graph: Graph, number: int) -> State | None:
+        """A state that is not yet in `graph.states`. None if it has not arrived."""
+        if number not in graph.messages:
+            return None
+        with self.lock:
+            if number in graph.states or graph.dropped:
+                return graph.states.get(number)
+            message = pb.CachedState.FromString(graph.messages[number])
+            blobs = [graph.blobs[n - 1] for n in (message.mask, message.classes) if n]
+            before = sum(blob.size for blob in blobs)
+            state = states.read_state(message, graph.blobs, self._width)
+            rest = states.read_rest_of_span(state, message, self._width) if state.span else []
+            graph.states.update({number + TAKEN * later.taken: later for later in rest})
+            graph.states[number] = state
+            if state.by_context and message.targets:
+                graph.contexts[(number, *message.tokens)] = message.targets[0]
+            self._count(sum(blob.size for blob in blobs) - before)
+            size = _STATE_BYTES * (1 + len(rest)) + _EDGE_BYTES * len(state.edges)
+            self._grow(graph, size + len(message.class_targets))
+            return state
+
+    def receive(self, graph: Graph, response: pb.DeriveResponse) -> Graph:
+        """Returns the graph that got the states, which is a new one if the daemon's is."""
+        messages = {state.id: state.SerializeToString() for state in response.states}
+        with self.lock:
+            if graph.dropped:
+                return graph
+            self.max_tokens, self.max_draft_tokens = response.max_tokens, response.max_draft_tokens
+            if graph.name and graph.name != response.graph:
+                self._drop(old := graph)
+                graph = self._graphs[old.key] = Graph(old.key)
+                graph.sequences, graph.size = old.sequences, _GRAPH_BYTES
+                self._count(_GRAPH_BYTES)
+            graph.name = response.graph
+            graph.blobs += map(self._shared, response.blobs)
+            graph.messages.update(messages)
+            self._grow(graph, sum(map(len, messages.values())) + _ENTRY_BYTES * len(messages))
+            return graph
+
+    def add_context(self, graph: Graph, number: int, context: Iterable[int], target: int) -> None:
+        with self.lock:
+            if not graph.dropped and (key := (number, *context)) not in graph.contexts:
+                graph.contexts[key] = target
+                self._grow(graph, 2 * _ENTRY_BYTES)
+
+    def clear(self) -> None:
+        with self.lock:
+            for graph in list(self._graphs.values()):
+                self._drop(graph)
+
+    def _shared(self, data: bytes) -> Blob:
+        if data not in self._blobs:
+            self._blobs[data] = Blob(data)
+            self._count(len(data))
+        self._blobs[data].users += 1
+        return self._blobs[data]
+
+    def _grow(self, graph: Graph, size: int) -> None:
+        graph.size += size
+        self._count(size)
+        while self.size > self.max_bytes:
+            self._drop(next(iter(self._graphs.values())))
+
+    def _drop(self, graph: Graph) -> None:
+        del self._graphs[graph.key]
+        graph.dropped = True
+        self._count(-graph.size)
+        for blob in graph.blobs:
+            blob.users -= 1
+            if not blob.users:
+                del self._blobs[blob.data]
+                self._count(-blob.size)
+        for table in (graph.states, graph.messages, graph.contexts, graph.blobs):
+            table.clear()
+
+    def _count(self, size: int) -> None:
+        self.size += size
+        _metrics.count("state_cache_bytes", size)

@@ -1,0 +1,155 @@
+"""The states of one grammar in the client: each one's mask or span, and where each token leads.
+
+They are only numbers. `CachedState` in the protocol says what the numbers mean.
+"""
+
+from __future__ import annotations
+
+import bisect
+import zlib
+from array import array
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from maskd_client._masks.mask import Listed, Mask, Only
+from maskd_client._wire.layout import mask_bytes
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+UNKNOWN, ENDED, START = range(3)
+# Added to a state's id for each token of its span that has been taken.
+TAKEN = 1 << 16
+
+# A class row with fewer than one live token in this many is searched, not indexed.
+_SPARSE = 32
+# Inside a span, a length limit is counted but not checked.
+_ANY_SLACK = 1 << 62
+
+
+class ClassRow(Protocol):
+    def __getitem__(self, token: int, /) -> int: ...
+
+
+class _SparseRow:
+    __slots__ = ("_classes", "_tokens")
+
+    def __init__(self, tokens: Sequence[int], classes: Sequence[int]) -> None:
+        # The last entry is past every token, so a search always lands on one.
+        self._tokens, self._classes = array("I", [*tokens, 2**32 - 1]), array("H", classes)
+
+    def __getitem__(self, token: int) -> int:
+        place = bisect.bisect_left(self._tokens, token)
+        return self._classes[place] if self._tokens[place] == token else 0
+
+
+_NO_CLASSES = _SparseRow((), ())
+
+
+class State:
+    """Never changed once it is in use. A token leads to `edges`, or else by its class."""
+
+    __slots__ = (
+        "by_context",
+        "classes",
+        "edges",
+        "is_plain",
+        "mask",
+        "need",
+        "reasoning",
+        "slack",
+        "span",
+        "spent",
+        "taken",
+        "targets",
+    )
+
+    def __init__(self, mask: Mask | None, edges: dict[int, int]) -> None:
+        self.mask, self.edges = mask, edges
+        self.classes: ClassRow = _NO_CLASSES
+        self.targets: Sequence[int] = (UNKNOWN,)
+        # The tokens from `taken` on are forced.
+        self.span: list[int] | None = None
+        self.taken = self.need = self.slack = self.spent = 0
+        self.by_context = self.reasoning = False
+        # It holds for every log that reaches it, if that has no budget.
+        self.is_plain = False
+
+    def having_spent(self, spent: int) -> State:
+        """A copy that counts the bytes which one log has taken from the slack."""
+        twin = State(self.mask, self.edges)
+        twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
+        twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
+        return twin
+
+
+END = State(None, {})
+
+
+class Blob:
+    """A mask or a class row, which stays compressed until a sequence reaches a state with it."""
+
+    __slots__ = ("_mask", "_row", "data", "size", "users")
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.size, self.users = data, len(data), 0
+        self._mask: Mask | None = None
+        self._row: ClassRow | None = None
+
+    def mask(self, width: int) -> Mask:
+        if self._mask is None:
+            if len(bits := zlib.decompress(self.data)) != mask_bytes(width):
+                raise ValueError(f"a mask has {len(bits)} bytes")
+            self._mask = Mask(bits, width)
+            # Applying it on a CPU adds a list of its tokens.
+            self.size += 2 * len(bits)
+        return self._mask
+
+    def row(self, width: int) -> ClassRow:
+        if self._row is None:
+            data = zlib.decompress(self.data)
+            classes = np.frombuffer(data, f"<u{len(data) // width}", width)
+            if len(live := np.flatnonzero(classes)) * _SPARSE < width:
+                self._row = _SparseRow(live.tolist(), classes[live].tolist())
+                self.size += 6 * len(live)
+            else:
+                self._row = data if len(data) == width else array("H", data)
+                self.size += len(data)
+        return self._row
+
+
+def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> State:
+    tokens = message.tokens[:]
+    if message.by_context:
+        state = State(None, {})
+        state.by_context = True
+    elif message.span:
+        state = _in_span(message.span[:], 0, message, width)
+    elif message.mask:
+        state = State(
+            blobs[message.mask - 1].mask(width), dict(zip(tokens, message.targets, strict=True))
+        )
+        state.classes = blobs[message.classes - 1].row(width)
+        state.targets = array("H", message.class_targets)
+    else:
+        mask = Only(tokens[0], width) if len(tokens) == 1 else Listed(tuple(tokens), width)
+        state = State(mask, dict(zip(tokens, message.targets, strict=True)))
+    state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
+    state.is_plain = not (state.slack or state.by_context)
+    return state
+
+
+def read_rest_of_span(first: State, message: pb.CachedState, width: int) -> list[State]:
+    """A state for each later token of a span."""
+    assert first.span is not None
+    states = [_in_span(first.span, taken, message, width) for taken in range(1, len(first.span))]
+    for state in states:
+        state.slack, state.is_plain = first.slack and _ANY_SLACK, not first.slack
+    return states
+
+
+def _in_span(span: list[int], taken: int, message: pb.CachedState, width: int) -> State:
+    following = message.id + TAKEN * (taken + 1) if taken + 1 < len(span) else message.targets[0]
+    state = State(Only(span[taken], width), {span[taken]: following})
+    state.span, state.taken = span, taken
+    return state

@@ -1,0 +1,210 @@
+"""Fetching the states that sequences have missed, on a thread that no step waits for."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import grpc
+
+from maskd_client._masks.state_cache import Graph, GraphKey, StateCache
+from maskd_client._transport.connection import Connection, log
+from maskd_client._wire.layout import STATES
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+_CALL_TIMEOUT = 120.0
+_MAX_GRAPHS = 256
+_MAX_LOGS = 16
+_TOKENS_PER_CALL = 1 << 16
+# Between calls, each of which takes the interpreter from the engine for a moment.
+_PAUSE_SECONDS = 0.002
+_RETRY_SECONDS = 0.5
+# For a grammar that the daemon has no states for.
+_REST_SECONDS = 300.0
+# For a graph that was evicted as it arrived, so that a small cache is not filled over and over.
+_EVICTED_SECONDS = 10.0
+# A grammar with one sequence so far may never come again. Such grammars wait until their first
+# steps are over, and together get a small share of the deriver's time.
+_NEWCOMER_DELAY = 0.05
+_NEWCOMER_SHARE = 0.05
+_MAX_NEWCOMERS = 8
+
+
+class Answer(NamedTuple):
+    graph: Graph
+    # The log as it was sent, and by offset its states that the graph alone does not give.
+    tokens: list[int]
+    detours: dict[int, int]
+
+
+class Question:
+    """A log whose states are wanted. It is read when the call is made, to have the latest."""
+
+    __slots__ = ("answer", "queued", "tokens")
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens, self.queued = tokens, False
+        self.answer: Answer | None = None
+
+
+@dataclass
+class _Work:
+    graph: Graph
+    source: pb.Grammar
+    since: float
+    questions: list[Question] = field(default_factory=list)
+
+
+class Learner:
+    def __init__(self, cache: StateCache, connection: Callable[[], Connection | None]) -> None:
+        self.cache, self._connection = cache, connection
+        self._lock, self._wake = threading.Lock(), threading.Event()
+        # Longest waiting first. Work with no question is left to explore.
+        self._queue: dict[GraphKey, _Work] = {}
+        self._resting: dict[GraphKey, float] = {}
+        self._newcomers_after = 0.0
+        self._thread: threading.Thread | None = None
+        self._calling = self._closed = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._queue and not self._calling
+
+    def ask(self, graph: Graph, source: pb.Grammar, question: Question) -> None:
+        """Never waits for the daemon."""
+        now, connection = time.monotonic(), self._connection()
+        if connection is None or STATES not in connection.daemon.capabilities:
+            return
+        if graph.dropped or now < self._resting.get(graph.key, 0):
+            return
+        with self._lock:
+            self._enqueue(_Work(graph, source, now, [question]))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="maskd-states", daemon=True)
+                self._thread.start()
+        if graph.sequences > 1 or len(self._queue) == 1:
+            self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self.cache.clear()
+
+    def _enqueue(self, work: _Work) -> None:
+        queued = self._queue.setdefault(work.graph.key, work)
+        if queued.graph.dropped:
+            queued.graph = work.graph
+        if queued is not work:
+            queued.questions += work.questions[: _MAX_LOGS - len(queued.questions)]
+        for question in queued.questions:
+            question.queued = True
+        if len(self._queue) > _MAX_GRAPHS:
+            works = self._queue.values()
+            self._take(next((w for w in works if w.graph.sequences == 1), next(iter(works))))
+
+    def _take(self, work: _Work) -> _Work:
+        del self._queue[work.graph.key]
+        for question in work.questions:
+            question.queued = False
+        return work
+
+    def _run(self) -> None:
+        while not self._closed:
+            self._wake.clear()
+            with self._lock:
+                work, delay = self._next()
+                self._calling = work is not None
+            if work is None:
+                self._wake.wait(delay)
+                continue
+            began = time.monotonic()
+            try:
+                self._fetch(work)
+            # A closed channel raises ValueError. Sequences that still miss will ask again.
+            except (grpc.RpcError, ValueError, OSError) as error:
+                log.debug("could not fetch states: %r", error)
+                time.sleep(_RETRY_SECONDS)
+            if work.graph.sequences == 1:
+                self._newcomers_after = began + (time.monotonic() - began) / _NEWCOMER_SHARE
+            time.sleep(_PAUSE_SECONDS)
+
+    def _next(self) -> tuple[_Work | None, float | None]:
+        """The most useful work, or else how long to wait for some."""
+        regular = [work for work in self._queue.values() if work.graph.sequences > 1]
+        if regular:
+            return self._take(next((work for work in regular if work.questions), regular[0])), None
+        for work in list(self._queue.values())[:-_MAX_NEWCOMERS]:
+            self._take(work)
+        if (first := next(iter(self._queue.values()), None)) is None:
+            return None, None
+        delay = max(self._newcomers_after, first.since + _NEWCOMER_DELAY) - time.monotonic()
+        return (None, delay) if delay > 0 else (self._take(first), None)
+
+    def _fetch(self, work: _Work) -> None:
+        connection, graph, cache = self._connection(), work.graph, self.cache
+        if connection is None or graph.dropped:
+            return
+        logs, room = [], _TOKENS_PER_CALL
+        for question in work.questions:
+            if room > 0:
+                logs.append(question.tokens.copy())
+                room -= len(logs[-1])
+        request = pb.DeriveRequest(tokenizer_id=connection.tokenizer_id)
+        graph.key.write(request.open)
+        request.explore = not logs and 2 * cache.size < cache.max_bytes
+        for tokens in logs:
+            request.logs.add(tokens=tokens)
+        response = self._call(connection, request, graph)
+        if response.unknown_grammar:
+            compiling = pb.CompileRequest(tokenizer_id=request.tokenizer_id, grammar=work.source)
+            connection.stub.Compile(compiling, _CALL_TIMEOUT, connection.metadata())
+            response = self._call(connection, request, graph)
+        if not response.graph:
+            self._rest(graph.key, _REST_SECONDS)
+            return
+        first, graph = response, cache.receive(graph, response)
+        del request.logs[:]
+        while response.more_states and not graph.dropped:
+            response = self._call(connection, request, graph)
+            if response.graph != first.graph:
+                return
+            cache.receive(graph, response)
+        if graph.dropped:
+            self._rest(graph.key, _EVICTED_SECONDS)
+            return
+        self._answer(graph, work.questions, logs[: first.logs_followed], first)
+        left = work.questions[first.logs_followed :]
+        if left or response.more_to_explore or (logs and graph.sequences > 1):
+            with self._lock:
+                self._enqueue(_Work(graph, work.source, -math.inf, left))
+
+    def _call(
+        self, connection: Connection, request: pb.DeriveRequest, graph: Graph
+    ) -> pb.DeriveResponse:
+        request.graph, request.known_states = graph.name, len(graph.messages)
+        return connection.stub.Derive(request, _CALL_TIMEOUT, connection.metadata())
+
+    def _answer(
+        self,
+        graph: Graph,
+        questions: list[Question],
+        logs: list[list[int]],
+        response: pb.DeriveResponse,
+    ) -> None:
+        answers = [Answer(graph, tokens, {}) for tokens in logs]
+        for detour in response.detours:
+            tokens, end = logs[detour.log], detour.offset
+            if detour.context_of:
+                self.cache.add_context(graph, detour.context_of, tokens[:end][-2:], detour.state)
+            else:
+                answers[detour.log].detours[end] = detour.state
+        for question, answer in zip(questions, answers, strict=False):
+            question.answer = answer
+
+    def _rest(self, key: GraphKey, seconds: float) -> None:
+        recent = list(self._resting.items())[-_MAX_GRAPHS:]
+        self._resting = {**dict(recent), key: time.monotonic() + seconds}

@@ -1,0 +1,79 @@
+"""Keeping a length limit from multiplying states.
+
+Far from its limit, a string behaves as if it had none. So the limit is dropped from the state,
+which gets a *slack* instead: the bytes that may still be written before the limit can matter.
+"""
+
+import math
+
+from maskd.grammar.automaton import utf8
+from maskd.grammar.automaton.shortest import LongestEnding, Shortest
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import strings
+from maskd.grammar.regular.algebra import Op, Re
+
+_MIN_SLACK = 32
+_MAX_SLACK = 1 << 30
+# Slacks are rounded down to this many binary digits, so that near counts share a state.
+_SLACK_DIGITS = 3
+_ANY_CHARACTER = {utf8.encode(c, {}) for c in (a.ANY_CHAR, a.alt(*strings.spellings(a.SCALARS)))}
+
+
+class Counters:
+    def __init__(self, longest_token: int) -> None:
+        self._longest_token = longest_token
+        self._endings = LongestEnding(Shortest())
+        self._relaxed: dict[Re, Re] = {}
+
+    def relax(self, state: Re) -> Re:
+        """The state without those limits of its current terminals that no token can reach."""
+        if state.op is Op.CAT:
+            head = self.relax(state.parts[0])
+            return state if head is state.parts[0] else a.cat(head, state.parts[1])
+        if state.op is Op.ALT:
+            return a.alt(*map(self.relax, state.parts))
+        if state.op is Op.TERMINAL and state not in self._relaxed:
+            self._relaxed[state] = self._relax_terminal(state)
+        return self._relaxed.get(state, state)
+
+    def _relax_terminal(self, terminal: Re) -> Re:
+        [language] = terminal.parts
+        relaxed, room = self._without_limit(language)
+        if (room := min(room - self._longest_token, _MAX_SLACK)) < _MIN_SLACK:
+            return terminal
+        dropped = int(room).bit_length() - _SLACK_DIGITS
+        return a.terminal(
+            relaxed, min(int(room) >> dropped << dropped, terminal.data or _MAX_SLACK)
+        )
+
+    def _without_limit(self, language: Re) -> tuple[Re, float]:
+        """Also returns the bytes within which both allow the same texts to begin."""
+        if language.plain:
+            return _without_repeat_limit(language)[:2]
+        if language.op is Op.AND and len(language.parts) == 2:
+            for counter, pattern in (language.parts, language.parts[::-1]):
+                relaxed, limit, item = _without_repeat_limit(counter)
+                if item in _ANY_CHARACTER and pattern.plain:
+                    # Whatever has been begun, the pattern must be able to end within the limit.
+                    return a.both(pattern, relaxed), limit - self._endings[pattern]
+        return language, 0
+
+
+def slack_of(state: Re) -> float:
+    """Infinite for a state that was not relaxed."""
+    if state.op is Op.CAT:
+        return slack_of(state.parts[0])
+    if state.op is Op.ALT:
+        return min(map(slack_of, state.parts))
+    return state.data if state.op is Op.TERMINAL and state.data else math.inf
+
+
+def _without_repeat_limit(language: Re) -> tuple[Re, float, Re]:
+    """Drops the highest limit of a sequence. Also returns that limit, and what it counted."""
+    items = a.sequence(language)
+    limits = [(i.data[1] or 0) if i.op is Op.REPEAT and not i.data[0] else 0 for i in items]
+    if not (limit := max(limits)):
+        return language, 0, a.NOTHING
+    place = limits.index(limit)
+    [counted] = items[place].parts
+    return a.cat(*items[:place], a.repeat(counted), *items[place + 1 :]), limit, counted

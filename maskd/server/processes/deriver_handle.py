@@ -1,0 +1,83 @@
+"""The server's handle on the process that derives states."""
+
+import asyncio
+import contextlib
+import logging
+
+from maskd.backends.base import Compiled
+from maskd.grammar.spec import Spec
+from maskd.server.processes.child import BadTokenizer, Child, ChildLost
+from maskd.server.settings import Settings
+from maskd.tokens.vocab import Vocab
+from maskd.worker import main
+from maskd.worker.messages import Derive, Derived
+
+log = logging.getLogger(__name__)
+
+# A request takes a twentieth of a second, unless a single state or grammar is very costly.
+_TIMEOUT = 20.0
+
+
+class DeriverHandle:
+    """Requests take turns. Steps never wait for it, so its failures cost only cache hits."""
+
+    def __init__(self, vocab: Vocab, settings: Settings) -> None:
+        self._vocab, self._settings = vocab, settings
+        self._child: Child | None = None
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+
+    def warm_up(self) -> None:
+        async def start() -> None:
+            async with self._turn:
+                with contextlib.suppress(BadTokenizer, ChildLost):
+                    await self._started()
+
+        self._keep(asyncio.create_task(start()))
+
+    async def derive(self, request: Derive, spec: Spec, compiled: Compiled) -> Derived:
+        """Raises ChildLost if the request ended the process."""
+        # A client that hangs up must not take the time limit with it.
+        task = asyncio.create_task(self._derive(request, spec, compiled))
+        self._keep(task)
+        return await asyncio.shield(task)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._kill()
+
+    async def _derive(self, request: Derive, spec: Spec, compiled: Compiled) -> Derived:
+        async with self._turn:
+            link = (await self._started()).links[0]
+            try:
+                async with asyncio.timeout(_TIMEOUT):
+                    result, has_grown = await link.ask(request)
+                    if result is None:
+                        result, has_grown = await link.ask(
+                            request._replace(source=(spec, compiled))
+                        )
+            except TimeoutError:
+                self._kill()
+                raise ChildLost from None
+            if has_grown:
+                self._kill()
+        assert isinstance(result, Derived)
+        return result
+
+    async def _started(self) -> Child:
+        if self._child is None or self._child.links[0].lost:
+            memory = self._settings.compile_memory
+            self._child = await Child.start(main.run_deriver, 1, self._vocab, memory)
+            log.info("deriver %s started", self._child.pid)
+        return self._child
+
+    def _keep(self, task: asyncio.Task[object]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def _kill(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child = None

@@ -1,0 +1,63 @@
+"""The Derive call: states for a client's cache."""
+
+import logging
+import time
+
+from maskd.server import logs, wire
+from maskd.server.processes.child import ChildLost
+from maskd.server.processes.pool import Pool
+from maskd.server.registry.grammars import GrammarCache
+from maskd.server.settings import Settings
+from maskd.worker.messages import Derive, Derived, Failure, Open
+from maskd_client._wire.proto import maskd_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_MAX_LOGS = 64
+
+
+async def derive(
+    request: pb.DeriveRequest, pool: Pool, cache: GrammarCache, settings: Settings
+) -> pb.DeriveResponse:
+    """Raises Malformed."""
+    opened = wire.read_open(request.open, pool.vocab.width)
+    if isinstance(opened, Failure):
+        raise wire.Malformed(opened.message)
+    if (entry := cache.find(pool, request.open.grammar_id)) is None:
+        return pb.DeriveResponse(unknown_grammar=True)
+    if cache.quarantine.refusal(entry.id) or time.monotonic() < entry.underivable_until:
+        return pb.DeriveResponse()
+    asked = Derive(
+        Open(opened.stop_tokens, marker=opened.marker, grammar=entry.serial),
+        None,
+        request.graph,
+        request.known_states,
+        [each.tokens[: settings.max_tokens] for each in request.logs[:_MAX_LOGS]],
+        request.explore,
+    )
+    try:
+        response = _write(await pool.deriver.derive(asked, entry.spec, entry.compiled))
+    except ChildLost:
+        log.warning("its states could not be derived", extra=logs.about(entry.id))
+        entry.underivable_until = time.monotonic() + settings.quarantine
+        return pb.DeriveResponse()
+    response.max_tokens = min(settings.max_tokens, 2**32 - 1)
+    response.max_draft_tokens = min(settings.max_draft_tokens, 2**32 - 1)
+    return response
+
+
+def _write(derived: Derived) -> pb.DeriveResponse:
+    response = pb.DeriveResponse(
+        graph=derived.graph,
+        logs_followed=len(derived.detours),
+        more_states=derived.more_states,
+        more_to_explore=derived.more_to_explore,
+    )
+    for state in derived.states:
+        fields = state._asdict()
+        response.blobs.extend(fields.pop("blobs"))
+        response.states.add(**fields)
+    for index, detours in enumerate(derived.detours):
+        for detour in detours:
+            response.detours.add(log=index, **detour._asdict())
+    return response

@@ -1,0 +1,110 @@
+"""Sorting a vocabulary into classes of tokens that a state's terminals treat alike.
+
+What comes after a terminal matters only to the few tokens that run past its end. So the work is
+done once per terminal, such as the inside of a JSON string, and shared by every grammar.
+"""
+
+import math
+from collections import deque
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular.algebra import Re
+from maskd.tokens.vocab import Vocab, unpack
+from maskd.tokens.walk import Walker
+
+_MAX_REMEMBERED = 4096
+_ROWS_TO_TRY = 6
+_ANY_BYTES = a.repeat(a.chars(((0, 256),)))
+_PUNCTUATION = frozenset(b",:]}")
+
+
+class ClassRow:
+    """The class of each token. Class 0 holds those that lead nowhere."""
+
+    def __init__(self, classes: NDArray[np.unsignedinteger]) -> None:
+        self.classes = classes.astype(np.min_scalar_type(classes.max()))
+        # The lowest id of each class, which for most tokenizers is its most common token.
+        self.examples = np.zeros(int(classes.max()) + 1, np.intp)
+        self.sizes = np.bincount(self.classes)
+        live = np.flatnonzero(classes)[::-1]
+        self.examples[classes[live]] = live
+
+
+class Classes(NamedTuple):
+    row: ClassRow
+    # For each class of the row, an index into the lists below, whose entry 0 leads nowhere.
+    outcomes: NDArray[np.intp]
+    examples: list[int]
+    # What remains of each terminal. None if the tokens run past the end of one.
+    remains: list[tuple[Re, ...] | None]
+
+
+class Classifier:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        self._walker = Walker(lambda state: state.steps, vocab, math.inf)
+        self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
+        self._recent: deque[ClassRow] = deque(maxlen=_ROWS_TO_TRY)
+        self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
+
+    def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
+        """`following` holds the bytes that may come after any of the terminals."""
+        # Where JSON's punctuation follows, one result serves for all of it.
+        wider = following | _PUNCTUATION if following & _PUNCTUATION else following
+        return self._classify(terminals, wider)
+
+    def _find(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
+        # Code points that are no bytes keep the terminals apart, and mark what has run past one.
+        past = a.cat(a.chars(a.ranges_of("".join(map(chr, following)))), _ANY_BYTES)
+        marked = [
+            a.cat(a.not_empty(terminal), a.alt(a.literal(chr(256 + n)), past))
+            for n, terminal in enumerate(terminals)
+        ]
+        states, places = self._walker.walk(a.alt(*marked))
+        places[self._banned] = 0
+        places = places.astype(np.uint32)
+        running_past = np.array([state.nullable for state in states]).take(places)
+        ends: dict[object, int] = {}
+        for token in np.flatnonzero(running_past).tolist():
+            end = tuple(_read(t, self._vocab.tokens[token], following) for t in terminals)
+            places[token] = len(states) + ends.setdefault(end, len(ends))
+        met = np.bincount(places) > 0
+        met[0] = True
+        row = ClassRow((np.cumsum(met) - 1).astype(np.uint32).take(places))
+        examples = row.examples.tolist()
+        remains = [
+            None if running_past[token] else self._remains(terminals, token) for token in examples
+        ]
+        return Classes(*self._shared(row), examples, remains)
+
+    def _remains(self, terminals: tuple[Re, ...], token: int) -> tuple[Re, ...]:
+        return tuple(_read(t, self._vocab.tokens[token], frozenset())[0] for t in terminals)
+
+    def _shared(self, row: ClassRow) -> tuple[ClassRow, NDArray[np.intp]]:
+        """An earlier row that tells the same tokens apart, as that of a higher count does."""
+        for earlier in self._recent:
+            outcomes = row.classes.take(earlier.examples)
+            outcomes[0] = 0
+            is_likely = len(np.unique(outcomes)) == len(row.examples)
+            if is_likely and np.array_equal(outcomes.take(earlier.classes), row.classes):
+                self._recent.remove(earlier)
+                self._recent.appendleft(earlier)
+                return earlier, outcomes.astype(np.intp)
+        self._recent.appendleft(row)
+        return row, np.arange(len(row.examples))
+
+
+def _read(terminal: Re, text: bytes, following: frozenset[int]) -> tuple[Re, tuple[bytes, ...]]:
+    """What remains of the terminal, and each rest of the text that may lie past its end."""
+    rests = []
+    for offset, byte in enumerate(text):
+        if offset and terminal.nullable and byte in following:
+            rests.append(text[offset:])
+        if (terminal := terminal.after(byte)) is a.NOTHING:
+            break
+    return terminal, tuple(rests)

@@ -1,0 +1,109 @@
+"""Answering requests for states, a slice of time each, from a bounded set of graphs."""
+
+import contextlib
+import secrets
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from maskd.backends.base import Compiled
+from maskd.backends.compile import Backends, exact_rules
+from maskd.grammar.automaton import build
+from maskd.grammar.automaton.counters import Counters
+from maskd.grammar.automaton.states import Automaton
+from maskd.grammar.route import LLGUIDANCE
+from maskd.grammar.spec import Refused, Spec
+from maskd.tokens.classes import Classifier
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import MatcherGaveUp, Vocab
+from maskd.worker.deriver.following import OutOfTime, follow
+from maskd.worker.deriver.graph import Graph
+from maskd.worker.messages import Derive, Derived, Failed, Open
+from maskd.worker.sequence.marker import find_marker
+from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.state_ids import StateIds
+
+_SLICE_SECONDS = 0.05
+_MAX_STATES_PER_REPLY = 256
+# Of all graphs together. Each takes about a kilobyte.
+_MAX_NODES = 400_000
+_MAX_GRAPHS = 512
+# For each graph, on states that no log has reached yet.
+_EXPLORING_SECONDS = 0.75
+
+
+@dataclass
+class _Held:
+    name: int
+    graph: Graph
+    exploring_seconds: float = _EXPLORING_SECONDS
+
+    def explore(self, deadline: float) -> bool:
+        """Derives the likeliest states ahead of the traffic. Returns whether more remain."""
+        while self.exploring_seconds > 0:
+            if time.monotonic() > deadline:
+                return True
+            if (node := self.graph.nearest()) is None:
+                break
+            began = time.process_time()
+            self.graph.derive(node)
+            self.exploring_seconds -= time.process_time() - began
+        return False
+
+
+class Deriver:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab, self._backends = vocab, Backends(vocab)
+        # Nearly every grammar with states is llguidance's, so the first request need not wait.
+        self._backends[LLGUIDANCE]
+        self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
+        self._classifier = Classifier(vocab)
+        self._counters = Counters(max(map(len, vocab.tokens)))
+        # Least recently used first.
+        self._graphs: dict[Open, _Held] = {}
+
+    def answer(self, request: Derive) -> Derived | None:
+        """None if it needs the grammar's source."""
+        try:
+            return self._answer(request)
+        except (Refused, Failed, MatcherGaveUp, RecursionError):
+            self._graphs.pop(request.opened, None)
+            return Derived(0)
+
+    def _answer(self, request: Derive) -> Derived | None:
+        held = self._graphs.pop(request.opened, None)
+        if held is None:
+            if request.source is None:
+                return None
+            held = _Held(1 + secrets.randbits(63), self._graph(request.opened, *request.source))
+        self._make_room()
+        self._graphs[request.opened] = held
+        graph, deadline, detours = held.graph, time.monotonic() + _SLICE_SECONDS, []
+        with contextlib.suppress(OutOfTime):
+            for log in request.logs:
+                detours.append(follow(graph, log, deadline))
+                if time.monotonic() > deadline:
+                    break
+        explores = request.explore and held.explore(deadline)
+        first = request.known if request.graph == held.name else 0
+        end = first + _MAX_STATES_PER_REPLY
+        return Derived(
+            held.name, graph.states[first:end], detours, end < len(graph.states), explores
+        )
+
+    def _graph(self, opened: Open, spec: Spec, compiled: Compiled) -> Graph:
+        vocab, marker = self._vocab, None
+        automaton = Automaton(build.write(exact_rules(spec)))
+        grammar = Grammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
+        if opened.marker is not None:
+            marker = find_marker(opened.marker, vocab, opened.stop_tokens)
+        ids = StateIds(automaton, marker, vocab, self._classifier, self._counters)
+        need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
+        open_cursor = partial(grammar.open, opened, Guides(vocab))
+        return Graph(ids, open_cursor, vocab, opened.stop_tokens, need if spec.steerable else None)
+
+    def _make_room(self) -> None:
+        graphs = self._graphs
+        nodes = sum(len(held.graph.nodes) for held in graphs.values())
+        while len(graphs) >= _MAX_GRAPHS or nodes > _MAX_NODES:
+            nodes -= len(graphs.pop(next(iter(graphs))).graph.nodes)

@@ -1,0 +1,97 @@
+"""Following a client's log through a graph, and deriving the states that it meets."""
+
+import math
+import time
+
+from maskd.worker.deriver.graph import ENDED, UNKNOWN, Graph, Node
+from maskd.worker.messages import Detour
+from maskd.worker.sequence.state_ids import StateId
+
+# Each exact count takes about a tenth of a millisecond to reach.
+_MAX_COUNTED_TOKENS = 4096
+
+
+class OutOfTime(Exception):
+    """What was derived stays, so the next attempt gets further."""
+
+
+def follow(graph: Graph, log: list[int], deadline: float) -> list[Detour]:
+    """Takes the same way as the client's `Trail`, and returns where that needs help."""
+    return _Follower(graph, log, deadline).run()
+
+
+class _Follower:
+    def __init__(self, graph: Graph, log: list[int], deadline: float) -> None:
+        self._graph, self._log, self._deadline = graph, log, deadline
+        self._detours: list[Detour] = []
+        # The last state whose counts were all exact, and its offset.
+        self._exact = graph.ids.start, 0
+
+    def run(self) -> list[Detour]:
+        graph = self._graph
+        node, taken, spent = self._derived(graph.start), 0, 0
+        for offset, token in enumerate(self._log, 1):
+            if node is None or node.state is None or token >= len(graph.tokens):
+                break
+            if node.slack == math.inf and not taken:
+                self._exact = node.key, offset - 1
+            spent = 0 if node.slack == math.inf else spent + len(graph.tokens[token])
+            span, target = node.state.span, None
+            if not span:
+                if (number := node.target(token)) in (UNKNOWN, ENDED):
+                    break
+                target = graph.nodes[number]
+            elif token == span[taken]:
+                if (taken := taken + 1) < len(span):
+                    continue
+                target = graph.nodes.get(node.state.targets[0])
+            if target is None or spent > target.slack:
+                node = self._detour(offset, self._count_exactly(offset))
+            else:
+                node = self._arrive(offset, target)
+            taken = 0
+        return self._detours
+
+    def _arrive(self, offset: int, target: Node) -> Node | None:
+        if target.way is None:
+            self._graph.node(target.key, self._log[:offset], private=True)
+        if self._derived(target) is None or (state := target.state) is None:
+            return None
+        if not state.by_context:
+            return target
+        context = self._log[max(0, offset - 2) : offset]
+        if context == state.tokens:
+            return self._derived(self._graph.nodes.get(state.targets[0]))
+        return self._detour(offset, target.key, target)
+
+    def _detour(
+        self, offset: int, key: StateId | None, context_of: Node | None = None
+    ) -> Node | None:
+        """The state of this very log, with the span that a cursor finds there."""
+        log = self._log[:offset]
+        if key is None or (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
+            return None
+        node = self._derived(self._graph.node(key._replace(span=cursor.span()), log, private=True))
+        if node is not None:
+            self._detours.append(
+                Detour(offset, node.number, context_of.number if context_of else 0)
+            )
+        return node
+
+    def _count_exactly(self, offset: int) -> StateId | None:
+        key: StateId | None
+        key, start = self._exact
+        if offset - start > _MAX_COUNTED_TOKENS:
+            return None
+        for token in self._log[start:offset]:
+            key = key and self._graph.ids.after(key, token)
+        return key
+
+    def _derived(self, node: Node | None) -> Node | None:
+        if node is not None and node.state is None:
+            node.distance = 0
+            if not self._graph.derive(node):
+                return None
+            if time.monotonic() > self._deadline:
+                raise OutOfTime
+        return node

@@ -1,0 +1,247 @@
+"""The states of one grammar that have been derived, and those that they lead to.
+
+The automaton only says which logs are in the same state. A state's mask and span come from a real
+cursor, moved along one such log, its *witness*. So they are what a worker would have answered.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from maskd.grammar.automaton.counters import slack_of
+from maskd.tokens.classes import ClassRow
+from maskd.tokens.splitter import CONTEXT_TOKENS
+from maskd.tokens.vocab import MatcherGaveUp, Vocab
+from maskd.worker.deriver import tables
+from maskd.worker.messages import State
+from maskd.worker.sequence.cursor import common_prefix
+from maskd.worker.sequence.opening import AnyCursor
+from maskd.worker.sequence.state_ids import StateId, StateIds
+
+# The ids of the protocol: no state, the one after a stop token, and the first.
+UNKNOWN, ENDED, START = range(3)
+
+_MAX_IDS = 1 << 16
+_MAX_STATES = 16_384
+_MAX_SPAN = 4096
+_MAX_EXCEPTIONS = 4096
+_NEVER_FITS = 2**32 - 1
+# What a token that models seldom write adds to a state's distance from the traffic.
+_UNLIKELY = 1000
+_LONG_TOKEN = 16
+
+
+class Node:
+    __slots__ = ("distance", "key", "number", "private", "row", "slack", "spent", "state", "way")
+
+    def __init__(self, number: int, key: StateId) -> None:
+        self.number, self.key = number, key
+        self.slack = math.inf if isinstance(key.rest, bytes) else slack_of(key.rest)
+        # Its witness is that of another node, and some more tokens.
+        self.way: tuple[Node | None, Sequence[int]] | None = None
+        # The witness holds a user's text, and has used up this much of the slack.
+        self.private, self.spent = False, 0
+        self.distance = math.inf
+        self.state: State | None = None
+        self.row: ClassRow | None = None
+
+    def witness(self) -> list[int]:
+        pieces, node = [], self
+        while node.way is not None:
+            parent, tokens = node.way
+            pieces.append(tokens)
+            if parent is None:
+                break
+            node = parent
+        return [token for piece in reversed(pieces) for token in piece]
+
+    def target(self, token: int) -> int:
+        assert self.state is not None
+        if token in self.state.tokens:
+            return self.state.targets[self.state.tokens.index(token)]
+        if self.row is None or token >= len(self.row.classes):
+            return UNKNOWN
+        return memoryview(self.state.class_targets).cast("H")[int(self.row.classes[token])]
+
+
+class Graph:
+    def __init__(
+        self,
+        ids: StateIds,
+        open_cursor: Callable[[], AnyCursor],
+        vocab: Vocab,
+        stop_tokens: frozenset[int],
+        reasoning_need: int | None,
+    ) -> None:
+        """`reasoning_need` is None if the grammar takes no token budget."""
+        self.ids, self.tokens = ids, vocab.tokens
+        # In the order in which clients get them.
+        self.states: list[State] = []
+        self.nodes: dict[int, Node] = {}
+        self._by_key: dict[StateId, Node] = {}
+        self._by_exact_key: dict[StateId, Node | None] = {}
+        self._open_cursor, self._cursor = open_cursor, open_cursor()
+        self._stop_tokens, self._reasoning_need = stop_tokens, reasoning_need
+        self._blobs: dict[bytes, int] = {}
+        self._frontier: list[tuple[float, int]] = []
+        self.start = self.node(ids.start, (), private=False)
+
+    def node(self, key: StateId, witness: Sequence[int], private: bool) -> Node | None:
+        """None if the graph is full."""
+        node = self._node(key)
+        if node is not None and node.state is None:
+            node.way, node.private, node.spent = (None, witness), private, 0
+        return node
+
+    def nearest(self) -> Node | None:
+        """Takes the underived state that traffic is most likely to reach."""
+        while self._frontier:
+            distance, number = heapq.heappop(self._frontier)
+            if (node := self.nodes[number]).state is None and node.distance == distance:
+                return node
+        return None
+
+    def cursor_at(self, tokens: list[int]) -> AnyCursor | None:
+        """None if the library does not take these tokens."""
+        cursor = self._cursor
+        try:
+            cursor.truncate(kept := common_prefix(cursor.tokens, tokens))
+            return cursor if all(map(cursor.push, tokens[kept:])) else None
+        except MatcherGaveUp:
+            self._cursor = self._open_cursor()
+            return None
+
+    def derive(self, node: Node) -> bool:
+        """False if it cannot be, and steps in it are left to the workers."""
+        if node.state is None and node.way is not None and len(self.states) < _MAX_STATES:
+            try:
+                node.state = self._describe(node)
+            except MatcherGaveUp:
+                self._cursor = self._open_cursor()
+            if node.state is None:
+                node.way, node.distance = None, math.inf
+            else:
+                self.states.append(node.state)
+        return node.state is not None
+
+    def _describe(self, node: Node) -> State | None:
+        key, witness = node.key, node.witness()
+        if (cursor := self.cursor_at(witness)) is None:
+            return None
+        span = cursor.span()
+        if key.span not in (None, span) or len(span) > _MAX_SPAN:
+            return None
+        state = State(node.number, 0 if node.slack == math.inf else int(node.slack))
+        knows_context = key.span is not None or (key.opening is not None and not key.opening[1])
+        if not knows_context and cursor.span_depends_on_context():
+            state = state._replace(by_context=True)
+            if node.private:
+                return state
+            target = self._offer(node, (), key._replace(span=span), 0, relax=False)
+            return state._replace(tokens=witness[-CONTEXT_TOKENS:], targets=[target])
+        if span:
+            return self._with_span(node, state, span)
+        mask = cursor.finish(*cursor.raw_mask()).tobytes()
+        return self._with_mask(node, state._replace(reasoning=isinstance(key.rest, bytes)), mask)
+
+    def _with_span(self, node: Node, state: State, span: tuple[int, ...]) -> State | None:
+        key: StateId | None = node.key
+        passed = []
+        for token in span:
+            if key is None or (key := self.ids.after(key, token)) is None:
+                return None
+            passed.append(key)
+        target = self._offer(node, span, passed[-1]._replace(span=()), 1)
+        return state._replace(span=span, targets=[target], need=self._need(node, passed, 1))
+
+    def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
+        reached: list[StateId | None] = []
+        if (listed := tables.listed(mask)) is not None:
+            exceptions = dict.fromkeys(listed, True)
+            if not listed:
+                return None
+        else:
+            row, outcomes, examples, state_of = self.ids.successors(node.key)
+            allowed, exceptions = tables.compare(row, mask)
+            if len(exceptions) > _MAX_EXCEPTIONS:
+                return None
+            targets = np.zeros(len(examples), "<u2")
+            for n in np.unique(outcomes[allowed]).tolist():
+                reached.append(key := state_of(n))
+                targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
+            node.row, blobs = row, list[bytes]()
+            state = state._replace(
+                mask=self._blob(mask, blobs),
+                classes=self._blob(row, blobs),
+                class_targets=(targets.take(outcomes) * allowed).tobytes(),
+                blobs=blobs,
+            )
+            exceptions = exceptions | {
+                t: bool(mask[t >> 3] >> (t & 7) & 1) for t in self._stop_tokens
+            }
+        texts = [self.tokens[t] for t in listed or () if t not in self._stop_tokens]
+        # A model seldom writes a token that a longer allowed one begins with.
+        beginnings = {text[:n] for text in texts for n in range(1, len(text))}
+        edges = dict.fromkeys(exceptions, UNKNOWN)
+        for token in [token for token, is_allowed in exceptions.items() if is_allowed]:
+            if token in self._stop_tokens:
+                edges[token] = ENDED
+                continue
+            reached.append(key := self.ids.after(node.key, token))
+            text = self.tokens[token]
+            cost = self._cost(token) + _UNLIKELY * (text in beginnings and not text.isdigit())
+            edges[token] = self._offer(node, (token,), key, cost)
+        need = self._need(node, reached, 0)
+        return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
+
+    def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
+        """The tokens that must be left for no budget to narrow it. A token has a byte or more."""
+        if self._reasoning_need is None:
+            return 0
+        ending = self.ids.ending
+        needs = [1 + ending(node.key), *[2 + n * stride + ending(k) for n, k in enumerate(reached)]]
+        if isinstance(node.key.rest, bytes):
+            needs.append(self._reasoning_need)
+        return int(min(max(needs), _NEVER_FITS))
+
+    def _offer(
+        self, parent: Node, way: Sequence[int], key: StateId | None, cost: int, relax: bool = True
+    ) -> int:
+        """The id of a successor, which takes this way as its witness if it is the nearest."""
+        if key is None:
+            return UNKNOWN
+        if relax and key not in self._by_exact_key:
+            self._by_exact_key[key] = self._node(self.ids.relax(key))
+        if (node := self._by_exact_key[key] if relax else self._node(key)) is None:
+            return UNKNOWN
+        if node.state is None and (distance := parent.distance + cost) < node.distance:
+            spent = 0
+            if parent.slack < math.inf:
+                spent = parent.spent + sum(len(self.tokens[token]) for token in way)
+            if spent <= node.slack:
+                node.way, node.private, node.spent = (parent, way), parent.private, spent
+                node.distance = distance
+                heapq.heappush(self._frontier, (distance, node.number))
+        return node.number
+
+    def _node(self, key: StateId) -> Node | None:
+        if key not in self._by_key and (number := START + len(self.nodes)) < _MAX_IDS:
+            self._by_key[key] = self.nodes[number] = Node(number, key)
+        return self._by_key.get(key)
+
+    def _blob(self, part: bytes | ClassRow, new: list[bytes]) -> int:
+        if (blob := tables.deflate(part)) not in self._blobs:
+            self._blobs[blob] = len(self._blobs) + 1
+            new.append(blob)
+        return self._blobs[blob]
+
+    def _cost(self, token: int) -> int:
+        text = self.tokens[token]
+        is_odd = (
+            len(text) > _LONG_TOKEN or b"\\" in text or "\ufffd" in text.decode(errors="replace")
+        )
+        return _UNLIKELY if is_odd else 1

@@ -1,0 +1,50 @@
+"""The large parts of a state, which many states and grammars share: masks and class rows."""
+
+import zlib
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskd.tokens.classes import ClassRow
+from maskd.tokens.vocab import unpack
+
+# Up to this many allowed tokens, a state lists them, and needs no mask and no class row.
+MAX_LISTED = 64
+
+_MAX_REMEMBERED = 1024
+
+
+class Agreement(NamedTuple):
+    """Between a class row and the library's mask, which has the last word."""
+
+    # For each class, whether most of its tokens are allowed.
+    allowed: NDArray[np.bool_]
+    # The tokens that differ from their class, and whether each is allowed.
+    exceptions: dict[int, bool]
+
+
+def listed(mask: bytes) -> list[int] | None:
+    """Its tokens, if they are few."""
+    words = np.frombuffer(mask, np.uint32)
+    if len(places := np.flatnonzero(words)) > MAX_LISTED:
+        return None
+    bits = np.flatnonzero(unpack(words[places].tobytes(), 32 * len(places)))
+    return (places[bits >> 5] << 5 | bits & 31).tolist() if len(bits) <= MAX_LISTED else None
+
+
+@lru_cache(_MAX_REMEMBERED)
+def compare(row: ClassRow, mask: bytes) -> Agreement:
+    tokens, count = unpack(mask, len(row.classes)), len(row.examples)
+    allowed = 2 * np.bincount(row.classes[tokens], minlength=count) >= row.sizes
+    allowed[0] = False
+    differing = np.flatnonzero(allowed.take(row.classes) != tokens)
+    return Agreement(
+        allowed, dict(zip(differing.tolist(), tokens[differing].tolist(), strict=True))
+    )
+
+
+@lru_cache(_MAX_REMEMBERED)
+def deflate(part: bytes | ClassRow) -> bytes:
+    return zlib.compress(part if isinstance(part, bytes) else part.classes.tobytes(), 1)
