@@ -54,16 +54,19 @@ class _Tokenizer:
 
 
 class LlguidanceMatcher:
-    __slots__ = ("_matcher", "ban", "can_end", "forced_bytes")
+    __slots__ = ("_masked_ago", "_matcher", "ban", "can_end", "forced_bytes")
 
-    def __init__(self, matcher: llguidance.LLMatcher, ban: Ban) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, ban: Ban, masked_ago: int = 0) -> None:
         self._matcher, self.ban = matcher, ban
+        # The tokens taken since its last mask.
+        self._masked_ago = masked_ago
         self.can_end = matcher.is_accepting
         self.forced_bytes = matcher.compute_ff_bytes
 
     def accept(self, token: int) -> bool:
         # Unlike consume_token, this survives a token that is not allowed.
         if token not in self.ban.tokens and self._matcher.try_consume_tokens([token]):
+            self._masked_ago += 1
             return True
         self._check()
         return False
@@ -73,18 +76,25 @@ class LlguidanceMatcher:
             tokens = list(itertools.takewhile(lambda t: t not in self.ban.tokens, tokens))
         count = self._matcher.try_consume_tokens(list(tokens))
         self._check()
+        self._masked_ago += count
         return count
 
     def rollback(self, n: int) -> None:
         self._matcher.rollback(n)
         self._check()
+        self._masked_ago -= n
+        if self._masked_ago < 0:
+            # It keeps its last mask under the lexer's state and the number of terminals read,
+            # even across a rollback. Another text could reach both, so that mask is replaced.
+            self.raw_mask()
 
     def fork(self) -> "LlguidanceMatcher":
-        return LlguidanceMatcher(self._matcher.deep_copy(), self.ban)
+        return LlguidanceMatcher(self._matcher.deep_copy(), self.ban, self._masked_ago)
 
     def raw_mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
         self._check()
+        self._masked_ago = 0
         return mask
 
     def captures(self) -> Sequence[tuple[str, bytes]]:

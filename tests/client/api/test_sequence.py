@@ -214,3 +214,17 @@ def test_a_step_larger_than_the_socket_buffer_gets_through(client, tokenizer):
     step = client.step(seqs)
     assert all(EOS in tokens_of(row) for row in step.bitmask())
     assert [seq.error for seq in seqs] == [None] * 40
+
+
+def test_a_mask_from_before_a_rollback_is_not_reused(daemon, vocabulary, tokenizer, backend):
+    """Both texts end in a string's middle after as many terminals, but only one may go on."""
+    text = {"type": "string"}
+    spec = mc.JsonSchema({"anyOf": [closed(a=text), closed(b=text, c=text)]})
+    first, second = encode(tokenizer, '{"a": "x'), encode(tokenizer, '{"b": "x')
+    with mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as client:
+        seq = client.open(client.compile(spec, backend))
+        seq.accept(first)
+        assert encode(tokenizer, '"}')[0] in allowed(client, seq)
+        seq.rollback(len(first))
+        seq.accept(second)
+        assert encode(tokenizer, '"}')[0] not in allowed(client, seq)
