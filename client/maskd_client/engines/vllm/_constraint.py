@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence as Tokens
+from itertools import repeat
 from typing import Any
 
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
 import maskd_client as mc
-from maskd_client._masks.mask import Mask, stop_only
+from maskd_client._masks.mask import Mask, Only, stop_only
 from maskd_client.engines._serving import steering
 from maskd_client.engines.vllm import _requests
+
+_NO_DRAFT: list[int] = []
 
 
 class Fetch:
     """One step, for some constraints."""
 
     def __init__(
-        self, constraints: list[Constraint], drafts: list[list[int]], **options: Any
+        self, constraints: list[Constraint], drafts: list[list[int]] | None, jump: bool = False
     ) -> None:
-        client, row = constraints[0].client, 0
+        """With `jump`, a log takes its span at once, and its request catches up with it."""
+        client, self._constraints = constraints[0].client, constraints
         assert client is not None
-        seqs = [constraint.seq for constraint in constraints]
-        self.step = client.step(seqs, drafts=drafts if any(drafts) else None, **options)
+        self._step = client.step([c.seq for c in constraints], jump, drafts=drafts)
         self._masks: list[Mask] | None = None
-        for constraint, draft in zip(constraints, drafts, strict=True):
-            constraint.fetched = self, row, draft
-            row += 1 + len(draft)
+        self._has_spans, position = not jump, 0
+        for constraint, draft in zip(constraints, drafts or repeat(_NO_DRAFT), strict=False):
+            constraint.fetch, constraint.position, constraint.draft = self, position, draft
+            position += 1 + len(draft)
+
+    def spans(self) -> list[Constraint]:
+        """Waits for the spans. The first call returns the constraints that got one."""
+        if self._has_spans or not any(c.fetch is self for c in self._constraints):
+            return []
+        self._has_spans, jumped = True, []
+        for index, span in self._step._spans().items():
+            if span and (constraint := self._constraints[index]).fetch is self:
+                constraint.ahead += span
+                jumped.append(constraint)
+        return jumped
 
     def masks(self) -> list[Mask]:
         if self._masks is None:
-            self._masks = self.step._position_masks()
+            self.spans()
+            self._masks, self._constraints = self._step._position_masks(), []
         return self._masks
 
 
-class Constraint:
+class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
     """With no `seq`, it has failed from the start, and ends its request at the first token."""
 
     def __init__(
@@ -44,67 +60,98 @@ class Constraint:
         client: mc.Client | None,
         grammar: mc.Grammar | BaseException,
     ) -> None:
-        self.client, self._request, self._width = client, request, width
-        self._stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
-        self._limit = min(request.max_tokens, context - request.num_prompt_tokens)
+        self.client, self._width = client, width
+        self.request: Any = request
+        self.stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
+        self.limit = min(request.max_tokens, context - request.num_prompt_tokens)
         self.seq: mc.Sequence | None = None
         self._failure = grammar if isinstance(grammar, BaseException) else None
         if client is not None and isinstance(grammar, mc.Grammar):
             try:
-                limit, key = steering.limit_for(grammar, self._limit), request.request_id
-                self.seq = client.open(grammar, self._stop_tokens, limit, request_id=key)
+                limit, key = steering.limit_for(grammar, self.limit), request.request_id
+                self.seq = client.open(grammar, self.stop_tokens, limit, request_id=key)
             except mc.MaskdError as error:
                 self._failure = error
-        # The step with the masks for the log as it stands, this one's first row, and its draft.
-        self.fetched: tuple[Fetch, int, list[int]] | None = None
-        # Tokens that the log got ahead of vLLM, which has yet to hand them over.
+        # The step with the masks for the log as it stands, its first position there, and its draft.
+        self.fetch: Fetch | None = None
+        self.position, self.draft = 0, _NO_DRAFT
+        # The log's last tokens that vLLM has yet to hand over: those just sampled, and then a span.
+        self.sampled: list[int] | None = None
         self.ahead: list[int] = []
 
     def refit(self, drafted_reasoning: int) -> None:
         if self.seq is not None and self.client is not None:
-            used = self._request.num_output_tokens + drafted_reasoning
-            seq, self.seq = self.seq, steering.refit(self.client, self.seq, self._limit, used)
+            used = self.request.num_output_tokens + len(self.ahead) + drafted_reasoning
+            seq, self.seq = self.seq, steering.refit(self.client, self.seq, self.limit, used)
             if seq is not self.seq:
-                self.fetched = None
+                self.fetch = None
 
     def lacks(self, draft: list[int]) -> bool:
+        """Whether it needs a step, for which it is then made ready."""
         if self.seq is None:
             return False
-        return self.fetched is None or self.fetched[2][: len(draft)] != draft
+        if draft:
+            self._fall_in_step()
+        return self.fetch is None or self.draft[: len(draft)] != draft
+
+    def next_mask(self) -> Mask:
+        if self.fetch is None:
+            return self.masks(_NO_DRAFT)[0]
+        mask = self.fetch.masks()[self.position]
+        return Only(self.ahead[0], self._width) if self.ahead else mask
 
     def masks(self, draft: list[int]) -> list[Mask]:
         """One for the next position, and one after each draft token."""
-        if self.lacks(draft):
-            Fetch([self], [draft])
-        if self.fetched is None:
-            return [stop_only(self._stop_tokens, self._width)] * (1 + len(draft))
-        fetch, row, _ = self.fetched
-        return fetch.masks()[row : row + 1 + len(draft)]
+        fetch([(self, draft)])
+        if self.fetch is None:
+            return [stop_only(self.stop_tokens, self._width)] * (1 + len(draft))
+        if not draft:
+            return [self.next_mask()]
+        return self.fetch.masks()[self.position : self.position + 1 + len(draft)]
 
-    def take(self, tokens: Tokens[int]) -> None:
-        self.fetched = None
-        if self.seq is not None and tokens:
-            with contextlib.suppress(mc.TokenRejected):
-                self.seq.accept(list(tokens))
+    def take(self, tokens: list[int]) -> None:
+        if self.ahead:
+            if tokens == self.ahead[: len(tokens)]:
+                del self.ahead[: len(tokens)]
+                return
+            self._fall_in_step()
+        self.fetch = None
+        if self.seq is not None:
+            try:  # noqa: SIM105 (a context manager is slow for every token)
+                self.seq.accept(tokens)
+            except mc.TokenRejected:
+                pass
 
     def close(self) -> None:
-        self.fetched = None
+        # The request points back here, and a cycle for each would bring on long collections.
+        self.fetch = self.request = None
         if self.seq is not None:
             self.seq.close()
+
+    def _fall_in_step(self) -> None:
+        """Takes back the span that the request has not caught up with."""
+        if self.fetch is not None:
+            self.fetch.spans()
+        if self.ahead and self.seq is not None:
+            self.seq.rollback(len(self.ahead))
+            self.ahead, self.fetch = [], None
 
     # What vLLM calls.
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        ahead, self.ahead = self.ahead, []
-        if not ahead:
-            self.take(tokens)
-        elif tokens != ahead[: len(tokens)]:
+        sampled, self.sampled = self.sampled, None
+        if sampled is None:
+            if self.fetch is not None:
+                self.fetch.spans()
+            if tokens:
+                self.take(tokens)
+        elif tokens != sampled[: len(tokens)]:
             self._failure = mc.DaemonError("the request's tokens parted from its grammar's")
         error = self._failure or (self.seq.error if self.seq else None)
         if error is not None:
-            self._request.stop_reason = _requests.stop_reason(error)
+            self.request.stop_reason = _requests.stop_reason(error)
         elif self.seq is not None and self.seq.steered and self.seq.finished:
-            self._request.stop_reason = _requests.STEERED
+            self.request.stop_reason = _requests.STEERED
         return error is None
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
@@ -115,16 +162,21 @@ class Constraint:
             if not mask.allows(token):
                 break
             valid.append(token)
-            if token in self._stop_tokens:
+            if token in self.stop_tokens:
                 break
         return valid
 
     def is_terminated(self) -> bool:
         return self.seq is not None and self.seq.finished and self.seq.error is None
 
+    def _unused(self, *_: object) -> None:
+        raise mc.UsageError("vLLM called a part of a grammar that maskd's scheduler replaces")
+
+    rollback = fill_bitmask = reset = _unused
+
 
 def fetch(wanted: list[tuple[Constraint, list[int]]]) -> None:
     """One step for all that lack the masks for their drafts."""
     if lacking := [pair for pair in wanted if pair[0].lacks(pair[1])]:
         constraints, drafts = map(list, zip(*lacking, strict=True))
-        Fetch(constraints, drafts)
+        Fetch(constraints, drafts if any(drafts) else None)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.request import RequestStatus
 
 from maskd_client.engines.vllm import _worker
-from maskd_client.engines.vllm._constraint import Constraint, Fetch
+from maskd_client.engines.vllm._constraint import Constraint
 
 log = init_logger("vllm.maskd")
 
@@ -22,52 +20,26 @@ class Jumps:
         reason = _unsafe_for_all(scheduler) if wanted else None
         if reason:
             log.info("maskd gives masks but no forced spans, because of %s", reason)
-        self._on = wanted and not reason
-        self._spans: dict[str, list[int]] = {}
+        self.on = wanted and not reason
         # Requests with tokens that their workers have never seen.
         self._untold: set[str] = set()
 
-    def find(
-        self, scheduled: Any, output: Any, constraint_of: Callable[[Any], Constraint | None]
-    ) -> None:
-        """Takes the sampled tokens before vLLM does. The same step brings the next masks."""
-        self._spans = {}
-        if not self._on or not output.sampled_token_ids:
+    def append(self, constraint: Constraint, emitted: list[int]) -> None:
+        """Appends its span to its request, and to the tokens that vLLM is about to send out."""
+        request, span = constraint.request, constraint.ahead
+        # The last token is left to be sampled, so that vLLM ends the request itself.
+        count = min(len(span), constraint.limit - request.num_output_tokens - 1)
+        # Under async scheduling a pass is under way that can only yield the span's first token.
+        in_flight = request.num_in_flight_tokens
+        if count <= bool(in_flight) or not _may_jump(request):
             return
-        requests, constraints, caps = [], [], []
-        for key, sampled in zip(output.req_ids, output.sampled_token_ids, strict=False):
-            request = self._scheduler.requests.get(key)
-            constraint = constraint_of(request) if key in scheduled.num_scheduled_tokens else None
-            if sampled and constraint and constraint.seq and self._may_jump(request):
-                room = min(
-                    request.max_tokens - request.num_output_tokens,
-                    self._scheduler.max_model_len - request.num_tokens,
-                ) - len(sampled)
-                if room > 0 and request.sampling_params.all_stop_token_ids.isdisjoint(sampled):
-                    constraint.take(sampled)
-                    constraint.ahead = list(sampled)
-                    requests.append(request)
-                    constraints.append(constraint)
-                    caps.append(room)
-        if constraints:
-            step = Fetch(constraints, [[]] * len(constraints), jump=True, max_span=caps).step
-            for request, constraint, span in zip(requests, constraints, step.forced(), strict=True):
-                if span:
-                    constraint.ahead += span
-                    self._spans[request.request_id] = span
-
-    def append(self, request: Any, tokens: list[int], stopped: bool) -> tuple[list[int], bool]:
-        span = self._spans.pop(request.request_id, None)
-        if span is None or stopped:
-            return tokens, stopped
-        request.append_output_token_ids(span)
+        tokens, constraint.ahead = span[:count], span[count:]
+        request.append_output_token_ids(tokens)
+        emitted += tokens
         self._untold.add(request.request_id)
-        if request.num_in_flight_tokens:
-            # Under async scheduling a pass is under way that can only yield the span's first token.
-            request.num_stale_output_tokens = request.num_in_flight_tokens
-            request.drop_stale_output = True
+        if in_flight:
+            request.num_stale_output_tokens, request.drop_stale_output = in_flight, True
             request.num_output_placeholders = request.num_output_placeholder_steps = 0
-        return [*tokens, *span], check_stop(request, self._scheduler.max_model_len)
 
     def drop_stale_drafts(self, drafted: Any) -> None:
         """They were made to follow the sampled token, and not the span."""
@@ -104,14 +76,11 @@ class Jumps:
     def forget(self, request: Any) -> None:
         self._untold.discard(request.request_id)
 
-    def _may_jump(self, request: Any) -> bool:
-        if request.status != RequestStatus.RUNNING or request.num_stale_output_tokens:
-            return False
-        if reason := _unsafe_for(request):
-            log.info_once(f"maskd gives masks but no forced spans to requests with {reason}")
-            return False
-        bounds = self._scheduler.structured_output_manager._get_constraint_bounds(request, ())
-        return not bounds.constraint_start
+
+def _may_jump(request: Any) -> bool:
+    if reason := _unsafe_for(request):
+        log.info_once(f"maskd gives masks but no forced spans to requests with {reason}")
+    return not reason and request.status == RequestStatus.RUNNING
 
 
 def _unsafe_for(request: Any) -> str | None:

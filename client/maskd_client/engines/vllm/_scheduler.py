@@ -15,7 +15,7 @@ from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, _worker
-from maskd_client.engines.vllm._constraint import Constraint, fetch
+from maskd_client.engines.vllm._constraint import Constraint, Fetch, fetch
 from maskd_client.engines.vllm._jumps import Jumps
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Masking(_Base):  # type: ignore[misc]
         self._width = config.model_config.get_vocab_size()
         self._maskd = Service(options, manager.tokenizer, self._width)
         self._jumps = Jumps(self, options.spans)
+        # By request id, those whose every next token is the grammar's: they are past any reasoning.
+        self._answering: dict[str, Constraint] = {}
         self._sends_rows = _worker.is_known(config)
         self._stock_grammar_init, manager.grammar_init = manager.grammar_init, self._grammar_init
 
@@ -54,32 +56,49 @@ class Masking(_Base):  # type: ignore[misc]
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         if not scheduler_output.has_structured_output_requests:
             return None
-        requests = [
-            request
-            for request in map(self.requests.get, scheduler_output.num_scheduled_tokens)
-            if request and request.use_structured_output and not request.is_prefill_chunk
-        ]
-        if not requests:
+        drafts = scheduler_output.scheduled_spec_decode_tokens
+        stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 1
+        ids: list[str] = []
+        usual: list[Constraint] = []
+        others = []
+        for key in scheduler_output.num_scheduled_tokens:
+            constraint = self._answering.get(key)
+            if constraint is not None and constraint.fetch is not None and key not in drafts:
+                if not constraint.request.is_prefill_chunk:
+                    ids.append(key)
+                    usual.append(constraint)
+            elif (request := self.requests.get(key)) and request.use_structured_output:
+                others += [request] * (not request.is_prefill_chunk)
+        if not usual and not others:
             return None
-        drafts = [
-            scheduler_output.scheduled_spec_decode_tokens.get(r.request_id, []) for r in requests
-        ]
-        self._fetch(requests, drafts, for_masks=True)
-        masks: list[Mask] = []
-        for request, draft in zip(requests, drafts, strict=True):
-            rows = self._masks(request, draft)
-            count = 1 + (self.num_spec_tokens if _versions.FIXED_STRIDE else len(draft))
-            masks += rows + rows[-1:] * (count - len(rows))
-        ids = [request.request_id for request in requests]
+        padded = [drafts.get(request.request_id, []) for request in others]
+        self._fetch(others, padded, for_masks=True)
+        masks = [constraint.next_mask() for constraint in usual]
+        if stride > 1:
+            masks = [mask for mask in masks for _ in range(stride)]
+        for request, draft in zip(others, padded, strict=True):
+            found = self._masks(request, draft)
+            masks += found + found[-1:] * (max(stride, 1 + len(draft)) - len(found))
+            ids.append(request.request_id)
         bitmask = _worker.Rows(masks) if self._sends_rows else to_bitmask(masks, self._width)
         if _versions.FIXED_STRIDE:
             return GrammarOutput(ids, bitmask)
-        return GrammarOutput(ids, bitmask, [len(strip_speculative_padding(d)) for d in drafts])
+        counts = [0] * len(usual) + [len(strip_speculative_padding(draft)) for draft in padded]
+        return GrammarOutput(ids, bitmask, counts)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        if scheduler_output.has_structured_output_requests:
-            self._jumps.find(scheduler_output, model_runner_output, constraint_of)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        """The next step begins first, so that the daemon works on its misses beside vLLM."""
+        stepping = None
+        # A drafter's tokens come later, and take a step of their own.
+        if self._answering and (self._jumps.on or not self.num_spec_tokens):
+            stepping = self._take_sampled(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if stepping is not None and self._jumps.on and (jumped := stepping.spans()):
+            emitted = {o.request_id: o for client in outputs.values() for o in client.outputs}
+            for constraint in jumped:
+                if output := emitted.get(constraint.request.request_id):
+                    self._jumps.append(constraint, output.new_token_ids)
+        return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
         self._jumps.drop_stale_drafts(draft_token_ids)
@@ -90,14 +109,23 @@ class Masking(_Base):  # type: ignore[misc]
         self._fetch_for_drafts(draft_token_ids)
         super().update_draft_token_ids_in_output(draft_token_ids, scheduler_output)
 
-    def _update_request_with_output(
-        self, request: Any, new_token_ids: list[int], **kwargs: Any
-    ) -> Any:
-        tokens, stopped = super()._update_request_with_output(request, new_token_ids, **kwargs)
-        return self._jumps.append(request, tokens, stopped)
+    def _take_sampled(self, scheduled: Any, output: Any) -> Fetch | None:
+        answering, stepping = self._answering, []
+        for key, sampled in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
+            constraint = answering.get(key)
+            if constraint is None or not sampled or key not in scheduled.num_scheduled_tokens:
+                continue
+            # vLLM may drop what a preempted request or one that has jumped still yields.
+            if not constraint.request.num_stale_output_tokens:
+                constraint.take(sampled)
+                constraint.sampled = sampled
+                if constraint.fetch is None and sampled[-1] not in constraint.stop_tokens:
+                    stepping.append(constraint)
+        return Fetch(stepping, None, jump=True) if stepping else None
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self._jumps.forget(request)
+        self._answering.pop(request.request_id, None)
         if constraint := constraint_of(request):
             constraint.close()
         return super()._free_request(request, *args, **kwargs)
@@ -152,6 +180,8 @@ class Masking(_Base):  # type: ignore[misc]
                     if self._maskd.options.steer:
                         constraint.refit(start)
                     wanted.append((constraint, draft[start:]))
+                    if not masked_from and constraint.seq is not None and not request.resumable:
+                        self._answering[request.request_id] = constraint
         fetch(wanted)
 
     def _masks(self, request: Any, padded: list[int]) -> list[Mask]:
