@@ -33,6 +33,8 @@ class Compiled:
     # Only if it is steerable: a pickled Table, and a shortest output's tokens with its stop token.
     endings: bytes = b""
     min_tokens: int = 0
+    # The library has not seen it yet. If a worker cannot load it, it is compiled in full.
+    untried: bool = False
 
 
 class Matcher(Protocol):
@@ -66,7 +68,10 @@ class LoadedGrammar(Protocol):
 
 
 class Backend(Protocol):
-    def compile(self, lowered: "Lowered") -> Compiled:
-        """Raises Refused. May take any time or memory, so it runs where it can be killed."""
+    def compile(self, lowered: "Lowered", may_defer: bool) -> Compiled:
+        """Raises Refused. May take any time or memory, so it runs where it can be killed.
+
+        With `may_defer`, work that is sure to be small and that `load` repeats may be left to it.
+        """
 
     def load(self, compiled: Compiled) -> LoadedGrammar: ...

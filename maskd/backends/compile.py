@@ -47,7 +47,11 @@ def exact_rules(spec: Spec) -> cfg.Rule:
 
 
 def compile_spec(
-    spec: Spec, vocab: Vocab, backends: Mapping[str, Backend], max_nesting: int
+    spec: Spec,
+    vocab: Vocab,
+    backends: Mapping[str, Backend],
+    max_nesting: int,
+    may_defer: bool = False,
 ) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
     if spec.kind == "tools":
@@ -60,7 +64,7 @@ def compile_spec(
     refusals = []
     for name in route(lowered, spec.backend):
         try:
-            compiled = backends[name].compile(lowered)
+            compiled = backends[name].compile(lowered, may_defer)
         except Refused as refusal:
             refusals.append(refusal)
             continue

@@ -29,7 +29,8 @@ class Vocab:
     tokenizer_json: str
 
     def special_in(self, text: str) -> frozenset[int]:
-        data = text.encode(errors="replace")
+        if not (data := text.encode(errors="replace")):
+            return frozenset()
         return frozenset(t for t in self.special if self.tokens[t] and self.tokens[t] in data)
 
     def ban(self, named_special: frozenset[int]) -> Ban:

@@ -12,12 +12,13 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.vocab import Vocab
 from maskd.worker import confine
-from maskd.worker.messages import CompilerLimits, Forget, Load, Pipe, Progress
+from maskd.worker.messages import Compile, CompilerLimits, Forget, Load, Pipe, Progress
 
 # Imported once by the fork server, so that a child starts in milliseconds, not seconds.
 PRELOAD = [
@@ -29,8 +30,8 @@ PRELOAD = [
 
 OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
 
-_COMPILER_NICENESS = 10
-_DERIVER_NICENESS = 10
+# Steps come first when cores are scarce.
+_NICENESS = 10
 # A compiler is replaced once it has kept this much, so that a limit means the same for all.
 _MAX_KEPT_BYTES = 256 << 20
 # So is the deriver. Its graphs are then derived again as clients ask for them.
@@ -68,7 +69,7 @@ def run_worker(
     # A collection that walks torch's and the vocabulary's objects would stall a step.
     gc.freeze()
     threading.stack_size(_STACK_BYTES)
-    answering = threading.Lock()
+    receiving, answering = threading.Lock(), threading.Lock()
 
     def load_grammar(load: Load) -> None:
         reason = None
@@ -80,15 +81,17 @@ def run_worker(
             load_pipe.send((load.grammar, reason))
 
     def load_grammars() -> None:
-        # A socket and threads of their own keep loads off the step path, and off each other's.
         with contextlib.suppress(EOFError, ConnectionError):
-            threads = ThreadPoolExecutor(_LOADERS)
-            load_pipe.send(None)
             while True:
-                threads.submit(load_grammar, load_pipe.receive())
+                with receiving:
+                    load = load_pipe.receive()
+                load_grammar(load)
 
-    threading.Thread(target=load_grammars, daemon=True).start()
+    # A socket and threads of their own keep loads off the step path, and off each other's.
+    for _ in range(_LOADERS):
+        threading.Thread(target=load_grammars, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
+        load_pipe.send(None)
         while True:
             message = pipe.receive()
             if isinstance(message, Forget):
@@ -99,17 +102,11 @@ def run_worker(
 
 
 def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) -> None:
-    """Answers each Spec with its result, and whether this process should now be replaced."""
     from maskd.backends.compile import compile_spec, load_backends
 
-    # Steps come first when cores are scarce.
-    os.nice(_COMPILER_NICENESS)
-    sys.setrecursionlimit(_RECURSION_LIMIT)
-    pipe, backends = Pipe(requests), load_backends(vocab)
-
-    def answer(spec: Spec) -> Compiled | Refused:
+    def answer(request: Compile) -> Compiled | Refused:
         try:
-            return compile_spec(spec, vocab, backends, limits.nesting)
+            return compile_spec(request.spec, vocab, backends, limits.nesting, request.may_defer)
         except Refused as refusal:
             return refusal
         except RecursionError:
@@ -120,34 +117,40 @@ def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) 
         except Exception as error:
             return Refused(f"the compiler failed on this grammar: {error!r:.300}")
 
-    threading.stack_size(_STACK_BYTES)
-    with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:
+    def serve() -> None:
         # Whatever is set up on first use should not fall on a user's grammar.
-        thread.submit(answer, Spec("json_schema", '{"type": "string"}')).result()
-        gc.freeze()
-        confine.limit_growth(limits.memory)
-        grown = confine.data_bytes() + min(_MAX_KEPT_BYTES, limits.memory // 4)
-        pipe.send(None)
-        while True:
-            result = thread.submit(answer, pipe.receive()).result()
-            pipe.send((result, confine.data_bytes() > grown))
+        answer(Compile(Spec("json_schema", '{"type": "string"}'), may_defer=False))
+        _answer_all(requests, answer, limits.memory, min(_MAX_KEPT_BYTES, limits.memory // 4))
+
+    os.nice(_NICENESS)
+    backends = load_backends(vocab)
+    _with_a_deep_stack(serve)
 
 
 def run_deriver(requests: socket.socket, vocab: Vocab, memory: int) -> None:
-    """Answers each Derive with its result, and whether this process should now be replaced."""
     from maskd.worker.deriver.deriver import Deriver
 
-    os.nice(_DERIVER_NICENESS)
-    sys.setrecursionlimit(_RECURSION_LIMIT)
+    os.nice(_NICENESS)
+    answer, most = Deriver(vocab).answer, _MAX_DERIVER_BYTES
+    _with_a_deep_stack(lambda: _answer_all(requests, answer, most + memory, most))
+
+
+def _answer_all(
+    requests: socket.socket, answer: Callable[[Any], object], max_growth: int, max_kept: int
+) -> None:
+    """Sends each result, and whether this process should now be replaced."""
     pipe = Pipe(requests)
-    threading.stack_size(_STACK_BYTES)
-    with contextlib.suppress(EOFError, ConnectionError), ThreadPoolExecutor(1) as thread:
-        deriver = thread.submit(Deriver, vocab).result()
-        gc.freeze()
-        # A backend is set up on first use, and must not count against a small --compile-memory.
-        confine.limit_growth(_MAX_DERIVER_BYTES + memory)
-        grown = confine.data_bytes() + _MAX_DERIVER_BYTES
+    gc.freeze()
+    confine.limit_growth(max_growth)
+    grown = confine.data_bytes() + max_kept
+    with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(None)
         while True:
-            result = thread.submit(deriver.answer, pipe.receive()).result()
-            pipe.send((result, confine.data_bytes() > grown))
+            pipe.send((answer(pipe.receive()), confine.data_bytes() > grown))
+
+
+def _with_a_deep_stack(work: Callable[[], None]) -> None:
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()

@@ -47,6 +47,11 @@ class Failed(Exception):
         self.failure = Failure(fault, message)
 
 
+class Compile(NamedTuple):
+    spec: Spec
+    may_defer: bool
+
+
 class CompilerLimits(NamedTuple):
     memory: int
     nesting: int

@@ -1,6 +1,7 @@
 """The llguidance backend."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Sequence
@@ -19,15 +20,18 @@ NAME = "llguidance"
 # Left on, llguidance narrows a mask to its own split of forced bytes. Spans are the worker's job.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # Well above the defaults: the daemon has its own limits on time, and kills what passes them.
-_LIMITS = llguidance.LLParserLimits(
+_limits = functools.partial(
+    llguidance.LLParserLimits,
     max_items_in_row=20_000,
-    initial_lexer_fuel=20_000_000,
     step_lexer_fuel=5_000_000,
     step_max_items=1_000_000,
-    max_grammar_size=5_000_000,
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
+_LIMITS = _limits(initial_lexer_fuel=20_000_000, max_grammar_size=5_000_000)
+# For a grammar that goes straight to the workers, where no compile can be killed.
+_UNTRIED_LIMITS = _limits(initial_lexer_fuel=1_000_000, max_grammar_size=100_000)
+_MAX_UNTRIED_BYTES = 64 << 10
 # It reports no size, so this stands in: about what a matcher's tables take per byte of source.
 _BYTES_PER_SOURCE_BYTE = 40
 
@@ -120,7 +124,7 @@ class LlguidanceBackend:
         self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
 
-    def compile(self, lowered: Lowered) -> Compiled:
+    def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         captures = {part.root: part.name for part in lowered.parts if part.unenforced and part.name}
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce EBNF exactly; use 'auto'")
@@ -133,16 +137,16 @@ class LlguidanceBackend:
             sources = {"main": writer.write(lowered.parts[0].root, captures)}
         grammars = [{"name": k, "lark_grammar": text + _OPTIONS} for k, text in sources.items()]
         source = json.dumps({"grammars": grammars})
-        matcher = self._matcher(source)
-        matcher.compute_bitmask()
-        if matcher.is_error():
+        # Its matchers cannot be serialized, so trying one here means compiling twice.
+        untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
+        if not untried and (matcher := self._start(source, _LIMITS)).is_error():
             raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
-        named = self._vocab.special_in(lowered.mentions)
-        return Compiled(NAME, source.encode(), len(source) * _BYTES_PER_SOURCE_BYTE, named)
+        named, size = self._vocab.special_in(lowered.mentions), len(source) * _BYTES_PER_SOURCE_BYTE
+        return Compiled(NAME, source.encode(), size, named, untried=untried)
 
     def load(self, compiled: Compiled) -> LlguidanceGrammar:
-        start = self._matcher(compiled.payload.decode())
-        if start.is_error():
+        limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS
+        if (start := self._start(compiled.payload.decode(), limits)).is_error():
             raise MatcherGaveUp(_first_line(start.get_error()))
         return LlguidanceGrammar(start, self._vocab.ban(compiled.named_special))
 
@@ -151,8 +155,11 @@ class LlguidanceBackend:
         ids = {self._vocab.tokens[t].decode(errors="replace"): t for t in self._vocab.special}
         return LARK_LEXEME.sub(lambda m: f"<[{ids[m[0]]}]>" if m[0] in ids else m[0], text)
 
-    def _matcher(self, source: str) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+    def _start(self, source: str, limits: llguidance.LLParserLimits) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        # Some errors show only now. Every copy also gets the tables that this builds.
+        matcher.compute_bitmask()
+        return matcher
 
 
 def _first_line(text: str) -> str:

@@ -72,7 +72,7 @@ class XgrammarBackend:
             self._info, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
         )
 
-    def compile(self, lowered: Lowered) -> Compiled:
+    def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         kind, source = self._source(lowered)
         try:
             compiled = self._compile(kind, source)

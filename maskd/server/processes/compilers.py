@@ -4,14 +4,14 @@ import asyncio
 import time
 
 from maskd.backends.base import Compiled
-from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.spec import Refused
 from maskd.server import metrics
 from maskd.server.processes.child import Child, ChildLost
 from maskd.server.processes.compile_queue import Turns
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
 from maskd.worker import main
-from maskd.worker.messages import CompilerLimits
+from maskd.worker.messages import Compile, CompilerLimits
 
 
 class Compilers:
@@ -24,19 +24,19 @@ class Compilers:
     async def warm_up(self) -> None:
         self._idle.append(await self._take())
 
-    async def compile(self, spec: Spec, tenant: str) -> tuple[Compiled, float]:
+    async def compile(self, request: Compile, tenant: str) -> tuple[Compiled, float]:
         """With its seconds. Raises Refused, Overloaded, or ChildLost if no compiler starts."""
         asked = time.monotonic()
         async with self.turns.take(tenant):
             began = time.monotonic()
             metrics.compile_queue_time.observe(began - asked)
             try:
-                result = await self._ask(spec)
+                result = await self._ask(request)
             except _Crashed:
                 # The first may have been killed from outside, or have been short of memory.
                 self._drop_idle()
                 try:
-                    result = await self._ask(spec)
+                    result = await self._ask(request)
                 except _Crashed:
                     result = Refused(main.OUT_OF_MEMORY + ", or crashed")
         if isinstance(result, Refused):
@@ -49,11 +49,11 @@ class Compilers:
         self._closed = True
         self._drop_idle()
 
-    async def _ask(self, spec: Spec) -> Compiled | Refused:
+    async def _ask(self, request: Compile) -> Compiled | Refused:
         child, timeout = await self._take(), self._settings.compile_timeout
         try:
             async with asyncio.timeout(timeout):
-                result, has_grown = await child.links[0].ask(spec)
+                result, has_grown = await child.links[0].ask(request)
         except BaseException as error:
             child.kill()
             if isinstance(error, TimeoutError):

@@ -50,14 +50,19 @@ class Pool:
         """Hands a grammar to every worker, and returns once one holds it."""
         self.step_seconds.setdefault(grammar, 0)
         for _ in range(_LOAD_ATTEMPTS):
-            if not self.workers and self._restarts:
-                await asyncio.wait(self._restarts, return_when=asyncio.FIRST_COMPLETED)
-            loads = {worker.load(grammar, compiled) for worker in self.workers}
-            while loads:
-                done, loads = await asyncio.wait(loads, return_when=asyncio.FIRST_COMPLETED)
-                if any(load.result() for load in done):
-                    return
+            if await self.try_load(grammar, compiled):
+                return
         raise ChildLost("no worker could load the grammar")
+
+    async def try_load(self, grammar: int, compiled: Compiled) -> bool:
+        if not self.workers and self._restarts:
+            await asyncio.wait(self._restarts, return_when=asyncio.FIRST_COMPLETED)
+        loads = {worker.load(grammar, compiled) for worker in self.workers}
+        while not any(load.done() and load.result() for load in loads):
+            if not (pending := {load for load in loads if not load.done()}):
+                return False
+            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        return True
 
     def place(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
         """The least busy worker that holds the grammar. Any that lacks it starts to load it."""

@@ -95,7 +95,7 @@ class WorkerHandle:
         if reason is None:
             self.grammars.add(grammar)
         else:
-            log.error("worker %s could not load a grammar: %s", self._child.pid, reason)
+            log.info("worker %s could not load a grammar: %s", self._child.pid, reason)
         self._unanswered.pop(grammar).set_result(reason is None)
 
     def _on_reply(self, reply: Spans | Masks) -> None:

@@ -15,6 +15,7 @@ from maskd.server import logs, metrics
 from maskd.server.processes.pool import Pool
 from maskd.server.registry.quarantine import Quarantine
 from maskd.server.settings import Settings
+from maskd.worker.messages import Compile
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,20 @@ class GrammarCache:
                     del self._compiling[key]
 
     async def _compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
-        compiled, seconds = await pool.compilers.compile(spec, tenant)
+        # A worker may fail to load an untried grammar. The full compile then finds out why.
+        for may_defer in (True, False):
+            compiled, seconds = await pool.compilers.compile(Compile(spec, may_defer), tenant)
+            serial = next(self._serials)
+            try:
+                if not compiled.untried or await pool.try_load(serial, compiled):
+                    return self._add(pool, key, spec, serial, compiled, seconds)
+            finally:
+                if (entry := self.find(pool, key)) is None or entry.serial != serial:
+                    pool.unload(serial)
+
+    def _add(
+        self, pool: Pool, key: str, spec: Spec, serial: int, compiled: Compiled, seconds: float
+    ) -> None:
         # The source is kept for the deriver, and the payload for workers that start later.
         size = len(spec.text) + len(compiled.payload) + len(compiled.endings)
         size += compiled.loaded_bytes * self._settings.workers
@@ -127,7 +141,7 @@ class GrammarCache:
         if entry is not None and entry.pool is not pool:
             self._remove(entry)
         if entry is None or entry.pool is not pool:
-            entry = Entry(grammar_id, next(self._serials), pool, spec, compiled, size, seconds)
+            entry = Entry(grammar_id, serial, pool, spec, compiled, size, seconds)
             self.entries[grammar_id] = entry
             self.size += size
         entry.aliases.add(key)

@@ -69,3 +69,12 @@ def test_an_evicted_grammar_still_opens_and_one_in_use_stays(small, client):
 def test_a_grammar_larger_than_the_cache_is_refused(client):
     with pytest.raises(mc.GrammarError, match="--cache-bytes"):
         client.compile(mc.Choice([f"{n:x} {n}" for n in range(3000)]), backend="xgrammar")
+
+
+def test_only_a_grammar_that_is_too_costly_to_try_in_a_worker_is_compiled_twice(small, client):
+    client.compile(numbered(5000))
+    assert "could not load" not in small.log()
+    costly = {"type": "string", "format": "email", "minLength": 200, "maxLength": 201}
+    seq = client.open(client.compile(mc.JsonSchema(costly), backend="llguidance"))
+    assert small.log().count("could not load") == 1
+    assert {client.vocabulary.tokens[token][:1] for token in allowed(client, seq)} == {b'"'}
