@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
     )
     add("--extra-properties", action="store_true", help="allow names that a schema does not give")
     add("--best-effort", action="store_true", help="check at the end what masks cannot enforce")
+    add(
+        "--key-order",
+        choices=["schema", "any"],
+        help="the order of an object's keys (schema; any for tool calls)",
+    )
     if tools:
         add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
     add(
@@ -38,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
 
 def schema_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
-    names = ("whitespace", "extra_properties", "best_effort")
+    names = ("whitespace", "extra_properties", "best_effort", "key_order")
     return {name: getattr(args, name) for name in names if getattr(args, name)}
 
 

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"]
 Whitespace = Literal["spaced", "compact", "flexible"]
+KeyOrder = Literal["schema", "any"]
 
 
 @dataclass(frozen=True)
 class Spec:
-    """`whitespace`, `extra_properties` and `best_effort` apply to every schema in it."""
+    """`whitespace`, `extra_properties`, `best_effort` and `key_order` apply to all its schemas."""
 
     kind: Kind
     text: str = ""
@@ -21,6 +22,7 @@ class Spec:
     best_effort: bool = False
     backend: str = ""
     steerable: bool = False
+    key_order: KeyOrder = "schema"
 
 
 class Problem(NamedTuple):

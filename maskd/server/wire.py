@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from maskd.grammar.spec import Problem, Refused, Spec, Whitespace
+from maskd.grammar.spec import KeyOrder, Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
@@ -24,6 +24,11 @@ _WHITESPACE: dict[int, Whitespace] = {
     pb.WHITESPACE_SPACED: "spaced",
     pb.WHITESPACE_COMPACT: "compact",
     pb.WHITESPACE_FLEXIBLE: "flexible",
+}
+_KEY_ORDERS: dict[int, KeyOrder] = {
+    pb.KEY_ORDER_UNSPECIFIED: "schema",
+    pb.KEY_ORDER_ANY: "any",
+    pb.KEY_ORDER_ANY_IF_POSSIBLE: "any",
 }
 
 
@@ -78,6 +83,8 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
     options = grammar.schema_options
     if options.whitespace not in _WHITESPACE:
         raise Refused(f"unknown whitespace mode {options.whitespace}")
+    if options.key_order not in _KEY_ORDERS:
+        raise Refused(f"unknown key order {options.key_order}")
     text = ""
     if kind == "tools":
         tools = grammar.tools
@@ -94,6 +101,7 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
         options.best_effort,
         grammar.backend,
         grammar.steerable,
+        _KEY_ORDERS[options.key_order],
     )
 
 

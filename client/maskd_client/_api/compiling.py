@@ -12,6 +12,7 @@ import grpc
 from maskd_client import _errors, _metrics
 from maskd_client._api.specs import Grammar
 from maskd_client._errors import DaemonUnavailable, GrammarError
+from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -60,11 +61,14 @@ def run(
         connection, attempts = dispatcher.wait_for_connection(deadline), attempts + 1
         method, remaining = connection.stub.Compile, deadline - time.monotonic()
         metadata = connection.metadata()
+        sent = pb.CompileRequest()
+        sent.CopyFrom(request)
+        sent.grammar.CopyFrom(for_daemon(request.grammar, connection.daemon.capabilities))
         try:
             if future is None:
-                response = method(request, timeout=remaining, metadata=metadata)
+                response = method(sent, timeout=remaining, metadata=metadata)
             else:
-                call = method.future(request, timeout=remaining, metadata=metadata)
+                call = method.future(sent, timeout=remaining, metadata=metadata)
                 future.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
                 response = call.result()
         except grpc.RpcError as failure:
@@ -75,7 +79,7 @@ def run(
             error = DaemonUnavailable(f"lost the daemon at {connection.target}")
         else:
             source = request.grammar.SerializeToString()
-            grammar = _read(response, request)
+            grammar = _read(response, sent)
             dispatcher.grammars.put(source, grammar.id, grammar)
             return grammar
         if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:

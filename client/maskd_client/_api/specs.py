@@ -3,18 +3,28 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from maskd_client._errors import GrammarError
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 Whitespace = Literal["spaced", "compact", "flexible"]
+KeyOrder = Literal["schema", "any"]
 
 _WHITESPACE = {
     "spaced": pb.WHITESPACE_SPACED,
     "compact": pb.WHITESPACE_COMPACT,
     "flexible": pb.WHITESPACE_FLEXIBLE,
 }
+_KEY_ORDERS = {"schema": pb.KEY_ORDER_UNSPECIFIED, "any": pb.KEY_ORDER_ANY}
+
+
+class _Default(str):
+    """An option's value that the caller did not ask for."""
+
+
+# Equal to "any", but a daemon that lacks the option keeps the schema's order and does not refuse.
+ANY_IF_POSSIBLE = cast(KeyOrder, _Default("any"))
 
 
 class Spec:
@@ -31,13 +41,15 @@ class JsonSchema(Spec):
     `whitespace` is "spaced" (as `json.dumps`), "compact" or "flexible" (bounded runs).
     Unless `extra_properties` is set, an object that lists properties and is silent on
     others gets only the names that the schema gives. With `best_effort`, what masks cannot
-    enforce is not refused, but checked when the output ends.
+    enforce is not refused, but checked when the output ends. `key_order` is "schema" (as
+    `properties` lists them) or "any".
     """
 
     schema: Any
     whitespace: Whitespace = "spaced"
     extra_properties: bool = False
     best_effort: bool = False
+    key_order: KeyOrder = "schema"
 
     def _message(self) -> pb.Grammar:
         schema = self.schema
@@ -111,6 +123,7 @@ class StructuralTag(Spec):
     whitespace: Whitespace = "spaced"
     extra_properties: bool = False
     best_effort: bool = False
+    key_order: KeyOrder = "schema"
 
     def _message(self) -> pb.Grammar:
         return pb.Grammar(structural_tag=_json_text(self.spec), schema_options=_options(self))
@@ -122,7 +135,7 @@ class Tools(Spec):
 
     `format` is the model family whose syntax to use, as xgrammar names it. The default writes
     `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Qwen and Hermes models do. The
-    other options are those of JsonSchema.
+    other options are those of JsonSchema, but keys come in any order by default.
     """
 
     tools: Any
@@ -133,6 +146,7 @@ class Tools(Spec):
     whitespace: Whitespace = "spaced"
     extra_properties: bool = False
     best_effort: bool = False
+    key_order: KeyOrder = ANY_IF_POSSIBLE
 
     def _message(self) -> pb.Grammar:
         tools = pb.Tools(
@@ -211,10 +225,14 @@ def to_message(spec: Spec, backend: str, best_effort: bool) -> pb.Grammar:
 def _options(spec: JsonSchema | StructuralTag | Tools) -> pb.SchemaOptions:
     if spec.whitespace not in _WHITESPACE:
         raise ValueError(f"whitespace is {spec.whitespace!r}, not one of {list(_WHITESPACE)}")
+    if spec.key_order not in _KEY_ORDERS:
+        raise ValueError(f"key_order is {spec.key_order!r}, not one of {list(_KEY_ORDERS)}")
+    is_default = isinstance(spec.key_order, _Default)
     return pb.SchemaOptions(
         whitespace=_WHITESPACE[spec.whitespace],
         extra_properties=spec.extra_properties,
         best_effort=spec.best_effort,
+        key_order=pb.KEY_ORDER_ANY_IF_POSSIBLE if is_default else _KEY_ORDERS[spec.key_order],
     )
 
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Collection
 
 from maskd_client import _errors, _metrics
-from maskd_client._errors import DaemonUnavailable, MaskdError
+from maskd_client._errors import DaemonUnavailable, GrammarError, MaskdError
 from maskd_client._masks.mask import Mask
+from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.log import MAX_UINT32, Drafted, TokenLog, Tree
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -161,7 +162,8 @@ class Exchange:
         return request
 
     def _replay(self) -> None:
-        self._asked, self._lost = sorted(self._lost), set()
+        sources = self._sources(sorted(self._lost))
+        self._asked, self._lost = list(sources), set()
         self._replays += 1
         _metrics.count("replays", len(self._asked))
         self.deadline = time.monotonic() + self._dispatcher.options.step_timeout + _GRACE
@@ -177,7 +179,7 @@ class Exchange:
                 log, cap = log if self._spans_logged else [*log, *span], 0
             opened = seq.add_open(step)
             if (first := sent_with.setdefault(seq.terms.key.grammar_id, seq.id)) == seq.id:
-                opened.source.CopyFrom(seq.terms.source)
+                opened.source.CopyFrom(sources[row])
             else:
                 opened.source_of = first
             step.sequences.append(seq.id)
@@ -191,6 +193,19 @@ class Exchange:
             # Its close may have gone out before the Open above.
             if self._seqs[row].closed:
                 self._dispatcher.close_sequence(self._seqs[row].id)
+
+    def _sources(self, rows: list[int]) -> dict[int, pb.Grammar]:
+        """An option that an older daemon lacks fails its sequence here, and not the session."""
+        sources, connection = {}, self._dispatcher.connection
+        for row in rows:
+            source = self._seqs[row].terms.source
+            try:
+                sources[row] = (
+                    for_daemon(source, connection.daemon.capabilities) if connection else source
+                )
+            except GrammarError as error:
+                self._errors[row] = error
+        return sources
 
     def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
         step.jump = self._jump

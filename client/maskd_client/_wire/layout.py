@@ -10,6 +10,8 @@ MAX_MARKER_BYTES = 256
 CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
 # The capability of a daemon that derives states for the client's cache.
 STATES = "states"
+# That of one which takes SchemaOptions.key_order.
+KEY_ORDER = "key_order"
 
 # The shared file's layout, as written out at `Started` in the protocol.
 WORD = struct.Struct("<Q")

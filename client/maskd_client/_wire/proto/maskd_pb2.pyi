@@ -44,6 +44,33 @@ WHITESPACE_FLEXIBLE: Whitespace.ValueType  # 3
 """A bounded run wherever JSON allows one inside the document."""
 global___Whitespace = Whitespace
 
+class _KeyOrder:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _KeyOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_KeyOrder.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    KEY_ORDER_UNSPECIFIED: _KeyOrder.ValueType  # 0
+    """The order in which the schema lists them."""
+    KEY_ORDER_ANY: _KeyOrder.ValueType  # 1
+    """Each key at most once, in any order."""
+    KEY_ORDER_ANY_IF_POSSIBLE: _KeyOrder.ValueType  # 2
+    """The same to a daemon. It marks a default, which a client leaves out, and does not
+    refuse, when it meets a daemon without the capability.
+    """
+
+class KeyOrder(_KeyOrder, metaclass=_KeyOrderEnumTypeWrapper): ...
+
+KEY_ORDER_UNSPECIFIED: KeyOrder.ValueType  # 0
+"""The order in which the schema lists them."""
+KEY_ORDER_ANY: KeyOrder.ValueType  # 1
+"""Each key at most once, in any order."""
+KEY_ORDER_ANY_IF_POSSIBLE: KeyOrder.ValueType  # 2
+"""The same to a daemon. It marks a default, which a client leaves out, and does not
+refuse, when it meets a daemon without the capability.
+"""
+global___KeyOrder = KeyOrder
+
 class _FailureCode:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -107,7 +134,9 @@ class HandshakeRequest(google.protobuf.message.Message):
     client_version: builtins.str
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states"."""
+        """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states",
+        "key_order".
+        """
 
     def __init__(
         self,
@@ -220,19 +249,23 @@ class SchemaOptions(google.protobuf.message.Message):
     WHITESPACE_FIELD_NUMBER: builtins.int
     EXTRA_PROPERTIES_FIELD_NUMBER: builtins.int
     BEST_EFFORT_FIELD_NUMBER: builtins.int
+    KEY_ORDER_FIELD_NUMBER: builtins.int
     whitespace: global___Whitespace.ValueType
     extra_properties: builtins.bool
     """False closes each object that lists properties and is silent on others."""
     best_effort: builtins.bool
     """Accept a schema that masks cannot enforce exactly; see CompiledGrammar.unenforced."""
+    key_order: global___KeyOrder.ValueType
+    """Needs the capability "key_order"."""
     def __init__(
         self,
         *,
         whitespace: global___Whitespace.ValueType = ...,
         extra_properties: builtins.bool = ...,
         best_effort: builtins.bool = ...,
+        key_order: global___KeyOrder.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best_effort", b"best_effort", "extra_properties", b"extra_properties", "whitespace", b"whitespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_effort", b"best_effort", "extra_properties", b"extra_properties", "key_order", b"key_order", "whitespace", b"whitespace"]) -> None: ...
 
 global___SchemaOptions = SchemaOptions
 
