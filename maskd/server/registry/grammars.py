@@ -118,7 +118,8 @@ class GrammarCache:
             serial = next(self._serials)
             try:
                 if not compiled.untried or await pool.try_load(serial, compiled):
-                    return self._add(pool, key, spec, serial, compiled, seconds)
+                    self._add(pool, key, spec, serial, compiled, seconds)
+                    return
             finally:
                 if (entry := self.find(pool, key)) is None or entry.serial != serial:
                     pool.unload(serial)
