@@ -33,6 +33,21 @@ Symbol = str | Re | Text | Rule | Repeat
 Production = tuple[Symbol, ...]
 
 
+class Keyed(NamedTuple):
+    """A member or an item that one token, its key, tells apart from the others.
+
+    Keys are equal if their bytes are, or if both are JSON for the same value.
+    """
+
+    before: Production
+    key: str | Re | Text
+    after: Production
+
+    @property
+    def production(self) -> Production:
+        return *self.before, self.key, *self.after
+
+
 def times(low: int, high: int | None) -> str:
     """A repetition's bounds, as EBNF and Lark both write them."""
     return f"{{{low},{'' if high is None else high}}}"

@@ -41,13 +41,13 @@ def productions(case: Array, builder: Builder) -> Iterator[Production]:
     if case.high is not None and case.high <= 1:
         case = replace(case, unique=None)
     if not case.low and not any(need.low for need in case.contains):
-        yield builder.mark("["), "]"
+        yield builder.enclose("[", ())
     if case.high == 0:
         return
     marks: list[Symbol] = []
     while case.unique or case.contains:
         try:
-            yield *marks, builder.mark("["), _with_memory(case, builder), builder.mark("]")
+            yield *marks, *builder.enclose("[", (_with_memory(case, builder),))
             return
         except _TooMany:
             if case.unique:
@@ -57,21 +57,21 @@ def productions(case: Array, builder: Builder) -> Iterator[Production]:
                 reason = "counting these items takes too many states; lower or drop the counts"
                 marks += [builder.gap(Gap(need.place, reason)) for need in case.contains]
                 case = replace(case, contains=())
-    yield *marks, builder.mark("["), _by_position(case, builder), builder.mark("]")
+    yield *marks, *builder.enclose("[", (_by_position(case, builder),))
 
 
 def _by_position(case: Array, builder: Builder) -> Rule:
     """One item or more."""
-    comma = builder.mark(",")
+    comma = builder.comma
     fixed = max(1, len(case.prefix))
     tail: Production = ()
     if case.high is None or case.high > fixed:
-        more = builder.rule((comma, builder.value(case.rest)))
+        more = builder.rule((*comma, *builder.item(case.rest)))
         tail = (Repeat(more, max(0, case.low - fixed), case.high and case.high - fixed),)
     for index in reversed(range(1, min(fixed, case.high or fixed))):
         ends: list[Production] = [()] if index >= case.low else []
-        tail = (builder.rule(*ends, (comma, builder.value(case.item(index)), *tail)),)
-    return builder.rule((builder.value(case.item(0)), *tail))
+        tail = (builder.rule(*ends, (*comma, *builder.item(case.item(index)), *tail)),)
+    return builder.rule((*builder.item(case.item(0)), *tail))
 
 
 def _with_memory(case: Array, builder: Builder) -> Rule:
@@ -85,13 +85,13 @@ def _with_memory(case: Array, builder: Builder) -> Rule:
             rules[state].productions.append(())
         if state.length == case.high:
             continue
-        comma = (builder.mark(","),) if state.length else ()
+        comma = builder.comma if state.length else ()
         for item, counts, used in _moves(case, state, builder):
             following = _State(min(state.length + 1, last), counts, used)
             if following not in rules:
                 rules[following] = Rule()
                 queue.append(following)
-            rules[state].productions.append((*comma, item, rules[following]))
+            rules[state].productions.append((*comma, *item, rules[following]))
         if len(rules) > MAX_STATES:
             raise _TooMany
     return rules[start]
@@ -99,7 +99,7 @@ def _with_memory(case: Array, builder: Builder) -> Rule:
 
 def _moves(
     case: Array, state: _State, builder: Builder
-) -> Iterator[tuple[Symbol, tuple[int, ...], frozenset[tuple[str, Any]]]]:
+) -> Iterator[tuple[Production, tuple[int, ...], frozenset[tuple[str, Any]]]]:
     options: list[list[tuple[Goal, int]]] = []
     for need, count in zip(case.contains, state.counts, strict=True):
         formula, holds = need.goal
@@ -116,11 +116,11 @@ def _moves(
         goal = join(case.item(state.length), *[extra for extra, _ in choice])
         counts = tuple(count for _, count in choice)
         if not case.unique:
-            yield builder.value(goal), counts, state.used
+            yield builder.item(goal), counts, state.used
             continue
         for value in _listed(goal, builder):
             if value not in state.used:
-                yield builder.scalar(value[1]), counts, state.used | {value}
+                yield builder.listed_item(value[1]), counts, state.used | {value}
 
 
 def _listed(goal: Goal, builder: Builder) -> Iterator[tuple[str, Any]]:

@@ -5,41 +5,41 @@ from __future__ import annotations
 import json
 from collections import deque
 
-from maskd.grammar.cfg import Production, Rule, Symbol, Text
+from maskd.grammar.cfg import Keyed, Production, Rule, Symbol, Text
 from maskd.grammar.regular import algebra, patterns, strings
 from maskd.grammar.schema.cases import Case, Gap, Goal, Place
 from maskd.grammar.schema.close import close
 from maskd.grammar.schema.solve import Solver
-from maskd.grammar.spec import Whitespace
+from maskd.grammar.spec import Spec
 
 MAX_WHITESPACE = 64
 
 
 class Builder:
-    def __init__(
-        self, whitespace: Whitespace, extra_properties: bool, max_whitespace: int = MAX_WHITESPACE
-    ) -> None:
-        self.solver = Solver()
+    """It spells JSON. Another syntax overrides `comma` and the methods from `enclose` on."""
+
+    def __init__(self, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> None:
+        self.spec, self.solver = spec, Solver()
         # Empty rules that mark a production as allowing too much.
         self.gaps: dict[Rule, Gap] = {}
-        self._extra_properties = extra_properties
         self._by_goal: dict[Goal, Rule] = {}
         self._by_cases: dict[tuple[Case, ...], Rule] = {}
         self._by_content: dict[tuple[Production, ...], Rule] = {}
         self._unwritten: deque[tuple[Rule, tuple[Case, ...]]] = deque()
         self._marks: dict[str, Symbol] = {mark: mark for mark in "{}[],:"}
-        if whitespace == "spaced":
+        if spec.whitespace == "spaced":
             self._marks |= {",": ", ", ":": ": "}
-        elif whitespace == "flexible":
+        elif spec.whitespace == "flexible":
             gap = patterns.whole(rf"[ \t\n\r]{{0,{max_whitespace}}}")
             for mark in self._marks:
                 before = algebra.EMPTY if mark in "{[" else gap
                 after = algebra.EMPTY if mark in "}]" else gap
                 self._marks[mark] = algebra.cat(before, algebra.literal(mark), after)
+        self.comma: Production = (self._marks[","],)
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:
         cases = self.solver.solve(goal)
-        return cases if self._extra_properties else close(cases)
+        return cases if self.spec.extra_properties else close(cases)
 
     def value(self, goal: Goal) -> Rule:
         if goal not in self._by_goal:
@@ -63,8 +63,30 @@ class Builder:
     def mark(self, mark: str) -> Symbol:
         return self._marks[mark]
 
+    def enclose(self, bracket: str, inside: Production) -> Production:
+        """An object for "{" or an array for "[". With nothing inside, the empty one."""
+        closing = "}" if bracket == "{" else "]"
+        return self.mark(bracket), *inside, self.mark(closing) if inside else closing
+
+    def member(self, name: str, goal: Goal) -> Production:
+        return self.scalar(name), self.mark(":"), self.value(goal)
+
+    def other_member(self, keys: algebra.Re, place: Place | None, goal: Goal) -> Keyed:
+        """A member with any of these keys, none of which the schema names."""
+        return keyed(self.text(keys, place), (self.mark(":"), self.value(goal)))
+
+    def item(self, goal: Goal) -> Production:
+        return (self.value(goal),)
+
+    def listed_item(self, value: object) -> Production:
+        return (self.scalar(value),)
+
+    def distinct_item(self, token: Production) -> Keyed:
+        """An item under uniqueItems, given what `text` returns, or a number or a `scalar`."""
+        return keyed(token, ())
+
     def text(self, language: algebra.Re, place: Place | None) -> Production:
-        """A string token. If it may be a dead end, it is widened and marked."""
+        """A string token, last. If it may be a dead end, it is widened and a gap comes first."""
         try:
             return (algebra.NOTHING if algebra.is_empty(language) else Text(language),)
         except algebra.TooComplex:
@@ -72,6 +94,12 @@ class Builder:
             gap = self.gap(Gap(place or Place(None, "pattern"), reason))
             return gap, Text(algebra.ANYTHING)
 
-    @staticmethod
-    def scalar(value: object) -> str:
+    def scalar(self, value: object) -> str:
         return strings.dumps(value) if isinstance(value, str) else json.dumps(value)
+
+
+def keyed(opening: Production, after: Production) -> Keyed:
+    """The key is the last symbol of `opening`."""
+    key = opening[-1]
+    assert isinstance(key, str | algebra.Re | Text)
+    return Keyed(opening[:-1], key, after)

@@ -19,8 +19,12 @@ class Lowered(NamedTuple):
 
 def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowered:
     """Takes its options from `spec`. Raises Refused."""
+    return lower_with(schema, Layout(spec, max_whitespace))
+
+
+def lower_with(schema: Any, layout: Layout) -> Lowered:
+    """In the syntax of a new layout, which holds the options. Raises Refused."""
     document = Document(schema)
-    layout = Layout(spec.whitespace, spec.extra_properties, max_whitespace)
     goal = ((Reader(document).root(), True),)
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)
@@ -33,7 +37,7 @@ def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowe
         if gap.fatal:
             raise Refused(document.problem(gap.place, gap.reason))
     problems = tuple(dict.fromkeys(document.problem(gap.place, gap.reason) for gap in gaps))
-    if problems and not spec.best_effort:
+    if problems and not layout.spec.best_effort:
         advice = ", or pass best_effort=True to have it checked when the output ends"
         raise Refused(problems[0]._replace(reason=problems[0].reason + advice))
     return Lowered(root, problems)

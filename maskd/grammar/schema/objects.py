@@ -75,8 +75,7 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     for name in join(case.declared, tuple(goals)):
         allowed = names is algebra.ANYTHING or names.matches(name)
         if name in case.required or (allowed and builder.solver.solve(goals[name])):
-            key = builder.scalar(name) if allowed else algebra.NOTHING
-            body = key, builder.mark(":"), builder.value(goals[name])
+            body = builder.member(name, goals[name]) if allowed else (algebra.NOTHING,)
             members.append(_Member(body, name in case.required))
     other = _other_member(case, names, (), builder)
     last = None
@@ -93,12 +92,12 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
         low = 1
     marks = tuple(map(builder.gap, gaps))
     if not case.required and not low and last is None:
-        yield *marks, builder.mark("{"), "}"
+        yield *marks, *builder.enclose("{", ())
     high = case.high
     if high is not None and other is None and high >= len(members):
         high = None
     inside = _members(members, other, last, low, high, builder)
-    yield *marks, builder.mark("{"), inside, builder.mark("}")
+    yield *marks, *builder.enclose("{", (inside,))
 
 
 def _members(
@@ -110,20 +109,20 @@ def _members(
     builder: Builder,
 ) -> Rule:
     """One member or more. There is a rule for what may follow each place and count so far."""
-    comma = builder.mark(",")
+    comma = builder.comma
     top = max(1, low) if high is None else high
 
     def unnamed(count: int) -> Rule:
-        lead = (comma,) if count else ()
+        lead = comma if count else ()
         options: list[Production] = [()] if count >= max(1, low) and last is None else []
         room = None if high is None else high - count
         # Unnamed keys may repeat, so together they count as one towards the minimum.
         if other is not None and room != 0 and count + 1 >= low:
             if last is None:
-                more = Repeat(builder.rule((comma, other)), 0, room and room - 1)
+                more = Repeat(builder.rule((*comma, other)), 0, room and room - 1)
                 options.append((*lead, other, *([more] if more.high != 0 else [])))
             else:
-                more = Repeat(builder.rule((other, comma)), 0, room and room - 1)
+                more = Repeat(builder.rule((other, *comma)), 0, room and room - 1)
                 options.append((*lead, *([more] if more.high != 0 else []), last))
         return builder.rule(*options)
 
@@ -133,7 +132,7 @@ def _members(
         for count in range(min(top, index) + 1):
             options: list[Production] = [] if member.required else [(following[count],)]
             if high is None or count < high:
-                lead = (comma,) if count else ()
+                lead = comma if count else ()
                 options.append((*lead, *member.body, following[min(count + 1, top)]))
             current.append(builder.rule(*options))
         following = current
@@ -156,7 +155,7 @@ def _other_member(
     except algebra.TooComplex:
         assert place is not None
         gap = builder.gap(Gap(place, "its patterns overlap in too many ways; make them disjoint"))
-        return builder.rule((gap, *builder.text(keys, place), builder.mark(":"), builder.value(())))
+        return builder.rule((gap, *builder.other_member(keys, place, ()).production))
     options = []
     for language, matched in regions:
         applying = [
@@ -167,7 +166,7 @@ def _other_member(
         ]
         goal = join(*[rule.goal for rule in applying])
         if all(witness in applying for witness in witnesses) and builder.solver.solve(goal):
-            options.append((*builder.text(language, place), builder.mark(":"), builder.value(goal)))
+            options.append(builder.other_member(language, place, goal).production)
     return builder.rule(*options) if options else None
 
 
