@@ -17,6 +17,8 @@ class Check(NamedTuple):
     capture: str
     schema: str
     tool: str
+    # The name of the style in which they are written.
+    style: str
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """Compiling a grammar with the first backend that can enforce it."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 
 from maskd.backends import steering
 from maskd.backends.base import Backend, Check, Compiled
 from maskd.backends.llguidance import backend as llguidance
 from maskd.backends.xgrammar import backend as xgrammar
-from maskd.backends.xgrammar import tool_formats
 from maskd.grammar import cfg, nesting
-from maskd.grammar.lower import lower
+from maskd.grammar.lower import Lowered, lower
 from maskd.grammar.route import route
 from maskd.grammar.spec import Refused, Spec
-from maskd.grammar.tags.rules import to_rules
+from maskd.grammar.tools.lower import Setting
 from maskd.tokens.vocab import Vocab
 
 _BACKENDS: dict[str, Callable[[Vocab], Backend]] = {
@@ -36,14 +36,19 @@ def load_backends(vocab: Vocab) -> dict[str, Backend]:
     return {name: make(vocab) for name, make in _BACKENDS.items()}
 
 
-def exact_rules(spec: Spec) -> cfg.Rule:
+def exact_rules(spec: Spec, vocab: Vocab) -> cfg.Rule:
     """The rules that a backend follows, for a grammar that has compiled. Raises Refused."""
     if spec.kind in ("ebnf", "lark"):
         raise Refused("only the library knows its states")
-    lowered = lower(tool_formats.to_structural_tag(spec) if spec.kind == "tools" else spec)
-    return (
-        lowered.parts[0].root if lowered.kind == "rules" else to_rules(lowered.tag, lowered.parts)
-    )
+    return _lower(spec, vocab, sys.maxsize).rules()
+
+
+def _lower(spec: Spec, vocab: Vocab, max_nesting: int) -> Lowered:
+    def is_special(text: str) -> bool:
+        return any(vocab.tokens[token] == text.encode() for token in vocab.special)
+
+    nesting.check(spec, max_nesting)
+    return lower(spec, Setting(max_nesting, is_special, xgrammar.read_lark))
 
 
 def compile_spec(
@@ -54,10 +59,7 @@ def compile_spec(
     may_defer: bool = False,
 ) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
-    if spec.kind == "tools":
-        spec = tool_formats.to_structural_tag(spec)
-    nesting.check(spec, max_nesting)
-    lowered = lower(spec)
+    lowered = _lower(spec, vocab, max_nesting)
     if lowered.kind == "lark":
         xgrammar.refuse_endless_lark(lowered.text)
     inexact = [part for part in lowered.parts if part.unenforced]
@@ -73,6 +75,6 @@ def compile_spec(
         return dataclasses.replace(
             compiled,
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
-            checks=tuple(Check(part.name, part.schema, part.tool) for part in inexact),
+            checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
         )
     raise refusals[0]

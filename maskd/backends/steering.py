@@ -11,7 +11,6 @@ from maskd.grammar import cfg
 from maskd.grammar.automaton import build
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
-from maskd.grammar.tags.rules import to_rules
 from maskd.tokens.guide import Guide
 from maskd.tokens.vocab import Vocab
 
@@ -22,7 +21,7 @@ _BYTES_PER_NODE = 200
 def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
     """Raises Refused."""
     endings = build.write(_rules(lowered, compiled.backend))
-    if lowered.kind != "rules":
+    if lowered.kind not in ("rules", "tools"):
         # The backend may allow more than these rules, so the guide has to see every step.
         endings = endings._replace(longest_ending=math.inf)
     ban = vocab.ban(compiled.named_special)
@@ -39,15 +38,13 @@ def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
 
 
 def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
-    if lowered.kind == "rules":
-        return lowered.parts[0].root
-    if lowered.kind == "structural_tag":
+    if lowered.kind not in ("ebnf", "lark"):
         try:
-            return to_rules(lowered.tag, lowered.parts)
+            return lowered.rules()
         except Refused:
             raise Refused(
-                "a token budget cannot follow this structural tag: it needs JSON arguments, no "
-                "tokens by id, and a fixed string after each regex and each free text"
+                "a token budget cannot follow this structural tag: it needs no tokens by id, "
+                "and a fixed string after each regex and each free text"
             ) from None
     if backend != xgrammar.NAME:
         raise Refused("a token budget needs Lark that xgrammar can compile, so without %json")

@@ -64,12 +64,13 @@ def from_file(path: str, args: argparse.Namespace) -> mc.Spec:
     if not isinstance(data, dict):
         return mc.JsonSchema(data if isinstance(data, bool) else [data], **options)
     is_schema = bool(_SIGNS_OF_A_SCHEMA & data.keys())
-    if data.get("type") == "function" or (not is_schema and _TOOL_SCHEMAS & data.keys()):
+    if data.get("type") in ("function", "custom") or (
+        not is_schema and _TOOL_SCHEMAS & data.keys()
+    ):
         data, is_schema = {"tools": [data]}, False
-    if not is_schema and data.get("tools") and data.get("response_format"):
-        raise CommandError(f"{path} has both tools and a response_format; keep one to a file")
     if not is_schema and data.get("tools"):
         options |= {"format": args.tool_format} if args.tool_format else {}
+        options |= {"response_format": data.get("response_format")}
         parallel = data.get("parallel_tool_calls") is not False
         choice = data.get("tool_choice", "auto")
         return mc.Tools(data["tools"], choice, parallel_tool_calls=parallel, **options)

@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from maskd.grammar import parts
-from maskd.grammar.parts import Part
+from maskd.grammar import cfg, parts
+from maskd.grammar.parts import Frame, Part
 from maskd.grammar.spec import Refused, Spec, read_json
 from maskd.grammar.tags import lower as tags
+from maskd.grammar.tags.rules import to_frame
+from maskd.grammar.tools import lower as tools
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 LARK_LEXEME = re.compile(rf"{_STRING}|//.*|#.*|/(?:[^/\\\n]|\\.)+/|<[^<>\s]+>|@\w+|(%json)\s*")
@@ -21,19 +23,32 @@ _EBNF_LEXEME = re.compile(
 
 
 class Lowered(NamedTuple):
-    """For "rules", the grammar is its one part. Otherwise the parts belong in `text` or `tag`."""
+    """For "rules", the grammar is its one part. The others' are in `text`, `tag` or `calls`."""
 
-    kind: Literal["rules", "ebnf", "lark", "structural_tag"]
+    kind: Literal["rules", "ebnf", "lark", "structural_tag", "tools"]
     parts: Sequence[Part] = ()
     text: str = ""
     tag: Any = None
     # The text in which it may name special tokens. JSON has none: it spells everything out.
     mentions: str = ""
+    calls: Frame | None = None
+
+    def frame(self) -> Frame:
+        """Of tools or a structural tag. Raises Refused for a tag that plain rules cannot hold."""
+        return self.calls or to_frame(self.tag, self.parts)
+
+    def rules(self) -> cfg.Rule:
+        """Of anything but EBNF and Lark. Raises Refused."""
+        return self.parts[0].root if self.kind == "rules" else self.frame().whole()
 
 
-def lower(spec: Spec) -> Lowered:
+def lower(spec: Spec, setting: tools.Setting) -> Lowered:
     """Raises Refused."""
     match spec.kind:
+        case "tools":
+            frame, mentions = tools.lower(spec, setting)
+            found = [slot.part for slot in frame.slots]
+            return Lowered("tools", found, mentions=mentions, calls=frame)
         case "json_schema":
             part = parts.from_schema(read_json(spec.text, "schema"), spec)
             return Lowered("rules", [part])
@@ -50,7 +65,8 @@ def lower(spec: Spec) -> Lowered:
         case "lark":
             return _lower_lark(spec)
     tag, found = tags.lower_tag(read_json(spec.text, "structural tag"), spec)
-    return Lowered("structural_tag", found, tag=tag, mentions=tags.matched_text(tag))
+    mentions = "\n".join([tags.matched_text(tag), *{part.style.mentions for part in found}])
+    return Lowered("structural_tag", found, tag=tag, mentions=mentions)
 
 
 def _fill_empty_alternatives(text: str) -> str:

@@ -1,13 +1,20 @@
 """A lowered schema, regex or choice: a whole grammar, or a part of one."""
 
+import dataclasses
 import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
+from maskd.grammar.arguments import lower as arguments
+from maskd.grammar.arguments.layout import How
+from maskd.grammar.arguments.styles import JSON, Style
 from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.schema import lower as schemas
-from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.spec import Problem, Refused, Spec
+
+# An agent's tools change by one or two from one request to the next.
+_MAX_REMEMBERED = 2048
 
 
 class Part(NamedTuple):
@@ -18,21 +25,62 @@ class Part(NamedTuple):
     unenforced: tuple[Problem, ...] = ()
     schema: str = ""
     tool: str = ""
-    is_json: bool = False
+    # Otherwise it is a regex or a choice, and a single token.
+    has_schema: bool = False
+    style: Style = JSON
 
 
-def from_schema(
-    schema: Any, spec: Spec, name: str = "", tool: str = "", max_whitespace: int = MAX_WHITESPACE
-) -> Part:
+class Slot(NamedTuple):
+    """Where a part belongs in a frame."""
+
+    rule: cfg.Rule
+    part: Part
+    # Text that always comes before it, such as a tool's name. Until then it need not be compiled.
+    after: str
+
+
+class Frame(NamedTuple):
+    """The rules around some parts. They are kept apart, so that each part is handled only once."""
+
+    root: cfg.Rule
+    slots: list[Slot]
+
+    @property
+    def captures(self) -> dict[cfg.Rule, str]:
+        """The rules whose text has to be validated, with their parts' names."""
+        return {slot.rule: slot.part.name for slot in self.slots if slot.part.unenforced}
+
+    def whole(self) -> cfg.Rule:
+        for slot in self.slots:
+            slot.rule.productions = [(slot.part.root,)]
+        return self.root
+
+
+def from_schema(schema: Any, spec: Spec, name: str = "") -> Part:
+    root, problems = schemas.lower(schema, spec)
+    return Part(root, name, problems, json.dumps(schema) if problems else "", has_schema=True)
+
+
+def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> Part:
+    """Of a schema's JSON text. Equal ones share their rules, which nobody may change."""
     try:
-        root, unenforced = schemas.lower(schema, spec, max_whitespace)
+        root, unenforced, style = _arguments(schema, dataclasses.replace(spec, text=""), how)
     except Refused as refusal:
         raise Refused(refusal.problem._replace(tool=tool)) from None
     problems = tuple(problem._replace(tool=tool) for problem in unenforced)
-    return Part(root, name, problems, json.dumps(schema) if problems else "", tool, is_json=True)
+    return Part(root, name, problems, schema if problems else "", tool, True, style)
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _arguments(schema: str, spec: Spec, how: How) -> arguments.Lowered:
+    return arguments.lower(json.loads(schema), spec, how)
 
 
 def from_regex(pattern: str, name: str = "") -> Part:
+    return Part(_one_token(read_regex(pattern)), name)
+
+
+def read_regex(pattern: str) -> algebra.Re:
     try:
         language = patterns.whole(pattern)
         if algebra.is_empty(language):
@@ -43,7 +91,7 @@ def from_regex(pattern: str, name: str = "") -> Part:
         raise Refused(f"{error} cannot be enforced by a mask; rewrite the regex") from None
     except algebra.TooComplex:
         raise Refused("the regex's lookaheads take too many states; simplify them") from None
-    return Part(_one_token(language), name)
+    return language
 
 
 def from_choices(choices: tuple[str, ...]) -> Part:

@@ -1,6 +1,7 @@
 """Which backends to try for a grammar, cheapest first. Each enforces it exactly, or refuses."""
 
 from maskd.grammar import cfg
+from maskd.grammar.arguments.styles import JSON
 from maskd.grammar.lower import Lowered
 from maskd.grammar.regular import algebra
 from maskd.grammar.spec import Refused
@@ -18,9 +19,9 @@ def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
         raise Refused(f"unknown backend {backend!r}; use 'auto', {XGRAMMAR!r} or {LLGUIDANCE!r}")
     if lowered.kind == "ebnf":
         return (XGRAMMAR,)
-    if lowered.kind == "structural_tag":
+    if lowered.kind == "structural_tag" and all(p.style is JSON for p in lowered.parts):
         # xgrammar's masks in free text are cheaper, if it can compile the schemas in good time.
-        schemas = [part.root for part in lowered.parts if part.is_json]
+        schemas = [part.root for part in lowered.parts if part.has_schema]
         xgrammar_first = len(schemas) <= _MAX_LIGHT_SCHEMAS and all(map(_is_light, schemas))
     else:
         # llguidance is ready in milliseconds, but its greedy lexer can lose texts that a

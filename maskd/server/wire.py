@@ -89,7 +89,8 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
     if kind == "tools":
         tools = grammar.tools
         # Parsed by a compiler, since it may be large.
-        text = json.dumps([tools.tools, tools.tool_choice, tools.parallel_tool_calls, tools.format])
+        options_of_calls = tools.parallel_tool_calls, tools.format, tools.answer_schema
+        text = json.dumps([tools.tools, tools.tool_choice, *options_of_calls])
     elif kind != "choice":
         text = getattr(grammar, kind)
     return Spec(

@@ -43,7 +43,7 @@ def test_it_reports_each_kind_of_file(check):
     }
     status, reports = check(files, "--json")
     assert (status, [report["file"] for report in reports]) == (0, list(files))
-    assert [r["backend"] for r in reports] == ["llguidance"] * 4 + ["xgrammar"] * 4 + ["llguidance"]
+    assert [r["backend"] for r in reports] == ["llguidance"] * 6 + ["xgrammar"] * 2 + ["llguidance"]
     assert all(report["exact"] and report["compile_seconds"] > 0 for report in reports)
     assert [report["forced_share"] for report in reports[-3::2]] == [1, 0]
 
@@ -54,7 +54,8 @@ def test_the_exit_status_tells_refused_from_unreadable(check):
     assert "a.json: exact, llguidance" in out
     assert "b.json: refused: uniqueItems at #/properties/tags/uniqueItems" in out
     assert check({"b.json": TAGS, "c.json": "{"})[0] == 2
-    assert check({"d.json": {"tools": [TOOL], "response_format": {"type": "json_object"}}})[0] == 2
+    impossible = {"type": "json_schema", "schema": False}
+    assert check({"d.json": {"tools": [TOOL], "response_format": impossible}})[0] == 1
 
 
 def test_options_reach_the_compile(check):

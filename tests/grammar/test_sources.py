@@ -149,7 +149,6 @@ def test_tools(bytewise, backend, options, good, bad):
         (mc.Tools(TOOLS * 2), "two tools are named 'get'"),
         (mc.Tools(TOOLS, {"type": "function", "name": "gone"}), "gone"),
         (mc.Tools(TOOLS, format="nonesuch"), "nonesuch"),
-        (mc.Tools(TOOLS, format="qwen_3_coder"), "tool 'get': multipleOf at #/properties/n"),
     ],
 )
 def test_bad_tools_are_refused(bytewise, spec, message):
@@ -166,9 +165,8 @@ def test_an_xml_style_takes_plain_schemas(bytewise):
 
 def test_a_tag_goes_to_the_backend_that_suits_its_schemas(bytewise):
     def backend_for(text_schema):
-        return bytewise.compile(
-            mc.Tools([{"name": "f", "parameters": closed(s=text_schema)}])
-        ).backend
+        call = {"begin": "<f>", "schema": closed(s=text_schema), "end": "</f>"}
+        return bytewise.compile(mc.StructuralTag({"structures": [call], "triggers": ["<"]})).backend
 
     assert backend_for({"type": "string"}) == "xgrammar"
     assert backend_for({"type": "string", "maxLength": 5000}) == "llguidance"

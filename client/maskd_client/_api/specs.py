@@ -133,9 +133,10 @@ class StructuralTag(Spec):
 class Tools(Spec):
     """Tool calls, from the fields of the same names in an OpenAI request.
 
-    `format` is the model family whose syntax to use, as xgrammar names it. The default writes
-    `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Qwen and Hermes models do. The
-    other options are those of JsonSchema, but keys come in any order by default.
+    `format` is the model family whose syntax to use, as xgrammar or one of vLLM's tool parsers
+    names it. The default writes `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Qwen
+    models do. With a `response_format`, the output is calls or an answer of that form. The other
+    options are those of JsonSchema, but keys come in any order by default.
     """
 
     tools: Any
@@ -147,13 +148,18 @@ class Tools(Spec):
     extra_properties: bool = False
     best_effort: bool = False
     key_order: KeyOrder = ANY_IF_POSSIBLE
+    response_format: Any = None
 
     def _message(self) -> pb.Grammar:
+        answer = from_response_format(self.response_format)
+        if isinstance(answer, StructuralTag):
+            raise GrammarError("with tools, a response_format is text, json_object or json_schema")
         tools = pb.Tools(
             tools=_json_text(self.tools),
             tool_choice=json.dumps(self.tool_choice, default=_plain),
             parallel_tool_calls=self.parallel_tool_calls,
             format=self.format,
+            answer_schema=answer._message().json_schema if answer else "",
         )
         return pb.Grammar(tools=tools, schema_options=_options(self))
 

@@ -1,14 +1,17 @@
 """Sending a grammar to a daemon that may be older than its options."""
 
+import json
 from collections.abc import Container
 
 from maskd_client._errors import GrammarError
-from maskd_client._wire.layout import KEY_ORDER
+from maskd_client._wire.layout import KEY_ORDER, TOOL_FORMATS
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
     """Without the defaults that this daemon lacks. Raises GrammarError for an explicit option."""
+    if TOOL_FORMATS not in capabilities and (option := _newer_part(source.tools)):
+        raise GrammarError(f"this daemon does not know {option}; upgrade the daemon")
     order = source.schema_options.key_order
     if not order or KEY_ORDER in capabilities:
         return source
@@ -18,3 +21,17 @@ def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
     older.CopyFrom(source)
     older.schema_options.ClearField("key_order")
     return older
+
+
+def _newer_part(tools: pb.Tools) -> str:
+    if tools.answer_schema:
+        return "tools together with a response_format"
+    try:
+        # It would take one for a function without parameters.
+        has_custom = any(
+            tool["type"] == "custom" for tool in json.loads(tools.tools) if "type" in tool
+        )
+    # The daemon says what is wrong with it.
+    except (TypeError, ValueError, RecursionError):
+        return ""
+    return "custom tools" if has_custom else ""

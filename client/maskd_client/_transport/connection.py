@@ -19,7 +19,14 @@ from maskd_client._transport.credentials import Credentials, for_call, for_chann
 from maskd_client._transport.links import GrpcLink, Link, SocketLink
 from maskd_client._transport.targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import CUDA_IPC, INLINE, KEY_ORDER, SHARED_MEMORY, STATES
+from maskd_client._wire.layout import (
+    CUDA_IPC,
+    INLINE,
+    KEY_ORDER,
+    SHARED_MEMORY,
+    STATES,
+    TOOL_FORMATS,
+)
 from maskd_client._wire.proto import maskd_pb2 as pb
 from maskd_client._wire.proto import maskd_pb2_grpc
 
@@ -117,7 +124,7 @@ class Connection:
         request = pb.HandshakeRequest(
             protocol_version=PROTOCOL_VERSION,
             client_version=__version__,
-            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER],
+            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS],
         )
         timeout = min(self._options.timeout, self._patience)
         try:

@@ -12,6 +12,8 @@ CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
 STATES = "states"
 # That of one which takes SchemaOptions.key_order.
 KEY_ORDER = "key_order"
+# That of one which takes Tools.answer_schema, and enforces custom tools.
+TOOL_FORMATS = "tool_formats"
 
 # The shared file's layout, as written out at `Started` in the protocol.
 WORD = struct.Struct("<Q")

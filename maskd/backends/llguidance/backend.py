@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import itertools
 import json
+import pickle
 from collections.abc import Sequence
 
 import llguidance
 
-from maskd.backends.base import Compiled
-from maskd.backends.llguidance import writer
+from maskd.backends.base import Compiled, LoadedGrammar
+from maskd.backends.llguidance import pieces, writer
+from maskd.backends.llguidance.cues import Cues
+from maskd.backends.llguidance.waking import WakingGrammar
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
-from maskd.grammar.tags.rules import to_rules
 from maskd.tokens.vocab import Ban, MatcherGaveUp, Vocab
 
 NAME = "llguidance"
@@ -32,6 +34,9 @@ _LIMITS = _limits(initial_lexer_fuel=20_000_000, max_grammar_size=5_000_000)
 # For a grammar that goes straight to the workers, where no compile can be killed.
 _UNTRIED_LIMITS = _limits(initial_lexer_fuel=1_000_000, max_grammar_size=100_000)
 _MAX_UNTRIED_BYTES = 64 << 10
+# Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
+_MAX_AWAKE_BYTES = 16 << 10
+_MAX_TRIED = 4096
 # It reports no size, so this stands in: about what a matcher's tables take per byte of source.
 _BYTES_PER_SOURCE_BYTE = 40
 
@@ -123,32 +128,62 @@ class LlguidanceBackend:
         tokenizer = _Tokenizer(vocab)
         self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
+        self._cues, self._tried = Cues(self._vocab.tokens), set[str]()
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
-        captures = {part.root: part.name for part in lowered.parts if part.unenforced and part.name}
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce EBNF exactly; use 'auto'")
+        named = self._vocab.special_in(lowered.mentions)
         if lowered.kind == "lark":
-            sources = {"main": self._with_token_ids(lowered.text)}
-            sources |= {p.name: writer.write(p.root, captures) for p in lowered.parts}
-        elif lowered.kind == "structural_tag":
-            sources = {"main": writer.write(to_rules(lowered.tag, lowered.parts), captures)}
+            captures = {part.root: part.name for part in lowered.parts if part.unenforced}
+            texts = {part.name: writer.write(part.root, captures) for part in lowered.parts}
+            source = _source(self._with_token_ids(lowered.text), **texts)
+        elif lowered.kind == "rules":
+            source = _source(writer.write(lowered.parts[0].root, {}))
         else:
-            sources = {"main": writer.write(lowered.parts[0].root, captures)}
-        grammars = [{"name": k, "lark_grammar": text + _OPTIONS} for k, text in sources.items()]
-        source = json.dumps({"grammars": grammars})
+            written = pieces.write(lowered.frame(), self._cues.of)
+            if written.size > _MAX_AWAKE_BYTES:
+                return self._compile_asleep(written, lowered, named)
+            source = _source(written.source(range(len(written.slots))))
         # Its matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
-        if not untried and (matcher := self._start(source, _LIMITS)).is_error():
-            raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
-        named, size = self._vocab.special_in(lowered.mentions), len(source) * _BYTES_PER_SOURCE_BYTE
+        if not untried:
+            self._try(source, lowered)
+        size = len(source) * _BYTES_PER_SOURCE_BYTE
         return Compiled(NAME, source.encode(), size, named, untried=untried)
 
-    def load(self, compiled: Compiled) -> LlguidanceGrammar:
+    def load(self, compiled: Compiled) -> LoadedGrammar:
         limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS
-        if (start := self._start(compiled.payload.decode(), limits)).is_error():
-            raise MatcherGaveUp(_first_line(start.get_error()))
-        return LlguidanceGrammar(start, self._vocab.ban(compiled.named_special))
+        ban = self._vocab.ban(compiled.named_special)
+
+        def load(source: str) -> LlguidanceGrammar:
+            if (start := self._start(source, limits)).is_error():
+                raise MatcherGaveUp(_first_line(start.get_error()))
+            return LlguidanceGrammar(start, ban)
+
+        if compiled.payload.startswith(b"{"):
+            return load(compiled.payload.decode())
+        written = pickle.loads(compiled.payload)
+        return WakingGrammar(written, self._vocab.tokens, lambda text: load(_source(text)))
+
+    def _compile_asleep(
+        self, written: pieces.Pieces, lowered: Lowered, named: frozenset[int]
+    ) -> Compiled:
+        """Workers compile its parts later, so any that could fail then is tried now, once."""
+        risky = {n: s.piece.start for n, s in enumerate(written.slots) if s.piece.is_risky}
+        untried = {n for n, start in risky.items() if start not in self._tried}
+        if untried or lowered.kind != "tools":
+            self._try(_source(written.source(untried)), lowered)
+        if len(self._tried) > _MAX_TRIED:
+            self._tried.clear()
+        self._tried.update(risky.values())
+        # The variants that a worker holds add up to about twice the whole.
+        size = 2 * written.size * _BYTES_PER_SOURCE_BYTE
+        return Compiled(NAME, pickle.dumps(written), size, named)
+
+    def _try(self, source: str, lowered: Lowered) -> None:
+        if (matcher := self._start(source, _LIMITS)).is_error():
+            raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
 
     def _with_token_ids(self, text: str) -> str:
         """llguidance is not told which tokens are special, so it cannot look their names up."""
@@ -160,6 +195,12 @@ class LlguidanceBackend:
         # Some errors show only now. Every copy also gets the tables that this builds.
         matcher.compute_bitmask()
         return matcher
+
+
+def _source(main: str, **others: str) -> str:
+    texts = {"main": main, **others}
+    grammars = [{"name": name, "lark_grammar": text + _OPTIONS} for name, text in texts.items()]
+    return json.dumps({"grammars": grammars})
 
 
 def _first_line(text: str) -> str:

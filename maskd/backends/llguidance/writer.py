@@ -11,19 +11,21 @@ from maskd.grammar.regular.algebra import Op, Re
 
 def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
     """A matcher records the text of each rule in `captures` under its name."""
-    writer = _Writer(cfg.reachable(root))
-    for rule, name in writer.names.items():
-        bodies = (" ".join(map(writer.symbol, body)) or '""' for body in rule.productions)
-        label = f'[capture="{captures[rule]}"]' if rule in captures else ""
-        writer.lines.append(f"{name}{label}: {' | '.join(bodies)}")
+    writer = Writer(cfg.reachable(root))
+    for rule in writer.names:
+        writer.define(rule, f'[capture="{captures[rule]}"]' if rule in captures else "")
     return "\n".join(["start: r0", *writer.lines, ""])
 
 
-class _Writer:
+class Writer:
     def __init__(self, rules: list[cfg.Rule]) -> None:
         self.lines: list[str] = []
         self.names = {rule: f"r{n}" for n, rule in enumerate(rules)}
         self._terminals: dict[Re, str] = {}
+
+    def define(self, rule: cfg.Rule, label: str) -> None:
+        bodies = (" ".join(map(self.symbol, body)) or '""' for body in rule.productions)
+        self.lines.append(f"{self.names[rule]}{label}: {' | '.join(bodies)}")
 
     def symbol(self, symbol: cfg.Symbol) -> str:
         if isinstance(symbol, str):

@@ -11,7 +11,9 @@ import xgrammar as xgr
 
 from maskd.backends.base import Compiled
 from maskd.backends.xgrammar import normal_form, writer
+from maskd.grammar import cfg
 from maskd.grammar.lower import LARK_LEXEME, Lowered
+from maskd.grammar.parts import Part
 from maskd.grammar.spec import Refused
 from maskd.grammar.tags.lower import PART
 from maskd.tokens.vocab import Ban, Vocab
@@ -108,22 +110,48 @@ class XgrammarBackend:
             raise Refused("the grammar holds a raw NUL character; write it as an escape")
         if lowered.kind == "lark" and lowered.parts:
             raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
-        texts = {}
-        for part in lowered.parts:
+        if lowered.kind == "tools":
+            frame = lowered.frame()
             try:
-                texts[part.name] = writer.write(part.root, part.name if part.unenforced else "")
-            except Refused as refusal:
-                raise Refused(refusal.problem._replace(tool=part.tool)) from None
+                return "ebnf", writer.write(frame.whole(), frame.captures)
+            except Refused:
+                # One by one, so that the refusal names the tool.
+                for part in lowered.parts:
+                    _write(part)
+                raise
+        texts = {part.name: _write(part) for part in lowered.parts}
         if lowered.kind == "structural_tag":
             return lowered.kind, json.dumps(_put_back(lowered.tag, texts))
         return ("ebnf", texts[""]) if lowered.kind == "rules" else (lowered.kind, lowered.text)
 
     def _named_special(self, outline: normal_form.Outline, lowered: Lowered) -> frozenset[int]:
-        if lowered.kind == "rules":
+        if lowered.kind in ("rules", "tools"):
             return self._vocab.special_in(lowered.mentions)
         # A token that is only excluded is not named.
-        named = self._vocab.special_in("\n".join(outline.literals))
+        styles = {part.style.mentions for part in lowered.parts}
+        named = self._vocab.special_in("\n".join([*outline.literals, *styles]))
         return named | (self._vocab.special & outline.token_ids)
+
+
+def _write(part: Part) -> str:
+    # A rule of its own, since the part's root may recur within it.
+    whole = cfg.Rule([(part.root,)])
+    try:
+        return writer.write(whole, {whole: part.name} if part.unenforced and part.name else {})
+    except Refused as refusal:
+        raise Refused(refusal.problem._replace(tool=part.tool)) from None
+
+
+def read_lark(text: str) -> cfg.Rule:
+    """As rules over characters. Raises Refused."""
+    if "\0" in text:
+        raise Refused("the grammar holds a raw NUL character; write it as an escape")
+    try:
+        return normal_form.read(str(xgr.Grammar.from_lark(text)))
+    except (RuntimeError, UnicodeError) as error:
+        raise Refused(f"bad lark: {_SOURCE_LOCATION.sub('', str(error)).strip()}") from None
+    except Refused:
+        raise Refused("bad lark: a tool's input takes no tokens, attributes or %json") from None
 
 
 def print_normal_form(lowered: Lowered) -> str:
@@ -156,7 +184,7 @@ def _finite_outline(grammar: xgr.Grammar) -> normal_form.Outline:
 def _put_back(node: Any, texts: dict[str, str]) -> Any:
     if isinstance(node, list):
         return [_put_back(item, texts) for item in node]
-    if not isinstance(node, dict) or "json_schema" in node:
+    if not isinstance(node, dict):
         return node
     if node.get("type") == PART and node.get("name") in texts:
         return {"type": "grammar", "grammar": texts[node["name"]]}

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
@@ -17,15 +18,15 @@ _WIDE = 40
 _SMALL = 800
 
 
-def write(root: cfg.Rule, capture: str = "") -> str:
-    """With `capture`, a matcher records the text of each match under that name."""
+def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
+    """A matcher records the text of each rule in `captures` under its name."""
     writer = _Writer()
     names = writer.names = {rule: f"r{n}" for n, rule in enumerate(cfg.reachable(root))}
     for rule, name in names.items():
         bodies = (" ".join(map(writer.symbol, body)) or '""' for body in rule.productions)
-        writer.define(name, " | ".join(bodies))
-    label = f'[capture="{capture}"]' if capture else ""
-    return "\n".join(["root ::= whole", f"whole{label} ::= r0", *writer.lines])
+        label = f'[capture="{captures[rule]}"]' if rule in captures else ""
+        writer.define(name + label, " | ".join(bodies))
+    return "\n".join(["root ::= r0", *writer.lines])
 
 
 class _Writer:

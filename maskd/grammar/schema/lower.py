@@ -11,6 +11,10 @@ from maskd.grammar.schema.read import Reader
 from maskd.grammar.spec import Problem, Refused, Spec
 
 
+class Unsatisfiable(Refused):
+    """No value satisfies the schema, or none that the layout can write."""
+
+
 class Lowered(NamedTuple):
     root: cfg.Rule
     # Empty if every text of the grammar satisfies the schema.
@@ -29,7 +33,7 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)
     if root not in finite:
-        raise Refused(_why_unsatisfiable(goal, finite, layout, document))
+        raise Unsatisfiable(_why_unsatisfiable(goal, finite, layout, document))
     cfg.prune(finite)
 
     gaps = [layout.gaps[rule] for rule in cfg.reachable(root) if rule in layout.gaps]

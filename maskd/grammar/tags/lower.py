@@ -1,21 +1,29 @@
 """Lowering the schemas and regexes inside a structural tag, as if they stood alone."""
 
 import dataclasses
+import json
 import re
 from typing import Any
 
 from maskd.grammar import parts
+from maskd.grammar.arguments import styles
+from maskd.grammar.arguments.layout import How
+from maskd.grammar.markers import any_of
 from maskd.grammar.parts import Part
 from maskd.grammar.schema.builder import MAX_WHITESPACE
-from maskd.grammar.schema.plain import as_plain
 from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.tags import engines
 
-# A keyword that carries a tool's name along with its schema.
-TOOL_NAME = "x-maskd-tool"
 # The format that stands where a part was taken out.
 PART = "maskd_part"
 
-_NAME_IN_TAG = re.compile(r'name"?\s*[:=]\s*"([^"]+)"|[=:]([\w.\-]+)')
+_NAME_IN_TAG = re.compile(
+    r"""(?:name|tool)"?\s*[:=]\s*("(?:[^"\\]|\\.)+")   # in JSON, or an attribute
+    | functions\.([^\s<:]+)
+    | (?:function=|call:|sep\uff5c>|call\u2581begin\uff5c>(?!function<)|<tool_call>)([^\s<>{]+)
+    | [=:]([\w.\-]+)""",
+    re.VERBOSE,
+)
 
 
 def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
@@ -35,27 +43,24 @@ def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
             return take(parts.from_regex(node["pattern"], name))
         if kind == "grammar" and "%json" in str(node.get("grammar")):
             raise Refused("inside a structural tag, give a schema as json_schema and not as %json")
-        if "json_schema" in node:
-            # SGLang writes null for a tool with no schema.
-            schema = {} if node["json_schema"] is None else node["json_schema"]
-            node = node | {"json_schema": schema}
-            if isinstance(schema, dict):
-                tool = str(schema.get(TOOL_NAME, tool))
-            if (
-                kind == "json_schema"
-                and node.get("style", "json") == "json"
-                and not node.get("excludes")
-            ):
-                return take(_json_part(node, spec, name, tool))
-            limit = node.get("max_whitespace_cnt") or MAX_WHITESPACE
-            plain = {"json_schema": as_plain(schema, tool), "any_order": False}
-            return node | plain | {"max_whitespace_cnt": limit}
-        if isinstance(node.get("begin"), str):
-            named = _NAME_IN_TAG.search(node["begin"])
-            tool = (named[1] or named[2]) if named else node["begin"].strip()
-        return {key: walk(value, tool) for key, value in node.items()}
+        if "json_schema" in node and kind in (None, "json_schema", "qwen_xml_parameter"):
+            return take(_schema_part(node, spec, name, tool))
+        node = engines.mend(node)
+        return {key: walk(value, _tool_of(node) or tool) for key, value in node.items()}
 
     return walk(_from_legacy(tag), ""), found
+
+
+def _tool_of(node: dict[str, Any]) -> str:
+    """The tool's name, for refusals. Cohere's comes after an id, inside the tag."""
+    if not isinstance(begin := node.get("begin"), str):
+        return ""
+    match node.get("content"):
+        case {"elements": [{"type": "regex"}, {"value": str(text)}, *_]} if 'name="' in text:
+            begin = text
+    if not (named := _NAME_IN_TAG.search(begin)):
+        return begin.strip()
+    return named[1][1:-1] if named[1] else named[2] or named[3] or named[4]
 
 
 def _from_legacy(tag: Any) -> Any:
@@ -80,18 +85,28 @@ def _from_legacy(tag: Any) -> Any:
     return {"type": "structural_tag", "format": {"type": "triggered_tags", "tags": tags, **options}}
 
 
-def _json_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part:
-    limit = node.get("max_whitespace_cnt")
-    if limit is None:
-        return parts.from_schema(node["json_schema"], spec, name, tool)
-    if not isinstance(limit, int) or limit < 1:
-        raise Refused("max_whitespace_cnt must be a positive whole number")
-    flexible = dataclasses.replace(spec, whitespace="flexible")
-    return parts.from_schema(node["json_schema"], flexible, name, tool, limit)
+def _schema_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part:
+    given, excludes = engines.style_of(node), node.get("excludes") or []
+    if not isinstance(given, str) or given not in styles.STYLES:
+        raise Refused(f"bad structural tag: the style {given!r} is none of {list(styles.STYLES)}")
+    if not isinstance(excludes, list) or not all(x and isinstance(x, str) for x in excludes):
+        raise Refused("bad structural tag: excludes must be a list of strings, none of them empty")
+    if (limit := node.get("max_whitespace_cnt")) is not None:
+        if not isinstance(limit, int) or limit < 1:
+            raise Refused("max_whitespace_cnt must be a positive whole number")
+        spec = dataclasses.replace(spec, whitespace="flexible")
+    if node.get("any_order"):
+        spec = dataclasses.replace(spec, key_order="any")
+    style = styles.STYLES[given].avoiding(any_of(excludes))
+    # A tag does not say which template its model has, so the whitespace between members is free.
+    how = How(style, limit or MAX_WHITESPACE, is_loose=True)
+    # SGLang writes null for a tool with no schema.
+    schema = {} if node["json_schema"] is None else node["json_schema"]
+    return parts.from_arguments(json.dumps(schema), spec, how, name, tool)
 
 
 def matched_text(node: Any) -> str:
-    """The strings of a tag, but for its schemas and what it excludes."""
+    """The strings of a tag, but for what it excludes."""
     if isinstance(node, dict):
-        node = [v for key, v in node.items() if key != "json_schema" and "exclude" not in key]
+        node = [v for key, v in node.items() if "exclude" not in key]
     return "\n".join(map(matched_text, node)) if isinstance(node, list) else str(node)

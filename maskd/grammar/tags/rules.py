@@ -7,9 +7,9 @@ free text has no such end are left to xgrammar.
 from collections.abc import Sequence
 from typing import Any
 
-from maskd.grammar import cfg
+from maskd.grammar import cfg, markers
 from maskd.grammar.cfg import Production, Repeat, Rule
-from maskd.grammar.parts import Part
+from maskd.grammar.parts import Frame, Part, Slot
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.spec import Refused
 from maskd.grammar.tags.lower import PART
@@ -19,12 +19,13 @@ _Follows = Sequence[str] | None
 _THE_END = ("",)
 
 
-def to_rules(tag: Any, parts: Sequence[Part]) -> Rule:
+def to_frame(tag: Any, parts: Sequence[Part]) -> Frame:
     """Raises Refused."""
+    writer = _Writer(parts)
     try:
         if tag.get("type", "structural_tag") != "structural_tag":
             raise ValueError("its type must be structural_tag")
-        root = Rule([_Writer(parts).then(tag["format"], _THE_END)])
+        root = Rule([writer.then(tag["format"], _THE_END)])
     except a.TooComplex:
         raise _unsupported("so complex a regex") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -33,7 +34,7 @@ def to_rules(tag: Any, parts: Sequence[Part]) -> Rule:
     if root not in finite:
         raise Refused("bad structural tag: it matches no text")
     cfg.prune(finite)
-    return root
+    return Frame(root, writer.slots)
 
 
 def _unsupported(what: str) -> Refused:
@@ -50,22 +51,19 @@ def _ending(follows: _Follows) -> Production:
     return (Rule(map(_text, follows)),) if follows else ()
 
 
-def _any_of(texts: Sequence[str]) -> a.Re:
-    return a.alt(*map(a.literal, texts))
-
-
 def _free_text(until: Sequence[str], without: Sequence[str]) -> Production:
     """Text that holds none of these strings, and then the first of `until` if there is any."""
-    if not until:
-        language = a.other_than(a.cat(a.ANYTHING, _any_of(without), a.ANYTHING))
-        return (Rule([(), (language,)]),)
-    earlier = a.cat(a.ANYTHING, _any_of([*until, *without]), a.ANY_CHAR, a.ANYTHING)
-    return (a.both(a.cat(a.ANYTHING, _any_of(until)), a.other_than(earlier)),)
+    if until:
+        return (markers.until(until, markers.any_of(without)),)
+    return markers.maybe_empty(a.other_than(markers.holding(markers.any_of(without))))
 
 
 class _Writer:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = {part.name: part for part in parts}
+        self.slots: list[Slot] = []
+        # The start of the innermost tag around what is being written.
+        self._begin = ""
 
     def then(self, node: Any, follows: _Follows) -> Production:
         """The format, and after it one of `follows`."""
@@ -80,8 +78,11 @@ class _Writer:
                 return _free_text(() if follows is _THE_END else follows, node.get("excludes", ()))
             case "triggered_tags" if follows is _THE_END:
                 return self._triggered(node)
-            case kind if kind == PART and follows and not self._parts[node["name"]].is_json:
+            case kind if kind == PART and follows and not self._parts[node["name"]].has_schema:
                 return self._regex(self._parts[node["name"]], follows)
+            case kind if kind == PART and self._parts[node["name"]].style.syntax == "xml":
+                if follows is None or any(text[:1].isspace() for text in follows):
+                    raise _unsupported("XML arguments that may run into what follows them")
         return *self._closed(node), *_ending(follows)
 
     def _sequence(self, elements: list[Any], follows: _Follows) -> Production:
@@ -97,7 +98,9 @@ class _Writer:
         if follows is _THE_END:
             return (part.root,)
         languages = [p[0] if p else a.EMPTY for p in part.root.productions]
-        token = a.cat(a.alt(*[x for x in languages if isinstance(x, a.Re)]), _any_of(follows))
+        token = a.cat(
+            a.alt(*[x for x in languages if isinstance(x, a.Re)]), markers.any_of(follows)
+        )
         if token.nullable or not a.is_empty(a.both(token, a.cat(token, a.ANY_CHAR, a.ANYTHING))):
             raise _unsupported("a regex that may run into what follows it")
         return (token,)
@@ -117,15 +120,19 @@ class _Writer:
             case "optional" | "star" | "plus":
                 low, high = {"optional": (0, 1), "star": (0, None), "plus": (1, None)}[kind]
                 return (Repeat(Rule([self.then(node["content"], None)]), low, high),)
-        if kind == PART and self._parts[node["name"]].is_json:
-            return (self._parts[node["name"]].root,)
+        if kind == PART and self._parts[node["name"]].has_schema:
+            # Until it is filled, a slot counts as matching something.
+            self.slots.append(Slot(Rule([()]), self._parts[node["name"]], self._begin))
+            return (self.slots[-1].rule,)
         raise _unsupported("a regex" if kind == PART else f"{kind} at this place")
 
     def _tag(self, node: Any, skipped: int) -> Production:
         ends = node["end"] if isinstance(node["end"], list) else [node["end"]]
         for piece in (node["begin"], *ends):
             _text(piece)
-        return *_text(node["begin"][skipped:]), *self.then(node["content"], ends)
+        outer, self._begin = self._begin, node["begin"] or self._begin
+        content, self._begin = self.then(node["content"], ends), outer
+        return *_text(node["begin"][skipped:]), *content
 
     def _triggered(self, node: Any) -> Production:
         triggers, excludes = node["triggers"], node.get("excludes", [])

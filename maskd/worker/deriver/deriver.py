@@ -93,7 +93,7 @@ class Deriver:
 
     def _graph(self, opened: Open, spec: Spec, compiled: Compiled) -> Graph:
         vocab, marker = self._vocab, None
-        automaton = Automaton(build.write(exact_rules(spec)))
+        automaton = Automaton(build.write(exact_rules(spec, vocab)))
         grammar = Grammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jsonschema
 
 from maskd.backends.base import Check, LoadedGrammar
+from maskd.grammar.arguments import reading
 from maskd.grammar.schema.validator import validator_for
 from maskd.tokens.vocab import Vocab
 
@@ -15,7 +16,7 @@ _MAX_MESSAGE = 300
 class Checker:
     def __init__(self, checks: Sequence[Check], grammar: LoadedGrammar, vocab: Vocab) -> None:
         self._validators = {
-            c.capture: (validator_for(json.loads(c.schema)), c.tool) for c in checks
+            c.capture: (validator_for(json.loads(c.schema)), c.tool, c.style) for c in checks
         }
         self._grammar, self._vocab = grammar, vocab
 
@@ -31,12 +32,11 @@ class Checker:
         for capture, document in [("", text), *captures]:
             if capture not in self._validators:
                 continue
-            validator, tool = self._validators[capture]
+            validator, tool, style = self._validators[capture]
             where = f"the call of {tool!r}" if tool else "the output"
             try:
-                error = jsonschema.exceptions.best_match(
-                    validator.iter_errors(json.loads(document))
-                )
+                value = reading.read(style, document.decode(), validator.schema)
+                error = jsonschema.exceptions.best_match(validator.iter_errors(value))
             # What cannot be checked does not pass.
             except Exception as failure:
                 return f"{where} could not be validated: {failure!r}"[:_MAX_MESSAGE]

@@ -279,12 +279,17 @@ class Tools(google.protobuf.message.Message):
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
     FORMAT_FIELD_NUMBER: builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: builtins.int
     tools: builtins.str
     """JSON text, both."""
     tool_choice: builtins.str
     parallel_tool_calls: builtins.bool
     format: builtins.str
-    """The model family whose syntax to use, as xgrammar names it."""
+    """The model family whose syntax to use, as xgrammar or one of vLLM's tool parsers names it."""
+    answer_schema: builtins.str
+    """JSON text. If given, an output that is no call is a document of this schema. It needs the
+    capability "tool_formats", and so does a tool of type "custom".
+    """
     def __init__(
         self,
         *,
@@ -292,8 +297,9 @@ class Tools(google.protobuf.message.Message):
         tool_choice: builtins.str = ...,
         parallel_tool_calls: builtins.bool = ...,
         format: builtins.str = ...,
+        answer_schema: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["format", b"format", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_schema", b"answer_schema", "format", b"format", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
 
 global___Tools = Tools
 

@@ -1,0 +1,127 @@
+"""Compiling each tool of a long list only once an output is about to call it.
+
+llguidance takes some 30 ms over 100 tools, and an output calls one or two. So a matcher starts on
+a grammar in which the arguments are asleep. When its text comes within one token of a tool's
+arguments, it moves to a grammar that has them. Masks are therefore those of the whole grammar.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from maskd.backends.base import LoadedGrammar, Matcher
+from maskd.backends.llguidance.pieces import Pieces
+from maskd.tokens.memo import remembering
+from maskd.tokens.vocab import MatcherGaveUp
+
+_MAX_VARIANTS = 16
+# Compiling more than this at once would hold up a worker's other sequences.
+_MAX_WHOLE_BYTES = 512 << 10
+
+Awake = frozenset[int]
+
+
+class WakingGrammar:
+    def __init__(
+        self, pieces: Pieces, tokens: list[bytes], load: Callable[[str], LoadedGrammar]
+    ) -> None:
+        self.tokens, self._pieces, self._load = tokens, pieces, load
+        self._cues: dict[bytes, list[int]] = {}
+        for number, slot in enumerate(pieces.slots):
+            self._cues.setdefault(slot.cue, []).append(number)
+        from_the_start = frozenset(self._cues.pop(b"", ()))
+        columns = map(set, zip(*self._cues, strict=False))
+        # What all cues begin with.
+        self._common = bytes(c.pop() for c in itertools.takewhile(lambda c: len(c) == 1, columns))
+        # The bytes before a token in which a cue that it completes may begin.
+        self.reach = max(map(len, self._cues), default=0)
+        self._everything = frozenset(range(len(pieces.slots)))
+        self._variant = remembering(self._compile, _MAX_VARIANTS)
+        self._spent = 0
+        self._first = from_the_start, self._compile(from_the_start)
+
+    def matcher(self) -> WakingMatcher:
+        awake, grammar = self._first
+        return WakingMatcher(self, grammar.matcher(), awake)
+
+    def woken_by(self, text: bytes) -> list[int]:
+        if self._common not in text:
+            return []
+        return [number for cue, slots in self._cues.items() if cue in text for number in slots]
+
+    def start_for(self, text: bytes) -> tuple[Awake, Matcher]:
+        """A new matcher that has all which this text calls."""
+        # Once the variants have cost as much as the whole would, it takes their place.
+        if self._pieces.size <= min(self._spent, _MAX_WHOLE_BYTES):
+            self._first = self._everything, self._variant(self._everything)
+        awake, grammar = self._first
+        if awake != self._everything:
+            grammar = self._variant(awake := awake.union(self.woken_by(text)))
+        return awake, grammar.matcher()
+
+    def _compile(self, awake: Awake) -> LoadedGrammar:
+        self._spent += len(source := self._pieces.source(awake))
+        return self._load(source)
+
+
+class WakingMatcher:
+    def __init__(self, grammar: WakingGrammar, matcher: Matcher, awake: Awake) -> None:
+        self._grammar, self._matcher, self._awake = grammar, matcher, awake
+        self.ban = matcher.ban
+        self._tokens: list[int] = []
+        self._text = bytearray()
+
+    def accept(self, token: int) -> bool:
+        if not self._matcher.accept(token):
+            return False
+        self._tokens.append(token)
+        self._text += (text := self._grammar.tokens[token])
+        self._wake(b"", len(text))
+        return True
+
+    def accept_all(self, tokens: Sequence[int]) -> int:
+        spelled = self._grammar.tokens
+        texts = [spelled[token] if 0 <= token < len(spelled) else b"" for token in tokens]
+        self._wake(b"".join(texts))
+        count = self._matcher.accept_all(tokens)
+        self._tokens += tokens[:count]
+        self._text += b"".join(texts[:count])
+        return count
+
+    def rollback(self, n: int) -> None:
+        self._matcher.rollback(n)
+        kept = len(self._tokens) - n
+        dropped = sum(len(self._grammar.tokens[token]) for token in self._tokens[kept:])
+        del self._tokens[kept:], self._text[len(self._text) - dropped :]
+
+    def fork(self) -> WakingMatcher:
+        twin = WakingMatcher(self._grammar, self._matcher.fork(), self._awake)
+        twin._tokens, twin._text = self._tokens.copy(), self._text.copy()
+        return twin
+
+    def raw_mask(self) -> bytes:
+        return self._matcher.raw_mask()
+
+    def forced_bytes(self) -> bytes:
+        # What is forced may run on into arguments that are asleep.
+        while (forced := self._matcher.forced_bytes()) and self._wake(forced):
+            pass
+        return forced
+
+    def can_end(self) -> bool:
+        return self._matcher.can_end()
+
+    def captures(self) -> Sequence[tuple[str, bytes]]:
+        return self._matcher.captures()
+
+    def _wake(self, coming: bytes, unseen: int = 0) -> bool:
+        """Prepares for the bytes that may come, and the text's last `unseen`. True if it had to."""
+        grammar = self._grammar
+        recent = bytes(self._text[max(0, len(self._text) - unseen - grammar.reach) :])
+        if self._awake.issuperset(grammar.woken_by(recent + coming)):
+            return False
+        self._awake, self._matcher = grammar.start_for(bytes(self._text) + coming)
+        if self._matcher.accept_all(self._tokens) < len(self._tokens):
+            raise MatcherGaveUp("it refused tokens that it had taken")
+        return True

@@ -1,0 +1,50 @@
+"""Gemma's arguments: JSON with bare keys, and raw strings between a special token."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from maskd.grammar import markers
+from maskd.grammar.arguments.layout import Clear, How
+from maskd.grammar.arguments.styles import GEMMA_QUOTE
+from maskd.grammar.cfg import Keyed, Production
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import patterns
+from maskd.grammar.regular.algebra import Re
+from maskd.grammar.schema.builder import keyed
+from maskd.grammar.schema.cases import Goal, Place
+from maskd.grammar.spec import Spec
+
+_QUOTE = a.literal(GEMMA_QUOTE)
+
+
+class Gemma(Clear):
+    def __init__(self, spec: Spec, how: How) -> None:
+        is_loose = how.is_loose or spec.whitespace == "flexible"
+        # Its template writes no spaces.
+        super().__init__(
+            dataclasses.replace(spec, whitespace="flexible" if is_loose else "compact"), how
+        )
+        free = patterns.whole(rf"[ \t\n]{{0,{how.max_whitespace}}}")
+        self._after_colon = markers.maybe_empty(free) if is_loose else ()
+
+    def member(self, name: str, goal: Goal) -> Production:
+        if (key := self.raw_key(name)) is None:
+            return (a.NOTHING,)
+        return f"{key}:", *self._after_colon, self.value(goal)
+
+    def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
+        keys = self.raw_keys(keys)
+        key = self.token(a.cat(keys, a.literal(":")), keys, place)
+        return keyed(key, (*self._after_colon, self.value(goal)))
+
+    def text(self, language: Re, place: Place | None) -> Production:
+        return self.raw(language, place, _QUOTE, _QUOTE)
+
+    def around_grammar(self) -> tuple[str, str]:
+        return GEMMA_QUOTE, GEMMA_QUOTE
+
+    def scalar(self, value: object) -> str:
+        return (
+            GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else super().scalar(value)
+        )

@@ -1,0 +1,124 @@
+"""Reading arguments back into a value, so that what masks cannot enforce can be validated."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from maskd.grammar.arguments.styles import GEMMA_QUOTE, KINDS, STYLES, Style, escaped
+from maskd.grammar.schema.cases import Array, Case, Goal, Object, join, kind_of
+from maskd.grammar.schema.document import Document
+from maskd.grammar.schema.read import Reader
+from maskd.grammar.schema.solve import Solver
+
+_GEMMA_KEY = re.compile(r"(?<=[{,])\s*([^{}:,]+?)\s*:")
+_SPACE = re.compile(r"[ \t\n\r]*")
+
+
+def read(style_name: str, text: str, schema: Any) -> Any:
+    """Of a text that the masks allowed. Raises ValueError."""
+    style = STYLES[style_name]
+    if style.syntax == "json":
+        return json.loads(text)
+    if style.syntax == "gemma":
+        pieces = text.split(GEMMA_QUOTE)
+        pieces[::2] = [_GEMMA_KEY.sub(lambda m: f"{json.dumps(m[1])}:", p) for p in pieces[::2]]
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        return json.loads("".join(pieces))
+    reader = _Xml(style, text)
+    value = reader.members([((Reader(Document(schema)).root(), True),)])
+    if text[reader.position :].strip():
+        raise ValueError("text follows the last argument")
+    return value
+
+
+class _Xml:
+    """Where no type is written, `goals` tell it: they are what a value may have to satisfy."""
+
+    def __init__(self, style: Style, text: str) -> None:
+        self._style, self._text, self._solver = style, text, Solver()
+        self.position = 0
+
+    def members(self, goals: list[Goal]) -> dict[str, Any]:
+        style, result = self._style, {}
+        while not self._is_closing() and self._skip(style.open):
+            key = written = self._until(style.key_end)
+            for char in reversed(style.entities):
+                key = key.replace(escaped(char, char), char)
+            if style.value_open:
+                self._skip(style.value_open)
+            result[key] = self._value(list(self._of_member(goals, key)), written)
+        return result
+
+    def _items(self, goals: list[Goal]) -> list[Any]:
+        arrays, result = [c for c in self._cases(goals) if isinstance(c, Array)], list[Any]()
+        while self._skip(self._style.item):
+            result.append(self._value([case.item(len(result)) for case in arrays], "item"))
+        return result
+
+    def _value(self, goals: list[Goal], key: str) -> Any:
+        style, kinds = self._style, {case.kind for case in self._cases(goals)}
+        if style.heads:
+            head = next(head for head in style.heads if self._skip(head))
+            kinds = {kind for kind, other in zip(KINDS, style.heads, strict=True) if other == head}
+        if style.item and (container := self._container(kinds)):
+            value = (self._items if container == "array" else self.members)(goals)
+            if not self._skip(style.close):
+                raise ValueError(f"{key!r} is not closed")
+        else:
+            text = self._until(style.close).removeprefix(style.pad).removesuffix(style.pad)
+            value = _typed(text, kinds)
+        if style.repeats_key and self._until(">") != key:
+            raise ValueError(f"{key!r} is closed under another name")
+        return value
+
+    def _container(self, kinds: set[str]) -> str:
+        style, containers = self._style, sorted(kinds & {"array", "object"})
+        if style.heads or not containers:
+            return "".join(containers)
+        if self._is_closing():
+            return "" if "string" in kinds else containers[0]
+        if "array" in kinds and self._comes(style.item):
+            return "array"
+        return "object" if self._comes(style.open) else ""
+
+    def _cases(self, goals: list[Goal]) -> list[Case]:
+        return [case for goal in goals for case in self._solver.solve(goal)]
+
+    def _of_member(self, goals: list[Goal], key: str) -> Iterator[Goal]:
+        for case in self._cases(goals):
+            if isinstance(case, Object):
+                rules = [rule.goal for rule in case.rules if rule.applies(key, surely=False)]
+                yield join(dict(case.properties).get(key, ()), *rules)
+
+    def _is_closing(self) -> bool:
+        return self._comes(self._style.close)
+
+    def _comes(self, marker: str) -> bool:
+        return self._text.startswith(marker, self._past_space())
+
+    def _skip(self, marker: str) -> bool:
+        if found := self._comes(marker):
+            self.position = self._past_space() + len(marker)
+        return found
+
+    def _past_space(self) -> int:
+        space = _SPACE.match(self._text, self.position)
+        assert space is not None
+        return space.end()
+
+    def _until(self, marker: str) -> str:
+        start, end = self.position, self._text.index(marker, self.position)
+        self.position = end + len(marker)
+        return self._text[start:end]
+
+
+def _typed(text: str, kinds: set[str]) -> Any:
+    with contextlib.suppress(ValueError):
+        value = json.loads(text.lower() if text in ("True", "False") else text)
+        if not isinstance(value, str) and kind_of(value) in kinds:
+            return value
+    return text

@@ -1,0 +1,202 @@
+"""Arguments as XML-like elements, with strings written raw."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from maskd.grammar import markers
+from maskd.grammar.arguments import lookalikes
+from maskd.grammar.arguments.layout import Clear, How
+from maskd.grammar.arguments.styles import JSON, KINDS
+from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import patterns
+from maskd.grammar.regular.algebra import Re
+from maskd.grammar.schema.builder import keyed
+from maskd.grammar.schema.cases import (
+    EVERYTHING,
+    Array,
+    Case,
+    Gap,
+    Goal,
+    Number,
+    Object,
+    Place,
+    String,
+    Values,
+    kind_of,
+)
+from maskd.grammar.schema.formulas import never
+from maskd.grammar.spec import Spec
+
+_NO_VALUE: Goal = ((never(Place(None, "")), True),)
+_UNMATCHED = (
+    "in this format a key comes again after its value, which a mask cannot check for an "
+    "undeclared one; declare the keys"
+)
+
+
+class Xml(Clear):
+    """A value's rule runs from after its key to the end of its closing tag."""
+
+    def __init__(self, spec: Spec, how: How) -> None:
+        super().__init__(spec, how)
+        style = how.style
+        self.comma = ()
+        self._is_loose = how.is_loose or spec.whitespace == "flexible"
+        free = patterns.whole(rf"[ \t\n\r]{{0,{how.max_whitespace}}}")
+        self._after = markers.maybe_empty(free if self._is_loose else style.gap)
+        self._before = self._after if self._is_loose else ()
+        self.has_object = False
+        self._strings: set[Symbol] = set()
+        # For containers, where they are JSON.
+        self._json = Clear(spec, how._replace(style=JSON.avoiding(style.markers)))
+        self._json.solver, self._json.gaps = self.solver, self.gaps
+        self._json.unwritable = self.unwritable
+
+    def grammar(self, goal: Goal) -> Rule:
+        root = Rule()
+        if_empty = () if self._is_loose else markers.maybe_empty(self.style.if_empty)
+        for case in super().cases(goal):
+            if isinstance(case, Object):
+                self.has_object, marks = True, tuple(map(self.gap, case.gaps))
+                for body in super()._productions(case):
+                    root.productions.append((*marks, *self._before, *(body or if_empty)))
+        # Each writes the values that it has been asked for.
+        super().grammar(_NO_VALUE)
+        self._json.grammar(_NO_VALUE)
+        return root
+
+    def cases(self, goal: Goal) -> tuple[Case, ...]:
+        """Where no type is written, each text must read back as the case that wrote it."""
+        cases = super().cases(goal)
+        kinds = {case.kind for case in cases}
+        if self.style.heads or "string" not in kinds or len(kinds) == 1:
+            return cases
+        if all(case in cases for case in EVERYTHING):
+            return (String(), Array(low=1), Object(low=1)) if self.style.item else (String(),)
+        confusing = lookalikes.among(cases)
+        return tuple(self._apart(case, confusing) for case in cases)
+
+    def _apart(self, case: Case, confusing: Re) -> Case:
+        if isinstance(case, String):
+            return replace(case, language=a.both(case.language, a.other_than(confusing)))
+        if isinstance(case, Values) and case.kind == "string":
+            return replace(case, values=tuple(v for v in case.values if not confusing.matches(v)))
+        if isinstance(case, Array | Object) and self.style.item:
+            # With nothing in it, it would be an empty string.
+            return replace(case, low=max(1, case.low))
+        return case
+
+    def member(self, name: str, goal: Goal) -> Production:
+        if (key := self.raw_key(name)) is None:
+            return (a.NOTHING,)
+        style = self.style
+        return style.open + key + style.key_end, *self._rest(self.value(goal), key + ">")
+
+    def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
+        style, keys, marks, again = self.style, self.raw_keys(keys), [], a.NOTHING
+        if style.repeats_key:
+            if not self.spec.best_effort:
+                return Keyed((), a.NOTHING, ())
+            marks = [self.gap(Gap(place or Place(None, "additionalProperties"), _UNMATCHED))]
+            again = a.cat(self.raw_keys(a.ANYTHING), a.literal(">"))
+        key = a.cat(a.literal(style.open), keys, a.literal(style.key_end))
+        return keyed((*marks, *self.token(key, keys, place)), self._rest(self.value(goal), again))
+
+    def item(self, goal: Goal) -> Production:
+        return self.style.item, *self._rest(self.value(goal), "item>")
+
+    def listed_item(self, value: object) -> Production:
+        listed = self.rule(*self.listed(Values(kind_of(value), (value,))))
+        return self.style.item, *self._rest(listed, "item>")
+
+    def distinct_item(self, token: Production) -> Keyed:
+        *marks, key = token
+        style, after = self.style, (*["item>"] * self.style.repeats_key, *self._after)
+        if isinstance(key, str):
+            value = json.loads(key)
+            *head, key = next(self.listed(Values(kind_of(value), (value,))))
+        elif key in self._strings:
+            head = list(self._head("string", ""))
+        else:
+            head, after = list(self._head("number", "")), (style.close, *after)
+        return keyed((*marks, style.item, *head, key), after)
+
+    def text(self, language: Re, place: Place | None) -> Production:
+        token = self.raw(language, place, a.EMPTY, a.literal(self.style.close))
+        self._strings.add(token[-1])
+        return token
+
+    def enclose(self, bracket: str, inside: Production) -> Production:
+        return inside
+
+    def _rest(self, value: Rule, key_again: str | Re) -> Production:
+        style = self.style
+        before = (*self._after, style.value_open) if style.value_open else ()
+        return *before, value, *[key_again] * style.repeats_key, *self._after
+
+    def _productions(self, case: Case) -> Iterator[Production]:
+        style = self.style
+        if isinstance(case, Number):
+            *marks, language = self._number(case)
+            assert isinstance(language, Re)
+            yield from ((*marks, *body) for body in self._scalar(case.kind, language))
+        elif not isinstance(case, Array | Object):
+            yield from super()._productions(case)
+        elif style.item:
+            before = (*self._head(case.kind, ""), *self._before) if style.heads else ()
+            yield from ((*before, *body, style.close) for body in super()._productions(case))
+        else:
+            inside = self.rule(*self._json._productions(case))
+            for pad in self._pads():
+                yield *self._head(case.kind, pad), inside, pad + style.close
+
+    def listed(self, case: Values) -> Iterator[Production]:
+        if case.kind == "string":
+            texts = list(filter(self.is_clear, case.values))
+        else:
+            texts = list(map(self.scalar, case.values))
+            texts += (
+                map(str, case.values)
+                if case.kind == "boolean" and self.style.python_booleans
+                else ()
+            )
+        for pad in self._pads():
+            # Without padding, a parser would trim the value itself.
+            kept = [t for t in texts if pad == self.style.pad or t == t.strip(self.style.pad)]
+            token = a.alt(*[a.literal(text) for text in kept])
+            yield *self._head(case.kind, pad), a.cat(token, a.literal(pad + self.style.close))
+
+    def string(self, language: Re, place: Place | None) -> Iterator[Production]:
+        style = self.style
+        if language is a.ANYTHING:
+            # Whatever a parser trims, the rest is valid.
+            head = self._head("string", "" if self._is_loose else style.pad)
+            yield *head, *self.text(language, place)
+            return
+        for pad in self._pads():
+            if pad != style.pad:
+                edge = a.literal(style.pad)
+                padded = a.alt(a.cat(edge, a.ANYTHING), a.cat(a.ANYTHING, edge))
+                language = a.both(language, a.other_than(padded))
+            token = self.raw(language, place, a.EMPTY, a.literal(pad + style.close))
+            yield *self._head("string", pad), *token
+
+    def around_grammar(self) -> tuple[str, str]:
+        style = self.style
+        return "".join(style.heads[:1]) + style.pad, style.pad + style.close
+
+    def _scalar(self, kind: str, language: Re) -> Iterator[Production]:
+        """One token with its closing tag, or a string that begins alike would swallow it."""
+        for pad in self._pads():
+            yield *self._head(kind, pad), a.cat(language, a.literal(pad + self.style.close))
+
+    def _pads(self) -> tuple[str, ...]:
+        return (self.style.pad, "") if self._is_loose and self.style.pad else (self.style.pad,)
+
+    def _head(self, kind: str, pad: str) -> Production:
+        head = (self.style.heads[KINDS.index(kind)] if self.style.heads else "") + pad
+        return (head,) if head else ()
