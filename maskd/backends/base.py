@@ -21,6 +21,18 @@ class Check(NamedTuple):
     style: str
 
 
+class Narrowing(NamedTuple):
+    """What a worker needs to enforce the rules that the library reads loosely."""
+
+    # The stored rules around the parts, and those of each part.
+    frame: bytes
+    parts: tuple[bytes, ...]
+    # The library itself enforces an Unordered with this many named entries and no free ones.
+    max_named: int
+    # A regex that finds every token in which a loose rule could both begin and be broken.
+    telltale: bytes
+
+
 @dataclass(frozen=True)
 class Compiled:
     """A compiled grammar on its way from a compiler to the workers."""
@@ -37,6 +49,7 @@ class Compiled:
     min_tokens: int = 0
     # The library has not seen it yet. If a worker cannot load it, it is compiled in full.
     untried: bool = False
+    narrowing: Narrowing | None = None
 
 
 class Matcher(Protocol):

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 
-from maskd.backends import steering
+from maskd.backends import narrowing, steering
 from maskd.backends.base import Backend, Check, Compiled
 from maskd.backends.llguidance import backend as llguidance
 from maskd.backends.xgrammar import backend as xgrammar
@@ -48,7 +48,16 @@ def _lower(spec: Spec, vocab: Vocab, max_nesting: int) -> Lowered:
         return any(vocab.tokens[token] == text.encode() for token in vocab.special)
 
     nesting.check(spec, max_nesting)
-    return lower(spec, Setting(max_nesting, is_special, xgrammar.read_lark))
+    setting = Setting(max_nesting, is_special, xgrammar.read_lark)
+    plain = dataclasses.replace(spec, plain_rules=True)
+    lowered = lower(plain if spec.kind == "lark" else spec, setting)
+    if lowered.kind == "structural_tag" and any(cfg.unordered_in(p.root) for p in lowered.parts):
+        try:
+            return lowered._replace(calls=lowered.frame())
+        except Refused:
+            # Only a library can follow this tag, so nothing can be enforced beside it.
+            return lower(plain, setting)
+    return lowered
 
 
 def compile_spec(
@@ -65,8 +74,11 @@ def compile_spec(
     inexact = [part for part in lowered.parts if part.unenforced]
     refusals = []
     for name in route(lowered, spec.backend):
+        # xgrammar's own reading of a tag allows more than the rules that narrow it.
+        as_rules = lowered.calls and name == xgrammar.NAME
         try:
-            compiled = backends[name].compile(lowered, may_defer)
+            source = lowered._replace(kind="tools") if as_rules else lowered
+            compiled = backends[name].compile(source, may_defer)
         except Refused as refusal:
             refusals.append(refusal)
             continue
@@ -74,6 +86,7 @@ def compile_spec(
             compiled = steering.prepare(compiled, lowered, vocab)
         return dataclasses.replace(
             compiled,
+            narrowing=narrowing.prepare(lowered, name),
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
             checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
         )

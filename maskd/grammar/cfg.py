@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from maskd.grammar.regular.algebra import NOTHING, Re
 
+_MAX_REMEMBERED = 2048
+
 
 class Rule:
-    __slots__ = ("productions",)
+    __slots__ = ("__weakref__", "productions")
 
     def __init__(self, productions: Iterable[Production] = ()) -> None:
         self.productions = list(productions)
+
+    def fields(self) -> dict[str, Any]:
+        return {"productions": self.productions}
 
 
 class Repeat(NamedTuple):
@@ -48,6 +54,72 @@ class Keyed(NamedTuple):
         return *self.before, self.key, *self.after
 
 
+class Counts(NamedTuple):
+    named: int
+    # The first so many named entries must be there.
+    required: int
+    # Of all entries. `low` is at least 1, and at least `required`.
+    low: int
+    high: int | None
+
+
+class Unordered(Rule):
+    """Entries in any order, with a separator between: no named one twice, and no free key twice.
+
+    Plain rules cannot say that, so `productions` are a *loose* reading, which allows any entries.
+    A backend that compiles those needs `maskd.backends.narrowing` beside it.
+    """
+
+    __slots__ = ("counts", "free", "is_json", "named", "separator", "supplies")
+
+    def __init__(
+        self,
+        counts: Counts,
+        named: Sequence[Production],
+        free: dict[Keyed, int],
+        separator: Production,
+        is_json: bool,
+    ) -> None:
+        """`free` tells how many distinct keys each adds, as far as `counts.low` needs them."""
+        self.counts, self.separator, self.is_json = counts, separator, is_json
+        self.named, self.free, self.supplies = list(named), list(free), list(free.values())
+        entry = Helper(self, self.entries())
+        super().__init__([(entry, Repeat(Helper(self, [(*separator, entry)]), 0, None))])
+
+    def entries(self) -> list[Production]:
+        return [*self.named, *[entry.production for entry in self.free]]
+
+    def is_loose(self, max_named: int) -> bool:
+        """For a backend that can remember so many named entries."""
+        return bool(self.free) or len(self.named) > max_named
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {name: getattr(self, name) for name in Unordered.__slots__}
+
+
+class Helper(Rule):
+    """A part of the loose reading of `owner`."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, owner: Unordered, productions: Iterable[Production]) -> None:
+        super().__init__(productions)
+        self.owner = owner
+
+
+class Tally:
+    """Tells when the entries that match some text are enough for an Unordered."""
+
+    def __init__(self, rule: Unordered) -> None:
+        self._rule, self._required, self._all = rule, 0, 0
+
+    def add(self, index: int) -> bool:
+        named, required, low, high = self._rule.counts
+        self._required += index < required
+        self._all += 1 if index < named else self._rule.supplies[index - named]
+        return self._required == required and low <= min(self._all, low if high is None else high)
+
+
 def times(low: int, high: int | None) -> str:
     """A repetition's bounds, as EBNF and Lark both write them."""
     return f"{{{low},{'' if high is None else high}}}"
@@ -63,10 +135,10 @@ def needs(production: Production) -> list[Rule]:
     return list(rules_in(tuple(s for s in production if not isinstance(s, Repeat) or s.low)))
 
 
-def reachable(root: Rule) -> list[Rule]:
-    order, seen = [root], {root}
+def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:
+    order, seen, closed = [root], {root}, set(leaves)
     for rule in order:
-        for production in rule.productions:
+        for production in () if rule in closed else rule.productions:
             for other in rules_in(production):
                 if other not in seen:
                     seen.add(other)
@@ -74,33 +146,54 @@ def reachable(root: Rule) -> list[Rule]:
     return order
 
 
+@lru_cache(_MAX_REMEMBERED)
+def unordered_in(root: Rule) -> list[Unordered]:
+    """For rules that will not change any more."""
+    return [rule for rule in reachable(root) if isinstance(rule, Unordered)]
+
+
 def finite_rules(root: Rule) -> set[Rule]:
     """The rules that match some text."""
-    waiting: dict[Rule, list[tuple[Rule, set[Rule]]]] = defaultdict(list)
-    ready = []
+    waiting: dict[Rule, list[tuple[Rule, int, set[Rule]]]] = defaultdict(list)
+    ready, tallies = [], {}
     for rule in reachable(root):
-        for production in rule.productions:
+        productions = rule.productions
+        if isinstance(rule, Unordered):
+            productions, tallies[rule] = rule.entries(), Tally(rule)
+        for index, production in enumerate(productions):
             if NOTHING not in production:
                 missing = set(needs(production))
                 for other in missing:
-                    waiting[other].append((rule, missing))
+                    waiting[other].append((rule, index, missing))
                 if not missing:
-                    ready.append(rule)
-    finite = set()
+                    ready.append((rule, index))
+    finite = set[Rule]()
     while ready:
-        finite.add(done := ready.pop())
-        for rule, missing in waiting.pop(done, ()):
+        done, index = ready.pop()
+        if isinstance(done, Unordered) and not tallies[done].add(index):
+            continue
+        finite.add(done)
+        for rule, index, missing in waiting.pop(done, ()):
             missing.remove(done)
             if not missing:
-                ready.append(rule)
+                ready.append((rule, index))
     return finite
 
 
 def prune(finite: set[Rule]) -> None:
     """Drops every way into a dead end, so that no mask can be empty."""
+
+    def is_finite(production: Production) -> bool:
+        return NOTHING not in production and finite.issuperset(needs(production))
+
+    def pruned(production: Production) -> Production:
+        return tuple(s for s in production if not isinstance(s, Repeat) or s.rule in finite)
+
     for rule in finite:
-        rule.productions = [
-            tuple(s for s in production if not isinstance(s, Repeat) or s.rule in finite)
-            for production in rule.productions
-            if NOTHING not in production and finite.issuperset(needs(production))
-        ]
+        rule.productions = list(map(pruned, filter(is_finite, rule.productions)))
+        if isinstance(rule, Unordered):
+            rule.named = list(map(pruned, filter(is_finite, rule.named)))
+            rule.counts = rule.counts._replace(named=len(rule.named))
+            kept = [n for n, entry in enumerate(rule.free) if is_finite(entry.production)]
+            rule.free = [rule.free[n]._replace(after=pruned(rule.free[n].after)) for n in kept]
+            rule.supplies = [rule.supplies[n] for n in kept]

@@ -32,6 +32,9 @@ def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
 
 def _is_light(root: cfg.Rule) -> bool:
     """xgrammar walks the whole vocabulary for each state of a string, and each count is one."""
+    # It has no rules for keys in any order either.
+    if cfg.unordered_in(root):
+        return False
     for rule in cfg.reachable(root):
         for symbol in (symbol for production in rule.productions for symbol in production):
             if isinstance(symbol, cfg.Text) and symbol.language is not algebra.ANYTHING:

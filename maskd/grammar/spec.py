@@ -23,6 +23,8 @@ class Spec:
     backend: str = ""
     steerable: bool = False
     key_order: KeyOrder = "schema"
+    # Set by the daemon where a worker could not follow the grammar: no cfg.Unordered is written.
+    plain_rules: bool = False
 
 
 class Problem(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskd.grammar.automaton import groups
 from maskd.grammar.automaton.build import Table
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular.algebra import NOTHING, Re
@@ -19,6 +20,8 @@ _MAX_OUTCOMES = 16
 _MAX_SURVEYS = 256
 # Of CPU time for one mask, while the worker's other sequences wait.
 _MAX_SECONDS = 1.0
+# What keeping a free key apart from one that the walk does not know may add to an ending.
+_UNKNOWN_KEY_BYTES = 256
 
 
 class Survey(NamedTuple):
@@ -34,7 +37,7 @@ class Guide:
         self.start, self.after = self._automaton.start, self._automaton.after
         self._walker = Walker(self._automaton.steps, vocab, max_seconds)
         self._outcomes = remembering(self._walker.walk, _MAX_OUTCOMES)
-        self.survey = remembering(self._survey, _MAX_SURVEYS)
+        self._surveys = remembering(self._survey, _MAX_SURVEYS)
 
     @property
     def size(self) -> int:
@@ -53,8 +56,14 @@ class Guide:
 
     def fitting(self, state: Re, tokens: int, speller: Speller) -> Bitmask:
         """The tokens after which it can."""
-        states, index = self._outcomes(state)
-        return bitmask_of(np.array([self.fits(to, tokens, speller) for to in states]).take(index))
+        states, index = self._outcomes(self._general(state))
+        fitting = np.array([self.fits(to, tokens, speller) for to in states]).take(index)
+        for token in np.flatnonzero(np.array(list(map(self._is_guess, states))).take(index)):
+            fitting[token] = self.fits(self.after_token(state, int(token)), tokens, speller)
+        return bitmask_of(fitting)
+
+    def survey(self, state: Re) -> Survey:
+        return self._surveys(self._general(state))
 
     def fewest(self, speller: Speller, usable: Bitmask) -> float:
         """The tokens of a short whole output. The first need not be that of the shortest text."""
@@ -73,4 +82,14 @@ class Guide:
             self._walker.check_time()
             texts.append(self._automaton.endings[to])
         live = np.array([text is not None for text in texts])
-        return Survey(bitmask_of(live.take(index)), max(len(text or b"") for text in texts))
+        longest = max(len(text or b"") for text in texts)
+        longest += _UNKNOWN_KEY_BYTES * any(map(self._is_guess, states))
+        return Survey(bitmask_of(live.take(index)), longest)
+
+    def _general(self, state: Re) -> Re:
+        return groups.without_text(state) if self._automaton.has_free_keys else state
+
+    def _is_guess(self, state: Re) -> bool:
+        """Whether the walk has begun a free key after one whose bytes it does not know."""
+        places = groups.open_groups(state) if self._automaton.has_free_keys else ()
+        return any(isinstance(place, groups.KeyEnd) and place.memory.unknown for place in places)

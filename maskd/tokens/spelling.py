@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from maskd.grammar.automaton.shortest import RESERVED
+
 _MAX_NODES = 50_000
 # In a node of the trie: the tokens that its text takes, and the length of the first.
 _COUNT, _FIRST = -1, -2
@@ -21,7 +23,8 @@ class Speller:
 
     def count(self, text: bytes) -> float:
         """Infinite if the text cannot be spelled."""
-        count: float = self._path(text)[-1][_COUNT]
+        pieces = filter(None, text.split(RESERVED))
+        count: float = text.count(RESERVED) + sum(self._path(p)[-1][_COUNT] for p in pieces)
         return count
 
     def spell(self, text: bytes) -> list[int] | None:

@@ -46,4 +46,6 @@ BEYOND_STOCK = [
     closed(price={"type": "number", "multipleOf": 0.25, "minimum": 1, "maximum": 20}),
     closed(code={"type": "string", "pattern": "^[A-Z]+-[0-9]+$", "minLength": 5, "maxLength": 7}),
 ]
-REFUSED = closed(tags={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
+REFUSED = closed(
+    tags={"type": "array", "items": {"type": ["string", "array"]}, "uniqueItems": True}
+)

@@ -255,10 +255,11 @@ def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
         "EXTRA_PROPERTIES": "1",
     }
     engine = start(variables=variables | {"TRANSPORT": "inline"})
-    # Best effort leaves uniqueItems to the end, and the bias makes the items the same.
+    # Best effort leaves this uniqueItems to the end, and the bias makes the items the same.
     twice = {
         "type": "array",
         "items": {"type": "string"},
+        "contains": {"type": "string"},
         "uniqueItems": True,
         "minItems": 2,
         "maxItems": 2,

@@ -8,6 +8,9 @@ from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Re
 
+# A parametric rule has 64 bits, but cannot count them all.
+MAX_NAMED = 63
+
 
 def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
     """A matcher records the text of each rule in `captures` under its name."""
@@ -24,8 +27,34 @@ class Writer:
         self._terminals: dict[Re, str] = {}
 
     def define(self, rule: cfg.Rule, label: str) -> None:
-        bodies = (" ".join(map(self.symbol, body)) or '""' for body in rule.productions)
-        self.lines.append(f"{self.names[rule]}{label}: {' | '.join(bodies)}")
+        owner = rule.owner if isinstance(rule, cfg.Helper) else rule
+        if not isinstance(owner, cfg.Unordered) or owner.is_loose(MAX_NAMED):
+            bodies = " | ".join(map(self._production, rule.productions))
+            self.lines.append(f"{self.names[rule]}{label}: {bodies}")
+        elif owner is rule:
+            self._define_with_bits(owner, label)
+
+    def _define_with_bits(self, rule: cfg.Unordered, label: str) -> None:
+        """The parameter has a bit for each entry that has been used."""
+        name, (count, required, low, high) = self.names[rule], rule.counts
+        high = count if high is None else min(high, count)
+        entries = []
+        for n, entry in enumerate(rule.named):
+            unused = f"bit_clear({n})"
+            if n >= required and high < count:
+                unused = f"and({unused}, bit_count_lt([{required}:{count}], {high - required}))"
+            entries.append(f"{self._production(entry)} {name}_t::set_bit({n}) %if {unused}")
+        enough = f"bit_count_ge([0:{count}], {low})"
+        enough = f"and({enough}, is_ones([0:{required}]))" if required else enough
+        more = " ".join([*map(self.symbol, rule.separator), f"{name}_e::_"])
+        self.lines += [
+            f"{name}{label}: {name}_e::0x0",
+            f"{name}_e::_: {' | '.join(entries)}",
+            f'{name}_t::_: "" %if {enough} | {more} %if bit_count_lt([0:{count}], {high})',
+        ]
+
+    def _production(self, production: cfg.Production) -> str:
+        return " ".join(map(self.symbol, production)) or '""'
 
     def symbol(self, symbol: cfg.Symbol) -> str:
         if isinstance(symbol, str):

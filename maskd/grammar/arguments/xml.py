@@ -141,7 +141,7 @@ class Xml(Clear):
     def _productions(self, case: Case) -> Iterator[Production]:
         style = self.style
         if isinstance(case, Number):
-            *marks, language = self._number(case)
+            *marks, language = self.number(case)
             assert isinstance(language, Re)
             yield from ((*marks, *body) for body in self._scalar(case.kind, language))
         elif not isinstance(case, Array | Object):

@@ -1,15 +1,14 @@
 """Writing rules as expressions over bytes that may call each other, in a flat table."""
 
-import heapq
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import shortest, utf8
+from maskd.grammar.automaton import shortest
+from maskd.grammar.automaton.rule_texts import shortest_texts
+from maskd.grammar.automaton.symbols import Symbols
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.spec import Refused
 
@@ -18,7 +17,8 @@ _MAX_LEFT_RECURSIVE = 300
 
 class Table(NamedTuple):
     # (op, the numbers of its parts, data), the root first. A call's data is its body's number,
-    # whether it is nullable, and its shortest text.
+    # whether it is nullable, and its shortest text. For a cfg.Unordered, the parts are those of
+    # its Group, and its counts stand in place of the body.
     nodes: list[tuple[int, tuple[int, ...], Any]]
     # No ending, from any point, has more bytes. Infinite if no bound is known.
     longest_ending: float
@@ -32,15 +32,18 @@ def write(root: cfg.Rule) -> Table:
 class _Writer:
     def __init__(self, root: cfg.Rule) -> None:
         self._root, self._rules = root, cfg.reachable(root)
-        self._shortest, self._encoded = shortest.Shortest(), dict[Re, Re]()
-        self._tokens: dict[cfg.Symbol, Re] = {}
-        texts = self._shortest_texts()
-        self._calls = {rule: a.Call(texts.get(rule) == b"") for rule in self._rules}
+        self._shortest, self._calls = shortest.Shortest(), dict[cfg.Rule, a.Call]()
+        self._symbols = Symbols(self._calls.__getitem__)
+        texts = shortest_texts(self._rules, lambda s: self._shortest[self._symbols.symbol(s)])
+        self._calls |= {rule: a.Call(texts.get(rule) == b"") for rule in self._rules}
         self._shortest.update({self._calls[rule]: texts.get(rule) for rule in self._rules})
         self._bodies: dict[Re, Re] = {}
+        self._groups: dict[Re, cfg.Unordered] = {}
         for rule, call in self._calls.items():
-            sequences = [a.cat(*map(self._symbol, body)) for body in rule.productions]
-            self._bodies[call] = a.alt(*sequences)
+            if isinstance(rule, cfg.Unordered):
+                self._groups[call] = rule
+            else:
+                self._bodies[call] = self._symbols.body(rule)
 
     def table(self) -> Table:
         root: Re = self._calls[self._root]
@@ -56,67 +59,29 @@ class _Writer:
 
         nodes = []
         for node in order:
-            data = node.data
-            if node.op is Op.CALL:
+            data, parts = node.data, a.sequence(node) if node.op is Op.CAT else node.parts
+            if group := self._groups.get(node):
+                data, parts = (
+                    (group.counts, False, self._shortest[node]),
+                    self._symbols.parts(group),
+                )
+            elif node.op is Op.CALL:
                 data = number(self._bodies[node]), node.nullable, self._shortest[node]
-            parts = a.sequence(node) if node.op is Op.CAT else node.parts
             nodes.append((node.op.value, tuple(map(number, parts)), data))
         return Table(nodes, longest)
-
-    def _symbol(self, symbol: cfg.Symbol) -> Re:
-        if isinstance(symbol, cfg.Rule):
-            return self._calls[symbol]
-        if isinstance(symbol, cfg.Repeat):
-            return a.repeat(self._calls[symbol.rule], symbol.low, symbol.high)
-        if symbol not in self._tokens:
-            if isinstance(symbol, str):
-                spelled = utf8.literal(symbol)
-            else:
-                text = strings.quoted(symbol.language) if isinstance(symbol, cfg.Text) else symbol
-                spelled = utf8.encode(text, self._encoded)
-            self._tokens[symbol] = a.terminal(spelled)
-        return self._tokens[symbol]
-
-    def _shortest_texts(self) -> dict[cfg.Rule, bytes]:
-        """Dijkstra's algorithm, as Knuth extended it to grammars."""
-        found: dict[cfg.Rule, bytes] = {}
-        ready: list[tuple[int, bytes, int, cfg.Rule]] = []
-        waiting = defaultdict(list)
-        order = itertools.count()
-
-        def text_of(symbol: cfg.Symbol) -> bytes | None:
-            if isinstance(symbol, cfg.Repeat):
-                return shortest.repeated(found.get(symbol.rule), symbol.low)
-            if isinstance(symbol, cfg.Rule):
-                return found[symbol]
-            return self._shortest[self._symbol(symbol)]
-
-        def offer(rule: cfg.Rule, body: cfg.Production) -> None:
-            if (text := shortest.joined(map(text_of, body))) is not None:
-                heapq.heappush(ready, (len(text), text, next(order), rule))
-
-        for rule in self._rules:
-            for body in rule.productions:
-                missing = set(cfg.needs(body))
-                for other in missing:
-                    waiting[other].append((rule, body, missing))
-                if not missing:
-                    offer(rule, body)
-        while ready:
-            _, text, _, done = heapq.heappop(ready)
-            if done not in found:
-                found[done] = text
-                for rule, body, missing in waiting.pop(done, ()):
-                    missing.remove(done)
-                    if not missing and rule not in found:
-                        offer(rule, body)
-        return found
 
     def _longest_ending(self) -> float:
         longest = shortest.LongestEnding(self._shortest)
         needs = {r: {o for p in r.productions for o in cfg.rules_in(p)} for r in self._rules}
         for rule in _without_cycles(needs):
-            longest[self._calls[rule]] = longest[self._bodies[self._calls[rule]]]
+            call = self._calls[rule]
+            if not isinstance(rule, cfg.Unordered):
+                longest[call] = longest[self._bodies[call]]
+            elif not rule.free:
+                # Any one entry, and then at most as much as a shortest whole.
+                separator, *entries = self._symbols.parts(rule)
+                entry = longest[a.cat(separator, a.alt(*entries))]
+                longest[call] = entry + self._shortest.length(a.cat(separator, call))
         return longest[self._calls[self._root]]
 
     def _remove_left_recursion(self) -> None:
@@ -125,6 +90,7 @@ class _Writer:
             call: {first for first, _ in _starts(body, rests=False) if first.op is Op.CALL}
             for call, body in self._bodies.items()
         }
+        starts |= {call: set() for call in self._groups}
         settled = set(_without_cycles(starts))
         cyclic = [call for call in starts if call not in settled]
         if len(cyclic) > _MAX_LEFT_RECURSIVE:

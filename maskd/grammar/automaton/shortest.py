@@ -13,6 +13,8 @@ from maskd.grammar.regular import algebra
 from maskd.grammar.regular.algebra import Op, Re
 
 MAX_BYTES = 1 << 20
+# Stands in an ending for a byte that is not known yet, and so takes a token. UTF-8 never has it.
+RESERVED = b"\xff"
 
 _MAX_SEARCH = 20_000
 
@@ -56,6 +58,8 @@ class Shortest(dict[Re, bytes | None]):
                 return repeated(self[language.parts[0]], language.data[0])
             case Op.TERMINAL:
                 return self[language.parts[0]]
+            case Op.CALL if ending := getattr(language, "ending", None):
+                return ending(self.__getitem__)  # type: ignore[no-any-return]
         return self._search(language)
 
     def _search(self, language: Re) -> bytes | None:

@@ -1,7 +1,10 @@
 """A grammar as an automaton over bytes, built only as far as it is walked."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from maskd.grammar import cfg
+from maskd.grammar.automaton import groups
 from maskd.grammar.automaton.build import Table
 from maskd.grammar.automaton.shortest import Shortest
 from maskd.grammar.regular import algebra as a
@@ -15,7 +18,8 @@ class Automaton:
         self.endings = Shortest()
         self._table = table
         self._nodes: dict[int, Re] = {}
-        self._bodies: dict[Re, int] = {}
+        counted = (n for n in table.nodes if n[0] == Op.CALL.value and n[1])
+        self.has_free_keys = any(len(parts) > 1 + data[0].named for _, parts, data in counted)
         self.start = self._node(0)
 
     def steps(self, state: Re) -> a.Steps:
@@ -30,7 +34,11 @@ class Automaton:
         return steps
 
     def after(self, state: Re, text: bytes) -> Re:
+        """Unlike `steps`, it notes the bytes of a free key."""
         for byte in text:
+            if self.has_free_keys and (noted := self._noting(state, byte)):
+                state = noted
+                continue
             if not state.derived:
                 self.steps(state)
             state = state.after(byte)
@@ -55,19 +63,34 @@ class Automaton:
                 stack += [(part, tail) for part in self._firsts(node)]
         return found
 
+    def _noting(self, state: Re, byte: int) -> Re | None:
+        """None unless the byte belongs to a free key."""
+        moved = [(t.parts[0].after(byte), t.data, tail) for t, tail in self.terminals(state)]
+        options, is_key = [], False
+        for rest, slack, tail in moved:
+            if rest is not a.NOTHING:
+                if end := groups.key_end(tail):
+                    tail, is_key = groups.with_head(end.noting(byte), tail), True
+                options.append((a.terminal(rest, slack), tail))
+        return a.alt(*[a.cat(*option) for option in options]) if is_key else None
+
     def _firsts(self, node: Re) -> Sequence[Re]:
         if isinstance(node, a.Call):
-            node.body = self._node(self._bodies[node])
-            return (node.body,)
+            return (node.expand(),)
         return node.parts[:1] if node.op is Op.CAT and not node.parts[0].nullable else node.parts
 
     def _node(self, number: int) -> Re:
         if number not in self._nodes:
             op, parts, data = self._table.nodes[number]
             if Op(op) is Op.CALL:
-                node: Re = a.Call(data[1])
-                self._bodies[node], _, self.endings[node] = data
+                body, nullable, ending = data
+                write = partial(self._group, body, parts) if parts else partial(self._node, body)
+                node: Re = a.Lazy(nullable, write)
+                self.endings[node] = ending
             else:
                 node = a.build(Op(op), [self._node(part) for part in parts], data)
             self._nodes[number] = node
         return self._nodes[number]
+
+    def _group(self, counts: cfg.Counts, parts: tuple[int, ...]) -> Re:
+        return groups.Group(counts, list(map(self._node, parts))).between(groups.Memory())

@@ -123,6 +123,33 @@ class Call(Re):
         super().__init__(Op.CALL, (), None)
         self.nullable, self.longest = nullable, math.inf
 
+    def expand(self) -> Re:
+        return self.body
+
+
+class Deferred(Call):
+    """A call whose body is written when it is first needed."""
+
+    __slots__ = ()
+
+    def expand(self) -> Re:
+        try:
+            return self.body
+        except AttributeError:
+            self.body = self.write()
+            return self.body
+
+    def write(self) -> Re:
+        raise NotImplementedError
+
+
+class Lazy(Deferred):
+    __slots__ = ("write",)
+
+    def __init__(self, nullable: bool, write: Callable[[], Re]) -> None:
+        super().__init__(nullable)
+        self.write = write  # type: ignore[method-assign]
+
 
 _interned: weakref.WeakValueDictionary[object, Re] = weakref.WeakValueDictionary()
 
@@ -340,7 +367,7 @@ def _flatten(op: Op, parts: Iterable[Re], without: Re) -> tuple[Re, ...]:
 
 def _derive(expression: Re) -> Steps:
     if isinstance(expression, Call):
-        return expression.body.steps
+        return expression.expand().steps
     parts = expression.parts
     match expression.op:
         case Op.EMPTY:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from decimal import Context, Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -23,6 +24,8 @@ _MINUS, _POINT = a.literal("-"), a.literal(".")
 # With MAX_DIGITS digits before it, a larger one could overflow a double.
 _FINITE_EXPONENT = patterns.whole(r"([eE](-\d{1,3}|\+?([01]?\d?\d|2[0-6]\d)))?")
 _ANY_FRACTION = a.optional(a.cat(_POINT, _DIGITS))
+# As many significant digits as it takes to name any double.
+_DISTINCT_DIGITS = 17
 
 
 class Bound(NamedTuple):
@@ -70,6 +73,29 @@ def language(
         _within(decimals, _inward(low, math.inf), _inward(high, -math.inf), whole_digits),
         a.NOTHING if divisors else _scientific(low, high, fraction),
     )
+
+
+@cache
+def comparable() -> Re:
+    """The texts that a list of distinct numbers takes. Few of them stand for the same double."""
+    most = _DISTINCT_DIGITS
+    decimals = [rf"[1-9]\d{{{whole - 1}}}\.\d{{1,{most - whole}}}" for whole in range(1, most)]
+    small = rf"0\.0*(0|[1-9]\d{{0,{most - 1}}})"
+    scientific = rf"[1-9](\.\d{{1,{most - 1}}})?[eE][+-]?[0-2]?\d?\d"
+    return patterns.whole(f"-?({'|'.join([r'[0-9]+', small, *decimals, scientific])})")
+
+
+def decimals_of(double: float) -> list[Decimal]:
+    """Those of `comparable` numbers that are read as this double."""
+    context, found = Context(prec=_DISTINCT_DIGITS), {Decimal(repr(double))}
+    # Too small a double has too many, and is comparable only as a listed value.
+    if abs(double) > 10.0**-_MAX_EXPONENT:
+        for onward in (context.next_minus, context.next_plus):
+            near = context.create_decimal_from_float(double)
+            while float(near) == double:
+                found.add(near)
+                near = onward(near)
+    return [number.normalize(context) for number in found]
 
 
 def _inward(bound: Bound | None, towards: float) -> Bound | None:

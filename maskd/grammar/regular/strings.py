@@ -50,6 +50,17 @@ def quoted(language: Re) -> Re:
     )
 
 
+def every_spelling(character: str) -> Re:
+    """As it is, with a short escape, and by its code in either case."""
+    units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    by_code = [
+        a.cat(a.literal("\\u"), *[a.chars(a.ranges_of(digit + digit.upper())) for digit in unit])
+        for unit in units
+    ]
+    solidus = [a.literal("\\/")] if character == "/" else []
+    return a.alt(*spellings(a.chars(a.ranges_of(character)).data), a.cat(*by_code), *solidus)
+
+
 def _spell(language: Re, done: dict[Re, Re]) -> Re:
     return a.substitute(language, lambda ranges: a.alt(*spellings(ranges)), done)
 

@@ -10,15 +10,18 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from maskd.grammar.cfg import Production, Repeat, Rule, Symbol
+from maskd.grammar.regular import algebra, numbers
+from maskd.grammar.schema import unordered
 from maskd.grammar.schema.builder import Builder
-from maskd.grammar.schema.cases import Array, Gap, Goal, Number, Values, join
+from maskd.grammar.schema.cases import Array, Case, Gap, Goal, Number, String, Values, join
 
 MAX_STATES = 4096
 
-_MAX_LISTED_INTEGERS = 64
+_MAX_LISTED = 64
+_NOT_SCALARS = "a mask cannot keep objects or arrays distinct; give the items another type"
 _NOT_FEW = (
-    "a mask can keep items distinct only among a few listed values (12, or more with a small "
-    "maxItems); remove it and drop duplicates afterwards"
+    "in this array a mask can keep items distinct only among a few listed values (12, or more "
+    "with a small maxItems); remove it and drop duplicates afterwards"
 )
 
 
@@ -45,6 +48,13 @@ def productions(case: Array, builder: Builder) -> Iterator[Production]:
     if case.high == 0:
         return
     marks: list[Symbol] = []
+    if case.unique and not (case.prefix or case.contains or builder.spec.plain_rules):
+        if any(item.kind in ("object", "array") for item in builder.cases(case.rest)):
+            marks.append(builder.gap(Gap(case.unique, _NOT_SCALARS)))
+            case = replace(case, unique=None)
+        elif case.low <= unordered.MAX_FREE_MINIMUM:
+            yield builder.enclose("[", (_distinct(case, builder),))
+            return
     while case.unique or case.contains:
         try:
             yield *marks, *builder.enclose("[", (_with_memory(case, builder),))
@@ -72,6 +82,41 @@ def _by_position(case: Array, builder: Builder) -> Rule:
         ends: list[Production] = [()] if index >= case.low else []
         tail = (builder.rule(*ends, (*comma, *builder.item(case.item(index)), *tail)),)
     return builder.rule((*builder.item(case.item(0)), *tail))
+
+
+def _distinct(case: Array, builder: Builder) -> Rule:
+    """One scalar or more. A few listed ones are named entries, which cost less than free ones."""
+    try:
+        values = list(dict.fromkeys(_listed(case.rest, builder)))
+    except _TooMany:
+        values = None
+    if values is not None and len(values) <= _MAX_LISTED:
+        named = [builder.listed_item(value) for _, value in values]
+        return unordered.rule((), named, (), case.low, case.high, builder)
+    free = [
+        builder.distinct_item((*map(builder.gap, item.gaps), *token))
+        for item in builder.cases(case.rest)
+        for token in _tokens(item, builder)
+    ]
+    return unordered.rule((), (), free, case.low, case.high, builder)
+
+
+def _tokens(case: Case, builder: Builder) -> Iterator[Production]:
+    if isinstance(case, String):
+        yield builder.text(case.texts(), case.place)
+    elif isinstance(case, Number):
+        *gaps, language = builder.number(case)
+        assert isinstance(language, algebra.Re)
+        language = language if case.integer else algebra.both(numbers.comparable(), language)
+        if not algebra.is_empty(language):
+            yield *gaps, language
+    elif isinstance(case, Values) and case.kind == "string":
+        yield builder.text(algebra.alt(*map(algebra.literal, case.values)), None)
+    elif isinstance(case, Values) and case.kind == "number":
+        yield (algebra.alt(*[algebra.literal(builder.scalar(value)) for value in case.values]),)
+    else:
+        assert isinstance(case, Values)
+        yield from ((builder.scalar(value),) for value in case.values)
 
 
 def _with_memory(case: Array, builder: Builder) -> Rule:
@@ -131,7 +176,7 @@ def _listed(goal: Goal, builder: Builder) -> Iterator[tuple[str, Any]]:
             yield from ((case.kind, value) for value in case.values)
         elif isinstance(case, Number) and case.integer and case.low and case.high:
             low, high = math.ceil(case.low.value), math.floor(case.high.value)
-            if high - low > _MAX_LISTED_INTEGERS:
+            if high - low > _MAX_LISTED:
                 raise _TooMany
             yield from (("number", n) for n in range(low, high + 1) if case.holds(Fraction(n)))
         else:

@@ -6,8 +6,8 @@ import json
 from collections import deque
 
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol, Text
-from maskd.grammar.regular import algebra, patterns, strings
-from maskd.grammar.schema.cases import Case, Gap, Goal, Place
+from maskd.grammar.regular import algebra, numbers, patterns, strings
+from maskd.grammar.schema.cases import Case, Gap, Goal, Number, Place
 from maskd.grammar.schema.close import close
 from maskd.grammar.schema.solve import Solver
 from maskd.grammar.spec import Spec
@@ -22,6 +22,7 @@ class Builder:
         self.spec, self.solver = spec, Solver()
         # Empty rules that mark a production as allowing too much.
         self.gaps: dict[Rule, Gap] = {}
+        self.unordered: dict[object, Rule] = {}
         self._by_goal: dict[Goal, Rule] = {}
         self._by_cases: dict[tuple[Case, ...], Rule] = {}
         self._by_content: dict[tuple[Production, ...], Rule] = {}
@@ -62,6 +63,21 @@ class Builder:
 
     def mark(self, mark: str) -> Symbol:
         return self._marks[mark]
+
+    def number(self, case: Number) -> Production:
+        """A number token, last. With too many states, it is widened and a gap comes first."""
+        bounds = case.low, case.high, case.integer
+        try:
+            return (numbers.language(*bounds, case.divisor, case.non_divisors),)
+        except algebra.TooComplex:
+            reason = "this divisor takes too many states; list the values, or use a rounder one"
+            gap = self.gap(Gap(case.place or Place(None, "multipleOf"), reason))
+            return gap, numbers.language(*bounds, None, frozenset())
+
+    def has_json_marks(self) -> bool:
+        return self.comma == (self.mark(","),) and all(
+            self.enclose(bracket, ()) == Builder.enclose(self, bracket, ()) for bracket in "{["
+        )
 
     def enclose(self, bracket: str, inside: Production) -> Production:
         """An object for "{" or an array for "[". With nothing inside, the empty one."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from maskd.grammar.cfg import Production, Rule
-from maskd.grammar.regular import algebra, numbers
+from maskd.grammar.regular import algebra
 from maskd.grammar.schema import arrays, objects
 from maskd.grammar.schema.builder import Builder
-from maskd.grammar.schema.cases import Array, Case, Gap, Goal, Number, Object, Place, String, Values
+from maskd.grammar.schema.cases import Array, Case, Goal, Number, Object, String, Values
 from maskd.grammar.spec import Refused
 
 _MAX_RULES = 200_000
@@ -33,18 +33,9 @@ class Layout(Builder):
         elif isinstance(case, String):
             yield self.text(case.texts(), case.place)
         elif isinstance(case, Number):
-            yield self._number(case)
+            yield self.number(case)
         elif isinstance(case, Array):
             yield from arrays.productions(case, self)
         else:
             assert isinstance(case, Object)
             yield from objects.productions(case, self)
-
-    def _number(self, case: Number) -> Production:
-        bounds = case.low, case.high, case.integer
-        try:
-            return (numbers.language(*bounds, case.divisor, case.non_divisors),)
-        except algebra.TooComplex:
-            reason = "this divisor takes too many states; list the values, or use a rounder one"
-            gap = self.gap(Gap(case.place or Place(None, "multipleOf"), reason))
-            return gap, numbers.language(*bounds, None, frozenset())

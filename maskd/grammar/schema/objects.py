@@ -1,4 +1,4 @@
-"""The rules for an object: its named members in a fixed order, then any others."""
+"""The rules for an object: its named members in a fixed order and then any others, or in any."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from maskd.grammar.cfg import Production, Repeat, Rule
+from maskd.grammar.cfg import Keyed, Production, Repeat, Rule
 from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.regular.algebra import Re
+from maskd.grammar.schema import unordered
 from maskd.grammar.schema.builder import Builder
 from maskd.grammar.schema.cases import Gap, KeyRule, Object, Place, String, Values, join, meet
 
@@ -77,38 +78,48 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
         if name in case.required or (allowed and builder.solver.solve(goals[name])):
             body = builder.member(name, goals[name]) if allowed else (algebra.NOTHING,)
             members.append(_Member(body, name in case.required))
-    other = _other_member(case, names, (), builder)
-    last = None
-    if case.witnesses:
-        # It comes last, since a parser keeps the last of two members with the same key.
-        last = _other_member(case, names, case.witnesses, builder)
-        if last is None:
-            return
+    others = _other_members(case, names, (), builder)
+    # It comes last, since a parser keeps the last of two members with the same key.
+    last = _other_members(case, names, case.witnesses, builder) if case.witnesses else []
+    if case.witnesses and not last:
+        return
 
     low = case.low if case.low > len(case.required) else 0
-    if other is not None and low > len(members) + 1:
-        reason = "a mask cannot keep undeclared keys distinct; declare them, or lower it to 1"
+    is_distinct = not (last or builder.spec.plain_rules or low > unordered.MAX_FREE_MINIMUM)
+    if others and not is_distinct and low > len(members) + 1:
+        reason = "a mask cannot keep these undeclared keys distinct; declare them, or lower it to 1"
         gaps = [*gaps, Gap(case.place or Place(None, "minProperties"), reason)]
         low = 1
     marks = tuple(map(builder.gap, gaps))
-    if not case.required and not low and last is None:
+    if not case.required and not low and not last:
         yield *marks, *builder.enclose("{", ())
     high = case.high
-    if high is not None and other is None and high >= len(members):
+    if high is not None and not others and high >= len(members):
         high = None
-    inside = _members(members, other, last, low, high, builder)
+    fits = not builder.spec.plain_rules or len(members) <= unordered.MAX_PLAIN_ENTRIES
+    if builder.spec.key_order == "any" and (is_distinct if others else fits):
+        required = [member.body for member in members if member.required]
+        optional = [member.body for member in members if not member.required]
+        inside = unordered.rule(required, optional, others, low, high, builder)
+    else:
+        inside = _in_order(members, others, last, is_distinct, low, high, builder)
     yield *marks, *builder.enclose("{", (inside,))
 
 
-def _members(
+def _in_order(
     members: list[_Member],
-    other: Rule | None,
-    last: Rule | None,
+    others: list[Keyed],
+    lasts: list[Keyed],
+    is_distinct: bool,
     low: int,
     high: int | None,
     builder: Builder,
 ) -> Rule:
     """One member or more. There is a rule for what may follow each place and count so far."""
+    other, last = (
+        builder.rule(*[entry.production for entry in entries]) if entries else None
+        for entries in (others, lasts)
+    )
     comma = builder.comma
     top = max(1, low) if high is None else high
 
@@ -116,8 +127,10 @@ def _members(
         lead = comma if count else ()
         options: list[Production] = [()] if count >= max(1, low) and last is None else []
         room = None if high is None else high - count
-        # Unnamed keys may repeat, so together they count as one towards the minimum.
-        if other is not None and room != 0 and count + 1 >= low:
+        if others and is_distinct and count + 1 < low:
+            options.append((*lead, unordered.rule((), (), others, low - count, room, builder)))
+        # Otherwise unnamed keys may repeat, so together they count as one towards the minimum.
+        elif other is not None and room != 0 and count + 1 >= low:
             if last is None:
                 more = Repeat(builder.rule((*comma, other)), 0, room and room - 1)
                 options.append((*lead, other, *([more] if more.high != 0 else [])))
@@ -139,14 +152,14 @@ def _members(
     return following[0]
 
 
-def _other_member(
+def _other_members(
     case: Object, names: Re, witnesses: tuple[KeyRule, ...], builder: Builder
-) -> Rule | None:
-    """A member whose key is none of the named ones. None if there can be no such."""
+) -> list[Keyed]:
+    """Each kind of member whose key is none of the named ones."""
     rules = (*case.rules, *witnesses)
     general = [rule.goal for rule in rules if rule.pattern is None and not rule.except_patterns]
     if not builder.solver.solve(join(*general)):
-        return None
+        return []
     named = algebra.alt(*[algebra.literal(name) for name, _ in case.properties])
     keys = algebra.both(names, algebra.other_than(named))
     place = rules[0].place if rules else None
@@ -155,7 +168,8 @@ def _other_member(
     except algebra.TooComplex:
         assert place is not None
         gap = builder.gap(Gap(place, "its patterns overlap in too many ways; make them disjoint"))
-        return builder.rule((gap, *builder.other_member(keys, place, ()).production))
+        member = builder.other_member(keys, place, ())
+        return [member._replace(before=(gap, *member.before))]
     options = []
     for language, matched in regions:
         applying = [
@@ -166,8 +180,8 @@ def _other_member(
         ]
         goal = join(*[rule.goal for rule in applying])
         if all(witness in applying for witness in witnesses) and builder.solver.solve(goal):
-            options.append(builder.other_member(language, place, goal).production)
-    return builder.rule(*options) if options else None
+            options.append(builder.other_member(language, place, goal))
+    return options
 
 
 def _regions(keys: Re, rules: tuple[KeyRule, ...]) -> list[tuple[Re, frozenset[str]]]:

@@ -145,6 +145,8 @@ class Graph:
             return state._replace(tokens=witness[-CONTEXT_TOKENS:], targets=[target])
         if span:
             return self._with_span(node, state, span)
+        if cursor.mask_depends_on_key():
+            return None
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         return self._with_mask(node, state._replace(reasoning=isinstance(key.rest, bytes)), mask)
 

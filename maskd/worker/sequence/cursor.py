@@ -13,6 +13,7 @@ from maskd.backends.base import Matcher
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
 from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of
 from maskd.worker.messages import NOTHING, only
+from maskd.worker.sequence.narrowed import NarrowedMatcher
 
 _NO_SPAN: tuple[tuple[int, ...], int] = ((), 0)
 
@@ -116,6 +117,9 @@ class Cursor:
             self._ahead = 0
         forced = self._matcher.forced_bytes()
         return bool(forced and self._splitter and self._splitter.depends_on_context(forced))
+
+    def mask_depends_on_key(self) -> bool:
+        return isinstance(self._matcher, NarrowedMatcher) and self._matcher.mask_depends_on_key()
 
     def code(self) -> int | None:
         """The code of the next position's mask, if that needs no bytes."""

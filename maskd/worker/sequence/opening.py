@@ -13,6 +13,7 @@ from maskd.worker.sequence.answers import Answers, Budget
 from maskd.worker.sequence.checks import Checker
 from maskd.worker.sequence.cursor import Cursor
 from maskd.worker.sequence.marker import find_marker
+from maskd.worker.sequence.narrowed import NarrowedGrammar
 from maskd.worker.sequence.reasoning import ReasoningCursor
 
 AnyCursor = Cursor | ReasoningCursor
@@ -45,6 +46,8 @@ class Grammar:
     ) -> None:
         loaded = backend.load(compiled)
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
+        if compiled.narrowing:
+            loaded = NarrowedGrammar(loaded, compiled.narrowing, vocab)
         self._answers = Answers(loaded, vocab.ban(compiled.named_special), vocab, splitter)
         self._endings = pickle.loads(compiled.endings) if compiled.endings else None
         self._vocab, self._min_tokens = vocab, compiled.min_tokens

@@ -82,6 +82,9 @@ class ReasoningCursor:
     def span_depends_on_context(self) -> bool:
         return self._answer is not None and self._answer.span_depends_on_context()
 
+    def mask_depends_on_key(self) -> bool:
+        return self._answer is not None and self._answer.mask_depends_on_key()
+
     def code(self) -> int | None:
         if self._answer is not None:
             return self._answer.code()

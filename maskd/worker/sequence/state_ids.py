@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd.grammar.automaton import groups
 from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular import algebra as a
@@ -51,14 +52,14 @@ class StateIds:
         self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
 
     def after(self, state: StateId, token: int) -> StateId | None:
-        """With every count exact. None if the automaton does not take the token."""
+        """With every count exact. None if the token is not taken, or leads to no id."""
         if isinstance(state.rest, Re):
-            return _moved(state, self._automaton.after(state.rest, self._tokens[token]))
+            return _moved(state, self._after(state.rest, self._tokens[token]))
         assert self._marker is not None
         progress, answer = self._marker.advance(state.rest, token)
         if answer is None:
             return StateId(progress)
-        rest = self._automaton.after(self._automaton.start, answer)
+        rest = self._after(self._automaton.start, answer)
         return None if rest is a.NOTHING else StateId(rest, None, (answer, 0))
 
     def relax(self, state: StateId) -> StateId:
@@ -95,6 +96,14 @@ class StateIds:
         if state is None:
             return math.inf
         return self._automaton.endings.length(state.rest) if isinstance(state.rest, Re) else 0
+
+    def _after(self, rest: Re, text: bytes) -> Re:
+        """NOTHING once the future depends on a free key. No id holds a user's text."""
+        rest = self._automaton.after(rest, text)
+        if not self._automaton.has_free_keys:
+            return rest
+        is_private = any(place.memory.free for place in groups.open_groups(rest))
+        return a.NOTHING if is_private else groups.without_text(rest)
 
     def _first_bytes(self, language: Re) -> list[int]:
         self._automaton.steps(language)

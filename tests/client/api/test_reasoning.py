@@ -150,7 +150,9 @@ def test_a_token_that_runs_over_the_marker_must_fit_too(small):
 
 
 def test_best_effort_checks_the_answer_alone(client, tokenizer):
-    schema = closed(a={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
+    schema = closed(
+        a={"type": "array", "items": {"type": ["string", "array"]}, "uniqueItems": True}
+    )
     grammar = client.compile(mc.JsonSchema(schema, best_effort=True))
     for items, error in (('"x", "y"', type(None)), ('"x", "x"', mc.ValidationFailed)):
         seq = client.open(grammar, reasoning=mc.Reasoning("So: "))

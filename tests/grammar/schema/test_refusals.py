@@ -6,7 +6,8 @@ from support import closed, passes
 
 import maskd_client as mc
 
-TAGS = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+# Masks keep only scalars distinct.
+TAGS = {"type": "array", "items": {"type": ["string", "array"]}, "uniqueItems": True}
 
 
 def finish(client, grammar, text):
@@ -26,7 +27,7 @@ def finish(client, grammar, text):
         (closed(**{"a/b": TAGS}), "/properties/a~1b/uniqueItems", "best_effort=True"),
         ({"pattern": r"(a)\1"}, "/pattern", "back-reference"),
         ({"patternProperties": {r"\bx": {}}}, "/patternProperties", "word boundary"),
-        ({"type": "object", "minProperties": 3}, "/minProperties", "declare them"),
+        ({"type": "object", "minProperties": 2000}, "/minProperties", "declare them"),
         ({"multipleOf": 7919}, "/multipleOf", "rounder"),
         (
             {"anyOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},

@@ -1,0 +1,53 @@
+"""Preparing a compiled grammar for the rules that its library reads only loosely."""
+
+import re
+from functools import lru_cache
+
+from maskd.backends.base import Narrowing
+from maskd.backends.llguidance.writer import MAX_NAMED
+from maskd.grammar import cfg
+from maskd.grammar.automaton import stored
+from maskd.grammar.automaton.symbols import spell
+from maskd.grammar.lower import Lowered
+from maskd.grammar.route import LLGUIDANCE
+
+# Parts are shared by the tool lists that have the same tool.
+_MAX_REMEMBERED = 2048
+# An item, or a key's colon and its value, and then a comma or a closing bracket.
+_JSON_TELLTALE = rb"\[.+[,\]]|.:.+[,}]"
+_MAX_TELLTALE_BYTES = 12
+
+_dump = lru_cache(_MAX_REMEMBERED)(stored.dump)
+
+
+def prepare(lowered: Lowered, backend: str) -> Narrowing | None:
+    """None if the library enforces everything."""
+    max_named = MAX_NAMED if backend == LLGUIDANCE else 0
+    loose = [
+        r for part in lowered.parts for r in cfg.unordered_in(part.root) if r.is_loose(max_named)
+    ]
+    if not loose:
+        return None
+    roots = list(dict.fromkeys(part.root for part in lowered.parts))
+    telltale = b"|".join(sorted(set(map(_telltale, loose))))
+    return Narrowing(
+        stored.dump(lowered.rules(), roots), tuple(map(_dump, roots)), max_named, telltale
+    )
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _telltale(rule: cfg.Unordered) -> bytes:
+    """Only a token that holds a whole entry, and a byte on each side, can break a new rule."""
+    if rule.is_json:
+        return _JSON_TELLTALE
+    firsts, shortest = set[int](), _MAX_TELLTALE_BYTES
+    for entry in rule.entries():
+        tokens = [spell(s, {}) for s in entry if not isinstance(s, cfg.Rule | cfg.Repeat)]
+        shortest = min(shortest, sum(token.shortest for token in tokens))
+        if isinstance(entry[0], cfg.Rule | cfg.Repeat) or tokens[0].nullable:
+            firsts.update(range(256))
+        else:
+            ranges = (bounds for ranges in tokens[0].edges().values() for bounds in ranges)
+            firsts.update(byte for bounds in ranges for byte in range(*bounds))
+    first = b"." if firsts & set(b"\n ") else b"[%s]" % re.escape(bytes(sorted(firsts)))
+    return b".%s.{%d}" % (first, shortest)

@@ -1,0 +1,224 @@
+"""The states inside a `cfg.Unordered`, each made when it is first reached.
+
+A state holds the entries that have been used. While a free key is being written, the state holds
+its bytes too, but only `Automaton.after` and `threads.step` add to them. A plain derivative does
+not, so that the tokens of a vocabulary lead to few states. It counts that key as *unknown*.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from maskd.grammar import cfg
+from maskd.grammar.automaton import keys, shortest
+from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular.algebra import Op, Re
+
+TextOf = Callable[[Re], bytes | None]
+
+
+class Memory(NamedTuple):
+    # A bit for each named entry.
+    used: int = 0
+    keys: frozenset[bytes] = frozenset()
+    unknown: int = 0
+
+    @property
+    def free(self) -> int:
+        return len(self.keys) + self.unknown
+
+    @property
+    def entries(self) -> int:
+        return self.used.bit_count() + self.free
+
+
+class Texts(NamedTuple):
+    """The shortest ones of a group's parts. `around` are those of free entries without the key."""
+
+    separator: bytes | None
+    named: list[bytes | None]
+    around: list[bytes | None]
+    supply: keys.Supply
+
+    def ending(self, counts: cfg.Counts, memory: Memory) -> bytes | None:
+        """The required entries and the cheapest others, in alphabetical order."""
+        unused = [(n, text) for n, text in enumerate(self.named) if not memory.used >> n & 1]
+        needed = [text for n, text in unused if n < counts.required]
+        chosen = list(filter(None, needed))
+        if self.separator is None or len(chosen) < len(needed):
+            return None
+        if (more := counts.low - memory.entries - len(needed)) > 0:
+            others = [text for n, text in unused if n >= counts.required and text]
+            others += itertools.islice(self.reserves(memory.free), more)
+            if len(others) < more:
+                return None
+            chosen += sorted(others, key=lambda text: (len(text), text))[:more]
+        text = shortest.joined(self.separator + entry for entry in sorted(chosen))
+        text = text and text[0 if memory.entries else len(self.separator) :]
+        return text and shortest.RESERVED * len(text) if more > 0 and self.around else text
+
+    def reserves(self, used: int) -> Iterator[bytes]:
+        """Room for each further free entry, whichever keys the earlier ones had."""
+        if self.around and None not in self.around:
+            most = max(len(text or b"") for text in self.around)
+            while (length := self.supply.length(used)) is not None:
+                yield shortest.RESERVED * (length + most)
+                used += 1
+
+
+class Group:
+    """`parts` are the separator, the named entries, and the three parts of each free one."""
+
+    def __init__(self, counts: cfg.Counts, parts: Sequence[Re]) -> None:
+        self.counts = counts
+        self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
+        rest = parts[1 + counts.named :]
+        self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
+        self._states = weakref.WeakValueDictionary[Memory, Between]()
+        self._texts: Texts | None = None
+
+    @cached_property
+    def supply(self) -> keys.Supply:
+        return keys.supply(a.alt(*[key for _, key, _ in self.free]))
+
+    def between(self, memory: Memory) -> Between:
+        if (state := self._states.get(memory)) is None:
+            state = self._states[memory] = Between(self, memory)
+        return state
+
+    def missing(self, memory: Memory) -> int:
+        """How many of the required entries are."""
+        required = self.counts.required
+        return required - (memory.used & ((1 << required) - 1)).bit_count()
+
+    def texts(self, text_of: TextOf) -> Texts:
+        if self._texts is None:
+            around = [text_of(a.cat(before, after)) for before, _, after in self.free]
+            named = list(map(text_of, self.named))
+            self._texts = Texts(text_of(self.separator), named, around, self.supply)
+        return self._texts
+
+
+class Inside(a.Deferred):
+    __slots__ = ("group", "memory")
+
+    def __init__(self, group: Group, memory: Memory, nullable: bool = False) -> None:
+        super().__init__(nullable)
+        self.group, self.memory = group, memory
+
+
+class Between(Inside):
+    """Before the first entry, or after one."""
+
+    __slots__ = ()
+
+    def __init__(self, group: Group, memory: Memory) -> None:
+        can_end = memory.entries >= group.counts.low and not group.missing(memory)
+        super().__init__(group, memory, can_end)
+
+    def write(self) -> Re:
+        group, memory = self.group, self.memory
+        required, high = group.counts.required, group.counts.high
+        has_room = high is None or memory.entries + group.missing(memory) < high
+        entries = [
+            a.cat(entry, group.between(memory._replace(used=memory.used | 1 << n)))
+            for n, entry in enumerate(group.named if has_room else group.named[:required])
+            if not memory.used >> n & 1
+        ]
+        if has_room and group.free and group.supply.length(memory.free) is not None:
+            entries.append(_FreeEntry(group, memory))
+        following = a.cat(group.separator if memory.entries else a.EMPTY, a.alt(*entries))
+        return a.alt(following, a.EMPTY) if self.nullable else following
+
+    def ending(self, text_of: TextOf) -> bytes | None:
+        return self.group.texts(text_of).ending(self.group.counts, self.memory)
+
+
+class _FreeEntry(Inside):
+    __slots__ = ()
+
+    def write(self) -> Re:
+        group, memory = self.group, self.memory
+        seen = group.supply.spellings(memory.keys)
+        entries = [
+            a.cat(before, a.terminal(keys.unseen(key, seen)), KeyEnd(group, memory, after))
+            for before, key, after in group.free
+        ]
+        return a.alt(*entries)
+
+    def ending(self, text_of: TextOf) -> bytes | None:
+        entry = next(self.group.texts(text_of).reserves(self.memory.free), None)
+        return shortest.joined([entry, text_of(KeyEnd(self.group, self.memory, a.EMPTY))])
+
+
+class KeyEnd(Inside):
+    """Stands right after the terminal of a free key, and holds the bytes written of that."""
+
+    __slots__ = ("_blank", "_rest", "text")
+
+    def __init__(self, group: Group, memory: Memory, rest: Re) -> None:
+        super().__init__(group, memory)
+        self._rest, self.text = rest, b""
+        self._blank: KeyEnd | None = None
+        self.nullable = rest.nullable and self._following(b"").nullable
+
+    @property
+    def blank(self) -> KeyEnd:
+        return self._blank or self
+
+    def noting(self, byte: int) -> KeyEnd:
+        twin = KeyEnd(self.group, self.memory, self._rest)
+        twin.text, twin._blank = self.text + bytes([byte]), self.blank
+        return twin
+
+    def write(self) -> Re:
+        return a.cat(self._rest, self._following(self.text))
+
+    def ending(self, text_of: TextOf) -> bytes | None:
+        return text_of(self.blank.expand())
+
+    def _following(self, key: bytes) -> Between:
+        used, known, unknown = self.memory
+        memory = Memory(used, known | {key}, unknown) if key else Memory(used, known, unknown + 1)
+        return self.group.between(memory)
+
+
+def key_end(tail: Re) -> KeyEnd | None:
+    """If the terminal before this tail is a free key."""
+    head = tail.parts[0] if tail.op is Op.CAT else tail
+    return head if type(head) is KeyEnd else None
+
+
+def with_head(head: Re, tail: Re) -> Re:
+    return a.cat(head, tail.parts[1]) if tail.op is Op.CAT else head
+
+
+def open_groups(state: Re) -> list[Inside]:
+    """Where the state stands in each group that it has entered."""
+    found, stack, met = [], [state], set()
+    while stack:
+        if (node := stack.pop()) not in met:
+            met.add(node)
+            if isinstance(node, Inside):
+                found.append(node)
+            elif node.op is Op.CAT or node.op is Op.ALT:
+                stack += node.parts
+    return found
+
+
+def without_text(state: Re) -> Re:
+    """The state, but for the bytes of any key that is being written."""
+    if type(state) is KeyEnd:
+        return state.blank
+    if state.op is Op.ALT:
+        return a.alt(*map(without_text, state.parts))
+    if state.op is Op.CAT:
+        head, tail = state.parts
+        # Only the first two places can hold them.
+        end = key_end(tail)
+        return a.cat(without_text(head), with_head(end.blank, tail) if end else tail)
+    return state

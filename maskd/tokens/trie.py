@@ -1,0 +1,73 @@
+"""A vocabulary as a trie of its tokens and one of their later parts, built as far as walked."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.intp]
+
+_MAX_NODES = 100_000
+_END = 256
+
+
+class Node:
+    """Each place in the vocabulary's text where the node's bytes have just been read."""
+
+    __slots__ = ("_children", "_places", "_trie")
+
+    def __init__(self, trie: Trie, places: NDArray[np.int32]) -> None:
+        self._trie, self._places = trie, places
+        self._children: dict[int, Node] | None = None
+
+    def children(self) -> dict[int, Node]:
+        if self._children is None:
+            following = self._trie.text.take(self._places)
+            order = np.argsort(following, kind="stable")
+            values, firsts = np.unique(following.take(order), return_index=True)
+            groups = np.split(self._places.take(order) + 1, firsts[1:])
+            pairs = zip(values.tolist(), groups, strict=False)
+            self._children = {b: Node(self._trie, places) for b, places in pairs if b != _END}
+            self._trie.size += len(self._children)
+        return self._children
+
+    def tokens(self) -> Tokens:
+        """All that hold its bytes there."""
+        return self._trie.ends.searchsorted(self._places)
+
+    def finished(self) -> Tokens:
+        """Those that end with them."""
+        return np.compress(self._trie.text.take(self._places) == _END, self.tokens())
+
+
+class Trie:
+    def __init__(self, tokens: list[bytes]) -> None:
+        self._joined = b"\n".join([*tokens, b""])
+        self.ends = np.cumsum([len(token) + 1 for token in tokens], dtype=np.int32) - 1
+        self.text = np.frombuffer(self._joined, np.uint8).astype(np.uint16)
+        self.text[self.ends] = _END
+        self.size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.size > _MAX_NODES
+
+    @cached_property
+    def starts(self) -> Node:
+        return Node(self, np.concatenate([np.zeros(1, np.int32), self.ends[:-1] + 1]))
+
+    @cached_property
+    def middles(self) -> Node:
+        """Every token from its second byte on, from its third, and so forth."""
+        return Node(self, (np.flatnonzero(self.text[:-1] != _END) + 1).astype(np.int32))
+
+    def matching(self, pattern: bytes) -> Tokens:
+        """The tokens in which it is found. Its dot matches any byte."""
+        text = self.text.astype(np.uint8)
+        text[text == ord("\n")] = ord(" ")
+        text[self.ends] = ord("\n")
+        places = [found.start() for found in re.finditer(pattern, text.tobytes())]
+        return np.unique(self.ends.searchsorted(np.array(places, np.int32)))
