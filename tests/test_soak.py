@@ -54,7 +54,9 @@ def test_generations_live_through_kills_and_a_rolling_restart(tokenizer, vocabul
     with contextlib.ExitStack() as stack:
         daemons = [stack.enter_context(Daemon("--workers=2")) for _ in range(2)]
         target = ",".join(daemon.target for daemon in daemons)
-        clients = [stack.enter_context(mc.connect(target, vocabulary)) for _ in range(CLIENTS)]
+        # Every other client has no state cache, so that each fault meets steps in flight.
+        caches = [{"state_cache_bytes": 0} if n % 2 else {} for n in range(CLIENTS)]
+        clients = [stack.enter_context(mc.connect(target, vocabulary, **cache)) for cache in caches]
         rows = batch_of(clients[0], tokenizer, BATCH)
         want, stop, times = replay(clients[0], rows), threading.Event(), []
 
@@ -129,7 +131,7 @@ def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
     on, refusals, times = context.Event(), context.Queue(), {"quiet": [], "noisy": []}
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon("--compile-timeout=2", "--log-level=info"))
-        healthy = stack.enter_context(mc.connect(daemon.target, vocabulary))
+        healthy = stack.enter_context(mc.connect(daemon.target, vocabulary, state_cache_bytes=0))
         noisy = context.Process(target=harass, args=(daemon.target, vocabulary, on, refusals))
         noisy.start()
         stack.callback(noisy.kill)

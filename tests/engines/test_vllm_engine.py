@@ -44,6 +44,7 @@ SCHEMA = closed(
     first_long_name=WORD, größe_des_zweiten={"enum": ["S", "XL"]}, and_the_last_one=WORD
 )
 PROMPTS = ["One two three", "A rather different and longer prompt", "Yes"]
+IMPATIENT = {"STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0", "STATE_CACHE_BYTES": "0"}
 # Collecting an old engine would tear down the process groups of the current one.
 KEPT = []
 
@@ -162,6 +163,18 @@ def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, s
     assert passes <= share * plain["passes"]
     assert _metrics.counts["steps"] - steps <= passes + len(PROMPTS)
     eventually(lambda: daemon.open_sequences() == 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_cached_states_change_no_token_and_need_no_daemon(start, plain, daemon, is_async):
+    engine = start(is_async)
+    for _ in range(2):
+        assert tokens(engine.generate()[0]) == plain["tokens"]
+        eventually(lambda: engine.scheduler._maskd.client._dispatcher.learner.idle)
+    steps = _metrics.counts["steps"]
+    with daemon.frozen():
+        assert tokens(engine.generate()[0]) == plain["tokens"]
+    assert _metrics.counts["steps"] == steps
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -284,7 +297,7 @@ def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
 
 
 def test_without_a_daemon_only_constrained_requests_fail(start, daemon):
-    engine = start(variables={"STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0"})
+    engine = start(variables=IMPATIENT)
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
         engine.generate(schema=REFUSED)
     llm = engine.llm.llm_engine
@@ -326,7 +339,7 @@ def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, monkeypatch,
     from maskd_client.engines.vllm import _front_end
 
     monkeypatch.setattr(backend_xgrammar, "validate_xgrammar_grammar", _front_end.stock_check)
-    engine = start(variables={"SHADOW": "true", "STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0"})
+    engine = start(variables=IMPATIENT | {"SHADOW": "true"})
     cases = {
         "agreed": {"enum": ["a", "b"]},
         # xgrammar reads oneOf as anyOf, and ignores what it does not know.
