@@ -4,7 +4,7 @@ STUBS := client/maskd_client/_wire/proto
 RELEASED_PROTO := proto/released.binpb
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
-.PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm test-deploy
+.PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -49,6 +49,10 @@ test-llama-cpp: $(ENGINES)/llama-cpp/.installed
 
 bench-vllm: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) --capture no tests/engines/bench_vllm.py
+
+# CORPUS names a folder of schemas in MaskBench's format.
+bench-serving: $(ENGINES)/vllm/.installed
+	$(BIN)/python -m benchmarks.serving $(ENGINES)/vllm $(if $(CORPUS),--corpus $(CORPUS))
 
 test-deploy: install
 	scripts/deploy_tools.sh

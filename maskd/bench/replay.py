@@ -1,5 +1,6 @@
 """Simulated engines that replay documents, with maskd or with a library in process."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 import maskd_client as mc
-from maskd.bench import corpus
+from maskd.bench import corpus, variants
 from maskd.bench.peers import Peer, Start
+
+WARM_UP = 10
 
 
 class Document(NamedTuple):
@@ -23,18 +26,23 @@ class Document(NamedTuple):
 class Workload(NamedTuple):
     client: mc.Client
     peers: dict[str, Peer]
+    # Up to ten of each schema, in rounds. They are never timed.
+    warm_up: list[list[Document]]
     documents: list[Document]
+    # By side, the documents that come next. They start over only if the corpus is too plain.
+    queues: dict[str, Iterator[Document]]
 
     def maskd(self, batch: int, jump: bool = False) -> "Maskd":
-        return Maskd(self.client, self.documents, batch, jump)
+        return Maskd(self.client, self.queue("maskd"), batch, jump)
 
     def peer(self, name: str, batch: int, thread: ThreadPoolExecutor | None = None) -> "InProcess":
         return InProcess(self, name, batch, thread)
 
-    def steps_for_a_pass(self, batch: int) -> int:
-        """Enough for every document to have been seen once."""
-        lengths = [len(document.tokens) + 1 for document in self.documents]
-        return sum(lengths) // batch + 1
+    def queue(self, side: str) -> Iterator[Document]:
+        return self.queues.setdefault(side, itertools.cycle(self.documents))
+
+    def narrowed(self, client: mc.Client, documents: list[Document]) -> "Workload":
+        return self._replace(client=client, documents=documents, queues={})
 
 
 class Engine(Protocol):
@@ -46,23 +54,53 @@ class Engine(Protocol):
 
 
 def prepare(
-    client: mc.Client, tokenizer: Any, peers: dict[str, Peer], cases: list[corpus.Case]
+    client: mc.Client, tokenizer: Any, peers: dict[str, Peer], cases: list[corpus.Case], size: int
 ) -> Workload:
-    """Compiles on every side, and keeps the documents that all accept."""
-    documents = []
+    """Compiles on every side, and makes about `size` tokens of documents that all accept."""
+    compiled = []
     for case in cases:
-        try:
+        with contextlib.suppress(ValueError, RuntimeError):
             grammar = client.compile(mc.JsonSchema(case.schema))
             starts = {name: peer.compile(case.schema) for name, peer in peers.items()}
-        except (ValueError, RuntimeError):
-            continue
-        for document in case.documents:
+            compiled.append((case, grammar, starts))
+    one_of_each = sum(len(corpus.encode(tokenizer, case.documents[0])) for case, *_ in compiled)
+    rounds: list[list[Document]] = [[] for _ in range(WARM_UP + 1 + size // max(1, one_of_each))]
+    for case, grammar, starts in compiled:
+        places = iter(rounds)
+        for document in variants.vary(case, len(rounds)):
             *tokens, stop = corpus.encode(tokenizer, document)
             if corpus.accepts(client, grammar, [*tokens, stop]) and all(
                 _follows(peer, starts[name](), tokens) for name, peer in peers.items()
             ):
-                documents.append(Document(grammar, starts, tokens))
-    return Workload(client, peers, documents)
+                next(places).append(Document(grammar, starts, tokens))
+    timed = list(itertools.chain(*rounds[WARM_UP:]))
+    return Workload(client, peers, rounds[:WARM_UP], timed, {})
+
+
+def warm_client(workload: Workload) -> None:
+    """After each round it waits for the states that it missed, as a server's pace would let it."""
+    client = workload.client
+    for documents in workload.warm_up:
+        rows = [(client.open(document.grammar), document.tokens) for document in documents]
+        for offset in itertools.count():
+            if not (rows := [(seq, tokens) for seq, tokens in rows if offset <= len(tokens)]):
+                break
+            client.step([seq for seq, _ in rows]).wait()
+            for seq, tokens in rows:
+                seq.accept(tokens[offset : offset + 1])
+        while not client._dispatcher.learner.idle:
+            time.sleep(0.01)
+
+
+def warm_peers(workload: Workload) -> None:
+    """The libraries build tables as they meet new states."""
+    bitmask = np.zeros((1, (workload.client.vocab_size + 31) // 32), np.int32)
+    for document in itertools.chain(*workload.warm_up):
+        for name, peer in workload.peers.items():
+            fill = peer.filler(matchers := [document.starts[name]()], bitmask)
+            for token in document.tokens:
+                fill()
+                peer.accept(matchers, [token])
 
 
 def run(engine: Engine, steps: int) -> float:
@@ -85,9 +123,9 @@ def _staggered(documents: Iterator[Document], batch: int) -> list[tuple[Document
 
 
 class Maskd:
-    def __init__(self, client: mc.Client, documents: list[Document], batch: int, jump: bool):
+    def __init__(self, client: mc.Client, documents: Iterator[Document], batch: int, jump: bool):
         self._client, self._jump = client, jump
-        self._documents = itertools.cycle(documents)
+        self._documents = documents
         self._seqs: list[mc.Sequence] = []
         self._left: list[list[int]] = []
         for document, done in _staggered(self._documents, batch):
@@ -128,7 +166,7 @@ class InProcess:
         self, workload: Workload, name: str, batch: int, thread: ThreadPoolExecutor | None
     ) -> None:
         self._name, self._peer, self._thread = name, workload.peers[name], thread
-        self._documents = itertools.cycle(workload.documents)
+        self._documents = workload.queue(name)
         self._matchers: list[Any] = []
         self._left: list[list[int]] = []
         for document, done in _staggered(self._documents, batch):

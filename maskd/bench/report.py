@@ -30,7 +30,11 @@ def _model(model: dict[str, Any]) -> str:
 def _steps(steps: dict[str, Any]) -> str:
     batches = sorted(steps["batches"], key=lambda row: row["batch"])
     cpu = [
-        [str(b["batch"]), *(f"{ms:.3f}" for ms in b["cpu_ms"].values()), f"{b['cpu_ratio']:.3f}"]
+        [
+            str(b["batch"]),
+            *(f"{figure:.3f}" for figure in (*b["cpu_ms"].values(), b["cpu_ratio"])),
+            f"{b['hit_share']:.2%}",
+        ]
         for b in batches
     ]
     waits = [
@@ -43,7 +47,7 @@ def _steps(steps: dict[str, Any]) -> str:
     verdict += [f"Offloading pays from batch {wins[0]}."] if wins else []
     return (
         "Engine-process CPU per step, ms\n"
-        + _table(["batch", *batches[0]["cpu_ms"], "maskd / fastest"], cpu)
+        + _table(["batch", *batches[0]["cpu_ms"], "maskd / fastest", "cache hits"], cpu)
         + f"\n{' '.join(verdict)}\n\n"
         + f"Wait left after a simulated {steps['forward_ms']:g} ms forward pass, "
         + "and for the spans before it: median / p99, ms\n"
@@ -75,6 +79,10 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
     "workload": _pairs,
     "model": _model,
     "steps": _steps,
+    "memory": (
+        "Client memory for {schemas} schemas: {states_mb:.1f} MB beside {masks_mb:.1f} MB of "
+        "masks; the state cache counts {counted_mb:.1f} MB"
+    ).format_map,
     "apply": _apply,
     "throughput": (
         "Masks per second: {per_worker:.0f} per worker, {bare_loop:.0f} from {backend} in a loop"
@@ -106,12 +114,15 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
         yield at_least("extraction, speed-up", model["speedup"], 2)
     for row in results.get("steps", {}).get("batches", ()):
         batch, waits = row["batch"], row["wait_ms"]
-        if bound := {64: 1 / 4, 256: 1 / 10}.get(batch):
-            yield at_most(f"CPU against the fastest peer, batch {batch}", row["cpu_ratio"], bound)
+        bound = 0.2 if batch >= 64 else 1
+        yield at_most(f"CPU against the fastest peer, batch {batch}", row["cpu_ratio"], bound)
         if batch == 64:
             yield at_most("wait for masks, median ms", waits["maskd"]["median"], 0.3)
             yield at_most("wait for masks, p99 ms", waits["maskd"]["p99"], 2)
-            yield at_most("wait for spans, median ms", waits["spans"]["median"], 1)
+            bound = row["cpu_ms"][row["fastest_peer"]] / 3
+            yield at_most("wait for spans, median ms", waits["spans"]["median"], bound)
+    if memory := results.get("memory"):
+        yield at_most("client memory beside the masks, MB", memory["states_mb"], 64)
     for run in results.get("apply", ()):
         name = f"applying, speed-up, batch {run['batch']}, {run['transport']}"
         yield at_least(name, run["speedup"], 3 if run["device"] == "cpu" else 2)
@@ -120,8 +131,7 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
     if inline := results.get("inline"):
         yield at_most("bytes inline, warm, % of whole masks", 100 * inline["warm_share"], 2)
     if first := results.get("first_mask"):
-        bound = 3 * first["llguidance_ms"] + first["round_trip_ms"]
-        yield at_most("first mask, median ms", first["maskd_ms"], bound)
+        yield at_most("first mask, median ms", first["maskd_ms"], 3 * first["llguidance_ms"])
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -28,7 +28,10 @@ def measure(tokenizer: Any, vocabulary: mc.Vocabulary) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for name, runs in sizes.items():
         # A new daemon, whose memory no earlier run has grown. Nothing is closed between runs.
-        with private_daemon() as target, mc.connect(target, vocabulary) as client:
+        with (
+            private_daemon() as target,
+            mc.connect(target, vocabulary, state_cache_bytes=0) as client,
+        ):
             grammar, kept = client.compile(mc.JsonSchema(_SCHEMA)), list[mc.Sequence]()
             _generate(client, grammar, _FEW, tokens[:_SHORT], kept)
             result[name] = [

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from maskd.bench import replay
+from maskd_client import _metrics
 
-FORWARD_SECONDS = 0.010
+FORWARD_SECONDS = 0.005
 
 _ROUNDS = 5
 
@@ -22,6 +23,7 @@ def measure(workload: replay.Workload, batch: int, steps: int) -> dict[str, Any]
 
     A peer's CPU time is taken without a thread, and its wait with one that overlaps the pass.
     """
+    before = _metrics.counts.copy()
     with ThreadPoolExecutor(1) as thread:
         jumping = workload.maskd(batch, jump=True)
         ours: dict[str, replay.Engine] = {"maskd": workload.maskd(batch), "maskd_jump": jumping}
@@ -47,8 +49,11 @@ def measure(workload: replay.Workload, batch: int, steps: int) -> dict[str, Any]
                     cpu[name].append(spent / per_round)
     cpu_ms = {name: 1000 * statistics.median(times) for name, times in cpu.items()}
     fastest = min(workload.peers, key=cpu_ms.__getitem__)
+    counts = _metrics.counts - before
+    hits, misses = counts["state_cache_hits"], counts["state_cache_misses"]
     return {
         "batch": batch,
+        "hit_share": hits / (hits + misses),
         "cpu_ms": cpu_ms,
         "fastest_peer": fastest,
         "cpu_ratio": cpu_ms["maskd"] / cpu_ms[fastest],

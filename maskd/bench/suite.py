@@ -5,11 +5,13 @@ from typing import Any
 
 import maskd_client as mc
 from maskd import private_daemon
-from maskd.bench import corpus, first_mask, peers, replay, steps, volume
+from maskd.bench import corpus, first_mask, memory, peers, replay, steps, volume
 from maskd.server.settings import Settings
 from maskd_client._api.vocabulary import read_vocabulary
 
 _MAX_APPLY_STEPS = 100
+# Each side is run twice, and one of them jumps. With this many, no document comes again.
+_TOKENS_PER_ROW_AND_STEP = 4
 
 
 def measure(
@@ -29,36 +31,40 @@ def measure(
         if len(parts) == 1:
             return results
     flags = ["--cuda"] if device == "cuda" else []
-    with private_daemon(*flags) as target, mc.connect(target, vocabulary) as client:
+    with (
+        private_daemon(*flags) as target,
+        mc.connect(target, vocabulary) as client,
+        mc.connect(target, vocabulary, state_cache_bytes=0) as uncached,
+    ):
         others = peers.load(tokenizer, vocabulary)
         if "first-mask" in parts:
             results["first_mask"] = first_mask.of_schemas(client, others["llguidance"], cases)
             results["tools"] = first_mask.of_tools(client)
         if not {"steps", "volume", "apply"}.intersection(parts):
             return results
-        workload = replay.prepare(
-            client, tokenizer, others if set(parts) != {"apply"} else {}, cases
-        )
+        size = _TOKENS_PER_ROW_AND_STEP * count * sum(batches) if "steps" in parts else 0
+        others = others if set(parts) != {"apply"} else {}
+        workload = replay.prepare(uncached, tokenizer, others, cases, size)
         if not workload.documents:
-            raise ValueError("no document of the corpus is accepted by every side")
+            raise ValueError("no schema of the corpus has enough documents that every side accepts")
         results["workload"] = {
             "schemas": len({document.grammar.id for document in workload.documents}),
             "documents": len(workload.documents),
             "vocab_size": client.vocab_size,
             "transport": client.transport,
         }
-        # The libraries build tables as they meet new states, so every side gets a first pass.
-        warm_up: list[replay.Engine] = [workload.peer(name, 64) for name in workload.peers]
-        for engine in [workload.maskd(64), *warm_up]:
-            replay.run(engine, workload.steps_for_a_pass(64))
+        replay.warm_peers(workload)
         if "steps" in parts:
+            cached = workload._replace(client=client)
+            results["memory"] = memory.of_warming(cached)
             results["steps"] = {
                 "forward_ms": 1000 * steps.FORWARD_SECONDS,
-                "batches": [steps.measure(workload, batch, count) for batch in batches],
+                "batches": [steps.measure(cached, batch, count) for batch in batches],
             }
         if "volume" in parts:
+            replay.warm_client(workload)
             results["throughput"] = volume.masks_per_second(workload, count, Settings().workers)
-            with mc.connect(target, vocabulary, transport="inline") as remote:
+            with mc.connect(target, vocabulary, transport="inline", state_cache_bytes=0) as remote:
                 results["inline"] = volume.inline_bytes(workload._replace(client=remote))
         # Last, since torch's idle threads would add to the CPU times above.
         if "apply" in parts:
@@ -71,7 +77,8 @@ def _apply(workload: replay.Workload, target: str, count: int, device: str) -> l
 
     if device == "cpu":
         return [applying.measure(workload, 64, count, device)]
-    with mc.connect(target, workload.client.vocabulary, transport="cuda_ipc") as direct:
+    vocabulary = workload.client.vocabulary
+    with mc.connect(target, vocabulary, transport="cuda_ipc", state_cache_bytes=0) as direct:
         return [
             applying.measure(workload._replace(client=client), batch, count, device)
             for client in (workload.client, direct)

@@ -39,6 +39,27 @@ def vary(case: Case, count: int) -> list[Any]:
     return list(found.values())
 
 
+def renamed(case: Case, number: int) -> Case:
+    """Another schema of the same shape: each property's name gets a word before it."""
+    words = _WORDS.split()
+    prefix = f"{words[number % len(words)]}{number // len(words) or ''}_"
+    names = {path[-1] for path, _ in _values(case.schema, ()) if path[-2:-1] == ("properties",)}
+
+    def name(key: Any) -> Any:
+        return prefix + key if isinstance(key, str) and key in names else key
+
+    def rename(value: Any, is_data: bool, under: str = "") -> Any:
+        if isinstance(value, list):
+            return [name(v) if under == "required" else rename(v, is_data) for v in value]
+        if not isinstance(value, dict):
+            return value
+        if is_data or under == "properties":
+            return {name(key): rename(member, is_data) for key, member in value.items()}
+        return {key: rename(member, False, key) for key, member in value.items()}
+
+    return Case(prefix + case.name, rename(case.schema, False), rename(case.documents, True))
+
+
 class _Template:
     """Finds, by trying each alone, the boldest change to each value that keeps a document valid."""
 

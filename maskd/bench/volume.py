@@ -14,11 +14,11 @@ _ROUNDS = 5
 
 
 def masks_per_second(workload: replay.Workload, steps: int, workers: int) -> dict[str, Any]:
-    """Several batches are in flight, so that no worker waits for the engine."""
+    """For a client with no state cache. Several batches are in flight, so no worker waits."""
     backends = [document.grammar.backend for document in workload.documents]
     backend = statistics.mode(backends)
     documents = [d for d in workload.documents if d.grammar.backend == backend]
-    workload = workload._replace(documents=documents)
+    workload = workload.narrowed(workload.client, documents)
     batches = [workload.maskd(_BATCH) for _ in range(_IN_FLIGHT)]
     loops = [workload.peer(backend, _BATCH) for _ in range(_IN_FLIGHT)]
     per_round, ours, bare = max(1, steps // _ROUNDS), [], []
@@ -43,7 +43,7 @@ def masks_per_second(workload: replay.Workload, steps: int, workers: int) -> dic
 
 
 def inline_bytes(workload: replay.Workload) -> dict[str, Any]:
-    """Replies as a share of whole masks: on a new connection, then on the next pass."""
+    """Replies as a share of whole masks: on a new connection, then for as many more steps."""
     connection = workload.client._dispatcher.wait_for_connection(math.inf)
     link, sizes = connection.link, list[int]()
     receive = link.receive
@@ -54,7 +54,8 @@ def inline_bytes(workload: replay.Workload) -> dict[str, Any]:
         return responses
 
     link.receive = counted  # type: ignore[method-assign]
-    engine, steps = workload.maskd(_BATCH), workload.steps_for_a_pass(_BATCH)
+    engine = workload.maskd(_BATCH)
+    steps = 1 + sum(len(document.tokens) for document in workload.warm_up[0]) // _BATCH
     whole = _BATCH * (workload.client.vocab_size + 31) // 32 * 4
     result: dict[str, Any] = {"whole_bytes": whole}
     for name in ("cold", "warm"):

@@ -1,14 +1,16 @@
 """That the benchmark runs and reports. Its times are never asserted."""
 
 import json
+from itertools import chain
 
 import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import extraction, llama3, scaling
+from maskd.bench import corpus, extraction, llama3, replay, scaling, variants
 from maskd.cli import models
 from maskd.cli.main import main
+from maskd.grammar.schema.validator import validator_for
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +25,9 @@ def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_pat
     out, err = capsys.readouterr()
     results = json.loads(out)
     assert [row["batch"] for row in results["steps"]["batches"]] == [1, 64]
-    assert results["workload"]["documents"] == 8
+    assert results["workload"]["schemas"] == 6
+    assert all(row["hit_share"] > 0.9 for row in results["steps"]["batches"])
+    assert results["memory"]["states_mb"] > 0
     assert results["inline"]["warm_bytes"] < results["inline"]["cold_bytes"]
     assert [run["size"] for run in results["scaling"]["tokens"]] == [10, 100]
     ours, peer = results["model"]["maskd"], results["model"]["xgrammar"]
@@ -46,9 +50,23 @@ def test_a_corpus_is_replayed_with_llama_3(tmp_path):
     flags = ["--only=steps", "--batch=2", "--steps=5", "--schemas=2", f"--json={tmp_path}/out"]
     assert main(["bench", "--corpus", str(tmp_path), *flags]) == 0
     results = json.loads((tmp_path / "out").read_text())
-    assert (results["workload"]["documents"], results["workload"]["vocab_size"]) == (2, 128_256)
+    assert (results["workload"]["schemas"], results["workload"]["vocab_size"]) == (1, 128_256)
     assert "model" not in results
     assert llama3.load().encode("Hello world") == [9906, 1917]
+
+
+def test_timed_documents_are_distinct_and_never_warm_the_cache(client, tokenizer):
+    workload = replay.prepare(client, tokenizer, {}, corpus.built_in(), 3000)
+    every = [(d.grammar.id, *d.tokens) for d in chain(*workload.warm_up, workload.documents)]
+    assert len(set(every)) == len(every) > 70
+    assert len(workload.warm_up) == 10
+
+
+def test_a_renamed_schema_is_new_and_keeps_its_documents_valid():
+    for case in corpus.built_in():
+        other = variants.renamed(case, 7)
+        assert other.schema != case.schema
+        assert all(map(validator_for(other.schema).is_valid, other.documents))
 
 
 def test_a_file_in_another_format_is_named(tmp_path, capsys):
