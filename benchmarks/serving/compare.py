@@ -88,18 +88,18 @@ def _compare(
                 if backend is not None:
                     ends.append(next(positions))
             used = max(ends)
-        medians = {
-            name: Figures(*map(statistics.median, zip(*figures, strict=True)))
+        means = {
+            name: Figures(*map(statistics.mean, zip(*figures, strict=True)))
             for name, figures in runs.items()
         }
-        speeds = {name: figures.tokens_per_second for name, figures in medians.items()}
+        speeds = {name: figures.tokens_per_second for name, figures in means.items()}
         cells = [
             str(load),
             *(f"{speed:.0f}" for speed in speeds.values()),
             f"{speeds['maskd'] / max(speeds[name] for name in _STOCK):.2f}",
             f"{speeds['maskd'] / speeds['unconstrained']:.2f}",
-            f"{medians['maskd'].tokens_per_pass:.2f}",
-            f"{medians['maskd'].device_busy:.0%}",
+            f"{means['maskd'].tokens_per_pass:.2f}",
+            f"{means['maskd'].device_busy:.0%}",
         ]
         print("  ".join(map(str.rjust, cells, map(len, columns))), flush=True)
 

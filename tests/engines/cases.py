@@ -46,6 +46,26 @@ BEYOND_STOCK = [
     closed(price={"type": "number", "multipleOf": 0.25, "minimum": 1, "maximum": 20}),
     closed(code={"type": "string", "pattern": "^[A-Z]+-[0-9]+$", "minLength": 5, "maxLength": 7}),
 ]
-REFUSED = closed(
-    tags={"type": "array", "items": {"type": ["string", "array"]}, "uniqueItems": True}
-)
+# Masks cannot enforce it, so it is refused unless it may be validated at its end.
+PAIR = {"type": "array", "minItems": 2, "maxItems": 2}
+REFUSED = closed(tags=PAIR | {"items": closed(a={"type": "string"}), "uniqueItems": True})
+EXACTLY = {"maskd_best_effort": False}
+
+
+def agent_tools(count):
+    """Like those of MCP servers: not strict, with bounds, formats and optional arguments."""
+    kinds = [
+        {"type": "string", "minLength": 1},
+        {"type": "integer", "minimum": 1, "maximum": 100},
+        {"type": "string", "format": "uri"},
+        {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
+        {"enum": ["open", "closed"], "nullable": True},
+        {"type": "number", "exclusiveMinimum": 0},
+        {"type": "object", "properties": {"since": {"type": "string", "format": "date"}}},
+    ]
+    tools = []
+    for n in range(count):
+        properties = {f"arg_{n}_{k}": kinds[(n + k) % len(kinds)] for k in range(n % 6)}
+        schema = {"type": "object", "properties": properties, "required": list(properties)[::2]}
+        tools.append({"type": "function", "function": {"name": f"tool-{n}", "parameters": schema}})
+    return tools

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 import sglang_rig as rig
 import torch
-from cases import BEYOND_STOCK, PERSON, REFUSED, closed
+from cases import BEYOND_STOCK, EXACTLY, PERSON, REFUSED, closed
 from daemons import eventually
 from sglang.srt.sampling.grammar_mask import build_verify_grammar_mask
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
@@ -24,6 +24,12 @@ def target(daemon, monkeypatch):
     monkeypatch.setenv("MASKD_TARGET", daemon.target)
 
 
+@pytest.fixture
+def uncached(monkeypatch):
+    """For a test that counts steps, or that needs each to reach the daemon."""
+    monkeypatch.setenv("MASKD_STATE_CACHE_BYTES", "0")
+
+
 def allowed(row):
     return set((row == 0).nonzero()[:, 0].tolist())
 
@@ -38,6 +44,7 @@ def test_the_flag_takes_maskd():
     )
 
 
+@pytest.mark.usefixtures("uncached")
 def test_a_mixed_batch_takes_one_step_per_pass_and_leaves_nothing(daemon):
     schemas = [PERSON, PERSON, *BEYOND_STOCK]
     legacy = {
@@ -61,13 +68,36 @@ def test_a_mixed_batch_takes_one_step_per_pass_and_leaves_nothing(daemon):
         eventually(lambda: daemon.open_sequences() == 0)
 
 
-def test_a_refusal_is_a_400_with_its_reason():
+def test_a_refusal_is_a_400_with_its_reason_and_advice():
     with rig.manager() as grammars:
-        reason = admit(grammars, json_schema=json.dumps(REFUSED)).to_finish
+        reason = admit(grammars, json_schema=json.dumps(REFUSED), custom_params=EXACTLY).to_finish
+        assert admit(grammars, json_schema=json.dumps(REFUSED)).to_finish is None
     assert reason.status_code == 400
-    assert "uniqueItems at #/properties/tags" in reason.message
+    assert re.search("uniqueItems at #/properties/tags.*custom_params", reason.message)
 
 
+@pytest.mark.parametrize("parser", [None, "deepseek-r1"])
+def test_a_request_sets_its_own_options(parser):
+    def ask(**options):
+        return admit(grammars, json_schema='{"const": [1, 2]}', custom_params=options)
+
+    with rig.manager(reasoning_parser=parser) as grammars:
+        assert generate([ask(maskd_whitespace="compact"), ask()]) == ["[1,2]", "[1, 2]"]
+        refusal = ask(maskd_whitespace="wide").to_finish
+    assert (refusal.status_code, "maskd_whitespace is 'wide'" in refusal.message) == (400, True)
+
+
+def test_a_known_grammar_needs_no_queue_and_no_daemon(daemon):
+    with rig.manager() as grammars:
+        for _ in range(3):
+            texts = generate([admit(grammars, regex="[ab]+ and [cd]")])
+            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.learner.idle)
+        grammars.grammar_backend.executor.shutdown()
+        with daemon.frozen():
+            assert generate([admit(grammars, regex="[ab]+ and [cd]")]) == texts
+
+
+@pytest.mark.usefixtures("uncached")
 def test_reasoning_is_free_and_the_answer_is_not():
     with rig.manager(reasoning_parser="deepseek-r1") as grammars:
         thinking, direct = (
@@ -121,6 +151,7 @@ def test_the_clients_counts_reach_the_engines_registry():
         eventually(lambda: (REGISTRY.get_sample_value("maskd_client_steps_total") or 0) > before)
 
 
+@pytest.mark.usefixtures("uncached")
 def test_a_whole_draft_tree_takes_one_step():
     a, b, c, z = (TOKENIZER.encode(letter)[0] for letter in "abcz")
     # The root has the children a and z; a has b, which has c; z has a.
@@ -154,6 +185,7 @@ def test_a_whole_draft_tree_takes_one_step():
         assert plain.finished_reason.to_json()["type"] == "stop"
 
 
+@pytest.mark.usefixtures("uncached")
 def test_without_a_daemon_constrained_requests_get_a_server_error(daemon, monkeypatch):
     monkeypatch.setenv("MASKD_STEP_TIMEOUT", "0.3")
     monkeypatch.setenv("MASKD_RECOVERY_TIMEOUT", "0")
@@ -185,7 +217,8 @@ def test_the_fallback_shares_a_batch_with_maskd(daemon, monkeypatch):
     assert _metrics.counts["fallbacks"] == 1
 
 
-def test_automatic_tool_calls_get_a_grammar_too():
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_strict_tools_and_required_calls_get_a_grammar_with_keys_in_any_order(choice):
     from sglang.srt.entrypoints.openai.protocol import Tool
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
@@ -193,13 +226,13 @@ def test_automatic_tool_calls_get_a_grammar_too():
         type="function",
         function={
             "name": "f",
-            "parameters": closed(a={"type": "integer", "multipleOf": 7}),
-            "strict": True,
+            "parameters": closed(z={"type": "null"}, a={"type": "integer", "multipleOf": 7}),
+            "strict": choice == "auto",
         },
     )
     with rig.manager() as grammars:
         parser = FunctionCallParser([tool], "qwen")
-        kind, tag = parser.get_structure_constraint("auto", allow_auto_structural_tag=False)
+        kind, tag = parser.get_structure_constraint(choice, allow_auto_structural_tag=False)
         request = admit(grammars, **{kind: tag.model_dump_json(by_alias=True)})
         for token in TOKENIZER.encode('<tool_call>\n{"name":"f", "arguments":{"a": 1'):
             commit(request, token)

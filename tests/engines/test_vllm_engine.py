@@ -5,6 +5,7 @@ output depends on every token before it, so a worker that missed a span would sh
 """
 
 import contextlib
+import copy
 import json
 import os
 import pickle
@@ -15,7 +16,7 @@ import jsonschema
 import pytest
 import torch
 import transformers
-from cases import MODEL, PERSON, REFUSED, closed
+from cases import EXACTLY, MODEL, PAIR, PERSON, REFUSED, closed
 from cases import PROMPTS as EXTRACTIONS
 from daemons import eventually
 from vllm_server import ENVIRONMENT
@@ -38,6 +39,7 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client._api import compiling
 from maskd_client.engines import vllm as plugin
+from maskd_client.engines.vllm import _requests
 
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
 SCHEMA = closed(
@@ -263,23 +265,15 @@ def test_a_requests_tenant_and_whitespace_reach_the_compile(start):
 def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
     variables = {
         "WHITESPACE": "compact",
-        "BEST_EFFORT": "1",
         "BACKEND": "xgrammar",
         "EXTRA_PROPERTIES": "1",
     }
     engine = start(variables=variables | {"TRANSPORT": "inline"})
-    # Best effort leaves this uniqueItems to the end, and the bias makes the items the same.
-    twice = {
-        "type": "array",
-        "items": {"type": "string"},
-        "contains": {"type": "string"},
-        "uniqueItems": True,
-        "minItems": 2,
-        "maxItems": 2,
-    }
+    # Best effort leaves uniqueItems to the end, and the bias makes the items the same.
+    twice = PAIR | {"items": {"type": "array", "items": {"type": "string"}}, "uniqueItems": True}
     bias = {
         engine.llm.get_tokenizer().encode(text)[0]: 100 - n
-        for n, text in enumerate(['"', "[", ",", "]"])
+        for n, text in enumerate(["]", "[", ","])
     }
     params = [
         engine.params(twice, logit_bias=bias),
@@ -296,10 +290,46 @@ def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
     assert engine.scheduler._maskd.client.transport == "inline"
 
 
+@pytest.mark.parametrize("parser", ["hermes", "granite"])
+def test_a_forced_call_is_constrained_though_its_tool_is_not_strict(start, parser):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser import ParserManager
+
+    engine = start()
+    tokenizer, client = engine.llm.get_tokenizer(), engine.scheduler._maskd.client
+    schema = closed(a={"$ref": "#/$defs/bit"}, b={"const": 5})
+    schema["$defs"] = {"bit": {"enum": [0, 1]}}
+    named = {"type": "function", "function": {"name": "f"}}
+    make = ParserManager.get_parser(tool_parser_name=parser, enable_auto_tools=True)
+    call = {
+        "hermes": '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>',
+        "granite": '[{"name": "f", "parameters": %s}]',
+    }[parser]
+
+    def takes(text, **fields):
+        tools = [named | {"function": {"name": "f", "parameters": copy.deepcopy(schema)}}]
+        request = ChatCompletionRequest(model="m", messages=[], tools=tools, **fields)
+        request = make(tokenizer, request.tools).adjust_request(request)
+        params = vllm.SamplingParams(structured_outputs=request.extract_structured_outputs())
+        service, config = engine.scheduler._maskd, engine.core.vllm_config
+        with client.open(_requests.compile_for(service, config, params, "").result(), [2]) as seq:
+            seq.accept([*tokenizer.encode(text), 2])
+            return seq.error is None
+
+    assert takes(call % '{"b": 5, "a": 1}', tool_choice="required")
+    assert not takes(call % '{"b": 5, "a": 2}', tool_choice="required")
+    if parser == "hermes":
+        answer = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+        for text, is_taken in {call % '{"a": 0, "b": 5}': True, "7": True, "8": False}.items():
+            assert takes(text, tool_choice="auto", response_format=answer) == is_taken
+    else:
+        assert takes('{"b": 5, "a": 1}', tool_choice=named)
+
+
 def test_without_a_daemon_only_constrained_requests_fail(start, daemon):
     engine = start(variables=IMPATIENT)
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
-        engine.generate(schema=REFUSED)
+        engine.generate(schema=REFUSED, extra_args=EXACTLY)
     llm = engine.llm.llm_engine
     llm.add_request("constrained", "x", engine.params())
     llm.add_request("free", "x", engine.params(None, max_tokens=4))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
-from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED, TEXT, closed
+from cases import BEYOND_STOCK, EXACTLY, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
 from daemons import eventually
 from vllm_server import SCHEDULER, Server
 
@@ -23,6 +23,9 @@ TOOLS = [
 ]
 # So small a model has never seen a tool call, and has to be pushed into one, and out again.
 EOS = "2"
+# It has no cached states, so each step needs the daemon.
+UNCACHED = "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300}"
+FORMATS = jsonschema.FormatChecker()
 
 
 @pytest.fixture(scope="module")
@@ -158,12 +161,45 @@ def test_limits_that_fall_inside_a_span(server):
     assert (text(stopped), stopped.usage.completion_tokens) == ('{"full', 4)
 
 
-def test_a_refusal_is_a_400_with_its_reason(server):
-    with pytest.raises(openai.BadRequestError, match="uniqueItems at #/properties/tags"):
-        server.chat("x", REFUSED)
-    with pytest.raises(openai.APIError, match="uniqueItems at #/properties/tags"):
-        list(server.chat("x", REFUSED, stream=True))
+def test_a_refusal_is_a_400_with_its_reason_and_advice_that_works(server):
+    exactly = {"extra_body": {"vllm_xargs": EXACTLY}}
+    reason = 'uniqueItems at #/properties/tags.* set "maskd_best_effort": true in .* vllm_xargs'
+    with pytest.raises(openai.BadRequestError, match=reason):
+        server.chat("x", REFUSED, **exactly)
+    with pytest.raises(openai.APIError, match=reason):
+        list(server.chat("x", REFUSED, stream=True, **exactly))
     eventually(lambda: server.metric("maskd_client_refusals_total") == 2)
+    assert text(server.chat("x", REFUSED, max_tokens=3)).startswith('{"tags')
+
+
+def test_a_request_sets_its_own_options(server):
+    def ask(schema, max_tokens=40, **options):
+        extra = {"vllm_xargs": {f"maskd_{name}": value for name, value in options.items()}}
+        return text(server.chat("A long story:", schema, max_tokens=max_tokens, extra_body=extra))
+
+    assert ask({"const": [1, 2]}, whitespace="compact") == "[1,2]"
+    assert json.loads(ask(closed(story={"type": "string"}), 9, steer=True))["story"]
+    with pytest.raises(openai.BadRequestError, match="cannot set 'maskd_spans'"):
+        ask(PERSON, spans=False)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_agent_with_thirty_tools_gets_valid_calls(server, stream):
+    tools, messages = agent_tools(30), [{"role": "user", "content": "Look into issue 7."}]
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    # So small a model would seldom end a string, were it not steered.
+    options = {"tools": tools, "max_tokens": 90, "extra_body": {"vllm_xargs": {"maskd_steer": 1}}}
+    names = list(schemas)
+    for turn, name in enumerate([None, names[5], None, names[17], names[-1]]):
+        choice = {"type": "function", "function": {"name": name}} if name else "required"
+        calls = server.calls(messages, stream, tool_choice=choice, seed=turn, **options)
+        assert calls
+        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        for call in calls:
+            called, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            assert called == (name or called)
+            jsonschema.validate(arguments, schemas[called], format_checker=FORMATS)
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Done."})
 
 
 def test_the_schedulers_counts_reach_the_metrics_page(server):
@@ -176,11 +212,11 @@ def test_it_keeps_serving_while_the_daemon_is_frozen_killed_and_restarted(server
 
     def is_turned_away():
         with pytest.raises(openai.InternalServerError) as failure:
-            server.chat(PROMPTS[0], PERSON)
+            server.chat(PROMPTS[0], closed(never_seen=TEXT))
         assert failure.value.status_code == 503
         assert text(server.chat("Say hello.", max_tokens=3))
 
-    endless = {"structured_outputs": {"regex": "[a-z ]{900}"}}
+    endless = {"structured_outputs": {"grammar": UNCACHED}}
     stream = server.chat("Write.", stream=True, max_tokens=600, extra_body=endless)
     next(stream)
     with daemon.frozen():
@@ -196,7 +232,7 @@ def test_it_keeps_serving_while_the_daemon_is_frozen_killed_and_restarted(server
 
 
 def test_finished_and_aborted_requests_leave_nothing_in_the_daemon(server, daemon):
-    endless = {"structured_outputs": {"regex": "[a-z ]{900}"}}
+    endless = {"structured_outputs": {"grammar": UNCACHED}}
     with server.chat("Write.", stream=True, max_tokens=600, extra_body=endless) as stream:
         next(stream), next(stream)
         assert daemon.open_sequences() == 1

@@ -76,6 +76,20 @@ class Server:
         options = {"temperature": 0, "max_tokens": 150} | options
         return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
 
+    def calls(self, messages, stream, **options):
+        """The tool calls of one turn, as the next turn's messages hold them."""
+        create = self.client.chat.completions.create
+        response = create(model=MODEL, messages=messages, stream=stream, temperature=1, **options)
+        if not stream:
+            return [call.model_dump() for call in response.choices[0].message.tool_calls]
+        calls = {}
+        for delta in (d for chunk in response for d in chunk.choices[0].delta.tool_calls or ()):
+            function = {"name": delta.function.name, "arguments": ""}
+            call = {"id": delta.id, "type": "function", "function": function}
+            call = calls.setdefault(delta.index, call)
+            call["function"]["arguments"] += delta.function.arguments or ""
+        return list(calls.values())
+
     def metric(self, name):
         with urllib.request.urlopen(f"{self.url}/metrics") as page:
             lines = re.findall(rf"^{re.escape(name)}\S* (\S+)$", page.read().decode(), re.MULTILINE)

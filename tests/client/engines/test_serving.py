@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 import torch
+from cases import REFUSED
 from daemons import eventually
 from support import BYTES, masked
 
@@ -17,38 +18,64 @@ from maskd_client.engines._serving.service import Service, _steerable_or_not
 def test_every_option_has_a_variable(monkeypatch):
     with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
         Options.from_environment()
-    want = Options(
-        "unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, True, False, True, True, True
-    )
-    for name, value in vars(want).items():
+    values = ["unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, False, False, True, True]
+    want = Options(*values, True, 4096, "any", ("steer",))
+    for name, value in (vars(want) | {"request_options": "steer"}).items():
         monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
     assert Options.from_environment() == want
     assert want.for_schemas(compact=True) == {
         "whitespace": "flexible",
         "extra_properties": True,
-        "best_effort": True,
+        "best_effort": False,
+        "key_order": "any",
     }
     assert Options().for_schemas(compact=True)["whitespace"] == "compact"
+    orders = [Options().for_schemas(False, for_calls)["key_order"] for for_calls in (False, True)]
+    assert orders == ["schema", "any"]
     monkeypatch.setenv("MASKD_STEP_TIMEOUT", "2s")
     with pytest.raises(mc.UsageError, match="MASKD_STEP_TIMEOUT is '2s'"):
         Options.from_environment()
 
 
+def test_a_request_sets_only_the_options_that_the_operator_allows(monkeypatch):
+    given = {"maskd_steer": 1, "maskd_best_effort": False, "maskd_tenant": "a", "other": []}
+    assert Options().for_request(given) == Options(steer=True, best_effort=False)
+    with pytest.raises(mc.UsageError, match=r"cannot set 'maskd_backend'.*maskd_key_order"):
+        Options().for_request({"maskd_backend": "xgrammar"})
+    with pytest.raises(mc.UsageError, match="maskd_key_order is 3, but must be one of"):
+        Options().for_request({"maskd_key_order": 3})
+    monkeypatch.setenv("MASKD_TARGET", "unix:x")
+    monkeypatch.setenv("MASKD_REQUEST_OPTIONS", "none")
+    with pytest.raises(mc.UsageError, match="cannot set 'maskd_steer'"):
+        Options.from_environment().for_request(given)
+
+
+def test_a_refusals_advice_is_what_the_caller_can_do(bytewise):
+    with pytest.raises(mc.GrammarError) as refusal:
+        bytewise.compile(mc.JsonSchema(REFUSED))
+    assert '"maskd_best_effort": true in the request\'s x' in Options().explain(refusal.value, "x")
+    assert "MASKD_BEST_EFFORT=true" in Options(request_options=()).explain(refusal.value, "x")
+
+
+def compiling(service, spec):
+    return service.compile(lambda _: spec)
+
+
 def test_an_engine_starts_before_its_daemon(daemon, tmp_path, monkeypatch):
     monkeypatch.setattr("maskd_client.engines._serving.service._CONNECT_SECONDS", 0.1)
     service = Service(Options(f"unix:{tmp_path}/s", backend="xgrammar"), BYTES, 257)
-    assert isinstance(service.compile(mc.Json()).exception(), mc.DaemonUnavailable)
+    assert isinstance(compiling(service, mc.Json()).exception(), mc.DaemonUnavailable)
     (tmp_path / "s").symlink_to(daemon.target.removeprefix("unix:"))
     eventually(lambda: service.answers)
-    assert service.compile(mc.Json()).result().backend == "xgrammar"
+    assert compiling(service, mc.Json()).result().backend == "xgrammar"
     service.close()
 
 
 def test_an_engine_steers_the_grammars_that_it_can_and_serves_the_rest(daemon):
     service = Service(Options(daemon.target, steer=True), BYTES, 257)
-    assert service.compile(mc.Regex("ab+")).result().min_tokens == 3
-    assert service.compile(mc.Lark("start: %json {}")).result().min_tokens is None
-    assert "bad regex" in str(service.compile(mc.Regex("(")).exception())
+    assert compiling(service, mc.Regex("ab+")).result().min_tokens == 3
+    assert compiling(service, mc.Lark("start: %json {}")).result().min_tokens is None
+    assert "bad regex" in str(compiling(service, mc.Regex("(")).exception())
     service.close()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
@@ -54,14 +54,25 @@ class Service:
     def answers(self) -> bool:
         return self.client is not None and self.client.address is not None
 
-    def compile(self, spec: mc.Spec, **names: Any) -> Future[mc.Grammar]:
-        """With a fallback at hand, a request does not wait for a daemon to come back."""
-        if self.client is not None and (self.answers or not self.options.fallback):
-            start = partial(self.client.compile_async, spec, self.options.backend, **names)
-            return _steerable_or_not(start) if self.options.steer else start()
+    def compile(
+        self,
+        spec_for: Callable[[Options], mc.Spec],
+        extra: Mapping[str, Any] | None = None,
+        request_id: str = "",
+    ) -> Future[mc.Grammar]:
+        """`extra` holds a request's extra arguments. Every error is left in the future."""
         failed: Future[mc.Grammar] = Future()
-        failed.set_exception(mc.DaemonUnavailable(f"no daemon answers at {self.options.target}"))
-        return failed
+        try:
+            options = self.options.for_request(extra)
+            # With a fallback at hand, a request does not wait for a daemon to come back.
+            if self.client is None or (options.fallback and not self.answers):
+                raise mc.DaemonUnavailable(f"no daemon answers at {options.target}")
+            names = {"tenant": (extra or {}).get("maskd_tenant", ""), "request_id": request_id}
+            start = partial(self.client.compile_async, spec_for(options), options.backend, **names)
+            return _steerable_or_not(start) if options.steer else start()
+        except mc.MaskdError as error:
+            failed.set_exception(error)
+            return failed
 
     def may_fall_back(self, error: BaseException | None) -> bool:
         """Not for a refusal, which the engine's own backend would only ignore."""

@@ -1,5 +1,6 @@
 """The SGLang plug-in: `--grammar-backend maskd`, and MASKD_TARGET."""
 
+import copy
 from typing import Any
 
 __all__: list[str] = []
@@ -9,6 +10,7 @@ NAME = "maskd"
 _MANAGER = "sglang.srt.constrained.grammar_manager"
 # Called once a request has its grammar.
 _ON_GRAMMAR = "GrammarManager._apply_request_reasoning_config"
+_ON_REQUEST = "GrammarManager.process_req_with_grammar"
 
 
 def _register() -> None:
@@ -21,9 +23,10 @@ def _register() -> None:
     add_grammar_backend_choices([NAME])
     HookRegistry.register(
         "sglang.srt.function_call.function_call_parser.FunctionCallParser.get_structure_constraint",
-        _constrain_automatic_calls,
+        _constrain_calls,
         HookType.AROUND,
     )
+    HookRegistry.register(f"{_MANAGER}.{_ON_REQUEST}", _note_the_request, HookType.AROUND)
     HookRegistry.register(f"{_MANAGER}.{_ON_GRAMMAR}", _show_the_request, HookType.AROUND)
 
 
@@ -33,7 +36,7 @@ def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: An
     from maskd_client.engines._serving.hooks import require
 
     hooks = {
-        _MANAGER: _ON_GRAMMAR,
+        _MANAGER: f"{_ON_GRAMMAR} {_ON_REQUEST} GrammarManager._active_sync_groups",
         "sglang.srt.sampling.grammar_mask": "_generate_token_bitmask",
         "sglang.srt.constrained.reasoner_grammar_backend": "ReasonerGrammarBackend",
         "sglang.srt.layers.dp_attention": "get_dp_tp_group",
@@ -44,6 +47,14 @@ def _create(server_args: Any, tokenizer: Any, vocab_size: int, eos_token_ids: An
     return create(tokenizer, vocab_size, eos_token_ids)
 
 
+def _note_the_request(stock: Any, manager: Any, request: Any) -> Any:
+    """SGLang shows a backend only the grammar's text, but a request may set options too."""
+    if admission := getattr(manager.grammar_backend, "maskd_admission", None):
+        admission.request = request
+        admission.is_only_rank = manager.pp_size == 1 and not manager._active_sync_groups()
+    return stock(manager, request)
+
+
 def _show_the_request(stock: Any, manager: Any, request: Any) -> None:
     stock(manager, request)
     # A reasoning parser wraps the grammar.
@@ -52,10 +63,16 @@ def _show_the_request(stock: Any, manager: Any, request: Any) -> None:
         grammar.serve_with_maskd(request)
 
 
-def _constrain_automatic_calls(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """SGLang gives tool_choice="auto" a grammar only if the backend is called xgrammar."""
+def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kwargs: Any) -> Any:
+    from sglang.srt.environ import ToolStrictLevel
     from sglang.srt.runtime_context import get_exec
 
-    if "allow_auto_structural_tag" in kwargs and get_exec().kernel.grammar_backend == NAME:
-        kwargs["allow_auto_structural_tag"] = True
-    return stock(*args, **kwargs)
+    if get_exec().kernel.grammar_backend == NAME:
+        # SGLang gives tool_choice="auto" a grammar only if the backend is called xgrammar.
+        if "allow_auto_structural_tag" in kwargs:
+            kwargs["allow_auto_structural_tag"] = True
+        # It leaves the arguments of a required call free unless its tool is `strict`.
+        if tool_choice not in ("auto", "none"):
+            parser = copy.copy(parser)
+            parser.tool_strict_level = ToolStrictLevel.PARAMETER
+    return stock(parser, tool_choice, *args, **kwargs)

@@ -16,6 +16,7 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
+from maskd_client.engines.sglang._admission import Admission, Source
 from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 
@@ -46,6 +47,7 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
         backend = ReasonerGrammarBackend(backend, parser, tokenizer, serving.enable_strict_thinking)
     # The daemon has the cache. One here would keep a passing failure, on some ranks only.
     backend.set_cache = lambda key, value: None
+    backend.maskd_admission = Admission(service, backend)
     return backend
 
 
@@ -58,7 +60,6 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
         self._tokenizer = tokenizer
         self._shared = Shared(service, stops, self.allocate_vocab_mask)
         self._compact = get_serving().constrained_json_disable_any_whitespace
-        self._options = service.options.for_schemas(compact=False)
 
     def allocate_vocab_mask(self, vocab_size: int, batch_size: int, device: Any) -> Plan:
         return Plan(self.service, self.ranks, batch_size)
@@ -73,35 +74,30 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
     ) -> None:
         vocab_mask.filter(batch_idx, tuple(token_ids), is_allowed, reset_vocab_mask)
 
-    def dispatch_json(self, key_string: str) -> Any:
-        schema = True if key_string == "$$ANY$$" else key_string
-        return self._compile("json", key_string, mc.JsonSchema(schema, **self._options))
+    def dispatch_json(self, key_string: Source) -> Any:
+        return self._finish("json", key_string)
 
-    def dispatch_regex(self, key_string: str) -> Any:
-        return self._compile("regex", key_string, mc.Regex(key_string))
+    def dispatch_regex(self, key_string: Source) -> Any:
+        return self._finish("regex", key_string)
 
-    def dispatch_ebnf(self, key_string: str) -> Any:
-        return self._compile(
-            "ebnf", key_string, (mc.Ebnf if "::=" in key_string else mc.Lark)(key_string)
-        )
+    def dispatch_ebnf(self, key_string: Source) -> Any:
+        return self._finish("ebnf", key_string)
 
-    def dispatch_structural_tag(self, key_string: str) -> Any:
-        return self._compile(
-            "structural_tag", key_string, mc.StructuralTag(key_string, **self._options)
-        )
+    def dispatch_structural_tag(self, key_string: Source) -> Any:
+        return self._finish("structural_tag", key_string)
 
-    def _compile(self, kind: str, source: str, spec: mc.Spec) -> Any:
+    def _finish(self, kind: str, source: Source) -> Any:
         try:
-            return Constraint(self._shared, self.service.compile(spec).result())
-        except mc.GrammarError as error:
-            return InvalidGrammarObject(str(error))
+            return Constraint(self._shared, source.compiling.result())
+        except (mc.GrammarError, mc.UsageError) as error:
+            return InvalidGrammarObject(self.service.options.explain(error, "custom_params"))
         except mc.MaskdError as error:
             if not self.service.may_fall_back(error):
                 # SGLang would blame a failed compile on the caller, so it fails at its first token.
                 _metrics.count("unavailable")
                 return Constraint(self._shared, error)
         _metrics.count("fallbacks")
-        stock = getattr(self._stock, f"dispatch_{kind}")(source)
+        stock = getattr(self._stock, f"dispatch_{kind}")(str(source))
         return stock if isinstance(stock, InvalidGrammarObject) else Stock(self._shared, stock)
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, Only, stop_only
 from maskd_client.engines._serving import steering
+from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _requests
 
 _NO_DRAFT: list[int] = []
@@ -55,12 +56,12 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
     def __init__(
         self,
         request: Any,
-        width: int,
         context: int,
-        client: mc.Client | None,
+        service: Service,
         grammar: mc.Grammar | BaseException,
     ) -> None:
-        self.client, self._width = client, width
+        client = self.client = service.client
+        self._width, self._options = service.width, service.options
         self.request: Any = request
         self.stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
         self.limit = min(request.max_tokens, context - request.num_prompt_tokens)
@@ -149,7 +150,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             self._failure = mc.DaemonError("the request's tokens parted from its grammar's")
         error = self._failure or (self.seq.error if self.seq else None)
         if error is not None:
-            self.request.stop_reason = _requests.stop_reason(error)
+            self.request.stop_reason = _requests.stop_reason(error, self._options)
         elif self.seq is not None and self.seq.steered and self.seq.finished:
             self.request.stop_reason = _requests.STEERED
         return error is None

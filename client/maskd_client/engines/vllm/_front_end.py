@@ -21,7 +21,7 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _relay, _requests, _versions
+from maskd_client.engines.vllm import _relay, _requests, _tool_calls, _versions
 
 log = init_logger("vllm.maskd")
 
@@ -89,6 +89,7 @@ def _connect(config: Any, tokenizer: Any, scheduler: Callable[..., Any]) -> Serv
     if options.shadow:
         return None
     backend_xgrammar.validate_xgrammar_grammar = lambda _: None
+    _tool_calls.install()
     return Service(options, tokenizer, config.model_config.get_vocab_size(), compiles_only=True)
 
 
@@ -100,10 +101,10 @@ def _compile(engine: Any, params: Any, request_id: str) -> Future[mc.Grammar] | 
 
 
 def _admit(engine: Any, compiling: Future[mc.Grammar], params: Any) -> None:
-    error = compiling.exception()
-    if engine.input_processor.maskd.may_fall_back(error):
+    service, error = engine.input_processor.maskd, compiling.exception()
+    if service.may_fall_back(error):
         stock_check(params)
     elif error is not None:
         if isinstance(error, mc.DaemonError):
             _metrics.count("unavailable")
-        _requests.raise_if_failed(_requests.stop_reason(error))
+        _requests.raise_if_failed(_requests.stop_reason(error, service.options))

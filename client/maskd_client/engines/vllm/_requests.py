@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +11,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 import maskd_client as mc
+from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 
 # Only `stop_reason` carries text from the scheduler to the front end in both versions.
@@ -23,29 +25,29 @@ def compile_for(service: Service, config: Any, params: Any, request_id: str) -> 
     compact = (
         given.disable_any_whitespace or config.structured_outputs_config.disable_any_whitespace
     )
-    options = service.options.for_schemas(compact)
-    spec: mc.Spec
+    return service.compile(partial(_spec, given, compact), params.extra_args, request_id)
+
+
+def _spec(given: Any, compact: bool, options: Options) -> mc.Spec:
     if given.json is not None or given.json_object is not None:
-        spec = mc.JsonSchema({"type": "object"} if given.json is None else given.json, **options)
-    elif given.regex is not None:
-        spec = mc.Regex(given.regex)
-    elif given.choice is not None:
-        spec = mc.Choice(given.choice)
-    elif given.grammar is not None:
-        spec = (mc.Lark if grammar_is_likely_lark(given.grammar) else mc.Ebnf)(given.grammar)
-    else:
-        spec = mc.StructuralTag(given.structural_tag, **options)
-    tenant = (params.extra_args or {}).get("maskd_tenant", "")
-    return service.compile(spec, tenant=tenant, request_id=request_id)
+        schema = {"type": "object"} if given.json is None else given.json
+        return mc.JsonSchema(schema, **options.for_schemas(compact))
+    if given.regex is not None:
+        return mc.Regex(given.regex)
+    if given.choice is not None:
+        return mc.Choice(given.choice)
+    if given.grammar is not None:
+        return (mc.Lark if grammar_is_likely_lark(given.grammar) else mc.Ebnf)(given.grammar)
+    return mc.StructuralTag(given.structural_tag, **options.for_schemas(compact, for_calls=True))
 
 
-def stop_reason(error: BaseException) -> str:
+def stop_reason(error: BaseException, options: Options) -> str:
     status = (
         HTTPStatus.BAD_REQUEST
         if isinstance(error, _CALLERS_FAULT)
         else HTTPStatus.SERVICE_UNAVAILABLE
     )
-    return _REASON.format(status.value) + str(error)
+    return _REASON.format(status.value) + options.explain(error, "vllm_xargs")
 
 
 def raise_if_failed(reason: object) -> None:

@@ -147,7 +147,7 @@ class Masking(_Base):  # type: ignore[misc]
         _requests.compile_for(self._maskd, self.vllm_config, params, key).add_done_callback(finish)
 
     def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:
-        return Constraint(request, self._width, self.max_model_len, self._maskd.client, grammar)
+        return Constraint(request, self.max_model_len, self._maskd, grammar)
 
     def _fall_back(self, request: Any, ready: Future[Any]) -> None:
         _metrics.count("fallbacks")
@@ -177,8 +177,7 @@ class Masking(_Base):  # type: ignore[misc]
                 )
                 # Reasoning costs no step.
                 if (masked_from <= len(draft)) if for_masks else (start < len(draft)):
-                    if self._maskd.options.steer:
-                        constraint.refit(start)
+                    constraint.refit(start)
                     wanted.append((constraint, draft[start:]))
                     if not masked_from and constraint.seq is not None and not request.resumable:
                         self._answering[request.request_id] = constraint

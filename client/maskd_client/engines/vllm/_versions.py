@@ -23,6 +23,8 @@ _HOOKS = {
         "StructuredOutputManager.grammar_init StructuredOutputManager._get_constraint_bounds"
     ),
     "vllm.v1.structured_output.backend_xgrammar": "validate_xgrammar_grammar",
+    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request",
+    "vllm.tool_parsers.structural_tag_registry": "resolve_tool_strictness",
     "vllm.v1.engine.async_llm": "AsyncLLM.generate",
     "vllm.v1.engine.llm_engine": "LLMEngine.add_request",
     "vllm.v1.engine.output_processor": "RequestState._new_completion_output",

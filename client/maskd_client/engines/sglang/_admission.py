@@ -1,0 +1,51 @@
+"""Starting a request's compile, with the options that the request sets."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import maskd_client as mc
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.service import Service
+
+
+class Source(str):
+    """A grammar's text, which is all that SGLang hands on to a backend, with its compile."""
+
+    compiling: Future[mc.Grammar]
+
+
+class Admission:
+    """Takes the place of a backend's look-up in its cache."""
+
+    def __init__(self, service: Service, backend: Any) -> None:
+        self._service, self._backend = service, backend
+        # Set by a hook on the grammar manager, before each look-up.
+        self.request: Any = None
+        self.is_only_rank = False
+        self._stock = backend.get_cached_or_future_value
+        backend.get_cached_or_future_value = self._look_up
+
+    def _look_up(self, key: tuple[str, str], reasoning: bool) -> tuple[Any, bool]:
+        request, self.request, source = self.request, None, Source(key[1])
+        spec_for = partial(_spec, key[0].partition(":")[0], key[1])
+        extra = request.sampling_params.custom_params
+        source.compiling = self._service.compile(spec_for, extra, request.rid)
+        # A grammar that the client holds needs no thread. But ranks must admit a request in the
+        # same step, and only SGLang's queue sees to that.
+        if source.compiling.done() and self.is_only_rank:
+            return self._backend._init_value_dispatch((key[0], source), reasoning), True
+        queued: tuple[Any, bool] = self._stock((key[0], source), reasoning)
+        return queued
+
+
+def _spec(kind: str, source: str, options: Options) -> mc.Spec:
+    if kind == "json":
+        return mc.JsonSchema(source == "$$ANY$$" or source, **options.for_schemas(False))
+    if kind == "regex":
+        return mc.Regex(source)
+    if kind == "structural_tag":
+        return mc.StructuralTag(source, **options.for_schemas(False, for_calls=True))
+    return (mc.Ebnf if "::=" in source else mc.Lark)(source)
