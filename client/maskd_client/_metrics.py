@@ -29,6 +29,8 @@ METRICS = {
     "state_cache_bytes": _Metric("Memory that the state cache takes.", is_gauge=True),
     "wait_seconds": _Metric("Time spent waiting for the daemon.", "for"),
     "span_tokens": _Metric("Forced tokens appended without a forward pass."),
+    "draft_tokens_proposed": _Metric("Tokens of the drafts that sequences went on from."),
+    "draft_tokens_accepted": _Metric("Draft tokens that their sequences then took."),
     "failures": _Metric("Sequences that failed.", "cause"),
     "refusals": _Metric("Grammars that were refused."),
     "disconnects": _Metric("Connections lost to a dead or frozen daemon."),

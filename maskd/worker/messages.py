@@ -161,6 +161,7 @@ class State(NamedTuple):
     class_targets: bytes = b""
     blobs: Sequence[bytes] = ()
     by_context: bool = False
+    structure: Sequence[int] = ()
 
 
 class Detour(NamedTuple):

@@ -16,13 +16,14 @@ from maskd_client._api.drafts import integers
 from maskd_client._api.reasoning import Reasoning
 from maskd_client._api.sequence import Sequence
 from maskd_client._api.specs import Grammar, Spec, to_message
-from maskd_client._api.step import MaxSpan, Step
+from maskd_client._api.step import MaxSpan, Step, check_sequences
 from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
 from maskd_client._errors import GrammarError, UsageError
 from maskd_client._masks.state_cache import GraphKey
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
 from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._transport.drafting import MIN_CHANCE
 from maskd_client._transport.log import MAX_UINT32, TokenLog
 from maskd_client._transport.reconnect import Keeper
 from maskd_client._transport.trail import Terms
@@ -94,7 +95,8 @@ class Client:
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
         spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
-        take turns in the daemon's queue. `request_id` is for the daemon's log.
+        take turns in the daemon's queue, and learn their drafts apart. `request_id` is for the
+        daemon's log.
         """
         request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
         return self._compile(request, timeout)
@@ -161,7 +163,9 @@ class Client:
                     f"max_tokens is {limit}, but the shortest output takes {needed} tokens"
                 )
         key, tokens = GraphKey(grammar.id, stops, marker), self._vocabulary.tokens
-        terms = Terms(key, grammar._source, not grammar.unenforced, tokens, limit, budget)
+        terms = Terms(
+            key, grammar._source, not grammar.unenforced, tokens, limit, budget, grammar._tenant
+        )
         return Sequence(grammar, TokenLog(self._dispatcher, terms, _name(request_id)))
 
     def step(
@@ -179,6 +183,17 @@ class Client:
         """
         self._check_open()
         return Step(self._dispatcher, seqs, bool(jump), max_span, drafts)
+
+    def propose(self, seqs: Iterable[Sequence | None], max_tokens: int = 8) -> list[list[int]]:
+        """A draft for each sequence: its forced span, then the structure that usually follows.
+
+        It is learned from this client's finished sequences of the same tenant, and never from a
+        free string or a number. It never waits for the daemon, so a draft may be empty.
+        """
+        self._check_open()
+        if (limit := operator.index(max_tokens)) < 0:
+            raise UsageError(f"max_tokens cannot be negative: {limit}")
+        return self._propose(list(seqs), limit, MIN_CHANCE)
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
         """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""
@@ -201,6 +216,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _propose(self, seqs: list[Sequence | None], limit: int, chance: float) -> list[list[int]]:
+        dispatcher = self._dispatcher
+        dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
+        logs = check_sequences(seqs, dispatcher, waits=False)
+        return [[] if log is None or log.pending else log.propose(limit, chance) for log in logs]
+
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("the client is closed")
@@ -209,7 +230,7 @@ class Client:
         if grammar.min_tokens is not None:
             return grammar
         request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
-        request.grammar.steerable = True
+        request.grammar.steerable, request.tenant = True, grammar._tenant
         return self._compile(request, _COMPILE_TIMEOUT)
 
     def _compile(self, request: pb.CompileRequest, timeout: float) -> Grammar:

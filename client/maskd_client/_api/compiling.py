@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import replace
 
 import grpc
 
@@ -32,7 +33,9 @@ def held(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> 
                 dispatcher.grammars.forget(grammar.id)
 
         start(dispatcher, request, timeout).add_done_callback(forget_if_refused)
-    return grammar
+    return (
+        grammar if grammar._tenant == request.tenant else replace(grammar, _tenant=request.tenant)
+    )
 
 
 def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
@@ -98,5 +101,11 @@ def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
     unenforced = tuple(map(_errors.from_problem, compiled.unenforced))
     min_tokens = compiled.min_tokens if source.steerable else None
     return Grammar(
-        compiled.id, source.backend, unenforced, request.tokenizer_id, source, min_tokens
+        compiled.id,
+        source.backend,
+        unenforced,
+        request.tokenizer_id,
+        source,
+        min_tokens,
+        request.tenant,
     )

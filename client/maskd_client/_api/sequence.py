@@ -127,6 +127,7 @@ class Sequence:
         if is_stop:
             log.stopped = mask is not None and log.terms.exact
             log.stop_unchecked = not log.stopped
+            log.teach()
 
     def _settle(self) -> None:
         if self._log.closed:

@@ -207,6 +207,7 @@ class Grammar:
     _source: pb.Grammar = field(repr=False, compare=False)
     # If it was compiled as steerable: the least `max_tokens` that it can be opened with.
     min_tokens: int | None = None
+    _tenant: str = field(default="", repr=False, compare=False)
 
     @property
     def exact(self) -> bool:

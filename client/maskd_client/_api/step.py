@@ -50,7 +50,7 @@ class Step:
     ) -> None:
         # A sequence that nobody else holds must not be closed under its step.
         self._seqs = list(seqs)
-        logs = self._logs = _check_sequences(self._seqs, dispatcher)
+        logs = self._logs = check_sequences(self._seqs, dispatcher)
         self._dispatcher, self._width = dispatcher, dispatcher.width
         caps = _read_caps(max_span, len(logs))
         trees = self._drafts = _read_drafts(drafts, len(logs), jump, dispatcher.width)
@@ -193,8 +193,10 @@ class Step:
         return masks
 
 
-def _check_sequences(batch: list[Sequence | None], dispatcher: Dispatcher) -> list[TokenLog | None]:
-    """Their logs, once each is free to step."""
+def check_sequences(
+    batch: list[Sequence | None], dispatcher: Dispatcher, waits: bool = True
+) -> list[TokenLog | None]:
+    """Their logs. With `waits`, once each is free to step."""
     logs: list[TokenLog | None] = []
     for seq in batch:
         if type(seq) is not Sequence:
@@ -208,7 +210,7 @@ def _check_sequences(batch: list[Sequence | None], dispatcher: Dispatcher) -> li
         if log.state is None:
             if log.closed:
                 raise UsageError("unknown sequence: it is closed")
-            if log.pending is not None:
+            if log.pending is not None and waits:
                 log.pending()
         logs.append(log)
     distinct = set(logs)

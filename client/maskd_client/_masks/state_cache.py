@@ -11,7 +11,7 @@ from maskd_client._masks import states
 from maskd_client._masks.states import END, ENDED, TAKEN, Blob, State
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# What Python needs to hold these, measured with tracemalloc.
+# About what Python needs to hold these. `maskd bench` compares their sum with tracemalloc's.
 _GRAPH_BYTES = 1500
 _ENTRY_BYTES = 120
 _STATE_BYTES = 600
@@ -58,6 +58,8 @@ class StateCache:
         self.max_bytes, self.size, self._width = max_bytes, 0, width
         # The daemon's limits, past which a step is its to refuse.
         self.max_tokens = self.max_draft_tokens = 0
+        # How many times it has got states.
+        self.arrivals = 0
         self.lock = threading.Lock()
         # Least recently opened first.
         self._graphs: dict[GraphKey, Graph] = {}
@@ -91,7 +93,9 @@ class StateCache:
             if state.by_context and message.targets:
                 graph.contexts[(number, *message.tokens)] = message.targets[0]
             self._count(sum(blob.size for blob in blobs) - before)
-            size = _STATE_BYTES * (1 + len(rest)) + _EDGE_BYTES * len(state.edges)
+            size = _STATE_BYTES * (1 + len(rest)) + _EDGE_BYTES * (
+                len(state.edges) + len(state.structure)
+            )
             self._grow(graph, size + len(message.class_targets))
             return state
 

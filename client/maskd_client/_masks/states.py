@@ -56,10 +56,12 @@ class State:
         "is_plain",
         "mask",
         "need",
+        "number",
         "reasoning",
         "slack",
         "span",
         "spent",
+        "structure",
         "taken",
         "targets",
     )
@@ -70,7 +72,9 @@ class State:
         self.targets: Sequence[int] = (UNKNOWN,)
         # The tokens from `taken` on are forced.
         self.span: list[int] | None = None
-        self.taken = self.need = self.slack = self.spent = 0
+        self.number = self.taken = self.need = self.slack = self.spent = 0
+        # The tokens that drafts may be learned from.
+        self.structure: Sequence[int] = ()
         self.by_context = self.reasoning = False
         # It holds for every log that reaches it, if that has no budget.
         self.is_plain = False
@@ -80,6 +84,7 @@ class State:
         twin = State(self.mask, self.edges)
         twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
+        twin.number, twin.structure = self.number, self.structure
         return twin
 
 
@@ -135,6 +140,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         mask = Only(tokens[0], width) if len(tokens) == 1 else Listed(tuple(tokens), width)
         state = State(mask, dict(zip(tokens, message.targets, strict=True)))
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
+    state.number, state.structure = message.id, tuple(message.structure)
     state.is_plain = not (state.slack or state.by_context)
     return state
 

@@ -15,6 +15,7 @@ from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, Usag
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.state_cache import StateCache
 from maskd_client._transport.connection import Connection, Options, log
+from maskd_client._transport.drafting import Drafter
 from maskd_client._transport.held import HeldGrammars
 from maskd_client._transport.learner import Learner
 from maskd_client._transport.reconnect import Keeper
@@ -65,6 +66,7 @@ class Dispatcher:
         self.width, self.options = width, options
         self.cache = StateCache(options.state_cache_bytes, width)
         self.learner = Learner(self.cache, lambda: self.connection)
+        self.drafter = Drafter()
         # Compiled grammars by their source. A new daemon may not hold them.
         self.grammars = HeldGrammars()
         self._has_states = STATES in first.daemon.capabilities

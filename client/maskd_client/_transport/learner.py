@@ -204,6 +204,7 @@ class Learner:
                 answers[detour.log].detours[end] = detour.state
         for question, answer in zip(questions, answers, strict=False):
             question.answer = answer
+        self.cache.arrivals += 1
 
     def _rest(self, key: GraphKey, seconds: float) -> None:
         recent = list(self._resting.items())[-_MAX_GRAPHS:]

@@ -12,7 +12,7 @@ from maskd_client._errors import GrammarError, MaskdError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.states import END, State
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.trail import Terms, Trail
+from maskd_client._transport.trail import Terms, Trail, common_prefix
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 MAX_UINT32 = 2**32 - 1
@@ -42,11 +42,13 @@ class TokenLog:
         "error",
         "id",
         "last_step",
+        "learned",
         "mask",
         "mask_at",
         "opened",
         "parent",
         "pending",
+        "proposal",
         "request_id",
         "state",
         "steered_at",
@@ -92,11 +94,15 @@ class TokenLog:
         # From the trail, for the quickest way on: its states, and those that need no budget check.
         self.visited: list[State] = [] if trail is None else trail.states
         self.usual_states: Mapping[int, State] = _NO_STATES
+        # The drafter has seen this many of its tokens.
+        self.learned = 0
+        # The draft last proposed, after the offset that it was for.
+        self.proposal: tuple[int, list[int]] | None = None
 
     def fork(self) -> TokenLog:
         trail = self.trail and self.trail.fork()
         twin = TokenLog(self.dispatcher, self.terms, self.request_id, trail)
-        twin.steered_at = self.steered_at
+        twin.steered_at, twin.learned = self.steered_at, len(self.tokens)
         twin.tokens, twin.error = self.tokens.copy(), self.error
         twin.stopped, twin.stop_unchecked = self.stopped, self.stop_unchecked
         twin.mask, twin.mask_at, twin.draft = self.mask, self.mask_at, self.draft
@@ -107,6 +113,7 @@ class TokenLog:
         del self.tokens[length:]
         self.stopped = self.stop_unchecked = False
         self.state, self.synced = None, min(self.synced, length)
+        self.learned = min(self.learned, length)
         if self.trail is not None:
             self.trail.truncate(length)
         if self.steered_at is not None and self.steered_at > length:
@@ -130,6 +137,22 @@ class TokenLog:
             self.usual_states = trail.graph.states
         self.state = state
         return state
+
+    def propose(self, limit: int, min_chance: float) -> list[int]:
+        self._score_proposal()
+        if (state := self.state or self.find_state()) is None or self.trail is None:
+            return []
+        draft = self.dispatcher.drafter.draft(self.trail, state, self.tokens, limit, min_chance)
+        if draft:
+            self.proposal = len(self.tokens), draft.copy()
+        return draft
+
+    def teach(self) -> None:
+        """Once its output has ended."""
+        self._score_proposal()
+        if self.trail is not None and self.learned < len(self.tokens):
+            start, self.learned = self.learned, len(self.tokens)
+            self.dispatcher.drafter.learn(self.trail, self.tokens, start)
 
     def next_mask(self) -> Mask | None:
         """For the token after the log, if a step has brought it."""
@@ -202,7 +225,16 @@ class TokenLog:
 
     def close(self) -> None:
         if not self.closed:
+            self.teach()
             self.closed, self.usual_states = True, _NO_STATES
             self.state = self.mask = self.last_step = None
             if self.opened:
                 self.dispatcher.close_sequence(self.id)
+
+    def _score_proposal(self) -> None:
+        """A draft that the log has not moved on from is not counted, since it may come again."""
+        if self.proposal is not None:
+            (offset, draft), self.proposal = self.proposal, None
+            if taken := self.tokens[offset : offset + len(draft)]:
+                _metrics.counts["draft_tokens_proposed"] += len(draft)
+                _metrics.counts["draft_tokens_accepted"] += common_prefix(draft, taken)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Terms(NamedTuple):
     vocabulary: Sequence[bytes]
     max_tokens: float
     reasoning_budget: float
+    tenant: str
 
 
 class Trail:
@@ -46,15 +48,21 @@ class Trail:
             twin._detours, twin._answered = self._detours.copy(), self._answered
         return twin
 
+    def copy(self) -> Trail:
+        """For the same log. Unlike `fork`, it takes no lock."""
+        twin = copy.copy(self)
+        twin.states = self.states.copy()
+        return twin
+
     def truncate(self, length: int) -> None:
         del self.states[length + 1 :]
         self._answered = min(self._answered, length)
         if self._detours:
             self._detours = {at: state for at, state in self._detours.items() if at <= length}
 
-    def follow(self, tokens: list[int], checked: int) -> State | None:
+    def follow(self, tokens: list[int], checked: int, may_ask: bool = True) -> State | None:
         """The state at the log's end. The daemon has taken its first `checked` tokens."""
-        if self.graph.dropped:
+        if self.graph.dropped and may_ask:
             self.graph = self._learner.cache.open(self.terms.key)
             self.truncate(-1)
         states, budget = self.states, self.terms.reasoning_budget
@@ -71,7 +79,8 @@ class Trail:
             if state is not None:
                 states.append(state)
             elif not self._read_answer(tokens):
-                self._ask(tokens)
+                if may_ask:
+                    self._ask(tokens)
                 return None
         return states[-1] if self.holds(states[-1], len(tokens)) else None
 

@@ -18,6 +18,7 @@ from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.following import OutOfTime, follow
 from maskd.worker.deriver.graph import Graph
+from maskd.worker.deriver.structure import Prefixes, Structure
 from maskd.worker.messages import Derive, Derived, Failed, Open
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.opening import Grammar, Guides
@@ -58,6 +59,7 @@ class Deriver:
         self._backends[LLGUIDANCE]
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
         self._classifier = Classifier(vocab)
+        self._prefixes = Prefixes(vocab.tokens)
         self._counters = Counters(max(map(len, vocab.tokens)))
         # Least recently used first.
         self._graphs: dict[Open, _Held] = {}
@@ -100,7 +102,8 @@ class Deriver:
         ids = StateIds(automaton, marker, vocab, self._classifier, self._counters)
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
-        return Graph(ids, open_cursor, vocab, opened.stop_tokens, need if spec.steerable else None)
+        structure, stops = Structure(automaton, self._prefixes), opened.stop_tokens
+        return Graph(ids, structure, open_cursor, vocab, stops, need if spec.steerable else None)
 
     def _make_room(self) -> None:
         graphs = self._graphs

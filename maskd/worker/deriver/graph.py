@@ -17,6 +17,7 @@ from maskd.tokens.classes import ClassRow
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver import tables
+from maskd.worker.deriver.structure import Structure
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor
@@ -72,13 +73,14 @@ class Graph:
     def __init__(
         self,
         ids: StateIds,
+        structure: Structure,
         open_cursor: Callable[[], AnyCursor],
         vocab: Vocab,
         stop_tokens: frozenset[int],
         reasoning_need: int | None,
     ) -> None:
         """`reasoning_need` is None if the grammar takes no token budget."""
-        self.ids, self.tokens = ids, vocab.tokens
+        self.ids, self.tokens, self._structure = ids, vocab.tokens, structure
         # In the order in which clients get them.
         self.states: list[State] = []
         self.nodes: dict[int, Node] = {}
@@ -148,7 +150,11 @@ class Graph:
         if cursor.mask_depends_on_key():
             return None
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
-        return self._with_mask(node, state._replace(reasoning=isinstance(key.rest, bytes)), mask)
+        if isinstance(key.rest, bytes):
+            return self._with_mask(node, state._replace(reasoning=True), mask)
+        fixed = set(self._structure.tokens(key.rest)) - self._stop_tokens
+        structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
+        return self._with_mask(node, state._replace(structure=structure), mask)
 
     def _with_span(self, node: Node, state: State, span: tuple[int, ...]) -> State | None:
         key: StateId | None = node.key

@@ -1093,6 +1093,7 @@ class CachedState(google.protobuf.message.Message):
     SLACK_FIELD_NUMBER: builtins.int
     NEED_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
     id: builtins.int
     by_context: builtins.bool
     mask: builtins.int
@@ -1116,6 +1117,12 @@ class CachedState(google.protobuf.message.Message):
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def structure(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The allowed tokens that write only keys, punctuation, listed values or whitespace. Learning
+        drafts from any other would let one user's text show in another's timing.
+        """
+
     def __init__(
         self,
         *,
@@ -1130,8 +1137,9 @@ class CachedState(google.protobuf.message.Message):
         slack: builtins.int = ...,
         need: builtins.int = ...,
         reasoning: builtins.bool = ...,
+        structure: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
 
 global___CachedState = CachedState
 
