@@ -63,7 +63,7 @@ def masks_allow(client: mc.Client, grammar: mc.Grammar, tokens: list[int]) -> bo
 
 
 def compilers(
-    client: mc.Client, tokenizer: Any, backend: str
+    client: mc.Client, tokenizer: Any, backend: str, key_order: Any
 ) -> dict[str, Callable[[Any], Accepts]]:
     """Each raises ValueError or RuntimeError if it refuses the schema."""
     info = xgr.TokenizerInfo.from_huggingface(tokenizer)
@@ -71,7 +71,8 @@ def compilers(
     llg_tokenizer = llguidance.hf.from_tokenizer(tokenizer)
 
     def with_maskd(schema: Any) -> Accepts:
-        grammar = client.compile(mc.JsonSchema(schema, extra_properties=True), backend)
+        spec = mc.JsonSchema(schema, extra_properties=True, key_order=key_order)
+        grammar = client.compile(spec, backend)
         return lambda tokens: masks_allow(client, grammar, tokens)
 
     def with_xgrammar(schema: Any) -> Accepts:
@@ -171,12 +172,13 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
     return counts
 
 
-def score_walks(client: mc.Client, groups: list[Group], backend: str, seeds: int) -> Counter[str]:
+def score_walks(client: mc.Client, groups: list[Group], backend: str, key_order: Any, seeds: int) -> Counter[str]:
     counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
     walker = Walker(client)
     for group in groups:
         try:
-            grammar = client.compile(mc.JsonSchema(group.schema, extra_properties=True), backend)
+            spec = mc.JsonSchema(group.schema, extra_properties=True, key_order=key_order)
+            grammar = client.compile(spec, backend)
         except mc.GrammarError:
             counts["refused schemas"] += 1
             continue
@@ -230,10 +232,13 @@ def main() -> int:
     parser.add_argument("--walks", type=int, default=0, help="per MaskBench schema and backend")
     parser.add_argument("--only-walks", action="store_true")
     parser.add_argument("--backend", default="auto", help="for all but the walks, which use both")
+    parser.add_argument("--key-order", choices=["schema", "any"], default="schema")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the libraries alone")
+    parser.add_argument("--first", type=int, default=0, metavar="N", help="skip N schemas")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     args = parser.parse_args()
     folders = {"maskbench": args.maskbench, "suite": args.suite}
-    corpora = {k: list(read_groups(path))[:: args.every] for k, path in folders.items() if path}
+    corpora = {k: list(read_groups(path))[args.first :: args.every] for k, path in folders.items() if path}
     results: dict[str, Counter[str]] = {}
 
     def record(name: str, counts: Counter[str]) -> None:
@@ -251,13 +256,14 @@ def main() -> int:
                         "reported, maskd",
                         score_reported(client, tokenizer, args.reported, args.backend),
                     )
-                for side, compile_schema in compilers(client, tokenizer, args.backend).items():
+                sides = compilers(client, tokenizer, args.backend, args.key_order)
+                for side, compile_schema in list(sides.items())[: 1 if args.no_peers else None]:
                     for name, groups in corpora.items():
                         record(f"{name}, {side}", score(groups, side, compile_schema, tokenizer))
         if args.walks:
             with connect_bytewise(target) as client:
                 for backend in ("llguidance", "xgrammar"):
-                    counts = score_walks(client, corpora["maskbench"], backend, args.walks)
+                    counts = score_walks(client, corpora["maskbench"], backend, args.key_order, args.walks)
                     record(f"walks on {backend}, maskd", counts)
     faults = ("accepts invalid", "wrong", "invalid", "failed")
     return any(

@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure forced spans on a corpus.")
     parser.add_argument("corpus", type=Path, help="a folder in MaskBench's format")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
+    parser.add_argument("--key-order", choices=["schema", "any"], default="schema")
     args = parser.parse_args()
     tokenizer = llama3.load()
     counts: Counter[str] = Counter()
@@ -47,7 +48,7 @@ def main() -> None:
         for case in corpus.read_folder(args.corpus)[:: args.every]:
             counts["documents"] += len(case.documents)
             try:
-                grammar = client.compile(mc.JsonSchema(case.schema))
+                grammar = client.compile(mc.JsonSchema(case.schema, key_order=args.key_order))
             except mc.GrammarError as error:
                 print(f"{case.name}: {error}", file=sys.stderr)
                 continue
