@@ -172,7 +172,9 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
     return counts
 
 
-def score_walks(client: mc.Client, groups: list[Group], backend: str, key_order: Any, seeds: int) -> Counter[str]:
+def score_walks(
+    client: mc.Client, groups: list[Group], backend: str, key_order: Any, seeds: int
+) -> Counter[str]:
     counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
     walker = Walker(client)
     for group in groups:
@@ -238,7 +240,9 @@ def main() -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     args = parser.parse_args()
     folders = {"maskbench": args.maskbench, "suite": args.suite}
-    corpora = {k: list(read_groups(path))[args.first :: args.every] for k, path in folders.items() if path}
+    corpora = {
+        k: list(read_groups(path))[args.first :: args.every] for k, path in folders.items() if path
+    }
     results: dict[str, Counter[str]] = {}
 
     def record(name: str, counts: Counter[str]) -> None:
@@ -263,7 +267,9 @@ def main() -> int:
         if args.walks:
             with connect_bytewise(target) as client:
                 for backend in ("llguidance", "xgrammar"):
-                    counts = score_walks(client, corpora["maskbench"], backend, args.key_order, args.walks)
+                    counts = score_walks(
+                        client, corpora["maskbench"], backend, args.key_order, args.walks
+                    )
                     record(f"walks on {backend}, maskd", counts)
     faults = ("accepts invalid", "wrong", "invalid", "failed")
     return any(

@@ -11,6 +11,7 @@ from maskd.grammar.arguments.layout import How
 from maskd.grammar.arguments.styles import JSON, Style
 from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.schema import lower as schemas
+from maskd.grammar.schema.dialects import standard
 from maskd.grammar.spec import Problem, Refused, Spec
 
 # An agent's tools change by one or two from one request to the next.
@@ -64,16 +65,19 @@ def from_schema(schema: Any, spec: Spec, name: str = "") -> Part:
 def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> Part:
     """Of a schema's JSON text. Equal ones share their rules, which nobody may change."""
     try:
-        root, unenforced, style = _arguments(schema, dataclasses.replace(spec, text=""), how)
+        meant, (root, unenforced, style) = _arguments(
+            schema, dataclasses.replace(spec, text=""), how
+        )
     except Refused as refusal:
         raise Refused(refusal.problem._replace(tool=tool)) from None
     problems = tuple(problem._replace(tool=tool) for problem in unenforced)
-    return Part(root, name, problems, schema if problems else "", tool, True, style)
+    return Part(root, name, problems, json.dumps(meant) if problems else "", tool, True, style)
 
 
 @lru_cache(_MAX_REMEMBERED)
-def _arguments(schema: str, spec: Spec, how: How) -> arguments.Lowered:
-    return arguments.lower(json.loads(schema), spec, how)
+def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowered]:
+    meant = standard(json.loads(schema), is_tool=True) if how.is_tool else json.loads(schema)
+    return meant, arguments.lower(meant, spec, how)
 
 
 def from_regex(pattern: str, name: str = "") -> Part:

@@ -1,4 +1,4 @@
-"""The specification's formats, as regular languages.
+"""The specification's formats and pydantic's, as regular languages.
 
 Each has a narrow reading, of texts that validators agree are valid, and a wide one that holds
 every valid text. The wide one serves where a format must not match.
@@ -22,6 +22,7 @@ _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _HEX = "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
+_IPV4_PREFIX, _IPV6_PREFIX = r"(3[0-2]|[12]?\d)", r"(12[0-8]|1[01]\d|[1-9]?\d)"
 
 
 def _ipv6() -> str:
@@ -70,6 +71,38 @@ def _regex(depth: int) -> str:
     return rf"(({atom})(([*+?]|{count})\??)?|[\^$|]|\\b)*"
 
 
+def _uuid(version: int) -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+
+
+def _ipv4_network() -> str:
+    """No bit is set past the prefix."""
+    options = [f"{_IPV4}(/32)?"]
+    for prefix in range(32):
+        whole, bits = divmod(prefix, 8)
+        split = "|".join(map(str, range(0, 256, 256 >> bits)))
+        options.append(rf"({_OCTET}\.){{{whole}}}({split})(\.0){{{3 - whole}}}/{prefix}")
+    return f"({'|'.join(options)})"
+
+
+def _ipv6_network() -> str:
+    """Whole groups and then `::`, with a prefix that covers them but for their trailing zeros."""
+    options = [f"{_ipv6()}(/128)?", f"::/{_IPV6_PREFIX}"]
+    for groups in range(1, 8):
+        for spare in range(16):
+            zeros, bits = divmod(spare, 4)
+            digit = f"[{'0123456789abcdef'[:: 1 << bits]}]" if bits else _HEX
+            last = f"{_HEX}{{0,{3 - zeros}}}{digit}{'0' * zeros}"
+            prefixes = range(16 * groups - spare, 16 * groups - spare + 1 if spare else 129)
+            options.append(f"({_GROUP}:){{{groups - 1}}}{last}::/({'|'.join(map(str, prefixes))})")
+    return f"({'|'.join(options)})"
+
+
+def _base64(extra: str) -> str:
+    digit = f"[A-Za-z0-9{extra}]"
+    return f"({digit}{{4}})*({digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
+
+
 _ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]"
 # Either form of the local part stays within 64 characters.
 _EMAIL = (
@@ -104,9 +137,28 @@ _FORMATS = {
     "relative-json-pointer": (f"(0|[1-9][1-9]{{0,8}})(#|{_POINTER})", rf"\d{_ANY}"),
     "regex": (_regex(2), _ANY),
 }
+_INTERFACES = f"{_IPV4}(/{_IPV4_PREFIX})?", f"{_ipv6()}(/{_IPV6_PREFIX})?"
+_ADDRESS = f"{_EMAIL}@{_host(1)}"
+_NAME = "[A-Za-z0-9_'\xc0-\xd6\xd8-\xf6\xf8-\u024f-]{1,32}"
+# Validators pass over these, so any text may match them.
+_PYDANTIC = {
+    **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
+    "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
+    "ipv4interface": _INTERFACES[0],
+    "ipv6interface": _INTERFACES[1],
+    "ipvanyinterface": "|".join(_INTERFACES),
+    "ipv4network": _ipv4_network(),
+    "ipv6network": _ipv6_network(),
+    "ipvanynetwork": f"{_ipv4_network()}|{_ipv6_network()}",
+    "name-email": f"{_ADDRESS}|({_NAME} ){{1,6}}<{_ADDRESS}>",
+    "base64": _base64("+/"),
+    "base64url": _base64("_-"),
+    "fraction": rf"-?{_N}(\.{_N}|/[1-9]\d{{0,31}})?",
+}
+_FORMATS |= {name: (narrow, _ANY) for name, narrow in _PYDANTIC.items()}
 
 
 @cache
 def language(name: str, wide: bool) -> algebra.Re | None:
-    """None for a format that the specification does not define."""
+    """None for a format that is only an annotation."""
     return patterns.whole(_FORMATS[name][wide]) if name in _FORMATS else None

@@ -1,7 +1,8 @@
 """The JSON text of the numbers within bounds, or with a given divisor."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -16,7 +17,11 @@ MAX_DIGITS = 32
 # Divisibility must survive a reader that parses into a double.
 _DOUBLE_DIGITS = 15
 _MAX_MODULUS = 1100
-_MAX_EXPONENT = 300
+# The decades in which every number is a finite double, and not zero.
+_MIN_EXPONENT, _MAX_EXPONENT = -323, 307
+# Outside these, a serializer writes an exponent.
+_PLAIN_DECADES = range(-4, 16)
+_LARGEST = Fraction(repr(sys.float_info.max))
 
 _DIGIT = patterns.whole("[0-9]")
 _DIGITS = a.repeat(_DIGIT)
@@ -31,6 +36,8 @@ _DISTINCT_DIGITS = 17
 class Bound(NamedTuple):
     value: Fraction
     strict: bool
+    # It was written as one, so a validator compares with the double and not with `value`.
+    is_double: bool = False
 
 
 def exact(number: float) -> Fraction:
@@ -89,7 +96,7 @@ def decimals_of(double: float) -> list[Decimal]:
     """Those of `comparable` numbers that are read as this double."""
     context, found = Context(prec=_DISTINCT_DIGITS), {Decimal(repr(double))}
     # Too small a double has too many, and is comparable only as a listed value.
-    if abs(double) > 10.0**-_MAX_EXPONENT:
+    if abs(double) > sys.float_info.min:
         for onward in (context.next_minus, context.next_plus):
             near = context.create_decimal_from_float(double)
             while float(near) == double:
@@ -99,15 +106,19 @@ def decimals_of(double: float) -> list[Decimal]:
 
 
 def _inward(bound: Bound | None, towards: float) -> Bound | None:
-    """A bound such that what meets it still meets the original once rounded to a double."""
+    """Without an exponent, no text comes near an extreme bound."""
     if bound is None or not 1e-200 < abs(bound.value) < 1e300:
         return bound
-    double = float(bound.value)
+    return _for_doubles(bound, towards)
+
+
+def _for_doubles(bound: Bound, towards: float) -> Bound:
+    """A bound such that what meets it still meets the original once rounded to a double."""
+    double = float(max(-_LARGEST, min(bound.value, _LARGEST)))
     short = (exact(double) - bound.value) * (1 if towards > 0 else -1) < 0
-    outside = short or abs(double) >= 2**53
-    if bound.strict or outside:
+    if bound.strict or short or (abs(double) >= 2**53 and not bound.is_double):
         double = math.nextafter(double, towards)
-    return Bound(exact(double), False)
+    return Bound(exact(double), False) if math.isfinite(double) else bound
 
 
 def _within(texts: Re, low: Bound | None, high: Bound | None, digits: int) -> Re:
@@ -153,24 +164,37 @@ def _larger(value: Fraction, or_equal: bool) -> Re:
 
 
 def _scientific(low: Bound | None, high: Bound | None, fraction: Re) -> Re:
-    """As in 1.5e-07, for the decades that lie wholly within the bounds."""
+    """As in 1.5e-07. A decade that holds a bound is left to plain texts, if they are usual."""
+    limits = [low and _for_doubles(low, math.inf), high and _for_doubles(high, -math.inf)]
+    mantissa = a.cat(patterns.whole("[1-9]"), a.optional(fraction))
     options = []
     for sign in (1, -1):
-        least, most = [None if b is None else sign * b.value for b in (low, high)][::sign]
+        least, most = [None if b is None else sign * b.value for b in limits][::sign]
         if most is not None and most <= 0:
             continue
-        first, last = -_MAX_EXPONENT, _MAX_EXPONENT
-        if least is not None and least > 0:
-            first = max(first, _decade(least) + 1)
-        if most is not None:
-            last = min(last, _decade(most) - 2)
-        exponents = a.alt(
-            a.cat(_MINUS, _exponents(max(1, -last), -first)),
-            a.cat(patterns.whole(r"\+?"), _exponents(max(1, first), last)),
-        )
-        start = patterns.whole("[1-9]" if sign > 0 else "-[1-9]")
-        options.append(a.cat(start, a.optional(fraction), patterns.whole("[eE]"), exponents))
+        least = least if least is not None and least > 0 else None
+        first = _MIN_EXPONENT if least is None else max(_MIN_EXPONENT, _decade(least) + 1)
+        last = _MAX_EXPONENT if most is None else min(_MAX_EXPONENT, _decade(most) - 1)
+        ways = [a.cat(mantissa, _powers(first, last)), *_at_bounds(mantissa, least, most)]
+        options.append(a.cat(_MINUS if sign < 0 else a.EMPTY, a.alt(*ways)))
     return a.alt(*options)
+
+
+def _at_bounds(mantissa: Re, least: Fraction | None, most: Fraction | None) -> Iterator[Re]:
+    for power in sorted({_decade(value) for value in (least, most) if value}):
+        if power not in _PLAIN_DECADES and _MIN_EXPONENT - 1 <= power <= _MAX_EXPONENT + 1:
+            unit = Fraction(10) ** power
+            low = Bound(least / unit, False) if least and least > unit else None
+            high = Bound(min(most or _LARGEST, _LARGEST) / unit, False)
+            yield a.cat(_within(mantissa, low, high, 1), _powers(power, power))
+
+
+def _powers(first: int, last: int) -> Re:
+    exponents = a.alt(
+        a.cat(_MINUS, _exponents(max(1, -last), -first)),
+        a.cat(patterns.whole(r"\+?"), _exponents(max(1, first), last)),
+    )
+    return a.cat(patterns.whole("[eE]"), exponents)
 
 
 def _exponents(low: int, high: int) -> Re:

@@ -97,7 +97,8 @@ def _without(case: Case, values: dict[Any, None]) -> list[Case]:
 
 
 def bound(place: Place, value: Any, is_minimum: bool, strict: bool) -> Formula:
-    inside, outside = Bound(_number(value), strict), Bound(_number(value), not strict)
+    inside = Bound(_number(value), strict, isinstance(value, float))
+    outside = inside._replace(strict=not strict)
     if is_minimum:
         return f.test(place, "number", [Number(low=inside)], [Number(high=outside)])
     return f.test(place, "number", [Number(high=inside)], [Number(low=outside)])
@@ -177,7 +178,7 @@ def unique_items(place: Place, value: Any) -> Formula | None:
 
 def required(place: Place, names: Any) -> Formula:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise Malformed("a list of names, on the object and not on its property")
+        raise Malformed("a list of names")
     unique = tuple(dict.fromkeys(names))
     present = Object(properties=tuple((name, ()) for name in unique), required=frozenset(unique))
     absent = ((f.never(place), True),)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from maskd.grammar import cfg
 from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.schema.cases import Array, Goal, Object, Place
+from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.schema.read import Reader
@@ -28,7 +29,7 @@ def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowe
 
 def lower_with(schema: Any, layout: Layout) -> Lowered:
     """In the syntax of a new layout, which holds the options. Raises Refused."""
-    document = Document(schema)
+    document = Document(standard(schema))
     goal = ((Reader(document).root(), True),)
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)

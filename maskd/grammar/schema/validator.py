@@ -7,10 +7,12 @@ import jsonschema
 from jsonschema_specifications import REGISTRY
 
 from maskd.grammar.regular.numbers import exact
+from maskd.grammar.schema.dialects import standard
 
 
 def validator_for(schema: Any) -> Any:
     """One that asserts formats and divides in decimal, as the masks do, and fetches nothing."""
+    schema = standard(schema)
     latest = jsonschema.Draft202012Validator
     # A schema that names no draft may well use the forms of an older one.
     candidates = (latest, jsonschema.Draft7Validator, jsonschema.Draft4Validator)

@@ -99,7 +99,7 @@ def _schema_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part
         spec = dataclasses.replace(spec, key_order="any")
     style = styles.STYLES[given].avoiding(any_of(excludes))
     # A tag does not say which template its model has, so the whitespace between members is free.
-    how = How(style, limit or MAX_WHITESPACE, is_loose=True)
+    how = How(style, limit or MAX_WHITESPACE, is_loose=True, is_tool=bool(tool))
     # SGLang writes null for a tool with no schema.
     schema = {} if node["json_schema"] is None else node["json_schema"]
     return parts.from_arguments(json.dumps(schema), spec, how, name, tool)

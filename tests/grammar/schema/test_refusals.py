@@ -45,7 +45,7 @@ def finish(client, grammar, text):
         ({"allOf": [{"$ref": "#"}]}, "", "break the cycle"),
         ({"$ref": "#/$defs/missing"}, "/$ref", "not in this document"),
         ({"items": {"type": "text"}}, "/items/type", "must be one of"),
-        ({"properties": {"a": {"required": True}}}, "/properties/a/required", "list of names"),
+        ({"properties": {"a": {"required": "a"}}}, "/properties/a/required", "list of names"),
         ({"maxLength": -1}, "/maxLength", "whole number"),
         ({"pattern": "("}, "/pattern", "regular expression"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "/$schema", "too old"),

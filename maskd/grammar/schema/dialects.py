@@ -1,0 +1,98 @@
+"""Rewriting what frameworks send as the JSON Schema that they mean.
+
+Every keyword stays where it was if it can, since references and refusals point at it.
+"""
+
+import re
+from typing import Any
+
+_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_MAPS |= {"$defs", "definitions"}
+_DATA = {"const", "enum", "default", "examples", "example", "required", "dependentRequired"}
+# A null would have to pass these too.
+_OF_ANY_TYPE = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_NUMERIC = re.compile(r"(min|max)(imum|Length|Items|Properties)")
+_NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?")
+# Python's names. Gemini's are the specification's in capitals.
+_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_TYPES |= {"dict": "object", "list": "array", "tuple": "array", "none": "null"}
+_INTEGERS = {
+    **{f"int{bits}": (-(1 << bits - 1), (1 << bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, (1 << bits) - 1) for bits in (8, 16, 32, 64)},
+}
+
+
+def standard(schema: Any, is_tool: bool = False) -> Any:
+    """A copy. Tools come from OpenAPI and from SDKs, so more is taken in them."""
+    if isinstance(schema, list):
+        return [standard(item, is_tool) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = _from_openapi(_from_sdks(schema)) if is_tool else dict(schema)
+    _gather_required(result)
+    for keyword, value in result.items():
+        if keyword in _MAPS and isinstance(value, dict):
+            result[keyword] = {name: standard(item, is_tool) for name, item in value.items()}
+        elif isinstance(value, dict | list) and keyword not in _DATA:
+            result[keyword] = standard(value, is_tool)
+    return result
+
+
+def _gather_required(schema: dict[str, Any]) -> None:
+    """As in draft 3, a property may say itself that it is required."""
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
+    if isinstance(members := schema.get("properties"), dict):
+        marked = [
+            k for k, v in members.items() if isinstance(v, dict) and v.get("required") is True
+        ]
+        if marked and isinstance(listed := schema.get("required", []), list):
+            schema["required"] = listed + [name for name in marked if name not in listed]
+
+
+def _from_sdks(schema: dict[str, Any]) -> dict[str, Any]:
+    """They write null for a field that is unset, a count as text, and an empty map as a list."""
+    result = {k: v for k, v in schema.items() if v is not None or k in ("const", "default")}
+    for keyword, value in result.items():
+        if isinstance(value, str) and _NUMERIC.fullmatch(keyword) and _NUMBER.fullmatch(value):
+            result[keyword] = float(value) if "." in value else int(value)
+    if result.get("properties") == []:
+        result["properties"] = {}
+    if isinstance(names := result.get("type"), str | list):
+        types = [_type(name) for name in ([names] if isinstance(names, str) else names)]
+        result["type"] = types[0] if isinstance(names, str) else types
+        if "any" in types:
+            del result["type"]
+    return result
+
+
+def _type(name: Any) -> Any:
+    return _TYPES.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+def _from_openapi(schema: dict[str, Any]) -> dict[str, Any]:
+    if (form := schema.get("format")) == "byte":
+        schema["format"] = "base64"
+    elif isinstance(form, str) and form in _INTEGERS:
+        low, high = _INTEGERS[form]
+        if "exclusiveMinimum" not in schema:
+            schema.setdefault("minimum", low)
+        if "exclusiveMaximum" not in schema:
+            schema.setdefault("maximum", high)
+    if schema.get("nullable") is True:
+        del schema["nullable"]
+        _add_null(schema)
+    return schema
+
+
+def _add_null(schema: dict[str, Any]) -> None:
+    if "const" in schema and "enum" not in schema:
+        schema["enum"] = [schema.pop("const")]
+    if isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"]]
+    for keyword, null in (("type", "null"), ("enum", None)):
+        if isinstance(listed := schema.get(keyword), list) and null not in listed:
+            schema[keyword] = [*listed, null]
+    if inner := {keyword: schema.pop(keyword) for keyword in _OF_ANY_TYPE if keyword in schema}:
+        branches = inner.get("anyOf") if len(inner) == 1 else None
+        schema["anyOf"] = [*(branches if isinstance(branches, list) else [inner]), {"type": "null"}]
