@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -125,14 +125,18 @@ def times(low: int, high: int | None) -> str:
     return f"{{{low},{'' if high is None else high}}}"
 
 
-def rules_in(production: Production) -> Iterator[Rule]:
+def rules_in(production: Production, if_optional: bool = True) -> list[Rule]:
+    found = []
     for symbol in production:
-        if isinstance(symbol, Rule | Repeat):
-            yield symbol if isinstance(symbol, Rule) else symbol.rule
+        if isinstance(symbol, Rule):
+            found.append(symbol)
+        elif type(symbol) is Repeat and (if_optional or symbol.low):
+            found.append(symbol.rule)
+    return found
 
 
 def needs(production: Production) -> list[Rule]:
-    return list(rules_in(tuple(s for s in production if not isinstance(s, Repeat) or s.low)))
+    return rules_in(production, if_optional=False)
 
 
 def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:

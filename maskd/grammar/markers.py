@@ -68,7 +68,14 @@ def json_without(markers: Re) -> Re:
 
 
 def is_clear(text: str, markers: Re) -> bool:
-    return _first_characters(markers).isdisjoint(text) or without(markers).matches(text)
+    if _first_characters(markers).isdisjoint(text):
+        return True
+    begun: set[Re] = set()
+    for char in text:
+        begun = {state.after(ord(char)) for state in (markers, *begun)} - {a.NOTHING}
+        if any(state.nullable for state in begun):
+            return False
+    return True
 
 
 @lru_cache(maxsize=64)

@@ -37,6 +37,9 @@ _MAX_UNTRIED_BYTES = 64 << 10
 # Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
 _MAX_AWAKE_BYTES = 16 << 10
 _MAX_TRIED = 4096
+# Sets of tokens that it allows at once where it can prove that. These are its own for JSON, but
+# without "<", which begins the markers that a tool's strings must not hold.
+_SLICES = [r"[ \n\r\t]+", *[r'[^"\\<\x00-\x1F\x7F]' + count for count in ("{1,10}", "{1,30}", "+")]]
 # It reports no size, so this stands in: about what a matcher's tables take per byte of source.
 _BYTES_PER_SOURCE_BYTE = 40
 
@@ -126,7 +129,7 @@ class LlguidanceGrammar:
 class LlguidanceBackend:
     def __init__(self, vocab: Vocab) -> None:
         tokenizer = _Tokenizer(vocab)
-        self._tokenizer = llguidance.LLTokenizer(tokenizer)  # type: ignore[arg-type]
+        self._tokenizer = llguidance.LLTokenizer(tokenizer, slices=_SLICES)  # type: ignore[arg-type]
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
         self._cues, self._tried = Cues(self._vocab.tokens), set[str]()
 
@@ -170,13 +173,14 @@ class LlguidanceBackend:
         self, written: pieces.Pieces, lowered: Lowered, named: frozenset[int]
     ) -> Compiled:
         """Workers compile its parts later, so any that could fail then is tried now, once."""
-        risky = {n: s.piece.start for n, s in enumerate(written.slots) if s.piece.is_risky}
-        untried = {n for n, start in risky.items() if start not in self._tried}
-        if untried or lowered.kind != "tools":
-            self._try(_source(written.source(untried)), lowered)
+        if lowered.kind != "tools":
+            self._try(_source(written.source(())), lowered)
         if len(self._tried) > _MAX_TRIED:
             self._tried.clear()
-        self._tried.update(risky.values())
+        source, names = written.trial(self._tried)
+        if names:
+            self._try(_source(source), lowered)
+            self._tried.update(names)
         # The variants that a worker holds add up to about twice the whole.
         size = 2 * written.size * _BYTES_PER_SOURCE_BYTE
         return Compiled(NAME, pickle.dumps(written), size, named)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from maskd.backends.llguidance.writer import Writer
 from maskd.grammar import cfg
 from maskd.grammar.parts import Frame
-from maskd.grammar.regular.algebra import Re
+from maskd.grammar.regular.algebra import Op, Re
 
 _MAX_REMEMBERED = 2048
 _MAX_SAFE_BYTES = 32 << 10
@@ -22,8 +22,8 @@ class Piece(NamedTuple):
     start: str
     # Its rules, and then the definitions of its terminals, which other pieces may share.
     texts: tuple[str, ...]
-    # It is large, or has an intersection or a complement, and so might pass llguidance's limits.
-    is_risky: bool
+    # What might pass llguidance's limits: a large piece, or else intersections and complements.
+    risky: tuple[str, ...]
 
 
 class Slot(NamedTuple):
@@ -45,11 +45,27 @@ class Pieces(NamedTuple):
             texts += piece.texts if number in awake else ()
         return "\n".join([*lines, *dict.fromkeys(texts), ""])
 
+    def trial(self, tried: Container[str]) -> tuple[str, list[str]]:
+        """A grammar of all that is risky and not yet tried, and the names of that."""
+        names, texts = list[str](), list[str]()
+        for _, _, piece in self.slots:
+            if new := [name for name in piece.risky if name not in tried]:
+                names += new
+                texts += piece.texts if piece.start in new else piece.texts[1:]
+        start = f"start: {_ASLEEP} ({' | '.join(dict.fromkeys(names))})"
+        return "\n".join([start, *dict.fromkeys(texts), ""]), names
+
     @property
     def size(self) -> int:
         """About the characters of the whole source."""
         pieces = self.frame, *[slot.piece for slot in self.slots]
         return sum(map(len, {text for piece in pieces for text in piece.texts}))
+
+
+class _Definition(NamedTuple):
+    # No other terminal has it.
+    name: str
+    texts: tuple[str, ...]
 
 
 def write(frame: Frame, cue_of: Callable[[str], bytes]) -> Pieces:
@@ -73,29 +89,34 @@ def _piece(root: cfg.Rule, outside: dict[cfg.Rule, str]) -> Piece:
     writer.names = {rule: f"{prefix}{n}" for n, rule in enumerate(rules)} | outside
     for rule in rules:
         writer.define(rule, "")
-    texts = "\n".join(writer.lines), *writer.definitions.values()
-    is_plain = all(token.plain for token in writer.definitions)
-    return Piece(writer.names[root], texts, not is_plain or sum(map(len, texts)) > _MAX_SAFE_BYTES)
+    definitions = writer.definitions.items()
+    texts = "\n".join(writer.lines), *[text for _, (_, texts) in definitions for text in texts]
+    risky = [name for token, (name, _) in definitions if not token.plain]
+    start = writer.names[root]
+    return Piece(start, texts, (start,) if sum(map(len, texts)) > _MAX_SAFE_BYTES else tuple(risky))
 
 
 class _Rules(Writer):
     def __init__(self, rules: list[cfg.Rule]) -> None:
         super().__init__(rules)
-        self.definitions: dict[Re, str] = {}
+        self.definitions: dict[Re, _Definition] = {}
 
     def _terminal(self, node: Re) -> str:
-        name, self.definitions[node] = _definition(node)
-        return name
+        definition = self.definitions[node] = _definition(node)
+        return definition.name
 
 
 @lru_cache(_MAX_REMEMBERED)
-def _definition(token: Re) -> tuple[str, str]:
-    """A name that no other terminal has, and all the lines that it needs."""
-    writer = _Terminal([])
-    return writer.symbol(token), "\n".join(writer.lines)
+def _definition(token: Re) -> _Definition:
+    # The parts of an intersection recur in others, as text without a format's markers does.
+    writer = _Rules([]) if token.op is Op.AND else _Terminal([])
+    name = f"T{next(_numbers)}"
+    writer.lines.append(f"{name}: {writer._body(token)}")
+    shared = [text for inner in writer.definitions.values() for text in inner.texts]
+    return _Definition(name, ("\n".join(writer.lines), *shared))
 
 
-class _Terminal(Writer):
+class _Terminal(_Rules):
     def _terminal(self, node: Re) -> str:
         if node not in self._terminals:
             body = self._body(node)

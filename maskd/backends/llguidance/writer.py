@@ -10,6 +10,7 @@ from maskd.grammar.regular.algebra import Op, Re
 
 # A parametric rule has 64 bits, but cannot count them all.
 MAX_NAMED = 63
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
@@ -112,4 +113,4 @@ def _char(code: int) -> str:
 
 
 def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return _encode(text).replace("\x7f", "\\u007f")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from maskd.grammar import markers
-from maskd.grammar.arguments.layout import Clear, How
+from maskd.grammar.arguments.layout import Clear, How, between
 from maskd.grammar.arguments.styles import GEMMA_QUOTE
 from maskd.grammar.cfg import Keyed, Production
 from maskd.grammar.regular import algebra as a
@@ -14,8 +14,6 @@ from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema.builder import keyed
 from maskd.grammar.schema.cases import Goal, Place
 from maskd.grammar.spec import Spec
-
-_QUOTE = a.literal(GEMMA_QUOTE)
 
 
 class Gemma(Clear):
@@ -35,11 +33,11 @@ class Gemma(Clear):
 
     def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
         keys = self.raw_keys(keys)
-        key = self.token(a.cat(keys, a.literal(":")), keys, place)
+        key = self.token(between("", keys, ":"), keys, place)
         return keyed(key, (*self._after_colon, self.value(goal)))
 
     def text(self, language: Re, place: Place | None) -> Production:
-        return self.raw(language, place, _QUOTE, _QUOTE)
+        return self.raw(language, place, GEMMA_QUOTE, GEMMA_QUOTE)
 
     def around_grammar(self) -> tuple[str, str]:
         return GEMMA_QUOTE, GEMMA_QUOTE

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,9 +17,12 @@ from maskd.grammar.schema.cases import Case, Gap, Goal, Place, String, Values
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.spec import Spec
 
-_QUOTE = a.literal('"')
 # xgrammar has a state for each count and each place in a marker, and takes about this many.
 _MAX_XGRAMMAR_STATES = 300
+# Up to this many listed values are a token each, which is quicker to make than their union.
+_FEW = 24
+
+_is_empty = lru_cache(maxsize=1024)(a.is_empty)
 
 
 class How(NamedTuple):
@@ -52,7 +55,7 @@ class Clear(Layout):
             return super().text(language, place)
         if language is a.ANYTHING:
             return (markers.json_without(self.markers),)
-        inside = a.cat(_QUOTE, self.clear_text(language), _QUOTE)
+        inside = between('"', self.clear_text(language), '"')
         return self.token(a.both(strings.quoted(language), inside), language, place)
 
     def is_clear(self, value: object) -> bool:
@@ -77,20 +80,27 @@ class Clear(Layout):
                 return a.repeat(a.chars(a.invert(markers.starts(self.markers))))
         return clear
 
-    def raw(self, language: Re, place: Place | None, before: Re, after: Re) -> Production:
+    def raw(self, language: Re, place: Place | None, before: str, after: str) -> Production:
         """A string without quotes or escapes, in one token with what ends it."""
-        if language is a.ANYTHING:
-            return (a.cat(before, markers.without(self.markers), after),)
-        parts = (
-            [language, self.clear_text(language)] if self.may_hold_marker(language) else [language]
-        )
-        return self.token(a.both(*[a.cat(before, p, after) for p in parts]), language, place)
+        if not self.may_hold_marker(language):
+            return self.token(between(before, language, after), language, place)
+        parts = language.parts if language.op is Op.AND else (language,)
+        around = [between(before, self.clear_text(language), after)]
+        for part in parts:
+            if part.op is Op.REPEAT and part.parts[0] is a.ANY_CHAR:
+                # Counting the whole token spares both automata from guessing where the text ends.
+                (low, high), more = part.data, len(before + after)
+                counted = a.repeat(a.ANY_CHAR, low + more, None if high is None else high + more)
+                around += [] if part is a.ANYTHING else [counted]
+            else:
+                around.append(between(before, part, after))
+        return self.token(a.both(*around), language, place)
 
     def token(self, token: Re, language: Re, place: Place | None) -> Production:
         """For a string of this language. It is no dead end."""
         try:
             # Text that is only counted can always be written without a marker.
-            is_empty = strings.any_escape(language) is None and a.is_empty(token)
+            is_empty = strings.any_escape(language) is None and _is_empty(token)
         except a.TooComplex:
             reason = "with the other rules for this string it takes too many states; drop one"
             return self.gap(Gap(place or Place(None, "pattern"), reason, fatal=True)), token
@@ -109,13 +119,7 @@ class Clear(Layout):
 
     def raw_keys(self, keys: Re) -> Re:
         """Those of the undeclared keys that every parser reads back."""
-        unsafe = [
-            (0, 0x20),
-            *a.ranges_of(f'{self.style.unsafe}<>"&[]'),
-            *markers.starts(self.markers),
-        ]
-        inner, edge = a.chars(a.invert(unsafe)), a.chars(a.invert([*unsafe, *markers.space().data]))
-        return a.both(keys, a.cat(edge, a.optional(a.cat(a.repeat(inner), edge))))
+        return a.both(keys, _safe_keys(self.style.unsafe, self.markers))
 
     def string(self, language: Re, place: Place | None) -> Iterator[Production]:
         yield self.text(language, place)
@@ -125,8 +129,8 @@ class Clear(Layout):
         return '"', '"'
 
     def listed(self, case: Values) -> Iterator[Production]:
-        if values := tuple(filter(self.is_clear, case.values)):
-            yield from super()._productions(Values(case.kind, values))
+        texts = [self.scalar(value) for value in case.values if self.is_clear(value)]
+        return ((token,) for token in tokens_of(texts))
 
     def _productions(self, case: Case) -> Iterator[Production]:
         if isinstance(case, Values):
@@ -168,6 +172,22 @@ class Clear(Layout):
             return a.chars(kept)
         escapes = [f"\\u{code:04x}" for bounds in lost for code in range(*bounds)]
         return a.alt(*strings.spellings(kept), markers.any_of(escapes))
+
+
+@lru_cache(maxsize=1024)
+def between(before: str, language: Re, after: str) -> Re:
+    return a.cat(a.literal(before), language, a.literal(after))
+
+
+def tokens_of(texts: list[str]) -> Sequence[str | Re]:
+    return texts if len(texts) <= _FEW else [markers.any_of(texts)]
+
+
+@lru_cache(maxsize=64)
+def _safe_keys(unsafe: str, avoided: Re) -> Re:
+    never = [(0, 0x20), *a.ranges_of(f'{unsafe}<>"&[]'), *markers.starts(avoided)]
+    inner, edge = a.chars(a.invert(never)), a.chars(a.invert([*never, *markers.space().data]))
+    return a.cat(edge, a.optional(a.cat(a.repeat(inner), edge)))
 
 
 @lru_cache(maxsize=1024)

@@ -8,16 +8,16 @@ from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema.cases import EVERYTHING, Case
 
-_DIGITS = r"[\p{Nd}_]"
+# Python's int() and float() read the digits of every script, and underscores.
+_NUMBER = r"[-+]?(\p{Nd}[\p{Nd}_]*(\.[\p{Nd}_]*)?|\.[\p{Nd}_]+)([eE][-+]?[\p{Nd}_]+)?"
 _PATTERNS = {
-    # As Python's int() and float() read them.
-    "number": rf"[-+]?(\p{{Nd}}{_DIGITS}*\.?{_DIGITS}*|\.{_DIGITS}+)([eE][-+]?{_DIGITS}+)?",
+    "number": _NUMBER,
     "boolean": "[tT][rR][uU][eE]|[fF][aA][lL][sS][eE]|[01]",
     "null": "[nN][uU][lL][lL]",
-    "string": '"[^]*"',
+    "string": r'"[\x00-\U0010ffff]*"',
     # By their first two characters, since a greedy lexer has to tell them apart by then.
-    "array": r'\[[-0-9tfn"\[\]{ \t\n\r][^]*',
-    "object": r'\{["} \t\n\r][^]*',
+    "array": r'\[[-0-9tfn"\[\]{ \t\n\r][\x00-\U0010ffff]*',
+    "object": r'\{["} \t\n\r][\x00-\U0010ffff]*',
 }
 
 

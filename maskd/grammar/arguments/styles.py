@@ -1,12 +1,13 @@
 """How each model family writes arguments, as its chat template does and its parser reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property
 from typing import Literal
 
-from maskd.grammar.markers import any_of, holding, loosely
+from maskd.grammar.markers import any_of, is_clear, loosely
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.regular.algebra import Re
 
 KINDS = ("string", "number", "boolean", "null", "array", "object")
 GEMMA_QUOTE = '<|"|>'
@@ -51,13 +52,15 @@ class Style:
         quote = GEMMA_QUOTE if self.syntax == "gemma" else ""
         return "\n".join([self.open, self.key_end, self.value_open, *self.heads, self.close, quote])
 
-    def avoiding(self, more: Re) -> "Style":
-        if more.op is Op.ALT:
-            return reduce(Style.avoiding, more.parts, self)
+    def avoiding(self, texts: Iterable[str]) -> "Style":
         # One that holds a known marker adds nothing, but could make the language harder.
-        if a.is_empty(a.both(more, a.other_than(holding(self.markers)))):
-            return self
-        return replace(self, markers=a.alt(self.markers, more))
+        new = any_of(text for text in texts if is_clear(text, self.markers))
+        return self if new is a.NOTHING else replace(self, markers=a.alt(self.markers, new))
+
+    @cached_property
+    def as_json(self) -> "Style":
+        """JSON that keeps clear of the same markers."""
+        return replace(JSON, markers=self.markers)
 
 
 def escaped(text: str, characters: str) -> str:

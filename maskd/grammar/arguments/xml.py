@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from maskd.grammar import markers
 from maskd.grammar.arguments import lookalikes
-from maskd.grammar.arguments.layout import Clear, How
-from maskd.grammar.arguments.styles import JSON, KINDS
+from maskd.grammar.arguments.layout import Clear, How, between, tokens_of
+from maskd.grammar.arguments.styles import KINDS
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
@@ -52,7 +52,7 @@ class Xml(Clear):
         self.has_object = False
         self._strings: set[Symbol] = set()
         # For containers, where they are JSON.
-        self._json = Clear(spec, how._replace(style=JSON.avoiding(style.markers)))
+        self._json = Clear(spec, how._replace(style=style.as_json))
         self._json.solver, self._json.gaps = self.solver, self.gaps
         self._json.unwritable = self.unwritable
 
@@ -102,8 +102,8 @@ class Xml(Clear):
             if not self.spec.best_effort:
                 return Keyed((), a.NOTHING, ())
             marks = [self.gap(Gap(place or Place(None, "additionalProperties"), _UNMATCHED))]
-            again = a.cat(self.raw_keys(a.ANYTHING), a.literal(">"))
-        key = a.cat(a.literal(style.open), keys, a.literal(style.key_end))
+            again = between("", self.raw_keys(a.ANYTHING), ">")
+        key = between(style.open, keys, style.key_end)
         return keyed((*marks, *self.token(key, keys, place)), self._rest(self.value(goal), again))
 
     def item(self, goal: Goal) -> Production:
@@ -118,7 +118,7 @@ class Xml(Clear):
         style, after = self.style, (*["item>"] * self.style.repeats_key, *self._after)
         if isinstance(key, str):
             value = json.loads(key)
-            *head, key = next(self.listed(Values(kind_of(value), (value,))))
+            *head, key = next(self.listed(Values(kind_of(value), (value,))), (a.NOTHING,))
         elif key in self._strings:
             head = list(self._head("string", ""))
         else:
@@ -126,7 +126,7 @@ class Xml(Clear):
         return keyed((*marks, style.item, *head, key), after)
 
     def text(self, language: Re, place: Place | None) -> Production:
-        token = self.raw(language, place, a.EMPTY, a.literal(self.style.close))
+        token = self.raw(language, place, "", self.style.close)
         self._strings.add(token[-1])
         return token
 
@@ -167,8 +167,8 @@ class Xml(Clear):
         for pad in self._pads():
             # Without padding, a parser would trim the value itself.
             kept = [t for t in texts if pad == self.style.pad or t == t.strip(self.style.pad)]
-            token = a.alt(*[a.literal(text) for text in kept])
-            yield *self._head(case.kind, pad), a.cat(token, a.literal(pad + self.style.close))
+            for token in tokens_of([text + pad + self.style.close for text in kept]):
+                yield *self._head(case.kind, pad), token
 
     def string(self, language: Re, place: Place | None) -> Iterator[Production]:
         style = self.style
@@ -182,7 +182,7 @@ class Xml(Clear):
                 edge = a.literal(style.pad)
                 padded = a.alt(a.cat(edge, a.ANYTHING), a.cat(a.ANYTHING, edge))
                 language = a.both(language, a.other_than(padded))
-            token = self.raw(language, place, a.EMPTY, a.literal(pad + style.close))
+            token = self.raw(language, place, "", pad + style.close)
             yield *self._head("string", pad), *token
 
     def around_grammar(self) -> tuple[str, str]:
@@ -192,7 +192,7 @@ class Xml(Clear):
     def _scalar(self, kind: str, language: Re) -> Iterator[Production]:
         """One token with its closing tag, or a string that begins alike would swallow it."""
         for pad in self._pads():
-            yield *self._head(kind, pad), a.cat(language, a.literal(pad + self.style.close))
+            yield *self._head(kind, pad), between("", language, pad + self.style.close)
 
     def _pads(self) -> tuple[str, ...]:
         return (self.style.pad, "") if self._is_loose and self.style.pad else (self.style.pad,)

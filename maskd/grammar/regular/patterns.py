@@ -11,6 +11,7 @@ import warnings
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import regex
 
 from maskd.grammar.regular import algebra as a
@@ -109,7 +110,7 @@ def _to_python(pattern: str) -> str:
 
 @cache
 def _every_character() -> str:
-    return "".join(map(chr, range(a.END)))
+    return np.arange(a.END, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 @lru_cache(maxsize=64)

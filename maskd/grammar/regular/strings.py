@@ -7,6 +7,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Op, Ranges, Re
 
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 _QUOTE = a.literal('"')
 _MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
 _RAW = a.invert(_MUST_ESCAPE)
@@ -21,7 +22,7 @@ _ONE_ESCAPED_CHARACTER = patterns.whole(
 
 def dumps(text: str) -> str:
     """As `json.dumps` without `ensure_ascii`, but a lone surrogate stays an escape."""
-    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return _encode(text).encode(errors="backslashreplace").decode()
 
 
 def any_escape(language: Re) -> Re | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from maskd.grammar.schema import formulas as f
+from maskd.grammar.schema import leaves
 from maskd.grammar.schema.cases import (
     EVERYTHING,
     Array,
@@ -50,6 +51,8 @@ class Solver:
 
     def solve(self, goal: Goal, wide: bool = False) -> tuple[Case, ...]:
         if (goal, wide) not in self._solved:
+            if (leaf := leaves.key_of(goal)) in leaves.solved:
+                return self._solved.setdefault((goal, wide), leaves.solved[leaf])
             outer, self._open = (self._open, self._emptied_by), set()
             cases: Cases = EVERYTHING
             for formula, holds in goal:
@@ -57,6 +60,7 @@ class Solver:
             if not cases and self._emptied_by and not wide:
                 self.blame[goal] = self._emptied_by
             self._solved[goal, wide] = tuple(cases)
+            leaves.remember(leaf, self._solved[goal, wide])
             self._open, self._emptied_by = outer
         return self._solved[goal, wide]
 

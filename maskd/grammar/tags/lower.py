@@ -8,7 +8,6 @@ from typing import Any
 from maskd.grammar import parts
 from maskd.grammar.arguments import styles
 from maskd.grammar.arguments.layout import How
-from maskd.grammar.markers import any_of
 from maskd.grammar.parts import Part
 from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.spec import Refused, Spec
@@ -97,7 +96,7 @@ def _schema_part(node: dict[str, Any], spec: Spec, name: str, tool: str) -> Part
         spec = dataclasses.replace(spec, whitespace="flexible")
     if node.get("any_order"):
         spec = dataclasses.replace(spec, key_order="any")
-    style = styles.STYLES[given].avoiding(any_of(excludes))
+    style = styles.STYLES[given].avoiding(excludes)
     # A tag does not say which template its model has, so the whitespace between members is free.
     how = How(style, limit or MAX_WHITESPACE, is_loose=True, is_tool=bool(tool))
     # SGLang writes null for a tool with no schema.

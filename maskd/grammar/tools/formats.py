@@ -62,18 +62,9 @@ class Format:
         return any_of([self.trigger, *self.markers])
 
     @cached_property
-    def in_values(self) -> Re:
-        # Llama's trigger is JSON, which its parser tells from the inside of a string.
-        return any_of(self.markers) if self.frame == "llama" else self.all_markers
-
-    @cached_property
     def argument_style(self) -> Style:
-        return self.style.avoiding(self.in_values)
-
-    @cached_property
-    def answer_style(self) -> Style:
-        """A parser would find a call even inside one of an answer's strings."""
-        return styles.JSON.avoiding(self.argument_style.markers)
+        # Llama's trigger is JSON, which its parser tells from the inside of a string.
+        return self.style.avoiding([self.trigger] * (self.frame != "llama") + [*self.markers])
 
     @cached_property
     def mentions(self) -> str:

@@ -33,20 +33,20 @@ def lower(spec: Spec, setting: Setting) -> tuple[Frame, str]:
     if asked.answer and asked.mode in ("auto", "none"):
         nesting.check(Spec("json_schema", asked.answer), setting.max_nesting)
         text = json.dumps(read_json(asked.answer, "schema of the response_format"))
-        answer = parts.from_arguments(text, spec, How(form.answer_style), "answer", "")
+        # A parser would find a call even inside one of its strings.
+        answer = parts.from_arguments(text, spec, How(how.style.as_json), "answer", "")
     return frame.write(form, asked, calls, answer), form.mentions
 
 
 def _call(tool: request.Tool, spec: Spec, how: How, name: str, setting: Setting) -> Part:
-    schema = json.dumps(tool.schema)
     try:
-        nesting.check(Spec("json_schema", schema), setting.max_nesting)
+        nesting.check(Spec("json_schema", tool.schema), setting.max_nesting)
         if tool.grammar is not None:
             nesting.check(Spec(*tool.grammar), setting.max_nesting)
             how = how._replace(input=_read_custom(*tool.grammar, setting.read_lark))
     except Refused as refusal:
         raise Refused(refusal.problem._replace(tool=tool.name)) from None
-    part = parts.from_arguments(schema, spec, how, name, tool.name)
+    part = parts.from_arguments(tool.schema, spec, how, name, tool.name)
     if part.style.syntax != how.style.syntax:
         raise Refused(Problem("in this format its parameters must be an object", tool=tool.name))
     return part

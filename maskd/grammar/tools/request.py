@@ -1,7 +1,9 @@
 """Reading `tools` and `tool_choice`, in the shapes of Chat Completions, Responses and MCP."""
 
 import json
+import re
 from collections import Counter
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from maskd.grammar.spec import Problem, Refused, Spec, read_json
@@ -18,12 +20,16 @@ _ONE_INPUT = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_MARK = re.compile(r"[ \t\n\r]*([][,])[ \t\n\r]*")
+_DECODER = json.JSONDecoder()
+_MAX_REMEMBERED = 2048
 _CHOICES = '"none", "auto", "required", one named tool, or allowed_tools'
 
 
 class Tool(NamedTuple):
     name: str
-    schema: Any
+    # As JSON text.
+    schema: str
     # For a custom tool with a grammar: its syntax and its text.
     grammar: tuple[Syntax, str] | None = None
 
@@ -41,10 +47,10 @@ class Request(NamedTuple):
 def read(spec: Spec) -> Request:
     """Raises Refused."""
     tools_text, choice_text, parallel, family, answer = json.loads(spec.text)
-    given = read_json(tools_text, "tool list")
-    if not isinstance(given, list) or not given:
+    if not (listed := [_known_tool(text) for text in _items(tools_text)]):
+        # This gives the reason if the text is no JSON.
+        read_json(tools_text, "tool list")
         raise Refused("tools must be a list with at least one tool")
-    listed = list(map(_tool, given))
     if len(tools := {tool.name: tool for tool in listed}) < len(listed):
         [(twice, _)] = Counter(tool.name for tool in listed).most_common(1)
         raise Refused(f"two tools are named {twice!r}")
@@ -53,6 +59,25 @@ def read(spec: Spec) -> Request:
         if name not in tools:
             raise Refused(f"tool_choice names {name!r}, which is not among the tools")
     return Request([tools[name] for name in names], mode, parallel, family, answer)
+
+
+def _items(text: str) -> list[str]:
+    """The text of each item of a JSON list, or none if it is no such list."""
+    items, mark = list[str](), _MARK.match(text)
+    while mark and mark[1] == ("," if items else "["):
+        try:
+            end = _DECODER.raw_decode(text, mark.end())[1]
+        except ValueError:
+            return []
+        items.append(text[mark.end() : end])
+        mark = _MARK.match(text, end)
+    return items if mark and mark[1] == "]" and mark.end() == len(text) else []
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _known_tool(text: str) -> Tool:
+    """Reading strictly is slow, and most of a list's tools were in the one before."""
+    return _tool(read_json(text, "tool list"))
 
 
 def _inside(item: Any) -> dict[str, Any]:
@@ -68,13 +93,13 @@ def _tool(item: Any) -> Tool:
     inner = _inside(item)
     name = inner["name"]
     if item.get("type") == "custom":
-        return Tool(name, _ONE_INPUT, _grammar(inner.get("format"), name))
+        return Tool(name, json.dumps(_ONE_INPUT), _grammar(inner.get("format"), name))
     schemas = (inner.get(key) for key in ("parameters", "inputSchema", "input_schema"))
     schema = next((schema for schema in schemas if schema is not None), _NO_PARAMETERS)
     if not isinstance(schema, dict):
         raise Refused(Problem("its parameters must be a schema object", tool=name))
     # `strict` is not read: arguments are enforced whatever it says.
-    return Tool(name, {"type": "object", **schema})
+    return Tool(name, json.dumps({"type": "object", **schema}))
 
 
 def _grammar(given: Any, name: str) -> tuple[Syntax, str] | None:
