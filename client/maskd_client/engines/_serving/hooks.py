@@ -1,20 +1,47 @@
-"""Checking, before anything is served, that an engine is one that a plug-in was made for."""
+"""Checking, before anything is served, that an engine has all that a plug-in relies on."""
 
 import importlib
+import inspect
 import operator
 from collections.abc import Collection, Mapping
 
 from maskd_client import UsageError
+from maskd_client._transport.connection import log
 
 
 def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[str, str]) -> None:
-    """`hooks` holds, by module, the dotted names in it, with spaces between."""
+    """`hooks` holds, by module, the dotted names in it, with spaces between.
+
+    `name(a,b)` is a callable whose parameters begin with a and b. Any further ones need defaults,
+    unless the list ends in `...`.
+    """
+    lacking = [
+        problem
+        for module, names in hooks.items()
+        for name in names.split()
+        if (problem := _problem(module, name))
+    ]
+    known = f"maskd's plug-in has been tested with {engine} {' and '.join(tested)}"
+    if lacking:
+        raise UsageError(f"{known}, and cannot serve {version}: {'; '.join(lacking)}")
     if ".".join(version.split(".")[:2]) not in tested:
-        raise UsageError(
-            f"maskd's plug-in has been tested with {engine} {' and '.join(tested)}, not {version}"
-        )
-    for module, names in hooks.items():
-        try:
-            operator.attrgetter(*names.split())(importlib.import_module(module))
-        except (ImportError, AttributeError) as error:
-            raise UsageError(f"this {engine} lacks a hook that maskd needs: {error}") from error
+        log.warning("%s, not %s. This version has every hook that it needs", known, version)
+
+
+def _problem(module: str, hook: str) -> str | None:
+    name, has_parameters, listed = hook.removesuffix(")").partition("(")
+    try:
+        found = operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return f"it lacks {module}.{name}"
+    if not has_parameters:
+        return None
+    wanted = [each for each in listed.split(",") if each not in ("", "...")]
+    given = [
+        p for p in inspect.signature(found).parameters.values() if p.name not in ("self", "cls")
+    ]
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    more = [p for p in given[len(wanted) :] if p.default is p.empty and p.kind not in variadic]
+    if [p.name for p in given[: len(wanted)]] == wanted and (not more or listed.endswith("...")):
+        return None
+    return f"{module}.{name} takes ({', '.join(p.name for p in given)}), not ({listed})"
