@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from maskd.grammar.automaton.stored import Stored
 from maskd.grammar.spec import Problem
 from maskd.tokens.vocab import Ban
 
@@ -25,8 +26,8 @@ class Narrowing(NamedTuple):
     """What a worker needs to enforce the rules that the library reads loosely."""
 
     # The stored rules around the parts, and those of each part.
-    frame: bytes
-    parts: tuple[bytes, ...]
+    frame: Stored
+    parts: tuple[Stored, ...]
     # The library itself enforces an Unordered with this many named entries and no free ones.
     max_named: int
     # A regex that finds every token in which a loose rule could both begin and be broken.

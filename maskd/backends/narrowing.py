@@ -14,7 +14,7 @@ from maskd.grammar.route import LLGUIDANCE
 # Parts are shared by the tool lists that have the same tool.
 _MAX_REMEMBERED = 2048
 # An item, or a key's colon and its value, and then a comma or a closing bracket.
-_JSON_TELLTALE = rb"\[.+[,\]]|.:.+[,}]"
+_JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
 _MAX_TELLTALE_BYTES = 12
 
 _dump = lru_cache(_MAX_REMEMBERED)(stored.dump)

@@ -20,8 +20,8 @@ _MAX_OUTCOMES = 16
 _MAX_SURVEYS = 256
 # Of CPU time for one mask, while the worker's other sequences wait.
 _MAX_SECONDS = 1.0
-# What keeping a free key apart from one that the walk does not know may add to an ending.
-_UNKNOWN_KEY_BYTES = 256
+# What a free key that begins and ends inside one token may add to an ending.
+_NEW_KEY_BYTES = 16
 
 
 class Survey(NamedTuple):
@@ -63,7 +63,11 @@ class Guide:
         return bitmask_of(fitting)
 
     def survey(self, state: Re) -> Survey:
-        return self._surveys(self._general(state))
+        if not self._automaton.has_free_keys:
+            return self._surveys(state)
+        # Each list of keys has its own states. Only near the limit are those walked.
+        live, longest = self._surveys(groups.without_keys(state))
+        return Survey(live, longest + groups.cost_of_keys(state))
 
     def fewest(self, speller: Speller, usable: Bitmask) -> float:
         """The tokens of a short whole output. The first need not be that of the shortest text."""
@@ -83,7 +87,7 @@ class Guide:
             texts.append(self._automaton.endings[to])
         live = np.array([text is not None for text in texts])
         longest = max(len(text or b"") for text in texts)
-        longest += _UNKNOWN_KEY_BYTES * any(map(self._is_guess, states))
+        longest += _NEW_KEY_BYTES * any(map(self._is_guess, states))
         return Survey(bitmask_of(live.take(index)), longest)
 
     def _general(self, state: Re) -> Re:

@@ -7,7 +7,8 @@ differ only on tokens that run past its end. So few tokens are *suspects*, and o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -16,15 +17,15 @@ import numpy as np
 from maskd.grammar.automaton import threads
 from maskd.grammar.automaton.keys import Unseen
 from maskd.grammar.automaton.threads import UNSURE, Threads
-from maskd.grammar.regular.algebra import NOTHING, Re
+from maskd.grammar.regular.algebra import EMPTY, NOTHING, Ranges, Re
 from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
-_MAX_REMEMBERED = 1 << 13
-_MAX_VERDICTS = 512
-# A mask with this few is tried whole.
-_FEW_TOKENS = 48
+_MAX_REMEMBERED = 4096
+_MAX_VERDICTS = 256
+# A terminal that can go on with more bytes than this is not followed through the vocabulary.
+_WIDE = 24
 # Past either, it is quicker to take the whole vocabulary through at once.
 _MAX_SUSPECTS = 2000
 _MAX_VISITS = 4000
@@ -42,6 +43,15 @@ class Verdicts(NamedTuple):
     unsure: list[int]
 
 
+class _Ways(NamedTuple):
+    """Of one terminal, below one node of the vocabulary."""
+
+    # All that begin in it.
+    tokens: Tokens
+    # Where it may end, by each byte with which some token goes on from there.
+    ends: dict[int, list[Node]]
+
+
 class Sieve:
     """One for a vocabulary, since grammars share their terminals."""
 
@@ -51,12 +61,12 @@ class Sieve:
 
     def _begin(self) -> None:
         self._trie = Trie(self._vocab.tokens)
-        self._matching = lru_cache(64)(self._trie.matching)
         self._verdicts = lru_cache(_MAX_VERDICTS)(self._find_verdicts)
+        self._entering = lru_cache(_MAX_VERDICTS)(self._find_entering)
+        self._matching = lru_cache(_MAX_REMEMBERED)(self._find_matching)
         self._leaving = lru_cache(_MAX_REMEMBERED)(self._find_leaving)
-        self._along = lru_cache(_MAX_REMEMBERED)(self._find_along)
+        self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
         self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
-        self._straying = lru_cache(_MAX_REMEMBERED)(self._find_straying)
 
     def verdicts(self, position: Position, raw: bytes, telltale: bytes) -> Verdicts:
         """On the tokens of a mask. `telltale` finds any that holds a whole loose entry and more."""
@@ -65,9 +75,7 @@ class Sieve:
         loose, exact = threads.fronts(position.loose, True), threads.fronts(position.exact)
         if loose.threads == exact.threads:
             # No loose rule has been entered, as in most steps.
-            suspects = {t for rest, _ in exact.threads for t in self._leaving(rest, telltale)}
-            allowed = [token for token in suspects if raw[token >> 3] >> (token & 7) & 1]
-            return self._judge(allowed, position.exact, threads.step)
+            return Verdicts(self._entering(exact.threads, telltale), [])
         blank = threads.without_text(position.exact)
         return self._verdicts(Position(position.loose, blank), blank != position.exact, raw)
 
@@ -76,15 +84,13 @@ class Sieve:
 
     def _find_verdicts(self, position: Position, in_key: bool, raw: bytes) -> Verdicts:
         allowed = unpack(raw, len(self._vocab.tokens))
-        if np.count_nonzero(allowed) <= _FEW_TOKENS:
+        if (found := self._suspects(position)) is None:
             suspects = np.flatnonzero(allowed)
         else:
-            found = list(self._suspects(position))
-            if any(tokens is None for tokens in found):
-                return self._walk(position.exact, in_key, allowed)
-            suspects = np.unique(np.concatenate([_NONE, *found]))
-            if len(suspects := suspects[allowed.take(suspects)]) > _MAX_SUSPECTS:
-                return self._walk(position.exact, in_key, allowed)
+            suspects = np.unique(np.concatenate(found))
+            suspects = suspects[allowed.take(suspects)]
+        if len(suspects) > _MAX_SUSPECTS:
+            return self._walk(position.exact, in_key, allowed)
         step = threads.guess if in_key else threads.step
         return self._judge(suspects.tolist(), position.exact, step)
 
@@ -120,47 +126,56 @@ class Sieve:
             return Verdicts(banned, unsure)
         return Verdicts(banned + self._judge(unsure, exact, threads.step).banned, [])
 
-    def _suspects(self, position: Position) -> Iterator[Tokens | None]:
-        """None stands for too many to list."""
-        mates: dict[Re, list[threads.Thread]] = {}
-        for rest, tail in threads.fronts(position.exact).threads:
-            mates.setdefault(rest.base if isinstance(rest, Unseen) else rest, []).append(
-                (rest, tail)
-            )
-        for rest, tail in threads.fronts(position.loose, True).threads:
-            if rest not in mates:
-                yield self._along(rest)
+    def _suspects(self, position: Position) -> list[Tokens] | None:
+        """Goes down the vocabulary a terminal at a time. None if there are too many to list."""
+        found, stack, met = [_NONE], [(self._trie.starts, position)], set[object]()
+        while stack and len(met) < _MAX_VISITS:
+            if (visit := stack.pop()) in met:
                 continue
-            for mate, _ in mates[rest]:
-                if isinstance(mate, Unseen):
-                    yield self._repeating(mate, self._trie.starts)
-            yield self._straying(tail, tuple(tail for _, tail in mates[rest]))
+            met.add(visit)
+            node, (loose, exact) = visit
+            mates = defaultdict(list)
+            for rest, tail in threads.fronts(exact).threads:
+                mates[rest.base if isinstance(rest, Unseen) else rest].append((rest, tail))
+            for rest, tail in threads.fronts(loose, True).threads:
+                alike, ways = mates.get(rest, ()), self._ways(rest, node)
+                if not alike or any(threads.follows_unknown_key(after) for _, after in alike):
+                    if ways is None:
+                        return None
+                    found.append(ways.tokens)
+                    continue
+                found += [self._repeating(m, node) for m, _ in alike if isinstance(m, Unseen)]
+                if ends := self._ends(ways, tail):
+                    following = tuple((EMPTY, after) for _, after in alike)
+                    stack += [(end, Position(threads.start(tail), following)) for end in ends]
+        return None if stack else found
 
-    def _find_leaving(self, rest: Re, telltale: bytes) -> list[int]:
-        """Those of the telltale tokens that may run past the end of this terminal."""
-        found = []
-        for token in self._matching(telltale).tolist():
-            state = rest
-            for byte in self._vocab.tokens[token][:-1]:
-                if (state := state.after(byte)).nullable or state is NOTHING:
-                    break
-            found += [token] * ((state is not rest and state.nullable) or rest.nullable)
-        return found
+    def _ends(self, ways: _Ways | None, tail: Re) -> list[Node]:
+        """Where a token may go on from a terminal into this tail."""
+        if ways is None:
+            # One that takes much of the vocabulary may end anywhere.
+            return [self._trie.middles]
+        following = threads.fronts(threads.start(tail), True).threads if ways.ends else ()
+        firsts = {byte for rest, _ in following for byte in ways.ends.keys() & _first_bytes(rest)}
+        return [node for byte in firsts for node in ways.ends[byte]]
 
-    def _find_along(self, rest: Re) -> Tokens | None:
-        """Every token that begins in this terminal."""
-        found, stack = [_NONE], [(self._trie.starts, rest)]
+    def _find_ways(self, rest: Re, node: Node) -> _Ways | None:
+        """None if it takes too many tokens."""
+        if node in (self._trie.starts, self._trie.middles) and len(_first_bytes(rest)) > _WIDE:
+            return None
+        found, ends, stack = [_NONE], defaultdict(list), [(node, rest)]
         while stack:
             node, state = stack.pop()
-            for byte, child in node.children().items():
-                if (following := state.after(byte)).nullable:
-                    found.append(child.tokens())
-                elif following is not NOTHING:
-                    found.append(child.finished())
-                    stack.append((child, following))
+            children = node.children()
+            for byte in children.keys() & _first_bytes(state):
+                child, following = children[byte], state.after(byte)
+                found.append(child.tokens() if following.nullable else child.finished())
+                for onward in child.children() if following.nullable else ():
+                    ends[onward].append(child)
+                stack.append((child, following))
             if len(found) > _MAX_VISITS:
                 return None
-        return np.concatenate(found)
+        return _Ways(np.unique(np.concatenate(found)), ends)
 
     def _find_repeating(self, rest: Unseen, node: Node) -> Tokens:
         """The tokens below the node that finish a used key, or can only lead to one."""
@@ -174,27 +189,39 @@ class Sieve:
                 found.append(child.tokens())
         return np.concatenate(found)
 
-    def _find_straying(self, loose: Re, exact: tuple[Re, ...]) -> Tokens | None:
-        """The tokens that end in a way which the loose tail takes, and the exact ones may not."""
-        starts = tuple(thread for tail in exact for thread in threads.start(tail))
-        found, stack = [_NONE], [(self._trie.middles, threads.start(loose), starts)]
-        for _ in range(_MAX_VISITS):
-            if not stack:
-                return np.concatenate(found)
-            node, left, right = stack.pop()
-            ways = [rest for rest, _ in threads.fronts(left, True).threads]
-            for byte in node.children().keys() & set().union(*map(_first_bytes, ways)):
-                child, state = node.children()[byte], threads.guess(right, byte)
-                if state is UNSURE or not threads.are_live(state):
-                    found.append(child.tokens())
-                else:
-                    stack.append((child, threads.step_loosely(left, byte), state))
-        return None
+    def _find_entering(self, ways: Threads, telltale: bytes) -> list[int]:
+        """The tokens that enter a loose rule from outside any, and break it."""
+        tokens = {
+            t for rest, tail in ways if tail is not EMPTY for t in self._leaving(rest, telltale)
+        }
+        banned = self._judge(list(tokens), ways, threads.step).banned
+        return [t for t in banned if reduce(threads.step_loosely, self._vocab.tokens[t], ways)]
+
+    def _find_leaving(self, rest: Re, telltale: bytes) -> list[int]:
+        """Those of the telltale tokens that may run past the end of this terminal."""
+        found = []
+        for token in self._matching(telltale, _first_bytes(rest)):
+            state = rest
+            for byte in self._vocab.tokens[token][:-1]:
+                if (state := state.after(byte)).nullable:
+                    found.append(token)
+                if state.nullable or state is NOTHING:
+                    break
+        return found
+
+    def _find_matching(self, telltale: bytes, firsts: frozenset[int] | None) -> list[int]:
+        if firsts is None:
+            return list(map(int, self._trie.matching(telltale)))
+        return [t for t in self._matching(telltale, None) if self._vocab.tokens[t][0] in firsts]
 
 
 @lru_cache(_MAX_REMEMBERED)
 def _first_bytes(rest: Re) -> frozenset[int]:
-    ranges = (bounds for ranges in rest.edges().values() for bounds in ranges)
+    return _bytes_in(tuple(bounds for ranges in rest.edges().values() for bounds in ranges))
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _bytes_in(ranges: Ranges) -> frozenset[int]:
     return frozenset(byte for start, end in ranges for byte in range(start, min(end, 256)))
 
 

@@ -11,13 +11,14 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from maskd.grammar import cfg
 from maskd.grammar.automaton import keys, shortest
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
+S = TypeVar("S", bound="Inside")
 TextOf = Callable[[Re], bytes | None]
 
 
@@ -78,17 +79,32 @@ class Group:
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
-        self._states = weakref.WeakValueDictionary[Memory, Between]()
+        # Each named entry's first terminal, and any rest that cannot be empty.
+        self.split = [
+            (e.parts[0], e.parts[1]) if e.op is Op.CAT and not e.parts[1].nullable else (e, None)
+            for e in self.named
+        ]
+        self._states = weakref.WeakValueDictionary[object, Any]()
         self._texts: Texts | None = None
 
     @cached_property
     def supply(self) -> keys.Supply:
         return keys.supply(a.alt(*[key for _, key, _ in self.free]))
 
-    def between(self, memory: Memory) -> Between:
-        if (state := self._states.get(memory)) is None:
-            state = self._states[memory] = Between(self, memory)
+    def state(self, kind: type[S], memory: Memory, *rest: Re) -> S:
+        """Equal ones are the same object, as expressions are."""
+        key = kind, memory, *rest
+        state: S | None = self._states.get(key)
+        if state is None:
+            state = self._states[key] = kind(self, memory, *rest)  # type: ignore[arg-type]
         return state
+
+    def between(self, memory: Memory) -> Between:
+        return self.state(Between, memory)
+
+    def after_head(self, memory: Memory, index: int) -> Re:
+        memory, rest = Memory(memory.used | 1 << index, *memory[1:]), self.split[index][1]
+        return self.between(memory) if rest is None else self.state(_NamedRest, memory, rest)
 
     def missing(self, memory: Memory) -> int:
         """How many of the required entries are."""
@@ -110,6 +126,9 @@ class Inside(a.Deferred):
         super().__init__(nullable)
         self.group, self.memory = group, memory
 
+    def having(self, memory: Memory) -> Re:
+        return self.group.state(type(self), memory)
+
 
 class Between(Inside):
     """Before the first entry, or after one."""
@@ -125,17 +144,36 @@ class Between(Inside):
         required, high = group.counts.required, group.counts.high
         has_room = high is None or memory.entries + group.missing(memory) < high
         entries = [
-            a.cat(entry, group.between(memory._replace(used=memory.used | 1 << n)))
-            for n, entry in enumerate(group.named if has_room else group.named[:required])
+            a.cat(head, group.after_head(memory, n))
+            for n, (head, _) in enumerate(group.split if has_room else group.split[:required])
             if not memory.used >> n & 1
         ]
         if has_room and group.free and group.supply.length(memory.free) is not None:
-            entries.append(_FreeEntry(group, memory))
+            entries.append(group.state(_FreeEntry, memory))
         following = a.cat(group.separator if memory.entries else a.EMPTY, a.alt(*entries))
         return a.alt(following, a.EMPTY) if self.nullable else following
 
     def ending(self, text_of: TextOf) -> bytes | None:
         return self.group.texts(text_of).ending(self.group.counts, self.memory)
+
+
+class _NamedRest(Inside):
+    """Most entries of a large object are never taken, so this is all that they cost."""
+
+    __slots__ = ("_rest",)
+
+    def __init__(self, group: Group, memory: Memory, rest: Re) -> None:
+        super().__init__(group, memory)
+        self._rest = rest
+
+    def write(self) -> Re:
+        return a.cat(self._rest, self.group.between(self.memory))
+
+    def ending(self, text_of: TextOf) -> bytes | None:
+        return text_of(self.expand())
+
+    def having(self, memory: Memory) -> Re:
+        return self.group.state(_NamedRest, memory, self._rest)
 
 
 class _FreeEntry(Inside):
@@ -145,14 +183,14 @@ class _FreeEntry(Inside):
         group, memory = self.group, self.memory
         seen = group.supply.spellings(memory.keys)
         entries = [
-            a.cat(before, a.terminal(keys.unseen(key, seen)), KeyEnd(group, memory, after))
+            a.cat(before, a.terminal(keys.unseen(key, seen)), group.state(KeyEnd, memory, after))
             for before, key, after in group.free
         ]
         return a.alt(*entries)
 
     def ending(self, text_of: TextOf) -> bytes | None:
         entry = next(self.group.texts(text_of).reserves(self.memory.free), None)
-        return shortest.joined([entry, text_of(KeyEnd(self.group, self.memory, a.EMPTY))])
+        return shortest.joined([entry, text_of(self.group.state(KeyEnd, self.memory, a.EMPTY))])
 
 
 class KeyEnd(Inside):
@@ -169,6 +207,9 @@ class KeyEnd(Inside):
     @property
     def blank(self) -> KeyEnd:
         return self._blank or self
+
+    def having(self, memory: Memory) -> Re:
+        return self.group.state(KeyEnd, memory, self._rest)
 
     def noting(self, byte: int) -> KeyEnd:
         twin = KeyEnd(self.group, self.memory, self._rest)
@@ -222,3 +263,28 @@ def without_text(state: Re) -> Re:
         end = key_end(tail)
         return a.cat(without_text(head), with_head(end.blank, tail) if end else tail)
     return state
+
+
+def without_keys(state: Re) -> Re:
+    """A state that allows all that this one does, and that few lists of keys lead to."""
+    if isinstance(state, Inside) and (state.memory.free or type(state) is KeyEnd):
+        return state.having(
+            Memory(state.memory.used, unknown=min(state.memory.free, state.group.counts.low))
+        )
+    if state.op is Op.TERMINAL and isinstance(inner := state.parts[0], keys.Unseen):
+        return a.terminal(inner.base)
+    if state.op is Op.ALT:
+        return a.alt(*map(without_keys, state.parts))
+    return a.cat(*map(without_keys, a.sequence(state))) if state.op is Op.CAT else state
+
+
+def cost_of_keys(state: Re) -> int:
+    """About the most bytes that keeping clear of its keys adds to the ending after a token."""
+    cost = 0
+    for place in open_groups(state):
+        group, memory = place.group, place.memory
+        if group.free:
+            longest = max(map(len, [*memory.keys, getattr(place, "text", b"")]))
+            coming = max(1, group.counts.low - memory.entries)
+            cost += 2 * longest + coming * (group.supply.length(memory.free + coming) or longest)
+    return cost

@@ -20,7 +20,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import numbers, patterns, strings
 from maskd.grammar.regular.algebra import Op, Re
 
-_MAX_REMEMBERED = 1 << 14
+_MAX_REMEMBERED = 4096
 _QUOTE, _POINT = a.literal('"'), ord(".")
 _NUMBER = re.compile(rb"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _ZEROS, _ZERO_FRACTION = patterns.whole("0*"), patterns.whole(r"(\.0+)?")
@@ -53,12 +53,15 @@ def unseen(base: Re, seen: Re) -> Re:
     stack, met = [(base, seen)], set()
     while stack:
         left, right = pair = stack.pop()
-        if is_live(left) if right is a.NOTHING else left.nullable and not right.nullable:
+        if left.nullable and not right.nullable:
             return Unseen(base, seen)
-        if pair not in met and right is not a.NOTHING:
-            met.add(pair)
-            # Those that leave `seen` at once are tried first.
-            stack += sorted((p for _, p in _pairs(left, right)), key=lambda p: p[1] is a.NOTHING)
+        met.add(pair)
+        for target, ranges in left.edges().items():
+            for byte in (byte for bounds in ranges for byte in range(*bounds)):
+                if (following := right.after(byte)) is a.NOTHING and is_live(target):
+                    return Unseen(base, seen)
+                if following is not a.NOTHING and (target, following) not in met:
+                    stack.append((target, following))
     return a.NOTHING
 
 
@@ -114,7 +117,9 @@ class Supply:
         for key in keys:
             is_string, found = _spellings(key, self._has_fractions)
             (quoted if is_string else plain).extend(found)
-        return a.alt(a.cat(_QUOTE, _trie(frozenset(quoted), True)), _trie(frozenset(plain), False))
+        return a.alt(
+            a.cat(_QUOTE, _trie(frozenset(quoted), 0, True)), _trie(frozenset(plain), 0, False)
+        )
 
 
 @lru_cache(256)
@@ -186,29 +191,45 @@ def _exponent(power: int) -> Re:
 
 
 class _Trie(a.Deferred):
-    __slots__ = ("_in_string", "_texts")
+    """Texts that begin alike, from an offset on."""
 
-    def __init__(self, texts: frozenset[_Spelling], in_string: bool) -> None:
-        super().__init__(any(not text and rest.nullable for text, rest in texts))
-        self._texts, self._in_string = texts, in_string
+    __slots__ = ("_branches", "_ends", "_in_string", "_offset", "_spelled")
+
+    def __init__(self, texts: frozenset[_Spelling], offset: int, in_string: bool) -> None:
+        branches = defaultdict(list)
+        for spelling in texts:
+            branches[spelling[0][offset : offset + 1]].append(spelling)
+        self._ends = a.alt(*[rest for _, rest in branches.pop("", ())])
+        super().__init__(self._ends.nullable)
+        self._branches, self._offset, self._in_string = branches, offset, in_string
+        self._spelled: dict[int, Re] = {}
+
+    def after(self, code: int) -> Re:
+        """Most bytes stand for themselves, and need no derivative of the whole."""
+        character = chr(code)
+        if not self._in_string or (" " <= character < "\x80" and character not in '"\\'):
+            branch, end = self._branch(character), self._ends.after(code)
+            return branch if end is a.NOTHING else a.alt(branch, end)
+        if code not in self._spelled and (code in b'"\\' or code >= 0xC2):
+            firsts = [c for c in self._branches if character == "\\" or c >= "\x80"]
+            ways = [(_in_a_string(c).after(code), c) for c in firsts]
+            options = [a.cat(way, self._branch(c)) for way, c in ways if way is not a.NOTHING]
+            self._spelled[code] = a.alt(self._ends.after(code), *options)
+        return self._spelled.get(code, a.NOTHING)
 
     def write(self) -> Re:
-        options, branches = [], defaultdict(list)
-        for text, rest in self._texts:
-            if text:
-                branches[text[0]].append((text[1:], rest))
-            else:
-                options.append(rest)
         spell = _in_a_string if self._in_string else a.literal
-        for first, rests in branches.items():
-            options.append(a.cat(spell(first), _trie(frozenset(rests), self._in_string)))
-        return a.alt(*options)
+        return a.alt(self._ends, *[a.cat(spell(c), self._branch(c)) for c in self._branches])
+
+    def _branch(self, character: str) -> Re:
+        texts = self._branches.get(character)
+        return _trie(frozenset(texts), self._offset + 1, self._in_string) if texts else a.NOTHING
 
 
 @lru_cache(_MAX_REMEMBERED)
-def _trie(texts: frozenset[_Spelling], in_string: bool) -> Re:
+def _trie(texts: frozenset[_Spelling], offset: int, in_string: bool) -> Re:
     """One more key changes one path, so the other branches and their derivatives are shared."""
-    return _Trie(texts, in_string) if texts else a.NOTHING
+    return _Trie(texts, offset, in_string) if texts else a.NOTHING
 
 
 @lru_cache(4096)

@@ -4,8 +4,8 @@ import copyreg
 import io
 import pickle
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
 from maskd.grammar.automaton import threads
@@ -14,17 +14,34 @@ from maskd.grammar.automaton.symbols import Symbols
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
+_MAX_REMEMBERED = 1024
 _RULES = (cfg.Rule, cfg.Unordered, cfg.Helper)
 
 
-def dump(root: cfg.Rule, slots: Sequence[cfg.Rule] = ()) -> bytes:
+class Stored(NamedTuple):
+    rules: bytes
+    # Apart, since many tools have the same ones: each is pickled once, and sent once.
+    terminals: tuple[bytes, ...]
+
+
+def dump(root: cfg.Rule, slots: Sequence[cfg.Rule] = ()) -> Stored:
     """Leaves out what the slots hold."""
-    rules, empty = cfg.reachable(root, slots), set(slots)
+    rules, empty, terminals = cfg.reachable(root, slots), set(slots), list[bytes]()
+
+    def set_apart(terminal: Re) -> tuple[Any, ...]:
+        terminals.append(_dump_terminal(terminal))
+        return _Terminal, (len(terminals) - 1,)
+
     # The rules come first and bare, since pickle would recurse along a chain of them.
     fields = [{} if rule in empty else rule.fields() for rule in rules]
+    reducers = {Re: set_apart} | dict.fromkeys(_RULES, _reduce_rule)
+    return Stored(_pickled((rules, fields, list(slots)), reducers), tuple(terminals))
+
+
+def _pickled(value: object, reducers: dict[Any, Any]) -> bytes:
     pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {Re: _reduce_language} | dict.fromkeys(_RULES, _reduce_rule)
-    pickler.dump((rules, fields, list(slots)))
+    pickler.dispatch_table = reducers
+    pickler.dump(value)
     return file.getvalue()
 
 
@@ -36,14 +53,37 @@ def _reduce_language(node: Re) -> tuple[Any, ...]:
     return a.build, (node.op, a.sequence(node) if node.op is Op.CAT else node.parts, node.data)
 
 
+@lru_cache(_MAX_REMEMBERED)
+def _dump_terminal(terminal: Re) -> bytes:
+    return _pickled(terminal, {Re: _reduce_language})
+
+
+_load_terminal = lru_cache(_MAX_REMEMBERED)(pickle.loads)
+
+
+class _Terminal:
+    """In a pickle, the name of the function that gives a terminal by its number."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(io.BytesIO(stored.rules))
+        self._terminals = stored.terminals
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == _Terminal.__name__:
+            return lambda number: _load_terminal(self._terminals[number])
+        return super().find_class(module, name)
+
+
 class Reader:
     def __init__(self, is_loose: Callable[[cfg.Unordered], bool]) -> None:
         self._is_loose, self._symbols = is_loose, Symbols(self._call)
         self._calls: dict[cfg.Rule, Re] = {}
 
-    def read(self, data: bytes, parts: Sequence[bytes] = ()) -> Re:
+    def read(self, stored: Stored, parts: Sequence[Stored] = ()) -> Re:
         """`parts` are what `dump` gave for the content of each slot."""
-        rules, fields, slots = pickle.loads(data)
+        rules, fields, slots = _Unpickler(stored).load()
         for rule, values in zip(rules, fields, strict=True):
             for name, value in values.items():
                 setattr(rule, name, value)

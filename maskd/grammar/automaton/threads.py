@@ -6,6 +6,7 @@ whether they are nullable, and may start with themselves.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -23,7 +24,9 @@ Threads = tuple[Thread, ...]
 # What `guess` gives where the answer depends on a key that it does not know.
 UNSURE: Threads = ((a.NOTHING, a.NOTHING),)
 
-_MAX_REMEMBERED = 1 << 13
+_MAX_REMEMBERED = 4096
+# Fewer of those whose size is that of an object, since every collection of garbage walks them.
+_MAX_EXPANDED = 512
 _MAX_FORCED_BYTES = 1 << 14
 # The spellings of one key cannot go on with this many different bytes.
 _ROOMY = 8
@@ -96,7 +99,7 @@ def guess(threads: Threads, byte: int) -> Threads:
     found = []
     for rest, tail in fronts(threads).threads:
         if (left := rest.after(byte)) is not a.NOTHING:
-            if (end := key_end(tail)) and end.memory.unknown and not _is_roomy(left):
+            if follows_unknown_key(tail) and not _is_roomy(left):
                 return UNSURE
             found.append((left, tail))
     return _merged(found)
@@ -121,7 +124,7 @@ def forced(threads: Threads) -> bytes:
         following = set[int]()
         for rest, tail in ways:
             following.update(_next_bytes(rest))
-            if len(following) > 1 or ((end := key_end(tail)) and end.memory.unknown):
+            if len(following) > 1 or follows_unknown_key(tail):
                 return bytes(text)
         if can_end or not following:
             break
@@ -130,14 +133,17 @@ def forced(threads: Threads) -> bytes:
     return bytes(text)
 
 
+def follows_unknown_key(tail: Re) -> bool:
+    """Whether the terminal before it is a free key, and must differ from one that is not known."""
+    return bool((end := key_end(tail)) and end.memory.unknown)
+
+
 @lru_cache(_MAX_REMEMBERED)
 def _next_bytes(rest: Re) -> list[int]:
     """Enough of them to tell whether there are none, one, a few or many."""
-    found: list[int] = []
-    for target, ranges in rest.edges().items():
-        if len(found) < _ROOMY and keys.is_live(target):
-            found += [byte for start, end in ranges for byte in range(start, end)[:_ROOMY]]
-    return found
+    edges = (rest.base if isinstance(rest, keys.Unseen) else rest).edges().values()
+    tried = (byte for ranges in edges for bounds in ranges for byte in range(*bounds))
+    return list(itertools.islice((b for b in tried if keys.is_live(rest.after(b))), _ROOMY))
 
 
 def _is_roomy(rest: Re) -> bool:
@@ -149,7 +155,7 @@ def _expand(state: Re, loose: bool) -> Fronts:
     return _explore(state, True)[0] if loose and meets_loose_rule else exact
 
 
-@lru_cache(_MAX_REMEMBERED)
+@lru_cache(_MAX_EXPANDED)
 def _explore(state: Re, loose: bool) -> tuple[Fronts, bool]:
     found, stack, met, meets_loose_rule = [], [state], set(), False
     called, shared, returned = set[Re](), dict[Re, _Callers](), set[Re]()

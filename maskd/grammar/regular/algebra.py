@@ -120,8 +120,8 @@ class Call(Re):
     body: Re
 
     def __init__(self, nullable: bool) -> None:
-        super().__init__(Op.CALL, (), None)
-        self.nullable, self.longest = nullable, math.inf
+        self.op, self.parts, self.data, self._steps = Op.CALL, (), None, None
+        self.nullable, self.plain, self.shortest, self.longest = nullable, True, 0, math.inf
 
     def expand(self) -> Re:
         return self.body
