@@ -4,7 +4,7 @@ STUBS := client/maskd_client/_wire/proto
 RELEASED_PROTO := proto/released.binpb
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
-.PHONY: test-engines test-vllm-server test-vllm-core test-sglang test-llama-cpp bench-vllm bench-serving test-deploy
+.PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp bench-vllm bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -31,7 +31,7 @@ ENGINE_TESTS := -m pytest --confcutdir tests/engines --timeout 600 -W ignore -p 
 $(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
 	scripts/engine_environment.sh $*
 
-test-engines: test-llama-cpp test-vllm-server test-vllm-core test-sglang
+test-engines: test-llama-cpp test-vllm-server test-vllm-core test-tool-formats test-sglang
 
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
@@ -40,6 +40,10 @@ test-vllm-core: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
 	PYTHONPATH=$(ENGINES)/vllm/current TRITON_INTERPRET=1 \
 		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
+
+test-tool-formats: $(ENGINES)/vllm/.installed
+	PYTHONPATH=$(ENGINES)/vllm/current \
+		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_tool_formats.py
 
 test-sglang: $(ENGINES)/vllm/.installed
 	PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_sglang.py

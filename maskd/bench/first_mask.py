@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import numpy as np
+import xgrammar as xgr
 
 import maskd_client as mc
 from maskd.bench import corpus
@@ -33,13 +34,26 @@ def of_schemas(client: mc.Client, peer: Peer, cases: list[corpus.Case]) -> dict[
     return {"maskd_ms": maskd, "llguidance_ms": llguidance, "round_trip_ms": trip}
 
 
-def of_tools(client: mc.Client) -> dict[str, Any]:
-    tools = [_tool(number) for number in range(_TOOLS + 1)]
-    return {
-        "tools": _TOOLS,
-        "cold_ms": 1000 * _seconds(client, mc.Tools(tools[:-1], "required")),
-        "one_changed_ms": 1000 * _seconds(client, mc.Tools(tools[1:], "required")),
-    }
+def of_tools(
+    client: mc.Client, tokenizer: Any, tools: list[Any] | None = None, family: str = "qwen_3"
+) -> dict[str, Any]:
+    """For all tools but the last, and then with the last in place of the first."""
+    tools = tools or [_tool(number) for number in range(_TOOLS + 1)]
+    lists = tools[:-1], tools[1:]
+    ours = [_seconds(client, mc.Tools(some, format=family)) for some in lists]
+    compiler = xgr.GrammarCompiler(xgr.TokenizerInfo.from_huggingface(tokenizer), max_threads=1)
+    theirs = [_xgrammar_seconds(compiler, some, family, client.vocab_size) for some in lists]
+    names = "cold_ms", "one_changed_ms", "xgrammar_cold_ms", "xgrammar_one_changed_ms"
+    times = {name: 1000 * seconds for name, seconds in zip(names, ours + theirs, strict=True)}
+    return {"tools": len(lists[0])} | times
+
+
+def _xgrammar_seconds(compiler: Any, tools: list[Any], family: str, width: int) -> float:
+    """In this process, with its cache of rules."""
+    bitmask, began = xgr.allocate_token_bitmask(1, width), time.perf_counter()
+    tag = xgr.get_model_structural_tag(family, tools, reasoning="disabled")
+    xgr.GrammarMatcher(compiler.compile_structural_tag(tag)).fill_next_token_bitmask(bitmask)
+    return time.perf_counter() - began
 
 
 def _seconds(client: mc.Client, spec: mc.Spec) -> float:

@@ -97,7 +97,8 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
     ).format_map,
     "tools": (
         "First mask for {tools} tools: {cold_ms:.0f} ms cold, "
-        "{one_changed_ms:.0f} ms with one changed"
+        "{one_changed_ms:.0f} ms with one changed; xgrammar in process {xgrammar_cold_ms:.0f} ms "
+        "and {xgrammar_one_changed_ms:.0f} ms"
     ).format_map,
     "scaling": _scaling,
 }

@@ -39,7 +39,7 @@ def measure(
         others = peers.load(tokenizer, vocabulary)
         if "first-mask" in parts:
             results["first_mask"] = first_mask.of_schemas(client, others["llguidance"], cases)
-            results["tools"] = first_mask.of_tools(client)
+            results["tools"] = first_mask.of_tools(client, tokenizer)
         if not {"steps", "volume", "apply"}.intersection(parts):
             return results
         size = _TOKENS_PER_ROW_AND_STEP * count * sum(batches) if "steps" in parts else 0

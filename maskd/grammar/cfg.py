@@ -125,7 +125,7 @@ def times(low: int, high: int | None) -> str:
     return f"{{{low},{'' if high is None else high}}}"
 
 
-def rules_in(production: Production, if_optional: bool = True) -> list[Rule]:
+def rules_in(production: Iterable[Symbol], if_optional: bool = True) -> list[Rule]:
     found = []
     for symbol in production:
         if isinstance(symbol, Rule):
@@ -194,6 +194,11 @@ def prune(finite: set[Rule]) -> None:
         return tuple(s for s in production if not isinstance(s, Repeat) or s.rule in finite)
 
     for rule in finite:
+        # An Unordered's entries are the productions of its helper, and not its own.
+        bodies = rule.entries() if isinstance(rule, Unordered) else rule.productions
+        symbols = [symbol for body in bodies for symbol in body]
+        if NOTHING not in symbols and finite.issuperset(rules_in(symbols)):
+            continue
         rule.productions = list(map(pruned, filter(is_finite, rule.productions)))
         if isinstance(rule, Unordered):
             rule.named = list(map(pruned, filter(is_finite, rule.named)))

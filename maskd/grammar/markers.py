@@ -38,8 +38,12 @@ def holding(markers: Re) -> Re:
 
 def until(ends: Sequence[str], markers: Re) -> Re:
     """Free text and the first of `ends` after it. A greedy lexer needs them as one token."""
+    text = a.ANYTHING
+    if not all(is_clear(end[:-1], markers) for end in ends):
+        # An end holds a marker, so they can be kept out only of the text before it.
+        text, markers = without(markers), a.NOTHING
     earlier = a.cat(a.ANYTHING, a.alt(any_of(ends), markers), a.ANY_CHAR, a.ANYTHING)
-    return a.both(a.cat(a.ANYTHING, any_of(ends)), a.other_than(earlier))
+    return a.both(a.cat(text, any_of(ends)), a.other_than(earlier))
 
 
 def maybe_empty(language: Re) -> Production:

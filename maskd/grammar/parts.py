@@ -76,7 +76,7 @@ def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> P
 
 @lru_cache(_MAX_REMEMBERED)
 def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowered]:
-    meant = standard(json.loads(schema), is_tool=True) if how.is_tool else json.loads(schema)
+    meant = standard(json.loads(schema), how.is_tool)
     return meant, arguments.lower(meant, spec, how)
 
 

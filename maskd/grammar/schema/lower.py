@@ -24,12 +24,12 @@ class Lowered(NamedTuple):
 
 def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowered:
     """Takes its options from `spec`. Raises Refused."""
-    return lower_with(schema, Layout(spec, max_whitespace))
+    return lower_with(standard(schema), Layout(spec, max_whitespace))
 
 
 def lower_with(schema: Any, layout: Layout) -> Lowered:
-    """In the syntax of a new layout, which holds the options. Raises Refused."""
-    document = Document(standard(schema))
+    """A standard schema in the syntax of a new layout, which holds the options. Raises Refused."""
+    document = Document(schema)
     goal = ((Reader(document).root(), True),)
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)

@@ -18,7 +18,7 @@ PART = "maskd_part"
 
 _NAME_IN_TAG = re.compile(
     r"""(?:name|tool)"?\s*[:=]\s*("(?:[^"\\]|\\.)+")   # in JSON, or an attribute
-    | functions\.([^\s<:]+)
+    | =?functions\.([^\s<:]+)
     | (?:function=|call:|sep\uff5c>|call\u2581begin\uff5c>(?!function<)|<tool_call>)([^\s<>{]+)
     | [=:]([\w.\-]+)""",
     re.VERBOSE,

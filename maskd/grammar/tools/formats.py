@@ -237,6 +237,7 @@ _FORMATS = {
         style=styles.KIMI_K3,
         separator=(),
         closing=("<|close|>tools<|sep|>",),
+        not_in_text=styles.KIMI_K3.markers,
         unsafe="",
         entities='&"',
         frame="kimi_k3",

@@ -40,9 +40,6 @@ def _any_number(*productions: Production) -> Repeat:
 def _free_text(form: Format, *ends: str) -> Re:
     """With one of `ends` after it, if there are any."""
     avoided = a.alt(form.all_markers, form.not_in_text)
-    if form.frame == "kimi_k3":
-        # Its ends begin with markers, so the text is taken apart from them.
-        return a.cat(markers.without(form.style.markers), any_of(ends))
     text = markers.until(ends, avoided) if ends else a.other_than(markers.holding(avoided))
     if form.frame != "llama":
         return text

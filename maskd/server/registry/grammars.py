@@ -168,4 +168,6 @@ class GrammarCache:
 
 
 def hash_of(pool: Pool, spec: Spec) -> str:
-    return hashlib.sha256(f"{pool.tokenizer_id}{spec!r}".encode()).hexdigest()
+    # The repr of a long text takes several times as long as its hash.
+    options = dataclasses.replace(spec, text="")
+    return hashlib.sha256(f"{pool.tokenizer_id}{options!r}{spec.text}".encode()).hexdigest()
