@@ -10,11 +10,10 @@ from maskd.grammar.automaton import stored
 from maskd.grammar.automaton.symbols import spell
 from maskd.grammar.lower import Lowered
 from maskd.grammar.route import LLGUIDANCE
+from maskd.tokens.sieve import JSON_TELLTALE
 
 # Parts are shared by the tool lists that have the same tool.
 _MAX_REMEMBERED = 2048
-# An item, or a key's colon and its value, and then a comma or a closing bracket.
-_JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
 _MAX_TELLTALE_BYTES = 12
 
 _dump = lru_cache(_MAX_REMEMBERED)(stored.dump)
@@ -39,7 +38,7 @@ def prepare(lowered: Lowered, backend: str) -> Narrowing | None:
 def _telltale(rule: cfg.Unordered) -> bytes:
     """Only a token that holds a whole entry, and a byte on each side, can break a new rule."""
     if rule.is_json:
-        return _JSON_TELLTALE
+        return JSON_TELLTALE
     firsts, shortest = set[int](), _MAX_TELLTALE_BYTES
     for entry in rule.entries():
         tokens = [spell(s, {}) for s in entry if not isinstance(s, cfg.Rule | cfg.Repeat)]

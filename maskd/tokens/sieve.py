@@ -22,6 +22,9 @@ from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
+# An item, or a key's colon and its value, and then a comma or a closing bracket.
+JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
+
 _MAX_REMEMBERED = 4096
 _MAX_VERDICTS = 256
 # A terminal that can go on with more bytes than this is not followed through the vocabulary.
@@ -67,6 +70,7 @@ class Sieve:
         self._leaving = lru_cache(_MAX_REMEMBERED)(self._find_leaving)
         self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
         self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
+        self._matching(JSON_TELLTALE, None)
 
     def verdicts(self, position: Position, raw: bytes, telltale: bytes) -> Verdicts:
         """On the tokens of a mask. `telltale` finds any that holds a whole loose entry and more."""
@@ -227,4 +231,5 @@ def _bytes_in(ranges: Ranges) -> frozenset[int]:
 
 @lru_cache(4)
 def sieve_of(vocab: Vocab) -> Sieve:
+    """A worker calls it as it starts, so that no step waits for it."""
     return Sieve(vocab)

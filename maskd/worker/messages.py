@@ -162,6 +162,7 @@ class State(NamedTuple):
     blobs: Sequence[bytes] = ()
     by_context: bool = False
     structure: Sequence[int] = ()
+    blind: bool = False
 
 
 class Detour(NamedTuple):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from maskd.backends.base import Backend
+from maskd.tokens.sieve import sieve_of
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.mask_codes import Outbox
@@ -39,6 +40,7 @@ class Worker:
         self._vocab = vocab
         self._progress = progress
         self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
+        sieve_of(vocab)
         self._outbox, self._guides = Outbox(), Guides(vocab)
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, Grammar]] = {}

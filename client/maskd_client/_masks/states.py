@@ -50,6 +50,7 @@ class State:
     """Never changed once it is in use. A token leads to `edges`, or else by its class."""
 
     __slots__ = (
+        "blind",
         "by_context",
         "classes",
         "edges",
@@ -75,7 +76,7 @@ class State:
         self.number = self.taken = self.need = self.slack = self.spent = 0
         # The tokens that drafts may be learned from.
         self.structure: Sequence[int] = ()
-        self.by_context = self.reasoning = False
+        self.blind = self.by_context = self.reasoning = False
         # It holds for every log that reaches it, if that has no budget.
         self.is_plain = False
 
@@ -128,6 +129,10 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
     if message.by_context:
         state = State(None, {})
         state.by_context = True
+    elif message.blind:
+        state = State(None, {})
+        state.blind, state.classes = True, blobs[message.classes - 1].row(width)
+        state.targets = array("H", message.class_targets)
     elif message.span:
         state = _in_span(message.span[:], 0, message, width)
     elif message.mask:
@@ -141,7 +146,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         state = State(mask, dict(zip(tokens, message.targets, strict=True)))
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
     state.number, state.structure = message.id, tuple(message.structure)
-    state.is_plain = not (state.slack or state.by_context)
+    state.is_plain = not (state.slack or state.by_context or state.blind)
     return state
 
 

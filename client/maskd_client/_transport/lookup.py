@@ -85,7 +85,7 @@ class Lookup:
                     assert log.trail is not None
                     # No state within a span, or at its end, depends on the token before.
                     following = log.trail.after(state, [token], offset + len(states) + 1)
-                    if following is None:
+                    if following is None or following.blind:
                         return None
                 states.append(state := following)
             self._jumps.append((log, span, states))

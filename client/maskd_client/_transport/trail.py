@@ -85,7 +85,7 @@ class Trail:
         return states[-1] if self.holds(states[-1], len(tokens)) else None
 
     def holds(self, state: State, offset: int) -> bool:
-        return not state.reasoning or offset < self.terms.reasoning_budget
+        return offset < self.terms.reasoning_budget if state.reasoning else not state.blind
 
     def after(self, state: State, context: list[int], offset: int) -> State | None:
         """The state at `offset`, given the one before it and the two tokens that end there."""

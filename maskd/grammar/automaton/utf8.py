@@ -1,6 +1,7 @@
 """Spelling a language of characters in bytes, since a token may end inside a character."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Ranges, Re
@@ -8,6 +9,8 @@ from maskd.grammar.regular.algebra import Ranges, Re
 _WIDTHS: Ranges = ((0, 0x80), (0x80, 0x800), (0x800, 0x10000), (0x10000, a.END))
 
 
+# The lists of an agent's tools share their names and keys.
+@lru_cache(2048)
 def literal(text: str) -> Re:
     return a.literal(text.encode(errors="surrogatepass").decode("latin-1"))
 

@@ -5,10 +5,12 @@ import time
 
 from maskd.worker.deriver.graph import ENDED, UNKNOWN, Graph, Node
 from maskd.worker.messages import Detour
-from maskd.worker.sequence.state_ids import StateId
+from maskd.worker.sequence.state_ids import BLIND, StateId
 
 # Each exact count takes about a tenth of a millisecond to reach.
 _MAX_COUNTED_TOKENS = 4096
+# Every question reads these again, so a log with more stays with the workers.
+_MAX_BLIND_TOKENS = 1024
 
 
 class OutOfTime(Exception):
@@ -29,18 +31,20 @@ class _Follower:
 
     def run(self) -> list[Detour]:
         graph = self._graph
-        node, taken, spent = self._derived(graph.start), 0, 0
+        node, taken, spent, blind = self._derived(graph.start), 0, 0, 0
         for offset, token in enumerate(self._log, 1):
             if node is None or node.state is None or token >= len(graph.tokens):
                 break
-            if node.slack == math.inf and not taken:
+            if (blind := blind + node.state.blind) > _MAX_BLIND_TOKENS:
+                break
+            if node.slack == math.inf and not taken and not graph.ids.lacks_text(node.key):
                 self._exact = node.key, offset - 1
             spent = 0 if node.slack == math.inf else spent + len(graph.tokens[token])
             span, target = node.state.span, None
             if not span:
-                if (number := node.target(token)) in (UNKNOWN, ENDED):
+                if (number := node.target(token)) in (UNKNOWN, ENDED) and not node.state.blind:
                     break
-                target = graph.nodes[number]
+                target = graph.nodes.get(number)
             elif token == span[taken]:
                 if (taken := taken + 1) < len(span):
                     continue
@@ -69,9 +73,13 @@ class _Follower:
     ) -> Node | None:
         """The state of this very log, with the span that a cursor finds there."""
         log = self._log[:offset]
-        if key is None or (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
+        if key is None:
             return None
-        node = self._derived(self._graph.node(key._replace(span=cursor.span()), log, private=True))
+        if (key := self._graph.ids.without_keys(key)) is not BLIND:
+            if (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
+                return None
+            key = key._replace(span=cursor.span())
+        node = self._derived(self._graph.node(key, log, private=True))
         if node is not None:
             self._detours.append(
                 Detour(offset, node.number, context_of.number if context_of else 0)
@@ -85,6 +93,7 @@ class _Follower:
             return None
         for token in self._log[start:offset]:
             key = key and self._graph.ids.after(key, token)
+        self._exact = (key, offset) if key else self._exact
         return key
 
     def _derived(self, node: Node | None) -> Node | None:

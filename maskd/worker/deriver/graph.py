@@ -21,7 +21,7 @@ from maskd.worker.deriver.structure import Structure
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor
-from maskd.worker.sequence.state_ids import StateId, StateIds
+from maskd.worker.sequence.state_ids import BLIND, StateId, StateIds
 
 # The ids of the protocol: no state, the one after a stop token, and the first.
 UNKNOWN, ENDED, START = range(3)
@@ -34,6 +34,8 @@ _NEVER_FITS = 2**32 - 1
 # What a token that models seldom write adds to a state's distance from the traffic.
 _UNLIKELY = 1000
 _LONG_TOKEN = 16
+# What keeping clear of a key whose bytes a state lacks may add to an ending.
+_KEY_BYTES = 64
 
 
 class Node:
@@ -81,6 +83,7 @@ class Graph:
     ) -> None:
         """`reasoning_need` is None if the grammar takes no token budget."""
         self.ids, self.tokens, self._structure = ids, vocab.tokens, structure
+        self._vocab = vocab
         # In the order in which clients get them.
         self.states: list[State] = []
         self.nodes: dict[int, Node] = {}
@@ -131,6 +134,8 @@ class Graph:
         return node.state is not None
 
     def _describe(self, node: Node) -> State | None:
+        if node.key is BLIND:
+            return self._blind(node)
         key, witness = node.key, node.witness()
         if (cursor := self.cursor_at(witness)) is None:
             return None
@@ -148,13 +153,20 @@ class Graph:
         if span:
             return self._with_span(node, state, span)
         if cursor.mask_depends_on_key():
-            return None
+            return self._blind(node)
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
         fixed = set(self._structure.tokens(key.rest)) - self._stop_tokens
         structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
         return self._with_mask(node, state._replace(structure=structure), mask)
+
+    def _blind(self, node: Node) -> State:
+        """The log stays blind until a token that may close an object or an array."""
+        node.row, blobs = tables.closers(self._vocab), list[bytes]()
+        targets = np.array([UNKNOWN, self._offer(node, (), BLIND, 0)], "<u2").tobytes()
+        classes = self._blob(node.row, blobs)
+        return State(node.number, blind=True, classes=classes, class_targets=targets, blobs=blobs)
 
     def _with_span(self, node: Node, state: State, span: tuple[int, ...]) -> State | None:
         key: StateId | None = node.key
@@ -214,7 +226,7 @@ class Graph:
         needs = [1 + ending(node.key), *[2 + n * stride + ending(k) for n, k in enumerate(reached)]]
         if isinstance(node.key.rest, bytes):
             needs.append(self._reasoning_need)
-        return int(min(max(needs), _NEVER_FITS))
+        return int(min(max(needs) + _KEY_BYTES * self.ids.lacks_text(node.key), _NEVER_FITS))
 
     def _offer(
         self, parent: Node, way: Sequence[int], key: StateId | None, cost: int, relax: bool = True
@@ -222,6 +234,8 @@ class Graph:
         """The id of a successor, which takes this way as its witness if it is the nearest."""
         if key is None:
             return UNKNOWN
+        key = self.ids.without_keys(key)
+        relax &= key is not BLIND
         if relax and key not in self._by_exact_key:
             self._by_exact_key[key] = self._node(self.ids.relax(key))
         if (node := self._by_exact_key[key] if relax else self._node(key)) is None:

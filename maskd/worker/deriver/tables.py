@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskd.tokens.classes import ClassRow
-from maskd.tokens.vocab import unpack
+from maskd.tokens.vocab import Vocab, unpack
 
 # Up to this many allowed tokens, a state lists them, and needs no mask and no class row.
 MAX_LISTED = 64
 
 _MAX_REMEMBERED = 1024
+_CLOSERS = frozenset(b"]}>")
 
 
 class Agreement(NamedTuple):
@@ -48,3 +49,11 @@ def compare(row: ClassRow, mask: bytes) -> Agreement:
 @lru_cache(_MAX_REMEMBERED)
 def deflate(part: bytes | ClassRow) -> bytes:
     return zlib.compress(part if isinstance(part, bytes) else part.classes.tobytes(), 1)
+
+
+@lru_cache(4)
+def closers(vocab: Vocab) -> ClassRow:
+    """Class 0 for the tokens with a closing bracket of JSON or XML, and 1 for the others."""
+    classes = np.ones(vocab.width, np.uint8)
+    classes[[t for t, text in enumerate(vocab.tokens) if not _CLOSERS.isdisjoint(text)]] = 0
+    return ClassRow(classes)

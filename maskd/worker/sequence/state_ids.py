@@ -30,6 +30,10 @@ class StateId(NamedTuple):
     opening: tuple[bytes, int] | None = None
 
 
+# Stands for every state whose masks depend on free keys. No id holds a user's text.
+BLIND = StateId(a.NOTHING)
+
+
 class Successors(NamedTuple):
     row: ClassRow
     # For each class of the row, its outcome: an index into `examples`.
@@ -52,15 +56,27 @@ class StateIds:
         self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
 
     def after(self, state: StateId, token: int) -> StateId | None:
-        """With every count exact. None if the token is not taken, or leads to no id."""
+        """With every count and key exact. None if the automaton does not take the token."""
         if isinstance(state.rest, Re):
-            return _moved(state, self._after(state.rest, self._tokens[token]))
+            return _moved(state, self._automaton.after(state.rest, self._tokens[token]))
         assert self._marker is not None
         progress, answer = self._marker.advance(state.rest, token)
         if answer is None:
             return StateId(progress)
-        rest = self._after(self._automaton.start, answer)
+        rest = self._automaton.after(self._automaton.start, answer)
         return None if rest is a.NOTHING else StateId(rest, None, (answer, 0))
+
+    def without_keys(self, state: StateId) -> StateId:
+        """A first key changes no mask until it has ended, so only its bytes are dropped."""
+        if not (places := self._open_groups(state)):
+            return state
+        assert isinstance(state.rest, Re)
+        is_blind = any(place.memory.free for place in places)
+        return BLIND if is_blind else state._replace(rest=groups.without_text(state.rest))
+
+    def lacks_text(self, state: StateId) -> bool:
+        """Whether `without_keys` may have given it for other states too."""
+        return state is BLIND or any(type(p) is groups.KeyEnd for p in self._open_groups(state))
 
     def relax(self, state: StateId) -> StateId:
         if isinstance(state.rest, bytes):
@@ -97,13 +113,10 @@ class StateIds:
             return math.inf
         return self._automaton.endings.length(state.rest) if isinstance(state.rest, Re) else 0
 
-    def _after(self, rest: Re, text: bytes) -> Re:
-        """NOTHING once the future depends on a free key. No id holds a user's text."""
-        rest = self._automaton.after(rest, text)
-        if not self._automaton.has_free_keys:
-            return rest
-        is_private = any(place.memory.free for place in groups.open_groups(rest))
-        return a.NOTHING if is_private else groups.without_text(rest)
+    def _open_groups(self, state: StateId) -> list[groups.Inside]:
+        if isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
+            return []
+        return groups.open_groups(state.rest)
 
     def _first_bytes(self, language: Re) -> list[int]:
         self._automaton.steps(language)

@@ -1,10 +1,11 @@
 """Cached states stay exact where a rule remembers keys or items."""
 
 import pytest
-from support import closed
-from twins import Twins, learn
+from support import allowed, closed
+from twins import Twins, counting, learn
 
 import maskd_client as mc
+from maskd._bytewise import connect_bytewise
 
 FEW = {"type": "string", "pattern": "^[ab]?$"}
 SHAPE = closed(width={"type": "boolean"}, wide={"enum": [1, 2]}, name={"type": "string"})
@@ -57,3 +58,23 @@ def test_every_mask_and_span_is_the_daemons(daemon, vocabulary):
 def test_so_it_is_on_long_walks(daemon, vocabulary, kind):
     twins = compare(daemon, vocabulary, OPENINGS[kind], rounds=4, steps=100)
     assert twins.hits > 150
+
+
+def test_a_log_comes_back_to_the_cache_after_a_set(daemon):
+    schema = closed(tags=SETS["properties"]["b"], note={"type": "string"})
+    with connect_bytewise(daemon.target) as client:
+        grammar, tokens = client.compile(mc.JsonSchema(schema)), client.vocabulary.tokens
+        for first in ("x]", "y]", "z]"):
+            with client.open(grammar) as seq:
+                seq.accept(
+                    [tokens.index(bytes([b])) for b in f'{{"tags": ["{first}", "{first}'.encode()]
+                )
+                hits = []
+                for text, has_quote in (("", False), ('!"], "note": "a', True)):
+                    seq.accept([tokens.index(bytes([byte])) for byte in text.encode()])
+                    client.step([seq]).wait()
+                    learn(client)
+                    with counting() as counts:
+                        assert (tokens.index(b'"') in allowed(client, seq)) == has_quote
+                    hits.append(counts["state_cache_hits"])
+        assert hits == [0, 1]

@@ -1072,7 +1072,7 @@ global___DeriveResponse = DeriveResponse
 @typing.final
 class CachedState(google.protobuf.message.Message):
     """Id 0 is an unknown state, 1 the state after a stop token, and 2 that of the empty log.
-    A state is of one of three kinds:
+    A state that is not `blind` is of one of three kinds:
 
     - With `span`: those tokens are forced, and lead to targets[0].
     - With `by_context`: its span depends on the log's last two tokens. If those are `tokens`,
@@ -1094,6 +1094,7 @@ class CachedState(google.protobuf.message.Message):
     NEED_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
     STRUCTURE_FIELD_NUMBER: builtins.int
+    BLIND_FIELD_NUMBER: builtins.int
     id: builtins.int
     by_context: builtins.bool
     mask: builtins.int
@@ -1111,6 +1112,10 @@ class CachedState(google.protobuf.message.Message):
     """With Open.max_tokens, it holds while at least this many tokens are left."""
     reasoning: builtins.bool
     """It holds until the log is as long as Reasoning.budget."""
+    blind: builtins.bool
+    """Only the daemon has its masks, since they depend on keys or items that the log itself
+    holds. It has `classes` and no `mask`. Where a token leads to 0, a Detour says where it is.
+    """
     @property
     def span(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1138,8 +1143,9 @@ class CachedState(google.protobuf.message.Message):
         need: builtins.int = ...,
         reasoning: builtins.bool = ...,
         structure: collections.abc.Iterable[builtins.int] | None = ...,
+        blind: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind", b"blind", "by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
 
 global___CachedState = CachedState
 
