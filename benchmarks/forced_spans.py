@@ -39,13 +39,14 @@ def replay(client: mc.Client, grammar: mc.Grammar, tokens: list[int]) -> Counter
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure forced spans on a corpus.")
     parser.add_argument("corpus", type=Path, help="a folder in MaskBench's format")
+    parser.add_argument("--first", type=int, default=0, metavar="N", help="skip N schemas")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     parser.add_argument("--key-order", choices=["schema", "any"], default="schema")
     args = parser.parse_args()
     tokenizer = llama3.load()
     counts: Counter[str] = Counter()
     with maskd.private_daemon() as target, mc.connect(target, tokenizer) as client:
-        for case in corpus.read_folder(args.corpus)[:: args.every]:
+        for case in corpus.read_folder(args.corpus)[args.first :: args.every]:
             counts["documents"] += len(case.documents)
             try:
                 grammar = client.compile(mc.JsonSchema(case.schema, key_order=args.key_order))
