@@ -6,7 +6,10 @@ import sys
 
 import pytest
 from daemons import Daemon
-from support import MODEL, ROOT
+from support import MODEL, ROOT, closed, passes
+
+import maskd_client as mc
+from maskd._bytewise import connect_bytewise
 
 pytestmark = pytest.mark.packaging
 
@@ -67,3 +70,25 @@ def test_each_client_gets_the_same_masks_and_spans_from_each_daemon(trees):
             assert ("deriver" in daemon.log()) == (daemons_tree is trees[1])
     versions, digests = map(set, zip(*results, strict=True))
     assert (len(versions), len(digests)) == (2, 1)
+
+
+def test_only_an_explicit_key_order_is_refused_by_the_released_daemon(trees, bytewise):
+    tools = [{"name": "f", "parameters": closed(a={"const": 1}, b={"const": 2})}]
+    calls = [
+        f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
+        for members in ('"a": 1, "b": 2', '"b": 2, "a": 1')
+    ]
+    default, explicit = mc.Tools(tools, "required"), mc.Tools(tools, "required", key_order="any")
+    with Daemon(env=trees[0]) as released, connect_bytewise(released.target) as client:
+        for spec in (default, mc.Tools(tools, "required", key_order="schema")):
+            assert [passes(client, client.compile(spec), call) for call in calls] == [True, False]
+        with pytest.raises(mc.GrammarError, match="upgrade the daemon"):
+            client.compile(explicit)
+        # As after a failover: grammars of today's daemon are replayed on the released one.
+        seqs = [client.open(bytewise.compile(spec, "xgrammar")) for spec in (default, explicit)]
+        client.step(seqs).wait()
+        client.step(seqs[:1]).wait()
+        assert [type(seq.error) for seq in seqs] == [type(None), mc.GrammarError]
+        alone = client.open(bytewise.compile(explicit))
+        client.step([alone]).wait()
+        assert isinstance(alone.error, mc.GrammarError)

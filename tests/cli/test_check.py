@@ -68,6 +68,8 @@ def test_options_reach_the_compile(check):
     flags = ["--tool-format=llama", "--whitespace=compact"]
     request = {"tools": [TOOL], "tool_choice": "required"}
     assert [check({"t.json": request}, text, *more)[0] for more in (flags, flags[1:])] == [0, 1]
+    text = '--text={"age_in_years": 1, "name": ""}'
+    assert [check({"s.json": PERSON}, text, *f)[0] for f in (["--key-order=any"], [])] == [0, 1]
 
 
 @pytest.mark.parametrize("flags", [[], ["--tokenizer", MODEL]])

@@ -136,6 +136,12 @@ def test_a_token_budget_leaves_room_for_distinct_values(client, whitespace):
         jsonschema.validate(json.loads(client.vocabulary.decode(seq.tokens[:-1])), TIGHT)
 
 
+def test_a_worker_can_read_a_deeply_nested_terminal(bytewise):
+    low = int("12" * 120)
+    grammar = bytewise.compile(mc.JsonSchema(unique(INT | {"minimum": low})))
+    assert [passes(bytewise, grammar, f"[{n}]") for n in (low, low - 1)] == [True, False]
+
+
 def test_a_set_in_a_tool_list_with_a_left_recursive_grammar(bytewise):
     lark = 'start: start "+" start | "(" start ")" | "1"'
     form = {"type": "grammar", "syntax": "lark", "definition": lark}
