@@ -85,8 +85,7 @@ def compile_spec(
         if spec.steerable:
             compiled = steering.prepare(compiled, lowered, vocab)
         return dataclasses.replace(
-            compiled,
-            narrowing=narrowing.prepare(lowered, name),
+            narrowing.prepare(compiled, lowered),
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
             checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
         )

@@ -1,9 +1,10 @@
 """Preparing a compiled grammar for the rules that its library reads only loosely."""
 
+import dataclasses
 import re
 from functools import lru_cache
 
-from maskd.backends.base import Narrowing
+from maskd.backends.base import Compiled, Narrowing
 from maskd.backends.llguidance.writer import MAX_NAMED
 from maskd.grammar import cfg
 from maskd.grammar.automaton import stored
@@ -15,22 +16,27 @@ from maskd.tokens.sieve import JSON_TELLTALE
 # Parts are shared by the tool lists that have the same tool.
 _MAX_REMEMBERED = 2048
 _MAX_TELLTALE_BYTES = 12
+# An estimate for a worker that has read the parts which outputs usually reach.
+_BYTES_PER_STORED_BYTE = 10
 
 _dump = lru_cache(_MAX_REMEMBERED)(stored.dump)
 
 
-def prepare(lowered: Lowered, backend: str) -> Narrowing | None:
-    """None if the library enforces everything."""
-    max_named = MAX_NAMED if backend == LLGUIDANCE else 0
+def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
+    max_named = MAX_NAMED if compiled.backend == LLGUIDANCE else 0
     loose = [
         r for part in lowered.parts for r in cfg.unordered_in(part.root) if r.is_loose(max_named)
     ]
     if not loose:
-        return None
+        return compiled
     roots = list(dict.fromkeys(part.root for part in lowered.parts))
     telltale = b"|".join(sorted(set(map(_telltale, loose))))
-    return Narrowing(
-        stored.dump(lowered.rules(), roots), tuple(map(_dump, roots)), max_named, telltale
+    frame, parts = stored.dump(lowered.rules(), roots), tuple(map(_dump, roots))
+    pickles = {data for rules, terminals in (frame, *parts) for data in (rules, *terminals)}
+    return dataclasses.replace(
+        compiled,
+        narrowing=Narrowing(frame, parts, max_named, telltale),
+        loaded_bytes=compiled.loaded_bytes + _BYTES_PER_STORED_BYTE * sum(map(len, pickles)),
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskd.grammar.automaton import groups
+from maskd.grammar.automaton import groups, memories
 from maskd.grammar.automaton.build import Table
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular.algebra import NOTHING, Re
@@ -66,8 +66,8 @@ class Guide:
         if not self._automaton.has_free_keys:
             return self._surveys(state)
         # Each list of keys has its own states. Only near the limit are those walked.
-        live, longest = self._surveys(groups.without_keys(state))
-        return Survey(live, longest + groups.cost_of_keys(state))
+        live, longest = self._surveys(memories.without_keys(state))
+        return Survey(live, longest + memories.cost_of_keys(state))
 
     def fewest(self, speller: Speller, usable: Bitmask) -> float:
         """The tokens of a short whole output. The first need not be that of the shortest text."""
@@ -91,9 +91,9 @@ class Guide:
         return Survey(bitmask_of(live.take(index)), longest)
 
     def _general(self, state: Re) -> Re:
-        return groups.without_text(state) if self._automaton.has_free_keys else state
+        return memories.without_text(state) if self._automaton.has_free_keys else state
 
     def _is_guess(self, state: Re) -> bool:
         """Whether the walk has begun a free key after one whose bytes it does not know."""
-        places = groups.open_groups(state) if self._automaton.has_free_keys else ()
+        places = memories.open_groups(state) if self._automaton.has_free_keys else ()
         return any(isinstance(place, groups.KeyEnd) and place.memory.unknown for place in places)

@@ -14,9 +14,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import keys, shortest
+from maskd.grammar.automaton import branches, keys, shortest
+from maskd.grammar.automaton.branches import Branch
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.regular.algebra import Re
 
 S = TypeVar("S", bound="Inside")
 TextOf = Callable[[Re], bytes | None]
@@ -35,6 +36,9 @@ class Memory(NamedTuple):
     @property
     def entries(self) -> int:
         return self.used.bit_count() + self.free
+
+    def using(self, leaf: Branch) -> Memory:
+        return Memory(self.used | leaf.bits, self.keys, self.unknown)
 
 
 class Texts(NamedTuple):
@@ -79,11 +83,7 @@ class Group:
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
-        # Each named entry's first terminal, and any rest that cannot be empty.
-        self.split = [
-            (e.parts[0], e.parts[1]) if e.op is Op.CAT and not e.parts[1].nullable else (e, None)
-            for e in self.named
-        ]
+        self.branches = branches.tree(self.named)
         self._states = weakref.WeakValueDictionary[object, Any]()
         self._texts: Texts | None = None
 
@@ -91,7 +91,7 @@ class Group:
     def supply(self) -> keys.Supply:
         return keys.supply(a.alt(*[key for _, key, _ in self.free]))
 
-    def state(self, kind: type[S], memory: Memory, *rest: Re) -> S:
+    def state(self, kind: type[S], memory: Memory, *rest: object) -> S:
         """Equal ones are the same object, as expressions are."""
         key = kind, memory, *rest
         state: S | None = self._states.get(key)
@@ -102,9 +102,25 @@ class Group:
     def between(self, memory: Memory) -> Between:
         return self.state(Between, memory)
 
-    def after_head(self, memory: Memory, index: int) -> Re:
-        memory, rest = Memory(memory.used | 1 << index, *memory[1:]), self.split[index][1]
-        return self.between(memory) if rest is None else self.state(_NamedRest, memory, rest)
+    def choice(self, among: list[Branch], memory: Memory) -> list[Re]:
+        """The branches with an entry that may come next."""
+        wanted = ~memory.used & (-1 if self.has_room(memory) else (1 << self.counts.required) - 1)
+        return [a.cat(b.head, self._after_head(b, memory)) for b in among if b.bits & wanted]
+
+    def _after_head(self, branch: Branch, memory: Memory) -> Re:
+        if branch.rest is not None and branch.rest.nullable:
+            return a.cat(branch.rest, self.between(memory.using(branch)))
+        return self.state(_Named, memory, branch)
+
+    def loosely(self) -> Re:
+        """Any entries, in the same terminals."""
+        named = [a.cat(branch.head, branch.any_entry) for branch in self.branches]
+        entry = a.alt(*named, *[a.cat(b, a.terminal(key), after) for b, key, after in self.free])
+        return a.cat(entry, a.repeat(a.cat(self.separator, entry)))
+
+    def has_room(self, memory: Memory) -> bool:
+        """For an entry that is not required."""
+        return self.counts.high is None or memory.entries + self.missing(memory) < self.counts.high
 
     def missing(self, memory: Memory) -> int:
         """How many of the required entries are."""
@@ -141,14 +157,8 @@ class Between(Inside):
 
     def write(self) -> Re:
         group, memory = self.group, self.memory
-        required, high = group.counts.required, group.counts.high
-        has_room = high is None or memory.entries + group.missing(memory) < high
-        entries = [
-            a.cat(head, group.after_head(memory, n))
-            for n, (head, _) in enumerate(group.split if has_room else group.split[:required])
-            if not memory.used >> n & 1
-        ]
-        if has_room and group.free and group.supply.length(memory.free) is not None:
+        entries = group.choice(group.branches, memory)
+        if group.free and group.has_room(memory) and group.supply.length(memory.free) is not None:
             entries.append(group.state(_FreeEntry, memory))
         following = a.cat(group.separator if memory.entries else a.EMPTY, a.alt(*entries))
         return a.alt(following, a.EMPTY) if self.nullable else following
@@ -157,23 +167,26 @@ class Between(Inside):
         return self.group.texts(text_of).ending(self.group.counts, self.memory)
 
 
-class _NamedRest(Inside):
-    """Most entries of a large object are never taken, so this is all that they cost."""
+class _Named(Inside):
+    """After a branch's head. Most entries are never taken, and this is all that they cost."""
 
-    __slots__ = ("_rest",)
+    __slots__ = ("_branch",)
 
-    def __init__(self, group: Group, memory: Memory, rest: Re) -> None:
+    def __init__(self, group: Group, memory: Memory, branch: Branch) -> None:
         super().__init__(group, memory)
-        self._rest = rest
+        self._branch = branch
 
     def write(self) -> Re:
-        return a.cat(self._rest, self.group.between(self.memory))
+        branch = self._branch
+        if branch.rest is None:
+            return a.alt(*self.group.choice(branch.branches, self.memory))
+        return a.cat(branch.rest, self.group.between(self.memory.using(branch)))
 
     def ending(self, text_of: TextOf) -> bytes | None:
         return text_of(self.expand())
 
     def having(self, memory: Memory) -> Re:
-        return self.group.state(_NamedRest, memory, self._rest)
+        return self.group.state(_Named, memory, self._branch)
 
 
 class _FreeEntry(Inside):
@@ -226,65 +239,3 @@ class KeyEnd(Inside):
         used, known, unknown = self.memory
         memory = Memory(used, known | {key}, unknown) if key else Memory(used, known, unknown + 1)
         return self.group.between(memory)
-
-
-def key_end(tail: Re) -> KeyEnd | None:
-    """If the terminal before this tail is a free key."""
-    head = tail.parts[0] if tail.op is Op.CAT else tail
-    return head if type(head) is KeyEnd else None
-
-
-def with_head(head: Re, tail: Re) -> Re:
-    return a.cat(head, tail.parts[1]) if tail.op is Op.CAT else head
-
-
-def open_groups(state: Re) -> list[Inside]:
-    """Where the state stands in each group that it has entered."""
-    found, stack, met = [], [state], set()
-    while stack:
-        if (node := stack.pop()) not in met:
-            met.add(node)
-            if isinstance(node, Inside):
-                found.append(node)
-            elif node.op is Op.CAT or node.op is Op.ALT:
-                stack += node.parts
-    return found
-
-
-def without_text(state: Re) -> Re:
-    """The state, but for the bytes of any key that is being written."""
-    if type(state) is KeyEnd:
-        return state.blank
-    if state.op is Op.ALT:
-        return a.alt(*map(without_text, state.parts))
-    if state.op is Op.CAT:
-        head, tail = state.parts
-        # Only the first two places can hold them.
-        end = key_end(tail)
-        return a.cat(without_text(head), with_head(end.blank, tail) if end else tail)
-    return state
-
-
-def without_keys(state: Re) -> Re:
-    """A state that allows all that this one does, and that few lists of keys lead to."""
-    if isinstance(state, Inside) and (state.memory.free or type(state) is KeyEnd):
-        return state.having(
-            Memory(state.memory.used, unknown=min(state.memory.free, state.group.counts.low))
-        )
-    if state.op is Op.TERMINAL and isinstance(inner := state.parts[0], keys.Unseen):
-        return a.terminal(inner.base)
-    if state.op is Op.ALT:
-        return a.alt(*map(without_keys, state.parts))
-    return a.cat(*map(without_keys, a.sequence(state))) if state.op is Op.CAT else state
-
-
-def cost_of_keys(state: Re) -> int:
-    """About the most bytes that keeping clear of its keys adds to the ending after a token."""
-    cost = 0
-    for place in open_groups(state):
-        group, memory = place.group, place.memory
-        if group.free:
-            longest = max(map(len, [*memory.keys, getattr(place, "text", b"")]))
-            coming = max(1, group.counts.low - memory.entries)
-            cost += 2 * longest + coming * (group.supply.length(memory.free + coming) or longest)
-    return cost

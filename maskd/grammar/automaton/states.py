@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import groups
+from maskd.grammar.automaton import groups, memories
 from maskd.grammar.automaton.build import Table
 from maskd.grammar.automaton.shortest import Shortest
 from maskd.grammar.regular import algebra as a
@@ -69,8 +69,8 @@ class Automaton:
         options, is_key = [], False
         for rest, slack, tail in moved:
             if rest is not a.NOTHING:
-                if end := groups.key_end(tail):
-                    tail, is_key = groups.with_head(end.noting(byte), tail), True
+                if end := memories.key_end(tail):
+                    tail, is_key = memories.with_head(end.noting(byte), tail), True
                 options.append((a.terminal(rest, slack), tail))
         return a.alt(*[a.cat(*option) for option in options]) if is_key else None
 

@@ -4,7 +4,7 @@ import copyreg
 import io
 import pickle
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
@@ -93,14 +93,13 @@ class Reader:
 
     def _call(self, rule: cfg.Rule) -> Re:
         if rule not in self._calls:
-            plain = partial(self._symbols.body, rule)
-            if not isinstance(rule, cfg.Unordered):
-                self._calls[rule] = a.Lazy(False, plain)
-            elif self._is_loose(rule):
-                self._calls[rule] = threads.Loosened(partial(self._group, rule), plain)
-            else:
-                self._calls[rule] = a.Lazy(False, partial(self._group, rule))
+            self._calls[rule] = self._new_call(rule)
         return self._calls[rule]
 
-    def _group(self, rule: cfg.Unordered) -> Re:
-        return Group(rule.counts, self._symbols.parts(rule)).between(Memory())
+    def _new_call(self, rule: cfg.Rule) -> Re:
+        if not isinstance(rule, cfg.Unordered):
+            return a.Lazy(False, partial(self._symbols.body, rule))
+        group = cache(lambda: Group(rule.counts, self._symbols.parts(rule)))
+        if self._is_loose(rule):
+            return threads.Loosened(group)
+        return a.Lazy(False, lambda: group().between(Memory()))

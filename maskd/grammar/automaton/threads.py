@@ -13,7 +13,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.grammar.automaton import keys
-from maskd.grammar.automaton.groups import key_end, with_head
+from maskd.grammar.automaton.groups import Group, Memory
+from maskd.grammar.automaton.memories import key_end, with_head
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
@@ -32,14 +33,15 @@ _MAX_FORCED_BYTES = 1 << 14
 _ROOMY = 8
 
 
-class Loosened(a.Deferred):
-    """A rule that the grammar library reads more loosely than it is meant."""
+class Loosened(a.Call):
+    """A group that the grammar library reads more loosely than it is meant."""
 
     __slots__ = ("exact", "loose")
 
-    def __init__(self, exact: Callable[[], Re], loose: Callable[[], Re]) -> None:
+    def __init__(self, group: Callable[[], Group]) -> None:
         super().__init__(nullable=False)
-        self.exact, self.loose = a.Lazy(False, exact), a.Lazy(False, loose)
+        self.exact = a.Lazy(False, lambda: group().between(Memory()))
+        self.loose = a.Lazy(False, lambda: group().loosely())
 
 
 class _Callers(a.Call):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.automaton import groups
+from maskd.grammar.automaton import groups, memories
 from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular import algebra as a
@@ -72,7 +72,7 @@ class StateIds:
             return state
         assert isinstance(state.rest, Re)
         is_blind = any(place.memory.free for place in places)
-        return BLIND if is_blind else state._replace(rest=groups.without_text(state.rest))
+        return BLIND if is_blind else state._replace(rest=memories.without_text(state.rest))
 
     def lacks_text(self, state: StateId) -> bool:
         """Whether `without_keys` may have given it for other states too."""
@@ -116,7 +116,7 @@ class StateIds:
     def _open_groups(self, state: StateId) -> list[groups.Inside]:
         if isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
             return []
-        return groups.open_groups(state.rest)
+        return memories.open_groups(state.rest)
 
     def _first_bytes(self, language: Re) -> list[int]:
         self._automaton.steps(language)
