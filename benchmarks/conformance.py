@@ -63,17 +63,20 @@ def masks_allow(client: mc.Client, grammar: mc.Grammar, tokens: list[int]) -> bo
 
 
 def compilers(
-    client: mc.Client, tokenizer: Any, backend: str, key_order: Any
+    client: mc.Client, tokenizer: Any, backend: str, key_order: Any, peers: bool
 ) -> dict[str, Callable[[Any], Accepts]]:
     """Each raises ValueError or RuntimeError if it refuses the schema."""
-    info = xgr.TokenizerInfo.from_huggingface(tokenizer)
-    xgr_compiler = xgr.GrammarCompiler(info, cache_enabled=False, enable_dynamic_compilation=True)
-    llg_tokenizer = llguidance.hf.from_tokenizer(tokenizer)
 
     def with_maskd(schema: Any) -> Accepts:
         spec = mc.JsonSchema(schema, extra_properties=True, key_order=key_order)
         grammar = client.compile(spec, backend)
         return lambda tokens: masks_allow(client, grammar, tokens)
+
+    if not peers:
+        return {"maskd": with_maskd}
+    info = xgr.TokenizerInfo.from_huggingface(tokenizer)
+    xgr_compiler = xgr.GrammarCompiler(info, cache_enabled=False, enable_dynamic_compilation=True)
+    llg_tokenizer = llguidance.hf.from_tokenizer(tokenizer)
 
     def with_xgrammar(schema: Any) -> Accepts:
         grammar = xgr_compiler.compile_json_schema(json.dumps(schema), strict_mode=False)
@@ -260,8 +263,10 @@ def main() -> int:
                         "reported, maskd",
                         score_reported(client, tokenizer, args.reported, args.backend),
                     )
-                sides = compilers(client, tokenizer, args.backend, args.key_order)
-                for side, compile_schema in list(sides.items())[: 1 if args.no_peers else None]:
+                sides = compilers(
+                    client, tokenizer, args.backend, args.key_order, not args.no_peers
+                )
+                for side, compile_schema in sides.items():
                     for name, groups in corpora.items():
                         record(f"{name}, {side}", score(groups, side, compile_schema, tokenizer))
         if args.walks:
