@@ -4,7 +4,8 @@ STUBS := client/maskd_client/_wire/proto
 RELEASED_PROTO := proto/released.binpb
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
-.PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp bench-vllm bench-serving test-deploy
+.PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp test-mlx
+.PHONY: bench-vllm bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -31,7 +32,7 @@ ENGINE_TESTS := -m pytest --confcutdir tests/engines --timeout 600 -W ignore -p 
 $(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
 	scripts/engine_environment.sh $*
 
-test-engines: test-llama-cpp test-vllm-server test-vllm-core test-tool-formats test-sglang
+test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-core test-tool-formats test-sglang
 
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
@@ -50,6 +51,9 @@ test-sglang: $(ENGINES)/vllm/.installed
 
 test-llama-cpp: $(ENGINES)/llama-cpp/.installed
 	$(ENGINES)/llama-cpp/bin/python $(ENGINE_TESTS) tests/engines/test_llama_cpp.py
+
+test-mlx: $(ENGINES)/mlx/.installed
+	$(ENGINES)/mlx/bin/python $(ENGINE_TESTS) tests/engines/test_mlx_lm.py
 
 bench-vllm: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) --capture no tests/engines/bench_vllm.py

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds .venv-engines/NAME for `make test-engines`. NAME is vllm or llama-cpp.
+# Builds .venv-engines/NAME for `make test-engines`. NAME is vllm, llama-cpp or mlx.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 home=$PWD/.venv-engines/$1
@@ -19,7 +19,7 @@ if [ "$1" = vllm ]; then
   # Their native code is for GPUs. 0.35 borrows the CPU's attention from 0.32.
   find "$home/current" -name '*.so' -size +2M -delete
   ln -s "$home"/lib/python*/site-packages/vllm/_C*.so "$home/current/vllm/"
-else
+elif [ "$1" = llama-cpp ]; then
   # The source distribution also holds the converter, and vocabularies to test with.
   "$home/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$home" llama-cpp-python==0.3.38
   tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home"

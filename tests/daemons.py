@@ -75,3 +75,8 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def learn(client):
+    """Waits until its cache has every state that it has asked for. A busy machine delays them."""
+    eventually(lambda: client._dispatcher.learner.idle, 200)

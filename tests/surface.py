@@ -18,7 +18,7 @@ from maskd_client.engines._serving.options import Options
 
 ROOT = Path(__file__).parent.parent
 MODULES = ["maskd", "maskd_client", "maskd_client.engines.transformers"]
-MODULES += ["maskd_client.engines.llama_cpp"]
+MODULES += ["maskd_client.engines.llama_cpp", "maskd_client.engines.mlx_lm"]
 # Other calls make these, so their constructors are private.
 MADE = (mc.Client, mc.DeviceMasks, mc.Grammar, mc.Sequence, mc.Step)
 

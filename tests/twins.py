@@ -3,16 +3,10 @@
 import contextlib
 import random
 
-from daemons import eventually
 from support import tokens_of
 
 import maskd_client as mc
 from maskd_client import _metrics
-
-
-def learn(client):
-    """Waits until the cache has every state that the client has asked for."""
-    eventually(lambda: client._dispatcher.learner.idle, 120)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ Counting is an addition to a dict. A thread passes the counts on to Prometheus.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import Counter
@@ -89,3 +90,12 @@ def _flush() -> None:
         if added := {k: now[k] - sent.get(k, 0) for k in now if now[k] != sent.get(k, 0)}:
             _sinks[0](added)
         sent = now
+
+
+def _start_afresh() -> None:
+    """A forked child has neither its parent's thread nor any share in its counts."""
+    counts.clear()
+    _sinks.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

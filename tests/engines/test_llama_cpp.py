@@ -10,6 +10,7 @@ import llama_cpp
 import pytest
 import tokenizers
 from cases import BEYOND_STOCK, PERSON, PROMPTS, REFUSED, examples
+from daemons import learn
 
 import maskd_client as mc
 from maskd_client.engines.llama_cpp import LogitsProcessor, generate, sample, vocabulary
@@ -47,8 +48,8 @@ def complete(llm, processor, text=PROMPTS[0], **options):
 
 
 def test_spans_halve_the_passes_and_change_no_token(client, llm, monkeypatch):
-    passes, stock = [], llm.eval
-    monkeypatch.setattr(llm, "eval", lambda tokens: passes.append(1) or stock(tokens))
+    passes, stock = [], llm._ctx.decode
+    monkeypatch.setattr(llm._ctx, "decode", lambda batch: passes.append(1) or stock(batch))
     spec, texts = mc.JsonSchema(PERSON), set()
     for text in PROMPTS:
         passes.clear()
@@ -70,7 +71,10 @@ def test_spans_halve_the_passes_and_change_no_token(client, llm, monkeypatch):
         assert result.forward_passes == len(passes) - many <= many / 2
         jsonschema.validate(json.loads(result.text), PERSON)
         texts.add(result.text)
+        learn(client)
     assert len(texts) == len(PROMPTS)
+    # The last had drafts too.
+    assert result.forward_passes < len(result.tokens) - result.forced_tokens
 
 
 def test_reasoning_and_steering_in_both_loops(client, llm):
@@ -88,7 +92,7 @@ def test_reasoning_and_steering_in_both_loops(client, llm):
 
 
 def test_the_example_in_the_docs(daemon, llm):
-    [example] = examples("docs/engines.md")
+    example = examples("docs/engines.md")[0]
     messages = [{"role": "user", "content": PROMPTS[0]}]
     names = {"mc": mc, "llm": llm, "target": daemon.target, "schema": PERSON, "messages": messages}
     exec(example, names := names | {"prompt_ids": prompt(llm, PROMPTS[0])})

@@ -9,16 +9,21 @@ import copy
 import json
 import os
 import pickle
+import shutil
+import subprocess
+import sys
 import types
+from importlib import resources
 from unittest import mock
 
 import jsonschema
 import pytest
+import tokenizers
 import torch
 import transformers
 from cases import EXACTLY, MODEL, PAIR, PERSON, REFUSED, closed
 from cases import PROMPTS as EXTRACTIONS
-from daemons import eventually
+from daemons import eventually, learn
 from vllm_server import ENVIRONMENT
 
 os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_TARGET_DEVICE": "cpu"}
@@ -39,14 +44,29 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client._api import compiling
 from maskd_client.engines import vllm as plugin
-from maskd_client.engines.vllm import _requests
+from maskd_client.engines.vllm import _drafts, _requests, _speculation
 
+WIDTH = 2048
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
 SCHEMA = closed(
     first_long_name=WORD, größe_des_zweiten={"enum": ["S", "XL"]}, and_the_last_one=WORD
 )
 PROMPTS = ["One two three", "A rather different and longer prompt", "Yes"]
 IMPATIENT = {"STEP_TIMEOUT": "0.3", "RECOVERY_TIMEOUT": "0", "STATE_CACHE_BYTES": "0"}
+FORKING = """
+import sys, time, vllm
+from prometheus_client import REGISTRY
+from vllm.sampling_params import StructuredOutputsParams
+
+llm = vllm.LLM(
+    sys.argv[1], scheduler_cls="maskd_client.engines.vllm.Scheduler", enforce_eager=True,
+    dtype="float32", max_model_len=128, distributed_executor_backend="uni",
+)
+params = vllm.SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a b c"]))
+assert llm.generate("x", params)[0].outputs[0].text == "a b c"
+while not REGISTRY.get_sample_value("maskd_client_steps_total"):
+    time.sleep(0.1)
+"""
 # Collecting an old engine would tear down the process groups of the current one.
 KEPT = []
 
@@ -54,8 +74,19 @@ KEPT = []
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    whole = transformers.AutoTokenizer.from_pretrained(MODEL)
+    # The interpreter's time grows with the vocabulary, so only the first tokens are kept.
+    described = json.loads(whole.backend_tokenizer.to_str())
+    model = described["model"]
+    model["vocab"] = {text: token for text, token in model["vocab"].items() if token < WIDTH - 48}
+    model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(described))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=whole.eos_token
+    )
+    tokenizer.add_tokens(
+        ["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True
+    )
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {
@@ -65,7 +96,7 @@ def tiny(tmp_path_factory):
         "num_attention_heads": 2,
     }
     config = transformers.LlamaConfig(
-        vocab_size=49_280, initializer_range=0.2, eos_token_id=2, **sizes
+        vocab_size=WIDTH, initializer_range=0.2, eos_token_id=2, **sizes
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
@@ -156,7 +187,7 @@ def plain(start, without_spans, monkeypatch):
 
 @pytest.mark.parametrize(("is_async", "share"), [(False, 0.5), (True, 0.65)])
 def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, share):
-    engine = start(is_async)
+    engine = start(is_async, {"DRAFTS": "false"})
     assert (engine.core.batch_queue is not None) == is_async
     assert getattr(engine.scheduler, "use_v2_model_runner", True) == INTERPRETED
     steps = _metrics.counts["steps"]
@@ -167,12 +198,47 @@ def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, s
     eventually(lambda: daemon.open_sequences() == 0)
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_cached_states_change_no_token_and_need_no_daemon(start, plain, daemon, is_async):
-    engine = start(is_async)
+@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
+@pytest.mark.parametrize("schedule", ["waiting", "ahead"])
+def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, monkeypatch):
+    if schedule == "ahead":
+        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
+        monkeypatch.setattr(_speculation, "MAX_PADDED_REQUESTS", 1)
+    engine, counts = start(True), []
+    for _ in range(2):
+        outputs, passes = engine.generate(logprobs=1)
+        assert tokens(outputs) == plain["tokens"]
+        assert [len(output.logprobs) for output in outputs] == list(map(len, plain["tokens"]))
+        counts.append(passes)
+        learn(engine.scheduler._maskd.client)
+    assert counts[-1] < counts[0]
+    assert counts[-1] < plain["passes"] / 2
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
+def test_sampling_keeps_its_distribution_when_a_draft_is_likely_wrong(start):
+    engine = start(True, max_num_seqs=16)
+    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
+    schema, bias = {"enum": ["R", "B"]}, {red: 100, blue: 100}
+    for _ in range(3):
+        engine.generate(["x"] * 8, schema=schema, logit_bias=bias | {blue: 0})
+        learn(engine.scheduler._maskd.client)
+    # Hot enough that the random model hardly matters, and the two come equally often.
+    before = _metrics.counts["draft_tokens_proposed"]
+    params = [engine.params(schema, temperature=2, seed=n, logit_bias=bias) for n in range(32)]
+    drafted = engine.llm.generate(["x"] * 32, params, use_tqdm=False)
+    assert _metrics.counts["draft_tokens_proposed"] > before
+    engine.scheduler._drafts.on = False
+    undrafted = engine.llm.generate(["x"] * 32, params, use_tqdm=False)
+    reds = [sum("R" in r.outputs[0].text for r in results) for results in (drafted, undrafted)]
+    assert abs(reds[0] - reds[1]) <= 8
+
+
+def test_cached_states_change_no_token_and_need_no_daemon(start, plain, daemon):
+    engine = start()
     for _ in range(2):
         assert tokens(engine.generate()[0]) == plain["tokens"]
-        eventually(lambda: engine.scheduler._maskd.client._dispatcher.learner.idle)
+        learn(engine.scheduler._maskd.client)
     steps = _metrics.counts["steps"]
     with daemon.frozen():
         assert tokens(engine.generate()[0]) == plain["tokens"]
@@ -204,7 +270,7 @@ def test_an_extraction_takes_at_most_half_the_passes_of_stock_vllm(start):
 
 
 def test_draft_rows_have_the_layout_that_the_runner_expects(start):
-    engine = start(True)
+    engine = start(True, {"DRAFTS": "false"})
     engine.llm.llm_engine.add_request("r", "x", engine.params(closed(a={"enum": [1, 2]})))
     [request] = engine.scheduler.requests.values()
     eventually(lambda: request.structured_output_request.grammar)
@@ -215,9 +281,9 @@ def test_draft_rows_have_the_layout_that_the_runner_expects(start):
     rows = pickle.loads(
         pickle.dumps(engine.scheduler.get_grammar_bitmask(scheduled))
     ).grammar_bitmask
-    assert rows.shape == (4 if vllm.__version__.startswith("0.32") else 5, 49_280 // 32)
+    assert rows.shape == (4 if vllm.__version__.startswith("0.32") else 5, WIDTH // 32)
     for mask, token in zip(rows.masks, encode('{"a":'), strict=False):
-        assert [t for t in range(49_280) if mask.allows(t)] == [token]
+        assert [t for t in range(WIDTH) if mask.allows(t)] == [token]
 
 
 def test_a_reasoning_parser_decides_where_the_grammar_starts(start):
@@ -230,6 +296,30 @@ def test_a_reasoning_parser_decides_where_the_grammar_starts(start):
     [answer], passes = engine.generate(["<think>"], logit_bias={end: 100})
     assert answer.token_ids[0] == end
     assert passes < len(tokens([answer])[0]) * 0.7
+
+
+def test_a_token_that_ends_reasoning_is_masked_unless_the_grammar_starts_with_it(start):
+    engine = start(reasoning_parser="qwen3")
+    call = engine.llm.get_tokenizer().convert_tokens_to_ids("<tool_call>")
+    options = {"max_tokens": 4, "logit_bias": {call: 100}}
+    [thinking], _ = engine.generate(["<think>"], **options)
+    assert thinking.finish_reason == "length" or not INTERPRETED
+    assert call not in thinking.token_ids or not INTERPRETED
+    structured = StructuredOutputsParams(choice=["<tool_call> yes"])
+    params = vllm.SamplingParams(structured_outputs=structured, temperature=0, **options)
+    [calling] = engine.llm.generate(["<think>"], params, use_tqdm=False)[0].outputs
+    assert (calling.token_ids[0], calling.finish_reason) == (call, "stop")
+
+
+@pytest.mark.skipif(INTERPRETED, reason="both versions wrap it alike")
+def test_it_starts_with_mistrals_tekken_tokenizer(start, tiny, tmp_path):
+    shutil.copy(
+        resources.files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json"
+    )
+    config = transformers.AutoConfig.from_pretrained(tiny, vocab_size=131_072)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    outputs, passes = start(model=str(tmp_path), tokenizer_mode="mistral").generate(PROMPTS[:1])
+    assert passes < len(tokens(outputs)[0]) * 0.7
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -345,7 +435,7 @@ def test_without_a_daemon_only_constrained_requests_fail(start, daemon):
         while llm.has_unfinished_requests():
             ended |= {result.request_id: result.outputs[0] for result in llm.step()}
         with pytest.raises(GracefulHTTPError):
-            engine.generate()
+            engine.generate(schema=closed(never_compiled=WORD))
     assert (ended["constrained"].finish_reason, ended["free"].finish_reason) == ("error", "length")
     assert "did not answer" in ended["constrained"].stop_reason
 
@@ -386,7 +476,7 @@ def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, monkeypatch,
         eventually(lambda: _metrics.counts["shadowed:unchecked"] == 1)
 
 
-def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch):
+def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch, caplog):
     from vllm.v1.core.sched.scheduler import Scheduler
 
     from maskd_client.engines.vllm import _versions
@@ -401,14 +491,30 @@ def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch):
         pytest.raises(mc.UsageError, match="VLLM_PLUGINS"),
     ):
         plugin.Scheduler(vllm_config=None)
-    with (
-        mock.patch.object(vllm, "__version__", "0.99.1"),
-        pytest.raises(mc.UsageError, match=r"not 0\.99"),
-    ):
+    with mock.patch.object(vllm, "__version__", "0.99.1"):
         _versions.check()
+    assert "not 0.99.1" in caplog.text
+    monkeypatch.setattr(Scheduler, "get_grammar_bitmask", lambda self, scheduler_output, new: None)
     monkeypatch.delattr(Scheduler, "_free_request")
-    with pytest.raises(mc.UsageError, match="_free_request"):
+    with pytest.raises(mc.UsageError, match=r"_free_request; .*takes \(scheduler_output, new\)"):
         _versions.check()
+
+
+def test_other_processes_and_front_ends_are_provided_for(start, monkeypatch, caplog):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    engine = start()
+    assert "MASKD_TARGET" in get_env_vars_to_copy()
+    monkeypatch.setattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", True, raising=False)
+    plugin._versions.check_config(engine.core.vllm_config, engine.scheduler._maskd.options)
+    assert "Rust front end" in caplog.text
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter is set up in this process only")
+def test_an_engine_core_that_is_forked_works_and_is_counted(tiny, daemon):
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    environment = os.environ | variables | {"MASKD_TARGET": daemon.target}
+    subprocess.run([sys.executable, "-c", FORKING, tiny], env=environment, check=True, timeout=300)
 
 
 def test_speculative_decoding_changes_no_token(start, plain):
@@ -429,6 +535,10 @@ def test_speculative_decoding_changes_no_token(start, plain):
     outputs, passes = engine.generate()
     assert tokens(outputs) == plain["tokens"]
     assert passes < plain["passes"]
+    # Log-probabilities rule out appending, so spans then take the place of shorter drafts.
+    outputs, passes = engine.generate(logprobs=1)
+    assert tokens(outputs) == plain["tokens"]
+    assert passes < 0.65 * plain["passes"]
     listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
     jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
     assert drafts

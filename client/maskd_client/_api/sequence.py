@@ -81,8 +81,11 @@ class Sequence:
                 log.tokens.append(token)
                 return
         self._settle()
-        for token in integers(tokens):
-            self._accept(token)
+        if len(taken := integers(tokens)) == 1:
+            self._accept(taken[0])
+        else:
+            for token in taken:
+                self.accept([token])
 
     def rollback(self, n: int) -> None:
         """Drops the last n tokens, span and stop tokens included. An error stays."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from maskd_client._errors import UsageError
@@ -12,6 +12,7 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE_MARK = "\u2581"
+_MAX_WRAPPERS = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
     """Takes a Vocabulary, a transformers tokenizer or a `tokenizers.Tokenizer`."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
+    if (tekken := _tekken_inside(tokenizer)) is not None:
+        return _read_tekken(tekken)
     if not hasattr(tokenizer, "get_vocab"):
         raise UsageError(
             "tokenizer must be a Hugging Face tokenizer or a maskd_client.Vocabulary, "
@@ -63,6 +66,23 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
         special_tokens=sorted(special),
         tokenizer_json=backend.to_str() if has_encoder else None,
     )
+
+
+def _tekken_inside(tokenizer: Any) -> Any:
+    """vLLM, transformers and mistral-common each wrap Mistral's tokenizer in their own way."""
+    for _ in range(_MAX_WRAPPERS):
+        if hasattr(tokenizer, "id_to_byte_piece"):
+            return tokenizer
+        tokenizer = getattr(tokenizer, "instruct_tokenizer", getattr(tokenizer, "tokenizer", None))
+    return None
+
+
+def _read_tekken(tekken: Any) -> Vocabulary:
+    """Its own pieces are decoded text, which has lost the bytes of partial characters."""
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    converted = MistralConverter(str(tekken.file_path)).converted()
+    return replace(read_vocabulary(converted), stop_tokens=(tekken.eos_id,))
 
 
 def describe(vocabulary: Vocabulary, width: int) -> Tokenizer:

@@ -1,8 +1,9 @@
 import json
 
 import pytest
+from daemons import learn
 from support import closed, encode
-from twins import counting, learn
+from twins import counting
 
 import maskd_client as mc
 from maskd_client._transport import drafting

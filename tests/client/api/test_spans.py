@@ -1,6 +1,8 @@
 import json
+from importlib import resources
 
 import pytest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from support import NON_ASCII, PERSON_TEXT, allowed, closed, encode, sample, text_of
 
 import maskd_client as mc
@@ -85,3 +87,14 @@ def test_a_constant_that_looks_like_a_special_token_is_spelled_out(client):
     seq = sample(client, grammar, seed=0, jump=True)
     assert 1 not in seq.tokens
     assert json.loads(text_of(client, seq)) == {"tag": "a<|im_start|>b"}
+
+
+@pytest.mark.slow
+def test_mistrals_tekken_tokenizer_has_exact_bytes_and_spans(daemon):
+    path = resources.files("mistral_common") / "data/tekken_240718.json"
+    wrapped = MistralTokenizer.from_file(str(path))
+    tekken, text = wrapped.instruct_tokenizer.tokenizer, "größe 🦜 des Papageis."
+    with mc.connect(daemon.target, wrapped) as client:
+        seq = client.open(client.compile(mc.Choice([text])))
+        assert client.step([seq]).forced() == [tekken.encode(text, bos=False, eos=False)]
+        assert client.stop_tokens == [tekken.eos_id]

@@ -1,5 +1,6 @@
 """What the plug-ins for serving engines share. The engines themselves are in tests/engines."""
 
+import contextlib
 import pickle
 from concurrent.futures import Future
 
@@ -10,6 +11,7 @@ from daemons import eventually
 from support import BYTES, masked
 
 import maskd_client as mc
+from maskd_client.engines._serving import hooks
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service, _steerable_or_not
@@ -19,7 +21,7 @@ def test_every_option_has_a_variable(monkeypatch):
     with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
         Options.from_environment()
     values = ["unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, False, False, True, True]
-    want = Options(*values, True, 4096, "any", ("steer",))
+    want = Options(*values, True, 4096, "any", ("steer",), False)
     for name, value in (vars(want) | {"request_options": "steer"}).items():
         monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
     assert Options.from_environment() == want
@@ -94,3 +96,22 @@ def test_a_shared_mask_travels_once_and_fits_a_wider_head(client, step):
     mask_rows.apply(logits, range(4), mask_rows.unpack(pickle.loads(message), width)[:4], width)
     assert torch.equal(logits[:, :width], want)
     assert logits[:, width:].isinf().all()
+
+
+def hooked(first, second=0, *, third=0):
+    """Stands for a function of an engine."""
+
+
+@pytest.mark.parametrize(
+    ("hook", "problem"),
+    [
+        ("hooked hooked(first) hooked(first,second) hooked(...)", None),
+        ("absent", "lacks .*absent"),
+        ("hooked(second)", r"takes \(first, second, third\), not \(second\)"),
+        ("hooked()", "takes"),
+    ],
+)
+def test_an_untested_engine_starts_with_a_warning_if_it_has_the_hooks(hook, problem, caplog):
+    with pytest.raises(mc.UsageError, match=problem) if problem else contextlib.nullcontext():
+        hooks.require("Engine", "2.1.0", ["1.0"], {__name__: hook})
+    assert ("not 2.1.0" in caplog.text) == (problem is None)

@@ -7,7 +7,9 @@ import jsonschema
 import pytest
 import torch
 import transformers
+from daemons import learn
 from support import closed
+from twins import counting
 
 import maskd_client as mc
 from maskd.cli.models import encode_prompt
@@ -18,6 +20,7 @@ SCHEMA = closed(
     home_city={"type": "string", "maxLength": 12},
     age_in_years={"type": "integer", "minimum": 0, "maximum": 120},
 )
+LISTED = closed(**{name: {"enum": ["red", "blue", None]} for name in "abcd"})
 TEXTS = ["Ana, 34, lives in Lisbon.", "Describe Tom, who is 51 and lives in Rio de Janeiro."]
 # Short, finite, and with spans of different lengths, for models with random weights.
 PATTERN = "(alpha beta gamma delta|one) [ab]{1,4} (is the first of many|or) [0-9]{2} end"
@@ -66,7 +69,7 @@ def test_spans_skip_real_forward_passes_and_change_no_token(client, model, token
     prompts = [encode_prompt(tokenizer, text) for text in TEXTS]
     spec = mc.JsonSchema(SCHEMA)
     [one], passes = counted(model, lambda: generate(client, model, prompts[:1], spec))
-    assert one.forward_passes == passes == len(one.tokens) - one.forced_tokens
+    assert one.forward_passes == passes <= len(one.tokens) - one.forced_tokens
     assert passes <= len(one.tokens) / 2
 
     batch, passes = counted(model, lambda: generate(client, model, prompts, spec))
@@ -77,6 +80,42 @@ def test_spans_skip_real_forward_passes_and_change_no_token(client, model, token
     for result in batch:
         assert (result.finish_reason, result.tokens[-1]) == ("stop", EOS)
         jsonschema.validate(json.loads(result.text), SCHEMA)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_drafts_skip_passes_and_change_no_token_or_logprob(client, tiny, prompts, count):
+    spec = mc.JsonSchema(LISTED | {"title": str(count)})
+    plain = generate(client, tiny, prompts[:count], spec, jump=False, logprobs=True)
+    for _ in range(3):
+        results, passes = counted(
+            tiny, lambda: generate(client, tiny, prompts[:count], spec, logprobs=True)
+        )
+        learn(client)
+        for ours, theirs in zip(results, plain, strict=True):
+            assert ours.tokens == theirs.tokens
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
+    assert passes < 0.7 * max(len(r.tokens) - r.forced_tokens for r in results)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_with_one_seed_sampling_draws_the_same_with_drafts_and_without(
+    daemon, client, tiny, prompts, count
+):
+    def draw(connection, seed):
+        torch.manual_seed(seed)
+        options = {"do_sample": True, "temperature": 3.0}
+        return [r.tokens for r in generate(connection, tiny, prompts[:count], spec, **options)]
+
+    spec = mc.JsonSchema(LISTED)
+    with mc.connect(daemon.target, client.vocabulary, state_cache_bytes=0) as undrafted:
+        expected = [draw(undrafted, seed) for seed in range(6)]
+    learn(client)
+    with counting() as counts:
+        for seed in range(6):
+            assert draw(client, seed) == expected[seed]
+            learn(client)
+    assert len({str(tokens) for tokens in expected}) > 3
+    assert 0 < counts["draft_tokens_accepted"] < counts["draft_tokens_proposed"]
 
 
 def test_the_processor_works_with_a_real_model_and_beams(client, model, tokenizer):

@@ -7,9 +7,9 @@ import threading
 import grpc
 import psutil
 import pytest
-from daemons import Daemon, eventually
+from daemons import Daemon, eventually, learn
 from support import BYTES, NON_ASCII, PERSON, PERSON_TEXT, allowed, closed, encode, sample
-from twins import Twins, counting, learn
+from twins import Twins, counting
 
 import maskd_client as mc
 from maskd._bytewise import connect_bytewise

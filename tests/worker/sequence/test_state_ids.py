@@ -1,8 +1,9 @@
 """Cached states stay exact where a rule remembers keys or items."""
 
 import pytest
+from daemons import learn
 from support import allowed, closed
-from twins import Twins, counting, learn
+from twins import Twins, counting
 
 import maskd_client as mc
 from maskd._bytewise import connect_bytewise

@@ -38,6 +38,7 @@ class Options:
     # Empty is any order for tool calls, and the schema's order elsewhere.
     key_order: str = ""
     request_options: tuple[str, ...] = _USUAL_FOR_REQUESTS
+    drafts: bool = True
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -135,4 +136,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "state_cache_bytes": read_size,
     "key_order": _one_of("schema", "any"),
     "request_options": _names,
+    "drafts": _boolean,
 }

@@ -1,16 +1,16 @@
-"""Generating with llama-cpp-python, a whole span to a forward pass."""
+"""Generating with llama-cpp-python, a whole span and a draft to a forward pass."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client import Client, Grammar, Reasoning, Spec, Step, TokenRejected, UsageError
-from maskd_client.engines._local.result import Result, complete
+from maskd_client import Client, Grammar, Reasoning, Spec, Step, UsageError
+from maskd_client.engines._local.loop import Loop
+from maskd_client.engines._local.result import Result
 
 
 def generate(
@@ -35,50 +35,12 @@ def generate(
     `on_tokens` gets new tokens as they come, and whether they were forced. Raises GrammarError;
     a later failure is in the result.
     """
-    feed = list(prompt)
-    room = room_after(llm, feed)
+    ids = list(prompt)
+    room = room_after(llm, ids)
     limit = room if max_tokens is None else min(room, max_tokens)
-    masker, result = _Masker(), Result(pressure=[] if pressure else None)
-    jump &= not pressure
-    # `Llama.sample` would reuse an earlier call's sampler, or seed a new one for each token.
-    processors = [*(sampling.pop("logits_processor", None) or ()), masker]
-    sampler = llm._init_sampler(logits_processor=processors, **sampling)
-
-    def emit(tokens: list[int], forced: bool) -> None:
-        result.tokens += tokens
-        result.forced_tokens += forced * len(tokens)
-        if on_tokens is not None and tokens:
-            on_tokens(tokens, forced)
-
-    if not isinstance(grammar, Grammar):
-        grammar = client.compile(grammar, steerable=steer)
+    loop = Loop(client, _Model(llm, sampling), limit, jump, pressure, on_tokens)
     llm.reset()
-    with client.open(grammar, max_tokens=limit if steer else None, reasoning=reasoning) as seq:
-        while not seq.finished and len(result.tokens) < limit:
-            masker.step = client.step([seq], jump=jump, max_span=limit - len(result.tokens))
-            span = masker.step.forced()[0] if jump else []
-            emit(span, forced=True)
-            if len(result.tokens) == limit:
-                break
-            for token in span:
-                # So that penalties count it.
-                sampler.accept(token)
-            llm.eval(feed + span)
-            result.forward_passes += 1
-            if result.pressure is not None:
-                result.pressure += masker.step.pressure(last_logits(llm))
-            feed = [sampler.sample(llm._ctx, -1)]
-            if masker.error is not None:
-                raise masker.error
-            with contextlib.suppress(TokenRejected):
-                seq.accept(feed)
-            if seq.error is None:
-                emit(feed, forced=False)
-        result.error, result.steered = seq.error, seq.steered
-        result.finish_reason = "error" if seq.error else "stop" if seq.finished else "length"
-    if result.error is not None:
-        result.pressure = None
-    return complete(result, client, client.stop_tokens, reasoning)
+    return loop.run(ids, grammar, reasoning, steer)
 
 
 def room_after(llm: Any, prompt: list[int]) -> int:
@@ -88,8 +50,52 @@ def room_after(llm: Any, prompt: list[int]) -> int:
     return room
 
 
-def last_logits(llm: Any) -> NDArray[np.single]:
-    return np.ctypeslib.as_array(llm._ctx.get_logits_ith(-1), (llm.n_vocab(),)).copy()
+def logits_at(llm: Any, index: int) -> NDArray[np.single]:
+    return np.ctypeslib.as_array(llm._ctx.get_logits_ith(index), (llm.n_vocab(),)).copy()
+
+
+class _Model:
+    """A position's logits stay in llama.cpp, and are named by their index in the last batch."""
+
+    def __init__(self, llm: Any, sampling: dict[str, Any]) -> None:
+        self._llm, self._masker = llm, _Masker()
+        self.can_forget = not (llm._is_recurrent or llm._is_hybrid)
+        # `Llama.sample` would reuse an earlier call's sampler, or seed a new one for each token.
+        processors = [*(sampling.pop("logits_processor", None) or ()), self._masker]
+        self._sampler = llm._init_sampler(logits_processor=processors, **sampling)
+        # A caller's processor is shown `input_ids`, where a draft would pass for output.
+        self.can_forget &= len(processors) == 1
+
+    def read(self, forget: int, tokens: list[int], draft: list[int]) -> Iterable[int]:
+        llm, read = self._llm, tokens + draft
+        # The cache past this count is dropped before the next pass.
+        llm.n_tokens -= forget
+        if not draft or len(read) > llm.n_batch or llm._logits_all:
+            llm.eval(tokens)
+            return [-1]
+        # `eval` keeps only the last position's logits.
+        llm._ctx.kv_cache_seq_rm(-1, llm.n_tokens, -1)
+        llm._batch.set_batch(read, llm.n_tokens, logits_all=False)
+        for index in (wanted := range(len(tokens) - 1, len(read))):
+            llm._batch.batch.logits[index] = True
+        llm._ctx.decode(llm._batch)
+        llm.input_ids[llm.n_tokens : llm.n_tokens + len(read)] = read
+        llm.n_tokens += len(read)
+        return wanted
+
+    def note_forced(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._sampler.accept(token)
+
+    def sample(self, logits: int, step: Step) -> int:
+        self._masker.step = step
+        token: int = self._sampler.sample(self._llm._ctx, logits)
+        if self._masker.error is not None:
+            raise self._masker.error
+        return token
+
+    def as_array(self, logits: int) -> NDArray[np.single]:
+        return logits_at(self._llm, logits)
 
 
 class _Masker:

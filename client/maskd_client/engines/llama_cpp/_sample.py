@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from maskd_client import Client, Grammar, Spec
 from maskd_client.engines._local.result import Result
 from maskd_client.engines._local.sampling import draws
-from maskd_client.engines.llama_cpp._generate import last_logits, room_after
+from maskd_client.engines.llama_cpp._generate import logits_at, room_after
 
 
 def sample(
@@ -26,7 +26,7 @@ def sample(
         # `eval` drops the cache past this count.
         llm.n_tokens = kept
         llm.eval(tokens)
-        return last_logits(llm)
+        return logits_at(llm, -1)
 
     limit = min(room, options.get("max_tokens") or room)
     return draws(client, forward, ids, grammar, options | {"max_tokens": limit})

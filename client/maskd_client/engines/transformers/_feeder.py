@@ -32,12 +32,24 @@ class Feeder:
         self._cache_name = next(name for name in CACHE_NAMES if name in model_kwargs)
         self._cache = model_kwargs[self._cache_name]
         self._accepts = set(inspect.signature(model.forward).parameters)
-        self._may_pad = (
+        self.may_pad = (
             "position_ids" in self._accepts
             and not any(getattr(model.config, name, None) for name in ("alibi", "window_size"))
             and all(type(layer) is DynamicLayer for layer in self._cache.layers)
         )
         self._attention: torch.Tensor | None = None
+
+    def forget(self, counts: list[int]) -> None:
+        """Takes back the last tokens that each row has read. Only if it may pad."""
+        if self._attention is None or not any(counts):
+            return
+        for row, count in zip(self._attention, counts, strict=True):
+            if count:
+                row[row.nonzero()[-count:, 0]] = 0
+        kept = int(self._attention.any(0).nonzero()[-1]) + 1
+        if unused := self._attention.shape[1] - kept:
+            self._attention = self._attention[:, :kept]
+            self._cache.crop(-unused)
 
     def feed(self, queues: list[list[int]], keep: int) -> tuple[torch.Tensor, list[int]]:
         """One pass. Returns the logits and how much of each queue it took.
@@ -47,7 +59,7 @@ class Feeder:
         """
         lengths = [len(queue) for queue in queues]
         # The first pass pads on the left of whole prompts, which every model expects.
-        ragged = self._may_pad or self._attention is None
+        ragged = self.may_pad or self._attention is None
         width = max(lengths) if ragged else min(length for length in lengths if length)
         taken = [min(length, width) for length in lengths]
         device = self._model.device

@@ -1,4 +1,4 @@
-"""The decoding loop that appends forced spans, so that they cost no forward pass."""
+"""The decoding loop for a batch, which appends forced spans and verifies drafts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
+from maskd_client.engines._local.lookahead import Lookahead
+from maskd_client.engines._local.loop import MAX_DRAFT
 from maskd_client.engines._local.result import OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
 from maskd_client.engines.transformers._masking import Terms, masked
@@ -29,7 +31,10 @@ class _Row:
     # Tokens that the model has yet to read.
     queue: list[int]
     result: Result
+    # Its own, so that what it draws does not depend on how the other rows' drafts fare.
+    random: torch.Generator | None
     ended: bool = False
+    ahead: Lookahead[torch.Tensor] = field(default_factory=Lookahead)
     logprobs: list[float] = field(default_factory=list)
 
 
@@ -70,10 +75,14 @@ class JumpLoop:
                 seq = None
                 if grammar := self.grammars[prompt]:
                     seq = cleanup.enter_context(self.terms.open(self.client, grammar))
-                rows.append(_Row(index, seq, ids[None], list(self.prompts[prompt]), Result()))
+                random = None
+                if generation_config.do_sample and len(input_ids) > 1:
+                    random = torch.Generator(ids.device).manual_seed(int(torch.randint(2**62, ())))
+                queue = list(self.prompts[prompt])
+                rows.append(_Row(index, seq, ids[None], queue, Result(), random))
             while not all(row.ended for row in rows):
                 self._step(rows, feeder)
-            while self._forward(rows, feeder) is not None:
+            while self._forward(rows, feeder):
                 pass
         for row in rows:
             row.result.logprobs = row.logprobs if self.logprobs else None
@@ -88,19 +97,29 @@ class JumpLoop:
             self._append(row, span, forced=True)
         self._flush(rows)
 
-        logits = self._forward(rows, feeder)
+        for row in rows:
+            self._skip_what_was_drafted(row)
+        if all(row.queue for row in live if not row.ended):
+            self._forward(rows, feeder)
         step.wait()
         for row in live:
             if row.seq is not None and row.seq.error is not None:
                 self._fail(row)
-        ready = [row for row in live if not row.ended and not row.queue]
-        if ready:
-            assert logits is not None
-            self._sample(step, live, ready, logits)
+        if ready := [row for row in live if not row.ended and not row.queue]:
+            self._sample(step, live, ready)
         self._flush(rows)
 
-    def _forward(self, rows: list[_Row], feeder: Feeder) -> torch.Tensor | None:
-        """Returns each row's last logits, or None if no row needed a pass."""
+    def _skip_what_was_drafted(self, row: _Row) -> None:
+        while row.queue and (logits := row.ahead.logits) is not None:
+            if self.logprobs and len(row.result.tokens) - len(row.logprobs) == len(row.queue):
+                row.logprobs.append(logits.log_softmax(-1)[row.queue[0]].item())
+            if row.ahead.take(row.queue[0]):
+                del row.queue[0]
+
+    def _forward(self, rows: list[_Row], feeder: Feeder) -> bool:
+        """Returns whether any row needed a pass."""
+        for row in rows:
+            self._skip_what_was_drafted(row)
         unscored = [len(row.result.tokens) - len(row.logprobs) for row in rows]
         if not self.logprobs:
             unscored = [0] * len(rows)
@@ -110,23 +129,36 @@ class JumpLoop:
             for row, count in zip(rows, unscored, strict=True)
         ]
         if not any(queues):
-            return None
-        logits, taken = feeder.feed(queues, keep=1 + max(unscored))
-        for row, count, missing in zip(rows, taken, unscored, strict=True):
-            if not count:
+            return False
+        drafts = self._drafts(rows, feeder)
+        feeder.forget([row.ahead.drop() for row in rows])
+        keep = 1 + max(count + len(draft) for count, draft in zip(unscored, drafts, strict=True))
+        logits, taken = feeder.feed([q + d for q, d in zip(queues, drafts, strict=True)], keep)
+        for row, read, missing, draft in zip(rows, taken, unscored, drafts, strict=True):
+            if not read:
                 continue
             row.result.forward_passes += 1
-            first = len(row.queue) - missing
+            first, count = len(row.queue) - missing, read - len(draft)
             for place in range(first, min(count + 1, len(row.queue))):
-                scores = logits[row.index, place - count - 1].float().log_softmax(-1)
+                scores = logits[row.index, place - read - 1].float().log_softmax(-1)
                 row.logprobs.append(scores[row.queue[place]].item())
             del row.queue[:count]
-        return logits[:, -1].float()
+            if not row.queue:
+                row.ahead.fill(draft, logits[row.index, -1 - len(draft) :].float())
+        return True
 
-    def _sample(
-        self, step: Step, live: list[_Row], ready: list[_Row], logits: torch.Tensor
-    ) -> None:
-        scores = logits[[row.index for row in live]].to(live[0].ids.device)
+    def _drafts(self, rows: list[_Row], feeder: Feeder) -> list[list[int]]:
+        # A wrong draft is taken back by masking it like padding.
+        seqs = [row.seq if feeder.may_pad and not row.ended else None for row in rows]
+        return [
+            draft[: max(0, self._config.max_length - row.ids.shape[1] - 1)]
+            for row, draft in zip(rows, self.client.propose(seqs, MAX_DRAFT), strict=True)
+        ]
+
+    def _sample(self, step: Step, live: list[_Row], ready: list[_Row]) -> None:
+        logits = {row.index: own for row in ready if (own := row.ahead.logits) is not None}
+        filler = logits[ready[0].index]
+        scores = torch.stack([logits.get(row.index, filler) for row in live]).to(live[0].ids.device)
         places = {row.index: place for place, row in enumerate(live)}
         for row in ready:
             place = places[row.index]
@@ -138,7 +170,7 @@ class JumpLoop:
             for processor in self._after:
                 row_scores = processor(row.ids, row_scores)
             if self._config.do_sample:
-                token = int(torch.multinomial(row_scores.softmax(-1), 1))
+                token = int(torch.multinomial(row_scores.softmax(-1), 1, generator=row.random))
             else:
                 token = int(row_scores.argmax())
             try:

@@ -1,5 +1,6 @@
 """The vLLM plug-in: `--scheduler-cls maskd_client.engines.vllm.Scheduler`, and MASKD_TARGET."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -11,12 +12,33 @@ _registered = False
 def _register() -> None:
     """vLLM calls it in every process, whether or not maskd is wanted."""
     global _registered
+    _offer_the_speculative_method()
     if os.environ.get("MASKD_TARGET") and not _registered:
-        from maskd_client.engines.vllm import _front_end, _versions
+        from vllm.ray import ray_env
+
+        from maskd_client.engines.vllm import _versions
 
         _versions.check()
-        _front_end.install(Scheduler)
+        from maskd_client.engines.vllm import _front_end, _speculation
+
+        _front_end.install(_is_ours)
+        if _versions.HAS_CUSTOM_SPECULATORS:
+            _speculation.install(_is_ours)
+        # With data parallelism, schedulers run in Ray actors, which get only listed variables.
+        ray_env.DEFAULT_ENV_VAR_PREFIXES.add("MASKD_")
         _registered = True
+
+
+def _offer_the_speculative_method() -> None:
+    """A worker needs it too, and may lack maskd's variables. This imports nothing of maskd's."""
+    with contextlib.suppress(ImportError):
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+        register_speculative_method("maskd", f"{__name__}._method.Method")
+
+
+def _is_ours(scheduler_cls: object) -> bool:
+    return scheduler_cls in (Scheduler, f"{__name__}.Scheduler")
 
 
 def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -29,6 +51,7 @@ def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
         raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset that")
     from maskd_client.engines.vllm import _scheduler, _shadow, _versions
 
+    _versions.check(with_workers=True)
     _versions.check_config(vllm_config, options)
     mixin = _shadow.Shadow if options.shadow else _scheduler.Masking
     base = _versions.stock_scheduler(vllm_config)

@@ -9,6 +9,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, Only, stop_only
+from maskd_client._transport.trail import common_prefix
 from maskd_client.engines._serving import steering
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _requests
@@ -87,13 +88,15 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             if seq is not self.seq:
                 self.fetch = None
 
-    def lacks(self, draft: list[int]) -> bool:
-        """Whether it needs a step, for which it is then made ready."""
+    def unfetched(self, draft: list[int]) -> list[int] | None:
+        """The part of the draft past its span, if that needs a step."""
         if self.seq is None:
-            return False
-        if draft:
-            self._fall_in_step()
-        return self.fetch is None or self.draft[: len(draft)] != draft
+            return None
+        if (draft := self._until_stop(draft)) and self.fetch is not None:
+            self.fetch.spans()
+        if ahead := self.ahead:
+            draft = draft[len(ahead) :] if draft[: len(ahead)] == ahead else _NO_DRAFT
+        return draft if self.fetch is None or self.draft[: len(draft)] != draft else None
 
     def next_mask(self) -> Mask:
         if self.fetch is None:
@@ -104,18 +107,25 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
     def masks(self, draft: list[int]) -> list[Mask]:
         """One for the next position, and one after each draft token."""
         fetch([(self, draft)])
-        if self.fetch is None:
-            return [stop_only(self.stop_tokens, self._width)] * (1 + len(draft))
-        if not draft:
-            return [self.next_mask()]
-        return self.fetch.masks()[self.position : self.position + 1 + len(draft)]
+        masks, count, draft = list[Mask](), 1 + len(draft), self._until_stop(draft)
+        if self.fetch is not None:
+            fetched, followed = self.fetch.masks(), common_prefix(self.ahead, draft)
+            masks = [Only(token, self._width) for token in self.ahead[: followed + 1]]
+            if followed == len(self.ahead):
+                masks += fetched[self.position : self.position + 1 + len(draft) - followed]
+        if missing := count - len(masks):
+            masks += [stop_only(self.stop_tokens, self._width)] * missing
+        return masks
 
     def take(self, tokens: list[int]) -> None:
-        if self.ahead:
-            if tokens == self.ahead[: len(tokens)]:
-                del self.ahead[: len(tokens)]
+        if ahead := self.ahead:
+            if tokens == ahead[: len(tokens)]:
+                del ahead[: len(tokens)]
                 return
-            self._fall_in_step()
+            if tokens[: len(ahead)] == ahead:
+                tokens, self.ahead = tokens[len(ahead) :], []
+            else:
+                self._fall_in_step()
         self.fetch = None
         if self.seq is not None:
             try:  # noqa: SIM105 (a context manager is slow for every token)
@@ -128,6 +138,11 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         self.fetch = self.request = None
         if self.seq is not None:
             self.seq.close()
+
+    def _until_stop(self, draft: list[int]) -> list[int]:
+        if self.stop_tokens.isdisjoint(draft):
+            return draft
+        return draft[: min(map(draft.index, self.stop_tokens.intersection(draft)))]
 
     def _fall_in_step(self) -> None:
         """Takes back the span that the request has not caught up with."""
@@ -178,6 +193,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
 def fetch(wanted: list[tuple[Constraint, list[int]]]) -> None:
     """One step for all that lack the masks for their drafts."""
-    if lacking := [pair for pair in wanted if pair[0].lacks(pair[1])]:
-        constraints, drafts = map(list, zip(*lacking, strict=True))
-        Fetch(constraints, drafts if any(drafts) else None)
+    lacking = [(c, rest) for c, draft in wanted if (rest := c.unfetched(draft)) is not None]
+    if lacking:
+        drafts = [rest for _, rest in lacking]
+        Fetch([constraint for constraint, _ in lacking], drafts if any(drafts) else None)

@@ -25,17 +25,22 @@ from maskd_client.engines.vllm import _relay, _requests, _tool_calls, _versions
 
 log = init_logger("vllm.maskd")
 
+_FLAG = f"{__package__}.Scheduler"
+
 stock_check = backend_xgrammar.validate_xgrammar_grammar
 
 
-def install(scheduler: Callable[..., Any]) -> None:
-    """maskd is on in an engine whose scheduler class is `scheduler`."""
-    start, generate, add = InputProcessor.__init__, AsyncLLM.generate, LLMEngine.add_request
+def install(is_ours: Callable[[object], bool]) -> None:
+    """maskd is on in an engine whose scheduler class `is_ours` takes."""
+    prepare, generate, add = InputProcessor.__init__, AsyncLLM.generate, LLMEngine.add_request
 
-    @functools.wraps(start)
-    def start_with_maskd(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, vllm_config, *args, **kwargs)
-        self.maskd = _connect(vllm_config, self.tokenizer, scheduler)
+    @functools.wraps(prepare)
+    def prepare_with_maskd(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        prepare(self, vllm_config, *args, **kwargs)
+        self.maskd, self.maskd_options = None, _prepare(vllm_config, is_ours)
+
+    for engine in (AsyncLLM, LLMEngine):
+        engine.__init__ = _then_connect(engine.__init__)
 
     @functools.wraps(generate)
     async def generate_with_maskd(
@@ -73,24 +78,39 @@ def install(scheduler: Callable[..., Any]) -> None:
         return complete(self, token_ids, finish_reason, stop_reason)
 
     RequestState._new_completion_output = complete_with_maskd
-    InputProcessor.__init__ = start_with_maskd
+    InputProcessor.__init__ = prepare_with_maskd
     AsyncLLM.generate = generate_with_maskd
     LLMEngine.add_request = add_with_maskd
 
 
-def _connect(config: Any, tokenizer: Any, scheduler: Callable[..., Any]) -> Service | None:
-    flag = f"{scheduler.__module__}.{scheduler.__name__}"
-    if config.scheduler_config.scheduler_cls not in (flag, scheduler):
-        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", flag)
+def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
+    """Before the engine's other processes start. None if this process is to compile nothing."""
+    if not is_ours(config.scheduler_config.scheduler_cls):
+        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
         return None
     options = Options.from_environment()
     _versions.check_config(config, options)
     _relay.listen()
     if options.shadow:
         return None
-    backend_xgrammar.validate_xgrammar_grammar = lambda _: None
+    backend_xgrammar.validate_xgrammar_grammar = lambda sampling_params: None
     _tool_calls.install()
-    return Service(options, tokenizer, config.model_config.get_vocab_size(), compiles_only=True)
+    return options
+
+
+def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
+    """Not sooner, since vLLM may fork its other processes, and gRPC does not survive a fork."""
+
+    @functools.wraps(start)
+    def start_with_maskd(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        inputs, width = self.input_processor, self.vllm_config.model_config.get_vocab_size()
+        if inputs.maskd_options is not None:
+            inputs.maskd = Service(
+                inputs.maskd_options, inputs.tokenizer, width, compiles_only=True
+            )
+
+    return start_with_maskd
 
 
 def _compile(engine: Any, params: Any, request_id: str) -> Future[mc.Grammar] | None:

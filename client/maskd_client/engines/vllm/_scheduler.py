@@ -10,12 +10,13 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._masks.mask import Mask, anything, to_bitmask
+from maskd_client._masks.mask import Mask, anything
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, _worker
 from maskd_client.engines.vllm._constraint import Constraint, Fetch, fetch
+from maskd_client.engines.vllm._drafts import Drafts
 from maskd_client.engines.vllm._jumps import Jumps
 
 if TYPE_CHECKING:
@@ -38,10 +39,15 @@ class Masking(_Base):  # type: ignore[misc]
         _relay.send()
         self._width = config.model_config.get_vocab_size()
         self._maskd = Service(options, manager.tokenizer, self._width)
-        self._jumps = Jumps(self, options.spans)
         # By request id, those whose every next token is the grammar's: they are past any reasoning.
         self._answering: dict[str, Constraint] = {}
+        self._drafts = Drafts(self, self._answering, options.spans and options.drafts)
+        self._jumps = Jumps(self, options.spans and not self._drafts.alone)
+        speculation = config.speculative_config
+        self._has_fixed_rows = not (speculation and speculation.enable_adaptive_verification)
         self._sends_rows = _worker.is_known(config)
+        if self._sends_rows:
+            _worker.install()
         self._stock_grammar_init, manager.grammar_init = manager.grammar_init, self._grammar_init
 
     def shutdown(self) -> None:
@@ -49,15 +55,20 @@ class Masking(_Base):  # type: ignore[misc]
         self._maskd.close()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self._drafts.on:
+            self._drafts.choose()
         output = super().schedule(*args, **kwargs)
+        self._drafts.after_scheduling(output)
         self._jumps.tell_workers(output)
         return output
+
+    def should_schedule(self) -> bool:
+        return not self._drafts.are_worth_a_wait() and super().should_schedule()
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         if not scheduler_output.has_structured_output_requests:
             return None
         drafts = scheduler_output.scheduled_spec_decode_tokens
-        stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 1
         ids: list[str] = []
         usual: list[Constraint] = []
         others = []
@@ -73,27 +84,30 @@ class Masking(_Base):  # type: ignore[misc]
             return None
         padded = [drafts.get(request.request_id, []) for request in others]
         self._fetch(others, padded, for_masks=True)
-        masks = [constraint.next_mask() for constraint in usual]
-        if stride > 1:
-            masks = [mask for mask in masks for _ in range(stride)]
+        masks, counts = [constraint.next_mask() for constraint in usual], [1] * len(usual)
         for request, draft in zip(others, padded, strict=True):
             found = self._masks(request, draft)
-            masks += found + found[-1:] * (max(stride, 1 + len(draft)) - len(found))
+            masks += found + found[-1:] * (1 + len(draft) - len(found))
+            counts.append(1 + len(draft))
             ids.append(request.request_id)
-        bitmask = _worker.Rows(masks) if self._sends_rows else to_bitmask(masks, self._width)
+        stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 0
+        rows = _worker.Rows(masks, counts, stride, self._has_fixed_rows)
+        bitmask = rows if self._sends_rows else rows.array
         if _versions.FIXED_STRIDE:
             return GrammarOutput(ids, bitmask)
-        counts = [0] * len(usual) + [len(strip_speculative_padding(draft)) for draft in padded]
-        return GrammarOutput(ids, bitmask, counts)
+        valid = [0] * len(usual) + [len(strip_speculative_padding(draft)) for draft in padded]
+        return GrammarOutput(ids, bitmask, valid)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """The next step begins first, so that the daemon works on its misses beside vLLM."""
         stepping = None
         # A drafter's tokens come later, and take a step of their own.
-        if self._answering and (self._jumps.on or not self.num_spec_tokens):
+        if self._answering and (self._jumps.on or self._drafts.on or not self.num_spec_tokens):
             stepping = self._take_sampled(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if stepping is not None and self._jumps.on and (jumped := stepping.spans()):
+        self._drafts.after_pass(scheduler_output)
+        jumped = stepping.spans() if stepping and (self._jumps.on or self._drafts.on) else None
+        if jumped and self._jumps.on:
             emitted = {o.request_id: o for client in outputs.values() for o in client.outputs}
             for constraint in jumped:
                 if output := emitted.get(constraint.request.request_id):
@@ -101,9 +115,10 @@ class Masking(_Base):  # type: ignore[misc]
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        self._jumps.drop_stale_drafts(draft_token_ids)
-        self._fetch_for_drafts(draft_token_ids)
-        super().update_draft_token_ids(draft_token_ids)
+        if not self._drafts.alone:
+            self._jumps.drop_stale_drafts(draft_token_ids)
+            self._fetch_for_drafts(draft_token_ids)
+            super().update_draft_token_ids(draft_token_ids)
 
     def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: Any) -> None:
         self._fetch_for_drafts(draft_token_ids)
@@ -188,13 +203,13 @@ class Masking(_Base):  # type: ignore[misc]
         if constraint is None:
             key = request.request_id
             bitmask = manager.grammar_bitmask(self.requests, [key], {key: padded})
-            return [Mask(row.tobytes(), self._width) for row in bitmask]
+            return [Mask(row.tobytes(), self._width) for row in bitmask[: 1 + len(padded)]]
         draft = strip_speculative_padding(padded)
         start, masked_from = manager._get_constraint_bounds(request, draft)
         if not masked_from:
             return constraint.masks(draft)
         free = anything(self._width)
-        if _versions.FIXED_STRIDE and (banned := manager._masked_reasoning_ends(request)):
+        if _versions.MASKS_REASONING_ENDS and (banned := manager._masked_reasoning_ends(request)):
             free = mask_rows.edited(free, banned, False)
         if masked_from > len(draft):
             return [free] * (1 + len(draft))

@@ -2,38 +2,90 @@
 
 from __future__ import annotations
 
+import dataclasses
+from importlib.util import find_spec
 from typing import Any
 
 import vllm
+import vllm.envs
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.structured_output import StructuredOutputManager
 
 from maskd_client import UsageError
+from maskd_client._transport.connection import log
 from maskd_client.engines._serving import hooks
 from maskd_client.engines._serving.options import Options
 
 TESTED = ("0.32", "0.35")
 # 0.35 gives every request as many mask rows as the longest draft needs. 0.32 packs them.
-FIXED_STRIDE = not vllm.__version__.startswith("0.32")
+FIXED_STRIDE = "num_acceptable_drafts" not in {f.name for f in dataclasses.fields(GrammarOutput)}
+HAS_CUSTOM_SPECULATORS = find_spec("vllm.v1.worker.gpu.spec_decode.speculator_config") is not None
+HAS_OLDER_RUNNER = find_spec("vllm.v1.worker.gpu_model_runner") is not None
+MASKS_REASONING_ENDS = hasattr(StructuredOutputManager, "_masked_reasoning_ends")
 
 _HOOKS = {
-    "vllm.v1.core.sched.scheduler": (
-        "Scheduler.get_grammar_bitmask Scheduler._update_request_with_output "
-        "Scheduler._free_request Scheduler.update_draft_token_ids_in_output"
+    "vllm.v1.core.sched.scheduler": """
+        Scheduler.schedule(...) Scheduler.shutdown() Scheduler._free_request(request,...)
+        Scheduler.get_grammar_bitmask(scheduler_output)
+        Scheduler.update_from_output(scheduler_output,model_runner_output)
+        Scheduler._update_request_with_output(request,new_token_ids,...)
+        Scheduler.update_draft_token_ids(draft_token_ids)
+        Scheduler.update_draft_token_ids_in_output(draft_token_ids,scheduler_output)
+    """,
+    "vllm.v1.core.sched.async_scheduler": "AsyncScheduler",
+    "vllm.v1.core.sched.output": """
+        GrammarOutput(structured_output_request_ids,grammar_bitmask)
+        NewRequestData.from_request(request,block_ids,prefill_token_ids)
+    """,
+    "vllm.v1.core.kv_cache_manager": "KVCacheManager.get_block_ids(request_id)",
+    "vllm.v1.request": "Request.append_output_token_ids(token_ids) RequestStatus.RUNNING",
+    "vllm.v1.structured_output": """
+        StructuredOutputManager.grammar_init(request)
+        StructuredOutputManager._get_constraint_bounds(request,spec_tokens,spec_tokens_committed)
+        StructuredOutputManager.grammar_bitmask(requests,structured_output_request_ids,...)
+    """,
+    "vllm.v1.structured_output.backend_types": """
+        StructuredOutputGrammar.accept_tokens(request_id,tokens)
+        StructuredOutputGrammar.validate_tokens(tokens) StructuredOutputGrammar.is_terminated()
+    """,
+    "vllm.v1.structured_output.backend_xgrammar": "validate_xgrammar_grammar(sampling_params)",
+    "vllm.v1.structured_output.utils": "strip_speculative_padding grammar_is_likely_lark",
+    "vllm.v1.engine.async_llm": "AsyncLLM.generate(prompt,sampling_params,request_id,...)",
+    "vllm.v1.engine.llm_engine": "LLMEngine.add_request(request_id,prompt,params,...)",
+    "vllm.v1.engine.output_processor": (
+        "RequestState._new_completion_output(token_ids,finish_reason,stop_reason)"
     ),
-    "vllm.v1.structured_output": (
-        "StructuredOutputManager.grammar_init StructuredOutputManager._get_constraint_bounds"
+    "vllm.v1.engine.input_processor": "InputProcessor.__init__(vllm_config,...)",
+    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request(request)",
+    "vllm.tool_parsers.structural_tag_registry": (
+        "resolve_tool_strictness(tools,tool_choice,strict_level)"
     ),
-    "vllm.v1.structured_output.backend_xgrammar": "validate_xgrammar_grammar",
-    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request",
-    "vllm.tool_parsers.structural_tag_registry": "resolve_tool_strictness",
-    "vllm.v1.engine.async_llm": "AsyncLLM.generate",
-    "vllm.v1.engine.llm_engine": "LLMEngine.add_request",
-    "vllm.v1.engine.output_processor": "RequestState._new_completion_output",
-    "vllm.v1.engine.input_processor": "InputProcessor",
+    "vllm.exceptions": "GracefulHTTPError VLLMValidationError",
+    "vllm.ray.ray_env": "DEFAULT_ENV_VAR_PREFIXES",
 }
+# These import the GPU's code, so only the scheduler's process checks them.
+_WORKER_HOOKS = {
+    "vllm.v1.worker.gpu.structured_outputs": (
+        "StructuredOutputsWorker.apply_grammar_bitmask"
+        "(logits,input_batch,grammar_req_ids,grammar_bitmask)"
+    ),
+    "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.update_requests(scheduler_output)",
+}
+if MASKS_REASONING_ENDS:
+    _HOOKS["vllm.v1.structured_output"] += "StructuredOutputManager._masked_reasoning_ends(request)"
+if HAS_OLDER_RUNNER:
+    _WORKER_HOOKS["vllm.v1.worker.gpu_model_runner"] = (
+        "apply_grammar_bitmask(scheduler_output,grammar_output,input_batch,logits) "
+        "GPUModelRunner._update_states(scheduler_output)"
+    )
+if HAS_CUSTOM_SPECULATORS:
+    _HOOKS["vllm.engine.arg_utils"] = "EngineArgs.create_engine_config(...) EngineArgs.spec_method"
 
 
-def check() -> None:
-    hooks.require("vLLM", vllm.__version__, TESTED, _HOOKS)
+def check(with_workers: bool = False) -> None:
+    hooks.require(
+        "vLLM", vllm.__version__, TESTED, _HOOKS | (_WORKER_HOOKS if with_workers else {})
+    )
 
 
 def check_config(config: Any, options: Options) -> None:
@@ -54,6 +106,12 @@ def check_config(config: Any, options: Options) -> None:
     for problem, found in problems.items():
         if found:
             raise UsageError(f"maskd cannot serve this vLLM: {problem}")
+    if getattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", False):
+        log.warning(
+            "vLLM's Rust front end bypasses maskd's check of a request. Outputs are still valid, "
+            "but a refused grammar ends its request with an error, not a 400, and only strict "
+            "tools are constrained"
+        )
 
 
 def stock_scheduler(config: Any) -> type:
