@@ -44,7 +44,7 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client._api import compiling
 from maskd_client.engines import vllm as plugin
-from maskd_client.engines.vllm import _drafts, _requests, _speculation
+from maskd_client.engines.vllm import _drafts, _requests
 
 WIDTH = 2048
 WORD = {"type": "string", "pattern": "^[a-z]{3,9}$"}
@@ -202,8 +202,7 @@ def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, s
 @pytest.mark.parametrize("schedule", ["waiting", "ahead"])
 def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, monkeypatch):
     if schedule == "ahead":
-        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
-        monkeypatch.setattr(_speculation, "MAX_PADDED_REQUESTS", 1)
+        monkeypatch.setattr(_drafts, "_MAX_GUESSING_REQUESTS", 0)
     engine, counts = start(True), []
     for _ in range(2):
         outputs, passes = engine.generate(logprobs=1)
@@ -211,7 +210,7 @@ def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, m
         assert [len(output.logprobs) for output in outputs] == list(map(len, plain["tokens"]))
         counts.append(passes)
         learn(engine.scheduler._maskd.client)
-    assert counts[-1] < counts[0]
+    assert (counts[-1] < counts[0]) == (schedule == "waiting")
     assert counts[-1] < plain["passes"] / 2
 
 

@@ -23,7 +23,6 @@ from maskd_client._masks.state_cache import GraphKey
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.drafting import MIN_CHANCE
 from maskd_client._transport.log import MAX_UINT32, TokenLog
 from maskd_client._transport.reconnect import Keeper
 from maskd_client._transport.trail import Terms
@@ -193,7 +192,10 @@ class Client:
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:
             raise UsageError(f"max_tokens cannot be negative: {limit}")
-        return self._propose(list(seqs), limit, MIN_CHANCE)
+        dispatcher = self._dispatcher
+        dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
+        logs = check_sequences(list(seqs), dispatcher, waits=False)
+        return [[] if log is None or log.pending else log.propose(limit) for log in logs]
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
         """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""
@@ -215,12 +217,6 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _propose(self, seqs: list[Sequence | None], limit: int, chance: float) -> list[list[int]]:
-        dispatcher = self._dispatcher
-        dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
-        logs = check_sequences(seqs, dispatcher, waits=False)
-        return [[] if log is None or log.pending else log.propose(limit, chance) for log in logs]
 
     def _check_open(self) -> None:
         if self._closed:

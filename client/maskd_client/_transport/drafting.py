@@ -10,7 +10,7 @@ from maskd_client._masks.states import END, State
 from maskd_client._transport.trail import Trail
 
 # A draft ends before the chance that all of it is right falls below this.
-MIN_CHANCE = 0.35
+_MIN_CHANCE = 0.35
 
 # Each takes about 500 bytes.
 _MAX_HABITS = 1 << 15
@@ -85,9 +85,7 @@ class Drafter:
                 trail.follow(tokens, len(tokens), may_ask=False)
                 self.learn(trail, tokens, start)
 
-    def draft(
-        self, trail: Trail, state: State, tokens: list[int], limit: int, min_chance: float
-    ) -> list[int]:
+    def draft(self, trail: Trail, state: State, tokens: list[int], limit: int) -> list[int]:
         """For a log in this state."""
         draft: list[int] = []
         terms, name, chance, offset = trail.terms, trail.graph.name, 1.0, len(tokens)
@@ -98,7 +96,7 @@ class Drafter:
             elif state.structure and (
                 habit := self._habits.get((terms.tenant, name, state.number))
             ):
-                if (chance := chance * habit.share) < min_chance:
+                if (chance := chance * habit.share) < _MIN_CHANCE:
                     break
                 token = habit.token
             else:

@@ -138,11 +138,11 @@ class TokenLog:
         self.state = state
         return state
 
-    def propose(self, limit: int, min_chance: float) -> list[int]:
+    def propose(self, limit: int) -> list[int]:
         self._score_proposal()
         if (state := self.state or self.find_state()) is None or self.trail is None:
             return []
-        draft = self.dispatcher.drafter.draft(self.trail, state, self.tokens, limit, min_chance)
+        draft = self.dispatcher.drafter.draft(self.trail, state, self.tokens, limit)
         if draft:
             self.proposal = len(self.tokens), draft.copy()
         return draft

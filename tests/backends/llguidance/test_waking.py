@@ -5,8 +5,9 @@ import random
 
 import numpy as np
 import pytest
+from daemons import learn
 from support import BYTES, closed, tokens_of
-from twins import Twins, learn
+from twins import Twins
 
 import maskd_client as mc
 from maskd.backends.compile import Backends, compile_spec

@@ -104,15 +104,21 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         mask = self.fetch.masks()[self.position]
         return Only(self.ahead[0], self._width) if self.ahead else mask
 
+    def masks_along_span(self, count: int) -> list[Mask]:
+        """As `masks`, for a draft that is the span's first tokens, once it has had its step."""
+        assert self.fetch is not None
+        masks: list[Mask] = [Only(token, self._width) for token in self.ahead[: count + 1]]
+        return masks if count < len(masks) else [*masks, self.fetch.masks()[self.position]]
+
     def masks(self, draft: list[int]) -> list[Mask]:
         """One for the next position, and one after each draft token."""
         fetch([(self, draft)])
         masks, count, draft = list[Mask](), 1 + len(draft), self._until_stop(draft)
         if self.fetch is not None:
             fetched, followed = self.fetch.masks(), common_prefix(self.ahead, draft)
-            masks = [Only(token, self._width) for token in self.ahead[: followed + 1]]
+            masks = self.masks_along_span(followed)
             if followed == len(self.ahead):
-                masks += fetched[self.position : self.position + 1 + len(draft) - followed]
+                masks += fetched[self.position + 1 : self.position + 1 + len(draft) - followed]
         if missing := count - len(masks):
             masks += [stop_only(self.stop_tokens, self._width)] * missing
         return masks

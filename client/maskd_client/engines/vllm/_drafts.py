@@ -6,17 +6,14 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from maskd_client._transport.drafting import MIN_CHANCE
-from maskd_client._transport.trail import common_prefix
 from maskd_client.engines.vllm import _speculation, _worker
 from maskd_client.engines.vllm._constraint import Constraint
+from maskd_client.engines.vllm._speculation import MAX_PADDED_REQUESTS
 
 log = init_logger("vllm.maskd")
 
-# Up to this many requests, waiting for a pass's tokens costs less than drafting without them.
-_MAX_WAITING_REQUESTS = 20
-# In a larger batch a draft token costs about what a sampled one does, so only spans are drafted.
-_MAX_GUESSING_REQUESTS = 128
+# A guess needs the tokens of the pass before it. Up to this many requests, that is worth the wait.
+_MAX_GUESSING_REQUESTS = 32
 
 
 class Drafts:
@@ -28,59 +25,41 @@ class Drafts:
         self.on = wanted and (self.alone or _can_share(config))
         self._limit, self._passes_under_way = scheduler.num_spec_tokens, 0
         self._chosen: set[str] = set()
-        # The drafts of the last pass scheduled.
-        self._in_flight: dict[str, list[int]] = {}
+        self._has_guessed = False
         if self.alone:
             # Otherwise every request would get empty draft positions.
             scheduler.dynamic_sd_lookup = [0] * len(scheduler.dynamic_sd_lookup)
 
     def are_worth_a_wait(self) -> bool:
-        """Whether the next pass should be scheduled only once the one under way has ended.
-
-        The end of a string cannot be foreseen, so otherwise each costs a pass with no draft.
-        """
-        running = len(self._scheduler.running)
-        return (
-            self._passes_under_way > 0
-            and self.alone
-            and 0 < running <= min(_MAX_WAITING_REQUESTS, len(self._answering) * 5 // 4)
-        )
+        """Whether the next pass should be scheduled only once the one under way has ended."""
+        return self._passes_under_way > 0 and (self._has_guessed or self._may_guess())
 
     def choose(self) -> None:
         """Before a pass is scheduled."""
-        running, limit, self._chosen = self._scheduler.running, self._limit, set()
-        constraints = [c for c in self._answering.values() if c.fetch is not None]
-        if not constraints or (client := constraints[0].client) is None:
+        self._chosen = set()
+        self._has_guessed = not self._passes_under_way and self._may_guess()
+        if not self._has_guessed:
+            for constraint in self._answering.values():
+                if constraint.ahead:
+                    # The pass under way will yield the span's first tokens.
+                    start = constraint.request.num_output_placeholders
+                    self._offer(constraint.request, constraint.ahead[start:])
             return
-        if len(running) > _MAX_GUESSING_REQUESTS:
-            chains = [(c, c.ahead) for c in constraints if c.ahead]
-        else:
-            room = limit * (1 + self._passes_under_way) + self._passes_under_way
-            guesses = client._propose([c.seq for c in constraints], room, MIN_CHANCE)
-            pairs = zip(constraints, guesses, strict=True)
-            chains = [(c, c.ahead + guess) for c, guess in pairs if c.ahead or guess]
-        for constraint, chain in chains:
-            request, start = constraint.request, 0
-            if request.num_output_placeholders:
-                # The pass under way will take its own draft as far as that is right, and one more.
-                start = common_prefix(chain, self._in_flight.get(request.request_id, [])) + 1
-            draft = chain[start : start + limit]
-            if draft and len(draft) >= len(request.spec_token_ids) and not request.is_prefill_chunk:
-                request.spec_token_ids = draft
-                self._chosen.add(request.request_id)
-        is_small = len(constraints) == len(running) <= _speculation.MAX_PADDED_REQUESTS
+        constraints = [c for c in self._answering.values() if c.fetch is not None]
+        if constraints and (client := constraints[0].client) is not None:
+            guesses = client.propose([c.seq for c in constraints], self._limit)
+            for constraint, guess in zip(constraints, guesses, strict=True):
+                self._offer(constraint.request, constraint.ahead + guess)
+        is_small = len(constraints) == len(self._scheduler.running) <= MAX_PADDED_REQUESTS
         if self.alone and self._chosen and is_small:
-            # Not with -1, which some models cannot embed. A stop token needs no mask after it.
             for constraint in constraints:
-                request, padding = constraint.request, [min(constraint.stop_tokens)] * limit
-                request.spec_token_ids = (request.spec_token_ids + padding)[:limit]
-                self._chosen.add(request.request_id)
+                # Not with -1, which some models cannot embed. A stop token needs no mask after it.
+                padding = [min(constraint.stop_tokens)] * self._limit
+                self._offer(constraint.request, constraint.request.spec_token_ids + padding)
 
     def after_scheduling(self, output: Any) -> None:
         self._passes_under_way += output.total_num_scheduled_tokens > 0
         scheduled, ours = output.scheduled_spec_decode_tokens, {}
-        if output.total_num_scheduled_tokens:
-            self._in_flight = scheduled
         for key in self._chosen:
             if key in scheduled:
                 ours[key] = scheduled[key]
@@ -95,6 +74,17 @@ class Drafts:
 
     def after_pass(self, scheduled: Any) -> None:
         self._passes_under_way -= scheduled.total_num_scheduled_tokens > 0
+
+    def _may_guess(self) -> bool:
+        """Not where that would hold up many requests that have no grammar."""
+        most = min(_MAX_GUESSING_REQUESTS, len(self._answering) * 5 // 4)
+        return self.on and 0 < len(self._scheduler.running) <= most
+
+    def _offer(self, request: Any, draft: list[int]) -> None:
+        """It takes the place of another drafter's draft, unless that is longer."""
+        if draft and len(draft) >= len(request.spec_token_ids) and not request.is_prefill_chunk:
+            request.spec_token_ids = draft[: self._limit]
+            self._chosen.add(request.request_id)
 
 
 def _can_share(config: Any) -> bool:

@@ -70,21 +70,30 @@ class Masking(_Base):  # type: ignore[misc]
             return None
         drafts = scheduler_output.scheduled_spec_decode_tokens
         ids: list[str] = []
-        usual: list[Constraint] = []
+        masks: list[Mask] = []
+        counts: list[int] = []
         others = []
         for key in scheduler_output.num_scheduled_tokens:
-            constraint = self._answering.get(key)
-            if constraint is not None and constraint.fetch is not None and key not in drafts:
-                if not constraint.request.is_prefill_chunk:
-                    ids.append(key)
-                    usual.append(constraint)
-            elif (request := self.requests.get(key)) and request.use_structured_output:
-                others += [request] * (not request.is_prefill_chunk)
-        if not usual and not others:
+            constraint, draft = self._answering.get(key), drafts.get(key)
+            if constraint is None or constraint.fetch is None:
+                if (request := self.requests.get(key)) and request.use_structured_output:
+                    others += [request] * (not request.is_prefill_chunk)
+            elif constraint.request.is_prefill_chunk:
+                continue
+            elif not draft:
+                ids.append(key)
+                masks.append(constraint.next_mask())
+                counts.append(1)
+            elif draft == constraint.ahead[: len(draft)]:
+                ids.append(key)
+                masks += constraint.masks_along_span(len(draft))
+                counts.append(1 + len(draft))
+            else:
+                others.append(constraint.request)
+        if not ids and not others:
             return None
         padded = [drafts.get(request.request_id, []) for request in others]
         self._fetch(others, padded, for_masks=True)
-        masks, counts = [constraint.next_mask() for constraint in usual], [1] * len(usual)
         for request, draft in zip(others, padded, strict=True):
             found = self._masks(request, draft)
             masks += found + found[-1:] * (1 + len(draft) - len(found))
@@ -95,7 +104,7 @@ class Masking(_Base):  # type: ignore[misc]
         bitmask = rows if self._sends_rows else rows.array
         if _versions.FIXED_STRIDE:
             return GrammarOutput(ids, bitmask)
-        valid = [0] * len(usual) + [len(strip_speculative_padding(draft)) for draft in padded]
+        valid = [len(strip_speculative_padding(drafts.get(key, []))) for key in ids]
         return GrammarOutput(ids, bitmask, valid)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
