@@ -38,7 +38,14 @@ _MAX_KEPT_BYTES = 256 << 20
 # So is the deriver. Its graphs are then derived again as clients ask for them.
 _MAX_DERIVER_BYTES = 768 << 20
 _COMPILER_GC_THRESHOLD = 100_000
-_TOOL = {"name": "f", "parameters": {"properties": {"n": {"minimum": 1}, "s": {"format": "uri"}}}}
+# Any value of each type, and the formats that are both common and slow to set up.
+_VALUES: dict[str, Any] = {
+    "any": {},
+    "whole": {"type": "integer"},
+    "short": {"type": "string", "maxLength": 99},
+}
+_VALUES |= {name: {"type": "string", "format": name} for name in ("uri", "uuid", "date-time")}
+_TOOL = {"name": "f", "parameters": {"properties": _VALUES}}
 _SOME_TOOLS = json.dumps([json.dumps([_TOOL]), "", True, "hermes", ""])
 _LOADERS = 16
 # Lowering takes some ten frames for each level of a schema.
@@ -124,7 +131,7 @@ def run_compiler(requests: socket.socket, vocab: Vocab, limits: CompilerLimits) 
     def serve() -> None:
         # Whatever is set up on first use should not fall on a user's grammar.
         answer(Compile(Spec("json_schema", '{"type": "string"}'), may_defer=False))
-        answer(Compile(Spec("tools", _SOME_TOOLS), may_defer=False))
+        answer(Compile(Spec("tools", _SOME_TOOLS, key_order="any"), may_defer=False))
         # A compile makes many objects that live to its end, and each collection would walk them.
         gc.set_threshold(_COMPILER_GC_THRESHOLD)
         _answer_all(requests, answer, limits.memory, min(_MAX_KEPT_BYTES, limits.memory // 4))

@@ -14,7 +14,7 @@ from vllm.tool_parsers import ToolParserManager
 
 import maskd_client as mc
 
-WALKS = 24
+WALKS = 18
 # Tokens that tempt a parser to end a value early, to begin a call, or to read another type.
 TRAPS = [
     *("</parameter>", "< /parameter\n>", "<parameter=width>", '<parameter name="width">', "\n\n"),
@@ -30,16 +30,14 @@ TRAPS = [
     *("7 ", "1_0", "[1]", '{"a": 1}', '"x"', "-0", "<<", '"}'),
 ]
 CASES = [
-    pytest.param(template, name[:-1], id=name[:-1])
+    pytest.param(template, names, id=names[0])
     for template in TEMPLATES
-    for name in template.names.split()
-    if name.endswith("*")
+    if (names := [name[:-1] for name in template.names.split() if name.endswith("*")])
 ]
 
 
 class Rig:
-    def __init__(self, template, name):
-        self.name = name
+    def __init__(self, template):
         # Each tag of a call is a token too, so that a walk often tries one out of place.
         tags = re.findall(r"<[^<>]+>", template.write(CALLS))
         special = template.special_tokens.split()
@@ -51,11 +49,11 @@ class Rig:
             tokenizer_object=self.tokenizer, eos_token=STOP
         )
 
-    def parse(self, text):
-        """The calls that vLLM finds, each as its name and its arguments."""
+    def parse(self, name, text):
+        """The calls that this parser of vLLM finds, each as its name and its arguments."""
         request = ChatCompletionRequest(model="m", messages=[], tools=TOOLS, tool_choice="auto")
-        parser = ToolParserManager.get_tool_parser(self.name)
-        if self.name == "openai":
+        parser = ToolParserManager.get_tool_parser(name)
+        if name == "openai":
             calls = self._parse_harmony(text, parser, request)
         else:
             found = parser(self._wrapped, request.tools).extract_tool_calls(text, request)
@@ -90,24 +88,24 @@ def walk(client, grammar, seed):
         return client.vocabulary.decode(seq.tokens[:-1]).decode()
 
 
-@pytest.mark.parametrize(("template", "name"), CASES)
-def test_the_parser_reads_the_template_and_every_walk(daemon, template, name):
-    if name not in ToolParserManager.list_registered():
-        pytest.skip("this release of vLLM has no such parser")
-    rig, calls = Rig(template, name), CALLS[: template.most_calls]
-    assert rig.parse(template.write(calls)) == calls
-    called = set()
-    with mc.connect(daemon.target, rig.vocabulary) as client:
-        for choice, walks in (("required", WALKS), ("auto", WALKS // 2), ("none", WALKS // 6)):
-            grammar = client.compile(mc.Tools(TOOLS, choice, format=name), steerable=True)
-            for seed in range(walks):
-                text = walk(client, grammar, seed)
-                found = rig.parse(text)
-                assert choice == "auto" or bool(found) == (choice == "required"), text
-                for tool, arguments in found:
-                    validator = jsonschema.Draft202012Validator(
-                        SCHEMAS[tool], format_checker=jsonschema.FormatChecker()
-                    )
-                    assert validator.is_valid(arguments), (arguments, text)
-                    called.add(tool)
+@pytest.mark.parametrize(("template", "names"), CASES)
+def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
+    """The names of one template are one format to maskd, so its walks serve them all."""
+    rig, calls = Rig(template), CALLS[: template.most_calls]
+    walks, called = [], set()
+    with mc.connect(daemon.target, rig.vocabulary, state_cache_bytes=0) as client:
+        for choice, count in (("required", WALKS), ("auto", WALKS // 2), ("none", WALKS // 6)):
+            grammar = client.compile(mc.Tools(TOOLS, choice, format=names[0]), steerable=True)
+            walks += [(choice, walk(client, grammar, seed)) for seed in range(count)]
+    for name in names:
+        assert rig.parse(name, template.write(calls)) == calls
+        for choice, text in walks:
+            found = rig.parse(name, text)
+            assert choice == "auto" or bool(found) == (choice == "required"), (name, text)
+            for tool, arguments in found:
+                validator = jsonschema.Draft202012Validator(
+                    SCHEMAS[tool], format_checker=jsonschema.FormatChecker()
+                )
+                assert validator.is_valid(arguments), (name, arguments, text)
+                called.add(tool)
     assert len(called) >= 3

@@ -22,8 +22,6 @@ _MAX_XGRAMMAR_STATES = 300
 # Up to this many listed values are a token each, which is quicker to make than their union.
 _FEW = 24
 
-_is_empty = lru_cache(maxsize=1024)(a.is_empty)
-
 
 class How(NamedTuple):
     style: Style
@@ -55,8 +53,9 @@ class Clear(Layout):
             return super().text(language, place)
         if language is a.ANYTHING:
             return (markers.json_without(self.markers),)
-        inside = between('"', self.clear_text(language), '"')
-        return self.token(a.both(strings.quoted(language), inside), language, place)
+        clear = self.clear_text(language)
+        token = a.both(strings.quoted(language), between('"', clear, '"'))
+        return self.token(token, a.both(language, clear), place)
 
     def is_clear(self, value: object) -> bool:
         if isinstance(value, str) and not markers.is_clear(value, self.markers):
@@ -82,29 +81,18 @@ class Clear(Layout):
 
     def raw(self, language: Re, place: Place | None, before: str, after: str) -> Production:
         """A string without quotes or escapes, in one token with what ends it."""
-        if not self.may_hold_marker(language):
-            return self.token(between(before, language, after), language, place)
-        parts = language.parts if language.op is Op.AND else (language,)
-        around = [between(before, self.clear_text(language), after)]
-        for part in parts:
-            if part.op is Op.REPEAT and part.parts[0] is a.ANY_CHAR:
-                # Counting the whole token spares both automata from guessing where the text ends.
-                (low, high), more = part.data, len(before + after)
-                counted = a.repeat(a.ANY_CHAR, low + more, None if high is None else high + more)
-                around += [] if part is a.ANYTHING else [counted]
-            else:
-                around.append(between(before, part, after))
-        return self.token(a.both(*around), language, place)
+        clear = self.clear_text(language) if self.may_hold_marker(language) else a.ANYTHING
+        # With its end outside the intersection, llguidance need not search far to find one.
+        text = a.both(language, clear)
+        return self.token(between(before, text, after), text, place)
 
-    def token(self, token: Re, language: Re, place: Place | None) -> Production:
-        """For a string of this language. It is no dead end."""
+    def token(self, token: Re, text: Re, place: Place | None) -> Production:
+        """The token, unless there is no such text for it to hold and it would be a dead end."""
         try:
-            # Text that is only counted can always be written without a marker.
-            is_empty = strings.any_escape(language) is None and _is_empty(token)
+            return (a.NOTHING if _is_empty(text) else token,)
         except a.TooComplex:
             reason = "with the other rules for this string it takes too many states; drop one"
             return self.gap(Gap(place or Place(None, "pattern"), reason, fatal=True)), token
-        return (a.NOTHING if is_empty else token,)
 
     def raw_key(self, name: str) -> str | None:
         """None if a parser would not read it back."""
@@ -177,6 +165,16 @@ class Clear(Layout):
 @lru_cache(maxsize=1024)
 def between(before: str, language: Re, after: str) -> Re:
     return a.cat(a.literal(before), language, a.literal(after))
+
+
+@lru_cache(maxsize=1024)
+def _is_empty(text: Re) -> bool:
+    """Where "x" may be repeated at will, any length can be met, and no search need count to it."""
+    parts = text.parts if text.op is Op.AND else (text,)
+    counts = [p for p in parts if p.op is Op.REPEAT and p.parts[0] is a.ANY_CHAR]
+    once = a.both(*[part for part in parts if part not in counts]).after(x := ord("x"))
+    is_free = once.nullable and (twice := once.after(x)).nullable and twice.after(x) is twice
+    return not (is_free and len(counts) == 1) and a.is_empty(text)
 
 
 def tokens_of(texts: list[str]) -> Sequence[str | Re]:

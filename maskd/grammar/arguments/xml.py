@@ -179,9 +179,9 @@ class Xml(Clear):
             return
         for pad in self._pads():
             if pad != style.pad:
-                edge = a.literal(style.pad)
-                padded = a.alt(a.cat(edge, a.ANYTHING), a.cat(a.ANYTHING, edge))
-                language = a.both(language, a.other_than(padded))
+                edge = a.chars(a.invert(a.ranges_of(style.pad)))
+                bare = a.optional(a.cat(edge, a.optional(a.cat(a.ANYTHING, edge))))
+                language = a.both(language, bare)
             token = self.raw(language, place, "", pad + style.close)
             yield *self._head("string", pad), *token
 

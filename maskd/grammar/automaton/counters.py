@@ -50,6 +50,9 @@ class Counters:
         """Also returns the bytes within which both allow the same texts to begin."""
         if language.plain:
             return _without_repeat_limit(language)[:2]
+        if language.op is Op.CAT and language.parts[0].op is Op.AND:
+            head, room = self._without_limit(language.parts[0])
+            return a.cat(head, language.parts[1]), room
         if language.op is Op.AND and len(language.parts) == 2:
             for counter, pattern in (language.parts, language.parts[::-1]):
                 relaxed, limit, item = _without_repeat_limit(counter)

@@ -43,6 +43,8 @@ def written(name, *arguments):
 
 def test_every_name_has_a_template_and_none_of_xgrammars_is_missing():
     assert set(BY_NAME) == set(FORMATS) >= set(XGRAMMARS)
+    for template in TEMPLATES:
+        assert len({FORMATS[name[:-1]] for name in template.names.split() if "*" in name}) <= 1
 
 
 @pytest.mark.parametrize("name", slow_but(FAMILIES, "qwen_3", "llama", "harmony", *STYLED))
@@ -119,6 +121,19 @@ def test_xgrammar_takes_a_length_limit_by_forgoing_the_markers_first_character(m
     texts = written("qwen_3", {"s": "x" * 99}, {"s": "x" * 100}, {"s": "<"})
     escaped = texts[2].replace('"<"', '"\\u003c"')
     assert marked.passing(grammar, [*texts, escaped]) == [texts[0], escaped]
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47", "gemma4"])
+def test_long_length_limits_are_not_counted_out_while_compiling(marked, name):
+    text = {"type": "string", "minLength": 3000, "maxLength": 1_000_000}
+    tools = [{"type": "function", "function": tool(s=text)[0]}]
+    tag = xgr.get_model_structural_tag("qwen_3_coder", tools, reasoning="disabled")
+    for spec, family in (
+        (mc.Tools(tools, format=name), name),
+        (mc.StructuralTag(tag), "qwen3_xml"),
+    ):
+        texts = written(family, {"s": "a" * 3000}, {"s": "a" * 2999})
+        assert marked.passing(marked.compile(spec), texts) == texts[:1]
 
 
 def test_a_string_is_never_read_as_a_value_that_the_schema_forbids(marked):
