@@ -37,10 +37,12 @@ test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-core test-tool-
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
 
+VLLM_CORE := tests/engines/test_vllm_setup.py tests/engines/test_vllm_engine.py
+
 test-vllm-core: $(ENGINES)/vllm/.installed
-	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) $(VLLM_CORE)
 	PYTHONPATH=$(ENGINES)/vllm/current TRITON_INTERPRET=1 \
-		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_engine.py
+		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) $(VLLM_CORE)
 
 test-tool-formats: $(ENGINES)/vllm/.installed
 	PYTHONPATH=$(ENGINES)/vllm/current \
