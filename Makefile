@@ -3,6 +3,9 @@ BIN := .venv/bin
 STUBS := client/maskd_client/_wire/proto
 RELEASED_PROTO := proto/released.binpb
 
+# uv installs no bytecode, and each process of an engine would compile thousands of files again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp test-mlx
 .PHONY: bench-vllm bench-serving test-deploy

@@ -22,7 +22,7 @@ from maskd_client._errors import GrammarError, UsageError
 from maskd_client._masks.state_cache import GraphKey
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
-from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._transport.dispatcher import INHERITED, Dispatcher
 from maskd_client._transport.log import MAX_UINT32, TokenLog
 from maskd_client._transport.reconnect import Keeper
 from maskd_client._transport.trail import Terms
@@ -221,6 +221,8 @@ class Client:
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("the client is closed")
+        if self._dispatcher.is_inherited:
+            raise UsageError(INHERITED)
 
     def _as_steerable(self, grammar: Grammar) -> Grammar:
         if grammar.min_tokens is not None:

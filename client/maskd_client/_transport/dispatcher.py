@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -24,6 +26,18 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 
 # How long a close waits for a step to travel with, which saves a message.
 _CLOSE_DELAY = 0.05
+INHERITED = "this client was made before os.fork(); connect again in the child process"
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_never_closed: list[Connection | None] = []
+
+
+def _disown_all() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class Listener(Protocol):
@@ -73,10 +87,11 @@ class Dispatcher:
         self.lock = threading.Lock()
         self._keeper = keeper
         self._changed = threading.Condition(self.lock)
-        self._reading = False
+        # The thread that is reading replies.
+        self._reader: int | None = None
         self._outage: MaskdError | None = None
         self._recover_by = 0.0
-        self._closed = False
+        self._closed = self.is_inherited = False
         self._step_ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._released: deque[int] = deque()
@@ -85,6 +100,7 @@ class Dispatcher:
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
         threading.Thread(target=self._send_closes, name="maskd-closes", daemon=True).start()
         keeper.start(self)
+        _dispatchers.add(self)
 
     def send(self, request: pb.SessionRequest, listener: Listener) -> None:
         """Numbers the request's step and sends it. Call with the lock held."""
@@ -96,22 +112,19 @@ class Dispatcher:
         self._send(request)
 
     def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
-        """Returns once `done`, which an abort also makes true. Call with the lock held."""
-        while not done():
-            connection = self.connection
-            if connection is None:
-                self._wait_for_recovery(self._recover_by)
-                continue
-            remaining = max(0.0, listener.deadline - time.monotonic())
-            if self._reading:
-                progressed = self._changed.wait(remaining or _CLOSE_DELAY)
-            else:
-                # A caller that comes late may find its reply waiting, so reading goes first.
-                progressed = self._read(connection, remaining)
-            if not remaining and not progressed and not done():
-                timeout = self.options.step_timeout
-                error = DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
-                self._lose(connection, error)
+        """Returns once `done`, which an abort also makes true. Call without the lock."""
+        try:
+            while not done():
+                self._wait_once(listener, done)
+        except BaseException:
+            with self.lock:
+                if self._reader == threading.get_ident():
+                    # A reply may be half read, and the table then stale.
+                    self._reader = None
+                    if self.connection is not None:
+                        self._lose(self.connection, DaemonError("a step was interrupted"))
+                    self._changed.notify_all()
+            raise
 
     def wait_for_connection(self, deadline: float) -> Connection:
         """Raises MaskdError at the deadline, or at the recovery deadline."""
@@ -158,6 +171,8 @@ class Dispatcher:
                 self._alarm.put(True)
 
     def close(self) -> None:
+        if self.is_inherited:
+            return
         with self.lock:
             connection, self.connection, self._closed = self.connection, None, True
             self._outage, self._recover_by = UsageError("the client is closed"), 0.0
@@ -167,6 +182,17 @@ class Dispatcher:
             self._give_up()
         if connection is not None:
             connection.close(politely=True)
+
+    def disown(self) -> None:
+        """In a forked child. The sockets are the parent's too, so they are never touched."""
+        _never_closed.append(self.connection)
+        # Another of the parent's threads may have held them.
+        self.lock, self.cache.lock = threading.Lock(), threading.Lock()
+        self._changed = threading.Condition(self.lock)
+        self.connection, self._closed, self.is_inherited = None, True, True
+        self._outage, self._recover_by = UsageError(INHERITED), 0.0
+        with self.lock:
+            self._give_up()
 
     def _send(self, request: pb.SessionRequest) -> None:
         while self._closes:
@@ -184,33 +210,43 @@ class Dispatcher:
                 if self._closes:
                     self._send(pb.SessionRequest())
 
-    def _read(self, connection: Connection, timeout: float) -> bool:
-        try:
-            responses = self._receive_unlocked(connection, timeout)
-            for response in responses:
-                if connection is self.connection:
-                    self._deliver(response.reply)
-        except MaskdError as error:
-            self._lose(connection, error)
-        except Exception as error:
-            self._lose(connection, DaemonError(f"could not read the daemon's reply: {error!r}"))
-        except BaseException:
-            # A reply may be half read, and the table then stale.
-            self._lose(connection, DaemonError("the client was interrupted during a step"))
-            raise
-        else:
-            return bool(responses)
-        return True
+    def _wait_once(self, listener: Listener, done: Callable[[], bool]) -> None:
+        with self.lock:
+            if done():
+                return
+            if (connection := self.connection) is None:
+                self._wait_for_recovery(self._recover_by)
+                return
+            remaining = max(0.0, listener.deadline - time.monotonic())
+            if is_reader := self._reader is None:
+                self._reader = threading.get_ident()
+            else:
+                progressed = self._changed.wait(remaining or _CLOSE_DELAY)
+        if is_reader:
+            # A caller that comes late may find its reply waiting, so reading goes first.
+            progressed = self._read(connection, remaining)
+        if not remaining and not progressed and not done():
+            timeout = self.options.step_timeout
+            error = DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
+            self.lose(connection, error)
 
-    def _receive_unlocked(self, connection: Connection, timeout: float) -> list[pb.SessionResponse]:
-        self._reading = True
-        self.lock.release()
+    def _read(self, connection: Connection, timeout: float) -> bool:
+        progressed = True
         try:
-            return connection.link.receive(timeout)
-        finally:
-            self.lock.acquire()
-            self._reading = False
+            responses = connection.link.receive(timeout)
+            with self.lock:
+                for response in responses:
+                    if connection is self.connection:
+                        self._deliver(response.reply)
+            progressed = bool(responses)
+        except MaskdError as error:
+            self.lose(connection, error)
+        except Exception as error:
+            self.lose(connection, DaemonError(f"could not read the daemon's reply: {error!r}"))
+        with self.lock:
+            self._reader = None
             self._changed.notify_all()
+        return progressed
 
     def _deliver(self, reply: pb.StepReply) -> None:
         step, masks = reply.step, None

@@ -54,6 +54,8 @@ class Exchange:
         self._lost: set[int] = set()
         self._replays = 0
         self._first_resent: float | None = None
+        # Where each span goes, so that an interrupted wait can be repeated.
+        self._starts = [len(seq.tokens) for seq in seqs] if jump else []
         self._unread_spans: pb.Spans | None = None
         self._has_spans = self._has_masks = self._spans_logged = self._settled = not seqs
         if seqs:
@@ -63,16 +65,16 @@ class Exchange:
                 dispatcher.send(request, self)
 
     def wait_spans(self) -> None:
+        self._wait("wait_seconds:spans", lambda: self._has_spans)
         with self._dispatcher.lock:
-            self._wait("wait_seconds:spans", lambda: self._has_spans)
             self._read_spans()
             self._log_spans()
 
     def wait_masks(self) -> None:
         if self._settled:
             return
+        self._wait("wait_seconds:masks", lambda: self._has_masks)
         with self._dispatcher.lock:
-            self._wait("wait_seconds:masks", lambda: self._has_masks)
             if self._settled:
                 return
             self._log_spans()
@@ -131,9 +133,9 @@ class Exchange:
     def _log_spans(self) -> None:
         if self._jump and not self._spans_logged:
             self._read_spans()
-            for seq, span in zip(self._seqs, self.spans, strict=True):
+            for seq, span, start in zip(self._seqs, self.spans, self._starts, strict=True):
                 if span and not seq.closed:
-                    seq.append_span(span)
+                    seq.put_span(start, span)
         self._spans_logged = True
         for row, error in self._errors.items():
             self._seqs[row].fail(error)

@@ -193,9 +193,9 @@ class TokenLog:
             opened.reasoning.budget = int(min(terms.reasoning_budget, MAX_UINT32))
         return opened
 
-    def append_span(self, span: list[int]) -> None:
+    def put_span(self, start: int, span: list[int]) -> None:
         """One that the daemon has appended to its copy."""
-        self.tokens += span
+        self.tokens[start:] = span
         self.mask_at = self.synced = len(self.tokens)
         _metrics.count("span_tokens", len(span))
 
