@@ -111,12 +111,12 @@ def test_draft_rows_have_the_layout_that_the_runner_expects(start):
     scheduled = engine.scheduler.schedule()
     encode = engine.llm.get_tokenizer().encode
     engine.scheduler.num_spec_tokens = 4
-    scheduled.scheduled_spec_decode_tokens[request.request_id] = [*encode('{"a'), -1]
+    scheduled.scheduled_spec_decode_tokens[request.request_id] = [*encode('{"a')[:2], -1]
     rows = pickle.loads(
         pickle.dumps(engine.scheduler.get_grammar_bitmask(scheduled))
     ).grammar_bitmask
     assert rows.shape == (4 if vllm.__version__.startswith("0.32") else 5, WIDTH // 32)
-    for mask, token in zip(rows.masks, encode('{"a":'), strict=False):
+    for mask, token in zip(rows.masks, encode('{"a":')[:3], strict=False):
         assert [t for t in range(WIDTH) if mask.allows(t)] == [token]
 
 

@@ -24,7 +24,7 @@ TOOLS = [
 # So small a model has never seen a tool call, and has to be pushed into one, and out again.
 EOS = "2"
 # It has no cached states, so each step needs the daemon.
-UNCACHED = "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300}"
+UNCACHED = "start: /[a-z ]{900}/"
 FORMATS = jsonschema.FormatChecker()
 
 
