@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp test-mlx
-.PHONY: bench-vllm bench-serving test-deploy
+.PHONY: test-sglang-server bench-vllm bench-sglang bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -31,11 +31,12 @@ test-slow: install
 
 ENGINES := .venv-engines
 ENGINE_TESTS := -m pytest --confcutdir tests/engines --timeout 600 -W ignore -p no:cacheprovider
+SGLANG_TESTS := PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(ENGINE_TESTS)
 
 $(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
 	scripts/engine_environment.sh $*
 
-test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-core test-tool-formats test-sglang
+test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-core test-tool-formats test-sglang test-sglang-server
 
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
@@ -52,7 +53,10 @@ test-tool-formats: $(ENGINES)/vllm/.installed
 		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_tool_formats.py
 
 test-sglang: $(ENGINES)/vllm/.installed
-	PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_sglang.py
+	$(SGLANG_TESTS) tests/engines/test_sglang.py tests/engines/test_sglang_drafts.py
+
+test-sglang-server: $(ENGINES)/vllm/.installed
+	$(SGLANG_TESTS) tests/engines/test_sglang_server.py
 
 test-llama-cpp: $(ENGINES)/llama-cpp/.installed
 	$(ENGINES)/llama-cpp/bin/python $(ENGINE_TESTS) tests/engines/test_llama_cpp.py
@@ -62,6 +66,9 @@ test-mlx: $(ENGINES)/mlx/.installed
 
 bench-vllm: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) --capture no tests/engines/bench_vllm.py
+
+bench-sglang: $(ENGINES)/vllm/.installed
+	$(SGLANG_TESTS) --capture no tests/engines/bench_sglang.py
 
 # CORPUS names a folder of schemas in MaskBench's format.
 bench-serving: $(ENGINES)/vllm/.installed

@@ -1,39 +1,25 @@
 """SGLang's own grammar manager, requests and mask stage, without the GPU that its server needs."""
 
 import contextlib
-import importlib.abc
-import importlib.machinery
-import sys
 import types
 from array import array
 from unittest import mock
 
+import sglang_cpu  # noqa: F401
 import torch
 import transformers
 from cases import MODEL
 
 
-class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """SGLang imports these at the top, for images and for kernels. No grammar code uses them."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("torchvision", "sgl_kernel"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return mock.MagicMock(__spec__=spec, __path__=[], __name__=spec.name)
-
-    def exec_module(self, module):
-        pass
+def tokenizer_with(*markers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens(list(markers), special_tokens=True)
+    tokenizer.additional_stop_token_ids = None
+    return tokenizer
 
 
-TOKENIZER = transformers.AutoTokenizer.from_pretrained(MODEL)
-TOKENIZER.add_tokens(["<think>", "</think>"], special_tokens=True)
-TOKENIZER.additional_stop_token_ids = None
+TOKENIZER = tokenizer_with("<think>", "</think>")
 WIDTH, EOS = 49_280, 2
-assert not transformers.utils.is_torchvision_available()
-sys.meta_path.append(_Absent())
 
 from sglang.srt import plugins  # noqa: E402
 from sglang.srt.constrained import grammar_manager  # noqa: E402
@@ -43,16 +29,18 @@ from sglang.srt.managers.scheduler_components import batch_result_processor  # n
 from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
 from sglang.srt.sampling.grammar_mask import build_grammar_mask  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
 
 plugins.load_plugins()
 Results = batch_result_processor.SchedulerBatchResultProcessor
+DRAFTS = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 8}
 
 
 @contextlib.contextmanager
-def manager(group=None, **server_args):
+def manager(group=None, tokenizer=TOKENIZER, **server_args):
     size = torch.distributed.get_world_size() if group else 1
     ranks = types.SimpleNamespace(
-        world_size=size, cpu_group=group, first_rank=0, is_first_rank=True
+        world_size=size, cpu_group=group, first_rank=0, is_first_rank=not (group and group.rank())
     )
     with (
         get_context().override_server_args(**{"grammar_backend": "maskd"} | server_args) as args,
@@ -64,7 +52,7 @@ def manager(group=None, **server_args):
         )
         scheduler = types.SimpleNamespace(
             server_args=args,
-            tokenizer=TOKENIZER,
+            tokenizer=tokenizer,
             model_config=config,
             dp_tp_group=ranks,
             dp_tp_cpu_group=group,
@@ -101,6 +89,19 @@ def masked(requests, logits=None):
     logits = torch.zeros(len(requests), WIDTH) if logits is None else logits
     build_grammar_mask([r.grammar for r in requests], vocab_size=WIDTH, device="cpu").apply(logits)
     return logits
+
+
+def worker_class():
+    given = types.SimpleNamespace(speculative_algorithm="MASKD")
+    return SpeculativeAlgorithm.NGRAM.create_worker(given)
+
+
+def drafted(grammars, requests):
+    """The tokens that a pass would get for each request: its last, and its draft."""
+    worker = worker_class()(grammars.server_args, 0, 0, mock.Mock())
+    worker.topk = 1
+    tokens, _ = worker._prepare_draft_tokens(types.SimpleNamespace(reqs=requests))
+    return tokens.reshape(len(requests), -1).tolist()
 
 
 def commit(request, token):

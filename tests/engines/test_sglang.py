@@ -2,6 +2,7 @@ import argparse
 import json
 import multiprocessing
 import re
+import types
 
 import jsonschema
 import pytest
@@ -15,8 +16,10 @@ from sglang_rig import EOS, TOKENIZER, WIDTH, admit, commit, generate, masked
 
 import maskd_client as mc
 from maskd_client import _metrics
+from maskd_client._api.vocabulary import read_vocabulary
 
 THINK_END = 49_153
+BEAM_MARKERS = ["channel", "message", "constrain", "start", "end", "call", "return"]
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +35,12 @@ def uncached(monkeypatch):
 
 def allowed(row):
     return set((row == 0).nonzero()[:, 0].tolist())
+
+
+def tool(schema, strict):
+    from sglang.srt.entrypoints.openai.protocol import Tool
+
+    return Tool(type="function", function={"name": "f", "parameters": schema, "strict": strict})
 
 
 def test_the_flag_takes_maskd():
@@ -219,19 +228,11 @@ def test_the_fallback_shares_a_batch_with_maskd(daemon, monkeypatch):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_strict_tools_and_required_calls_get_a_grammar_with_keys_in_any_order(choice):
-    from sglang.srt.entrypoints.openai.protocol import Tool
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
-    tool = Tool(
-        type="function",
-        function={
-            "name": "f",
-            "parameters": closed(z={"type": "null"}, a={"type": "integer", "multipleOf": 7}),
-            "strict": choice == "auto",
-        },
-    )
+    schema = closed(z={"type": "null"}, a={"type": "integer", "multipleOf": 7})
     with rig.manager() as grammars:
-        parser = FunctionCallParser([tool], "qwen")
+        parser = FunctionCallParser([tool(schema, strict=choice == "auto")], "qwen")
         kind, tag = parser.get_structure_constraint(choice, allow_auto_structural_tag=False)
         request = admit(grammars, **{kind: tag.model_dump_json(by_alias=True)})
         for token in TOKENIZER.encode('<tool_call>\n{"name":"f", "arguments":{"a": 1'):
@@ -239,23 +240,108 @@ def test_strict_tools_and_required_calls_get_a_grammar_with_keys_in_any_order(ch
         assert {TOKENIZER.decode(t) for t in allowed(masked([request])[0])} <= set("0123456789")
 
 
-def test_what_cannot_work_is_an_error_at_start_up(monkeypatch):
+def test_a_model_whose_every_turn_has_a_grammar_gets_it():
+    from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+    def has_turn_grammar(backend):
+        chat = object.__new__(OpenAIServingChat)
+        chat.tool_call_parser = "beam"
+        chat.tokenizer_manager = types.SimpleNamespace(config_value=lambda name: backend)
+        return chat._template_turn_grammar()
+
+    assert (has_turn_grammar("maskd"), has_turn_grammar("llguidance")) == (True, False)
+    tokenizer = rig.tokenizer_with(*(f"<|{name}|>" for name in BEAM_MARKERS))
+    with rig.manager(tokenizer=tokenizer) as grammars:
+        tools = [tool(closed(n={"type": "integer", "multipleOf": 7}), strict=False)]
+        parser = FunctionCallParser(tools, "beam", tokenizer=tokenizer)
+        tag = parser.detector.get_structural_tag(parser.structural_tag_tools(), "auto")
+        call = " to=f<|channel|>analysis <|constrain|>xml<|message|>"
+        for text, is_valid in [
+            ("<|channel|>final<|message|>Hello", True),
+            ("Hello", False),
+            (f'{call}<rfl:parameter name="n">\n14\n</rfl:parameter>', True),
+            (f'{call}<rfl:parameter name="n">\nx', False),
+        ]:
+            request = admit(grammars, structural_tag=tag.model_dump_json(by_alias=True))
+            assert request.to_finish is None, request.to_finish.message
+            assert request.grammar.try_accept_tokens(tokenizer.encode(text)) == is_valid, text
+
+
+def test_a_tiktoken_tokenizer_gets_masks_and_its_own_spans(tmp_path):
+    from sglang.srt.hf_transformers.tokenizer import get_tokenizer
+
+    pieces = read_vocabulary(TOKENIZER).tokens[17:49_152]
+    pieces += [bytes([byte]) for byte in range(256) if bytes([byte]) not in pieces]
+    listed = [b"<|pad|>", b"<|separator|>", b"<|eos|>", *pieces]
+    entries = [{"bytes": list(piece), "token": token} for token, piece in enumerate(listed)]
+    file = {"special_tokens": entries[:3], "regular_tokens": entries[3:], "word_split": "V1"}
+    (path := tmp_path / "tokenizer.tok.json").write_text(json.dumps(file))
+    tokenizer, forced = get_tokenizer(str(path)), '{"größe_in_cm": "It\'s 1024 日本語 sizes"}'
+    with rig.manager(tokenizer=tokenizer) as grammars:
+        const, free = {"const": json.loads(forced)}, closed(a={"type": "string"})
+        requests = [admit(grammars, json_schema=json.dumps(each)) for each in (const, free)]
+        for token in tokenizer.encode('{"a": "x'):
+            commit(requests[1], token)
+        assert not allowed(masked(requests)[1]) & {0, 1, 2}
+        [span] = grammars.grammar_backend.service.client.step([requests[0].grammar.seq]).forced()
+        generate(requests[:1])
+    assert span == list(requests[0].output_ids[:-1]) == tokenizer.encode(forced)
+
+
+def test_a_reasoning_parser_with_no_marker_for_this_tokenizer_is_left_out():
+    with rig.manager(reasoning_parser="ergo") as grammars:
+        assert generate([admit(grammars, True, regex="ab")]) == ["ab"]
+
+
+def test_a_schema_too_deep_for_python_fails_only_its_request():
+    with rig.manager() as grammars:
+        deep = admit(grammars, json_schema="[" * 100_000, custom_params={"maskd_steer": "?"})
+        assert deep.to_finish.status_code == 400
+
+
+@pytest.mark.usefixtures("uncached")
+def test_a_call_that_ends_reasoning_is_not_left_free_when_the_daemon_is_lost(daemon, monkeypatch):
+    monkeypatch.setenv("MASKD_STEP_TIMEOUT", "0.3")
+    monkeypatch.setenv("MASKD_RECOVERY_TIMEOUT", "0")
+    with rig.manager(reasoning_parser="qwen3") as grammars:
+        request = admit(grammars, True, regex="<tool_call>[ab]{3}")
+        with daemon.frozen():
+            for token in TOKENIZER.encode("<tool_call>"):
+                commit(request, token)
+            assert allowed(masked([request])[0]) == {EOS}
+            generate([request])
+    assert request.finished_reason.status_code == 500
+
+
+def test_another_version_starts_only_if_it_has_every_hook(monkeypatch, caplog):
     monkeypatch.setattr("sglang.__version__", "9.9")
-    with pytest.raises(mc.UsageError, match=r"not 9\.9"), rig.manager():
+    with rig.manager():
+        assert "not 9.9" in caplog.text
+    method = "sglang.srt.constrained.base_grammar_backend.BaseGrammarBackend.set_cache"
+    monkeypatch.setattr(method, lambda self, key, value, size: None)
+    with pytest.raises(mc.UsageError, match="set_cache takes"), rig.manager():
         pass
 
 
 def rank(number, store, results):
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=number)
-    with rig.manager(torch.distributed.group.WORLD) as grammars:
+    with rig.manager(torch.distributed.group.WORLD, **rig.DRAFTS) as grammars:
         requests = [admit(grammars, regex="[ab]{9}"), admit(grammars, regex="[cd]{9}")]
         if number:
             requests[0].grammar.seq._log.fail(mc.DaemonError("only here"))
         generate(requests)
-    results.put([(list(r.output_ids), r.finished_reason.to_json()["type"]) for r in requests])
+        # A rank that cannot draft, as when its cache knows less, still gets the draft.
+        forced = admit(grammars, regex="one two three four[.!]")
+        commit(forced, TOKENIZER.encode("one")[0])
+        if number:
+            forced.grammar.seq._log.fail(mc.DaemonError("only here"))
+        [draft] = rig.drafted(grammars, [forced])
+    endings = [(list(r.output_ids), r.finished_reason.to_json()["type"]) for r in requests]
+    results.put((endings, draft))
 
 
-def test_tensor_parallel_ranks_fail_a_request_together(tmp_path, monkeypatch):
+def test_tensor_parallel_ranks_fail_a_request_together_and_draft_alike(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     context = multiprocessing.get_context("spawn")
     results = context.Queue()
@@ -265,6 +351,7 @@ def test_tensor_parallel_ranks_fail_a_request_together(tmp_path, monkeypatch):
     ]
     for process in ranks:
         process.start()
-    first, second = results.get(timeout=100), results.get(timeout=30)
+    first, second = results.get(timeout=200), results.get(timeout=30)
     assert first == second
-    assert [reason for _, reason in first] == ["abort", "stop"]
+    assert [reason for _, reason in first[0]] == ["abort", "stop"]
+    assert first[1][:3] == TOKENIZER.encode("one two three")

@@ -29,16 +29,18 @@ FLAGS = f"""--model={MODEL} --host=127.0.0.1 --dtype=float32 --enforce-eager --m
 
 
 class Server:
+    # `vllm serve` looks up a distribution called vllm, and the CPU build has another name.
+    command = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split())
+    environment = ENVIRONMENT
+
     def __init__(self, *flags, **variables):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.url, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("a+")  # noqa: SIM115
-        # `vllm serve` looks up a distribution called vllm, and the CPU build has another name.
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split()]
         self._process = subprocess.Popen(
-            [*command, f"--port={port}", *flags],
-            env=os.environ | ENVIRONMENT | variables,
+            [*self.command, f"--port={port}", *flags],
+            env=os.environ | self.environment | variables,
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )

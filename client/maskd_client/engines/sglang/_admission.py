@@ -35,7 +35,9 @@ class Admission:
         source.compiling = self._service.compile(spec_for, extra, request.rid)
         # A grammar that the client holds needs no thread. But ranks must admit a request in the
         # same step, and only SGLang's queue sees to that.
-        if source.compiling.done() and self.is_only_rank:
+        # The queue also catches whatever SGLang's own checks raise for a bad grammar.
+        is_held = source.compiling.done() and source.compiling.exception() is None
+        if is_held and self.is_only_rank:
             return self._backend._init_value_dispatch((key[0], source), reasoning), True
         queued: tuple[Any, bool] = self._stock((key[0], source), reasoning)
         return queued

@@ -7,7 +7,6 @@ from typing import Any
 
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend, InvalidGrammarObject
 from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
-from sglang.srt.layers import dp_attention
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.runtime_context import get_serving
 from sglang.srt.sampling import grammar_mask
@@ -16,35 +15,37 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
+from maskd_client.engines.sglang import _versions
 from maskd_client.engines.sglang._admission import Admission, Source
 from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
+from maskd_client.engines.sglang._ranks import Ranks
+from maskd_client.engines.sglang._tiktoken import readable
 
 
 def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
-    options, serving, ranks = (
-        Options.from_environment(),
-        get_serving(),
-        dp_attention.get_dp_tp_group(),
-    )
+    options, serving, ranks = Options.from_environment(), get_serving(), Ranks()
     if options.shadow:
         raise mc.UsageError("MASKD_SHADOW is for vLLM only")
-    if options.fallback and ranks.world_size > 1:
+    if options.fallback and ranks.are_several:
         raise mc.UsageError("MASKD_FALLBACK could part tensor-parallel ranks, so it needs --tp 1")
+    if options.fallback:
+        _versions.check(_versions.FOR_THE_FALLBACK)
     if serving.constrained_json_whitespace_pattern:
         raise mc.UsageError("maskd takes no whitespace pattern; set MASKD_WHITESPACE")
     stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
     stops |= {tokenizer.eos_token_id} - {None}
-    service = Service(options, tokenizer, width, stops)
-    backend = Backend(
-        service, tokenizer, frozenset(stops), ranks.cpu_group if ranks.world_size > 1 else None
-    )
+    service = Service(options, readable(tokenizer), width, stops)
+    backend = Backend(service, tokenizer, frozenset(stops), ranks)
     grammar_mask._generate_token_bitmask = plan_trees
     if serving.reasoning_parser:
         parser = ReasoningParser(
             serving.reasoning_parser, stream_reasoning=False, tokenizer=tokenizer
         )
-        backend = ReasonerGrammarBackend(backend, parser, tokenizer, serving.enable_strict_thinking)
+        # Without a marker, SGLang warns and applies the grammar from the first token.
+        if parser.detector.get_think_end_token_ids(tokenizer):
+            strict = serving.enable_strict_thinking
+            backend = ReasonerGrammarBackend(backend, parser, tokenizer, strict)
     # The daemon has the cache. One here would keep a passing failure, on some ranks only.
     backend.set_cache = lambda key, value: None
     backend.maskd_admission = Admission(service, backend)
@@ -54,12 +55,13 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
 class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
     is_support_token_filter = True
 
-    def __init__(self, service: Service, tokenizer: Any, stops: frozenset[int], ranks: Any) -> None:
+    def __init__(
+        self, service: Service, tokenizer: Any, stops: frozenset[int], ranks: Ranks
+    ) -> None:
         super().__init__()
         self.service, self.stop_tokens, self.ranks = service, stops, ranks
         self._tokenizer = tokenizer
-        self._shared = Shared(service, stops, self.allocate_vocab_mask)
-        self._compact = get_serving().constrained_json_disable_any_whitespace
+        self._shared = Shared(service, stops, ranks, self.allocate_vocab_mask)
 
     def allocate_vocab_mask(self, vocab_size: int, batch_size: int, device: Any) -> Plan:
         return Plan(self.service, self.ranks, batch_size)
@@ -104,5 +106,10 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
     def _stock(self) -> Any:
         from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
 
-        stops = sorted(self.stop_tokens)
-        return XGrammarGrammarBackend(self._tokenizer, self.service.width, stops, not self._compact)
+        return XGrammarGrammarBackend(
+            self._tokenizer,
+            vocab_size=self.service.width,
+            model_eos_token_ids=sorted(self.stop_tokens),
+            any_whitespace=not get_serving().constrained_json_disable_any_whitespace,
+            max_whitespace_cnt=get_serving().constrained_json_max_whitespace_cnt,
+        )

@@ -17,6 +17,7 @@ from maskd_client.engines._serving import steering
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang import _plan
 from maskd_client.engines.sglang._plan import Plan, Planning
+from maskd_client.engines.sglang._ranks import Ranks
 
 
 class Shared(NamedTuple):
@@ -24,6 +25,7 @@ class Shared(NamedTuple):
 
     service: Service
     stop_tokens: frozenset[int]
+    ranks: Ranks
     allocate_vocab_mask: Callable[..., Plan]
 
 
@@ -41,7 +43,7 @@ class Steered(FINISH_MATCHED_TOKEN):  # type: ignore[misc]
 class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
     def __init__(self, shared: Shared) -> None:
         super().__init__()
-        self._shared = shared
+        self.shared = shared
         self.allocate_vocab_mask = shared.allocate_vocab_mask
         self.grammar_stats = GrammarStats()
 
@@ -57,17 +59,18 @@ class Constraint(_Object):
         self.when_failed = stop_only(shared.stop_tokens, shared.service.width)
         # The way into a draft tree, while one is being walked.
         self._path: list[int] = []
-        # Only if it is steered.
         self._request: Any = None
+        self._is_steered = False
 
     def serve_with_maskd(self, request: Any) -> None:
-        client, limit = self._shared.service.client, request.sampling_params.max_new_tokens
+        self._request = weakref.proxy(request)
+        client, limit = self.shared.service.client, request.sampling_params.max_new_tokens
         if client and isinstance(self._grammar, mc.Grammar) and self._grammar.min_tokens:
             try:
                 self.seq = client.open(self._grammar, max_tokens=limit)
             except mc.GrammarError as error:
                 request.set_finish_with_abort(str(error))
-            self._request = weakref.proxy(request)
+            self._is_steered = True
 
     @property
     def error(self) -> mc.MaskdError | None:
@@ -80,12 +83,16 @@ class Constraint(_Object):
     @finished.setter
     def finished(self, finished: bool) -> None:
         """It is the only word that SGLang gives of a request's end, and it may take it back."""
-        self._finished = finished
+        self._finished, request = finished, self._request
+        if finished and request is not None and request.to_finish and self.error is not None:
+            # SGLang ends a request at its first token before the grammar has seen that token.
+            # A failed one would seem to have stopped, with an empty answer.
+            request.finished_reason, request.to_finish = request.to_finish, None
         if finished and self.seq is not None:
             closing, self.seq = self.seq, self.seq.fork()
             closing.close()
-            request = self._request if self.seq.steered and self.seq.finished else None
-            if request is not None and type(request.finished_reason) is FINISH_MATCHED_TOKEN:
+            was_steered = self._is_steered and self.seq.steered and self.seq.finished
+            if was_steered and type(request.finished_reason) is FINISH_MATCHED_TOKEN:
                 matched = request.finished_reason.matched
                 request.finished_reason = Steered(matched, len(request.output_ids))
 
@@ -101,14 +108,17 @@ class Constraint(_Object):
             raise ValueError(str(self.error))
 
     def try_accept_tokens(self, tokens: list[int]) -> bool:
-        client, draft = self._shared.service.client, [*self._path, *tokens]
-        if client is None or self.seq is None:
-            return False
-        with self.seq.fork() as probe:
-            if client.step([probe], drafts=[draft]).valid() != [len(draft)]:
-                return False
-        for token in tokens:
-            self.accept_token(token)
+        client, draft = self.shared.service.client, [*self._path, *tokens]
+        if client is not None and self.seq is not None and self.error is None:
+            with self.seq.fork() as probe:
+                is_valid = client.step([probe], drafts=[draft]).valid() == [len(draft)]
+                if not is_valid and probe.error is None:
+                    return False
+                self.failure = probe.error
+        # After a no, SGLang would leave the rest free. A failure shows in the next mask instead.
+        if _plan.walking or self.error is None:
+            for token in tokens:
+                self.accept_token(token)
         return True
 
     def rollback(self, k: int) -> None:
@@ -119,20 +129,25 @@ class Constraint(_Object):
 
     def is_terminated(self) -> bool:
         if self._path:
-            return self._path[-1] in self._shared.stop_tokens
+            return self._path[-1] in self.shared.stop_tokens
         return self.seq is not None and self.seq.finished and self.error is None
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
-        client, request = self._shared.service.client, self._request
-        if request is not None and client is not None and self.seq is not None:
+        self.fitted()
+        vocab_mask.want(idx, self, tuple(self._path))
+
+    def fitted(self) -> mc.Sequence | None:
+        """Its sequence, ready to step: with the budget that reasoning has left it."""
+        client, request = self.shared.service.client, self._request
+        if self._is_steered and client is not None and self.seq is not None:
             # The reasoning parser's count includes the way into a draft tree.
             used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)
             limit, used = request.sampling_params.max_new_tokens, max(used, len(request.output_ids))
             self.seq = steering.refit(client, self.seq, limit, used)
-        vocab_mask.want(idx, self, tuple(self._path))
+        return self.seq
 
     def copy(self) -> Constraint:
-        twin = Constraint(self._shared, self._grammar)
+        twin = Constraint(self.shared, self._grammar)
         twin.seq, twin.failure = self.seq and self.seq.fork(), self.failure
         twin._path = self._path.copy()
         return twin
@@ -152,10 +167,10 @@ class Stock(_Object):
         self.current_token = token
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
-        width = self._shared.service.width
+        width = self.shared.service.width
         row = torch.full((1, mask_bytes(width) // 4), -1, dtype=torch.int32)
         self._stock.fill_vocab_mask(row, 0)
         vocab_mask.set(idx, Mask(row.numpy().tobytes(), width))
 
     def copy(self) -> Stock:
-        return Stock(self._shared, self._stock.copy())
+        return Stock(self.shared, self._stock.copy())

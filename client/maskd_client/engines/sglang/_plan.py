@@ -16,6 +16,7 @@ import maskd_client as mc
 from maskd_client._masks.mask import Mask, anything, stop_only
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.service import Service
+from maskd_client.engines.sglang._ranks import Ranks
 
 Path = tuple[int, ...]
 
@@ -33,7 +34,7 @@ class Constraint(Protocol):
 
 
 class Plan:
-    def __init__(self, service: Service, ranks: Any, height: int) -> None:
+    def __init__(self, service: Service, ranks: Ranks, height: int) -> None:
         self._service, self._ranks = service, ranks
         self._masks = [anything(service.width)] * height
         self._wanted: dict[int, tuple[Constraint, Path]] = {}
@@ -110,13 +111,11 @@ class Plan:
 
     def _agree(self) -> None:
         """Ranks must end a request in the same step, or their batches part and they hang."""
-        if self._ranks is None:
+        if not self._ranks.are_several:
             return
         # By row, since the batch's height is all that every rank is sure to share.
-        failed = torch.zeros(len(self._masks), dtype=torch.uint8)
-        failed[[row for row, (wanting, _) in self._wanted.items() if wanting.error]] = 1
-        torch.distributed.all_reduce(failed, torch.distributed.ReduceOp.MAX, self._ranks)
-        for row in self._wanted.keys() & failed.nonzero()[:, 0].tolist():
+        failed = [row for row, (wanting, _) in self._wanted.items() if wanting.error]
+        for row in self._wanted.keys() & self._ranks.on_any(failed, len(self._masks)):
             constraint = self._wanted[row][0]
             constraint.failure = constraint.error or mc.DaemonError("it failed on another rank")
 
@@ -135,9 +134,9 @@ class Planning:
 
 def plan_trees(
     grammars: list[Any],
-    children: torch.Tensor,
-    siblings: torch.Tensor,
-    tokens: torch.Tensor,
+    retrieve_next_token_cpu: torch.Tensor,
+    retrieve_next_sibling_cpu: torch.Tensor,
+    draft_tokens_cpu: torch.Tensor,
     vocab_size: int,
 ) -> tuple[Plan | None, Any]:
     """Replaces SGLang's walk of the draft trees, which needs each node's mask before the next."""
@@ -145,6 +144,8 @@ def plan_trees(
     first = next((grammar for grammar in grammars if grammar is not None), None)
     if first is None:
         return None, None
+    children, siblings = retrieve_next_token_cpu, retrieve_next_sibling_cpu
+    tokens = draft_tokens_cpu
     plan = first.allocate_vocab_mask(vocab_size, tokens.numel(), "cpu")
     trees = zip(grammars, children.tolist(), siblings.tolist(), tokens.tolist(), strict=True)
     walking = True

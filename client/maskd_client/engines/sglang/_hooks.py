@@ -1,0 +1,120 @@
+"""What the plug-in wraps in SGLang. With another grammar backend, each does as the stock one."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from maskd_client import UsageError
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines.sglang import NAME, _versions
+
+
+def register() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    manager = "constrained.grammar_manager.GrammarManager"
+    calls = "function_call.function_call_parser.FunctionCallParser"
+    chat = "entrypoints.openai.serving_chat.OpenAIServingChat"
+    for target, hook in {
+        f"{manager}.process_req_with_grammar": _note_the_request,
+        # Called once a request has its grammar.
+        f"{manager}._apply_request_reasoning_config": _show_the_request,
+        f"{calls}.get_structure_constraint": _constrain_calls,
+        f"{chat}._template_turn_grammar": _constrain_turns,
+        "speculative.spec_info.SpeculativeAlgorithm.create_worker": _add_drafts,
+    }.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+    # The first step in resolving the flags, so nothing has read the algorithm's name yet.
+    register_resolution_hook("validate_removed_options")(_resolve_the_algorithm)
+
+
+def _is_chosen() -> bool:
+    from sglang.srt.runtime_context import get_exec
+
+    return bool(get_exec().kernel.grammar_backend == NAME)
+
+
+def _drafts_alone(server_args: Any) -> bool:
+    """The arguments keep the name as it was given."""
+    return bool((server_args.speculative_algorithm or "").lower() == NAME)
+
+
+def _resolve_the_algorithm(server_args: Any, stock: Any) -> None:
+    """MASKD is NGRAM without its corpus. Under a name of its own, SGLang would expect a model."""
+    if _drafts_alone(server_args):
+        _versions.check(_versions.FOR_THE_FLAG)
+        from sglang.srt.arg_groups.overrides import declare_resolution
+
+        if server_args.grammar_backend != NAME:
+            raise UsageError("--speculative-algorithm MASKD needs --grammar-backend maskd")
+        declare_resolution(
+            server_args,
+            NAME,
+            speculative_algorithm="NGRAM" if Options.from_environment().spans else None,
+            # Wider trees rule out most attention backends with paged KV caches.
+            speculative_ngram_max_bfs_breadth=1,
+        )
+    stock(server_args)
+
+
+def _add_drafts(stock: Any, algorithm: Any, server_args: Any) -> Any:
+    worker = stock(algorithm, server_args)
+    if not (_is_chosen() and algorithm.is_ngram() and Options.from_environment().spans):
+        return worker
+    _versions.check(_versions.FOR_MASKS | _versions.FOR_DRAFTS)
+    from maskd_client.engines.sglang._drafts import drafting
+
+    return drafting(worker, has_corpus=not _drafts_alone(server_args))
+
+
+def _note_the_request(stock: Any, manager: Any, request: Any) -> Any:
+    """SGLang shows a backend only the grammar's text, but a request may set options too."""
+    if admission := getattr(manager.grammar_backend, "maskd_admission", None):
+        admission.request = request
+        admission.is_only_rank = manager.pp_size == 1 and not manager._active_sync_groups()
+    return stock(manager, request)
+
+
+def _show_the_request(stock: Any, manager: Any, request: Any) -> None:
+    stock(manager, request)
+    # A reasoning parser wraps the grammar.
+    grammar = getattr(request.grammar, "grammar", request.grammar)
+    if hasattr(grammar, "serve_with_maskd"):
+        grammar.serve_with_maskd(request)
+
+
+def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_chosen():
+        from sglang.srt.environ import ToolStrictLevel
+
+        # SGLang gives tool_choice="auto" a grammar only if the backend is called xgrammar.
+        if "allow_auto_structural_tag" in kwargs:
+            kwargs["allow_auto_structural_tag"] = True
+        # It leaves the arguments of a required call free unless its tool is `strict`.
+        if tool_choice not in ("auto", "none"):
+            parser = copy.copy(parser)
+            parser.tool_strict_level = ToolStrictLevel.PARAMETER
+    return stock(parser, tool_choice, *args, **kwargs)
+
+
+def _constrain_turns(stock: Any, chat: Any) -> Any:
+    """Some models' every turn has a grammar, again only if the backend is called xgrammar."""
+    if chat.tokenizer_manager.config_value("grammar_backend") == NAME:
+        chat = copy.copy(chat)
+        chat.tokenizer_manager = _AsXgrammar(chat.tokenizer_manager)
+    return stock(chat)
+
+
+class _AsXgrammar:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    def config_value(self, name: str) -> Any:
+        return "xgrammar" if name == "grammar_backend" else self._manager.config_value(name)

@@ -1,0 +1,84 @@
+"""Everything of SGLang's that the plug-in calls, wraps or replaces."""
+
+from collections.abc import Mapping
+
+from maskd_client.engines._serving.hooks import require
+
+TESTED = ["1.0"]
+
+FOR_MASKS = {
+    "constrained.base_grammar_backend": """
+        GrammarStats
+        InvalidGrammarObject(error_message)
+        BaseGrammarBackend._init_value_dispatch(key,require_reasoning)
+        BaseGrammarBackend.get_cached_or_future_value(key,require_reasoning)
+        BaseGrammarBackend.set_cache(key,value)
+        BaseGrammarBackend.dispatch_json(key_string)
+        BaseGrammarBackend.dispatch_regex(key_string)
+        BaseGrammarBackend.dispatch_ebnf(key_string)
+        BaseGrammarBackend.dispatch_structural_tag(key_string)
+        BaseGrammarBackend.is_support_token_filter
+        BaseGrammarBackend.set_token_filter(vocab_mask,token_ids,batch_idx,is_allowed,reset_vocab_mask)
+        BaseGrammarObject.accept_token(token)
+        BaseGrammarObject.try_accept_tokens(tokens)
+        BaseGrammarObject.rollback(k)
+        BaseGrammarObject.is_terminated
+        BaseGrammarObject.finished
+        BaseGrammarObject.copy
+        BaseGrammarObject.allocate_vocab_mask(vocab_size,batch_size,device)
+        BaseGrammarObject.fill_vocab_mask(vocab_mask,idx)
+        BaseGrammarObject.move_vocab_mask(vocab_mask,device)
+        BaseGrammarObject.apply_vocab_mask(logits,vocab_mask)
+    """,
+    "constrained.grammar_manager": """
+        GrammarManager.process_req_with_grammar(req)
+        GrammarManager._apply_request_reasoning_config(req)
+        GrammarManager._active_sync_groups
+    """,
+    "constrained.reasoner_grammar_backend": """
+        ReasonerGrammarBackend(grammar_backend,reasoning_parser,tokenizer,enable_strict_thinking)
+        ReasonerGrammarObject(grammar,...)
+        ReasonerGrammarObject._grammar_active
+    """,
+    "entrypoints.openai.serving_chat": "OpenAIServingChat._template_turn_grammar",
+    "environ": "ToolStrictLevel.PARAMETER",
+    "function_call.function_call_parser": """
+        FunctionCallParser.get_structure_constraint(tool_choice,parallel_tool_calls,thinking_mode,allow_auto_structural_tag)
+    """,
+    "layers.dp_attention": "get_dp_tp_group",
+    "managers.req": "FINISH_MATCHED_TOKEN(matched) Req.set_finish_with_abort(error_msg)",
+    "managers.tokenizer_manager": "TokenizerManager.config_value(name)",
+    "parser.reasoning_parser": """
+        ReasoningParser(model_type,stream_reasoning,force_reasoning,request,tokenizer)
+        BaseReasoningFormatDetector.get_think_end_token_ids(tokenizer)
+    """,
+    "plugins.hook_registry": "HookRegistry.register(target,hook,hook_type) HookType.AROUND",
+    "runtime_context": "get_exec get_parallel get_serving",
+    "sampling.grammar_mask": """
+        _generate_token_bitmask(grammars,retrieve_next_token_cpu,retrieve_next_sibling_cpu,draft_tokens_cpu,vocab_size)
+    """,
+    "speculative.spec_info": """
+        SpeculativeAlgorithm.create_worker(server_args)
+        SpeculativeAlgorithm.is_ngram
+    """,
+}
+FOR_THE_FLAG = {"arg_groups.overrides": "declare_resolution(server_args,source)"}
+FOR_DRAFTS = {
+    "speculative.ngram_worker": """
+        NGRAMWorker._prepare_draft_tokens(batch)
+        NgramCorpus(max_trie_depth,min_bfs_breadth,max_bfs_breadth,draft_token_num)
+        NgramCorpus.batch_get(req_ids,batch_tokens,total_lens)
+    """,
+}
+FOR_THE_FALLBACK = {
+    "constrained.xgrammar_backend": """
+        XGrammarGrammarBackend(tokenizer,vocab_size,model_eos_token_ids,any_whitespace,max_whitespace_cnt)
+    """
+}
+
+
+def check(hooks: Mapping[str, str]) -> None:
+    import sglang
+
+    named = {f"sglang.srt.{module}": names for module, names in hooks.items()}
+    require("SGLang", sglang.__version__, TESTED, named)

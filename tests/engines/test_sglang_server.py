@@ -1,0 +1,200 @@
+"""SGLang serving on the CPU, with masks alone and with drafts, driven by the official client."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+from cases import BEYOND_STOCK, EXACTLY, PERSON, PROMPTS, REFUSED, TEXT, closed
+from daemons import eventually
+from sglang_server import DRAFTS, MASKS, Server
+
+PARSERS = (
+    "--tool-call-parser=qwen",
+    "--reasoning-parser=qwen3",
+    "--enable-strict-thinking",
+    '--default-chat-template-kwargs={"enable_thinking": false}',
+)
+ARGUMENTS = {
+    "book_a_room": closed(nights={"type": "integer", "multipleOf": 7, "minimum": 7, "maximum": 28}),
+    "ring": closed(loud={"type": "boolean"}),
+}
+TOOLS = [
+    {"type": "function", "function": {"name": n, "parameters": s}} for n, s in ARGUMENTS.items()
+]
+# A grammar has no cached states, so each of its steps needs the daemon.
+ENDLESS = {"ebnf": "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300}"}
+
+
+@pytest.fixture(scope="module")
+def servers(daemon):
+    # SGLang would answer a prompt from its cache, where rounding may differ.
+    flags = (MASKS, *PARSERS, "--disable-radix-cache")
+    masks, drafts = (Server(*flags, *more, MASKD_TARGET=daemon.target) for more in ([], [DRAFTS]))
+    with masks, drafts:
+        yield {"masks": masks, "drafts": drafts}
+        for log in (masks.log(), drafts.log()):
+            assert "Traceback" not in log.partition("startup complete")[2]
+
+
+@pytest.fixture(params=["masks", "drafts"])
+def server(servers, request):
+    return servers[request.param]
+
+
+def content(response):
+    return response.choices[0].message.content
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+def on_both(servers, ask):
+    """The answer, which must be the same, and the passes with masks alone and with drafts."""
+
+    def run(server):
+        before = server.passes()
+        return ask(server), server.passes() - before
+
+    (plain, many), (drafted, few) = at_once(run, list(servers.values()))
+    assert drafted == plain
+    return plain, many, few
+
+
+def tokens(response):
+    return [entry.token for entry in response.choices[0].logprobs.content]
+
+
+def test_drafts_halve_the_passes_and_change_no_token(servers):
+    def extract(server, prompt):
+        return tokens(server.chat(prompt, PERSON, logprobs=True))
+
+    answers, many, few = on_both(servers, lambda s: [extract(s, prompt) for prompt in PROMPTS])
+    assert 2 * few < sum(map(len, answers)) <= many
+    for answer, city in zip(answers, ["Lisbon", "Hamburg", "Osaka"], strict=True):
+        assert json.loads("".join(answer[:-1]))["home_city"] == city
+    assert at_once(lambda prompt: extract(servers["drafts"], prompt), PROMPTS) == answers
+    eventually(lambda: servers["drafts"].metric("maskd_client_draft_tokens_accepted_total") > 100)
+
+
+def test_a_grammar_with_no_cached_states_has_its_spans_drafted(servers):
+    said = " is the only answer that this grammar will ever let it give"
+    grammar = {"ebnf": f'root ::= ("Yes" | "No") "{said}"'}
+    answer, many, few = on_both(servers, lambda s: content(s.chat("Well?", extra_body=grammar)))
+    assert answer.endswith(said)
+    assert few < many / 2
+
+
+def test_limits_that_fall_inside_a_draft(servers):
+    def ask(server):
+        limits = [{"max_tokens": 3}, {"stop": "_name"}]
+        choices = [server.chat(PROMPTS[0], PERSON, **limit).choices[0] for limit in limits]
+        return [(choice.message.content, choice.finish_reason) for choice in choices]
+
+    assert on_both(servers, ask)[0] == [('{"full_', "length"), ('{"full', "stop")]
+
+
+def test_mixed_requests_at_once_are_valid(server):
+    def ask(case):
+        if isinstance(case, dict):
+            chunks = server.chat("Answer in JSON.", case, temperature=1, stream=True)
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            jsonschema.validate(json.loads(text), case)
+        else:
+            response = server.chat("The capital of France?", max_tokens=12, extra_body=case[1])
+            assert re.fullmatch(case[0], content(response))
+
+    code, lark = r"\d{3}-[a-f]{2}", 'start: "x" /[01]/ "y"'
+    others = [(code, {"regex": code}), ("x[01]y", {"ebnf": lark}), (".*Paris.*", None)]
+    at_once(ask, [*BEYOND_STOCK, *others])
+
+
+def test_tool_calls_are_valid_whole_and_streamed(server):
+    def calls(case):
+        choice, stream = case
+        messages = [{"role": "user", "content": "A room for two weeks, please."}]
+        # So small a model has never seen a call. It has to be steered, and pushed out of one.
+        options = {"logit_bias": {"2": 100}, "max_tokens": 60}
+        options["extra_body"] = {"custom_params": {"maskd_steer": True}}
+        return server.calls(messages, stream, tools=TOOLS, tool_choice=choice, **options)
+
+    named = {"type": "function", "function": {"name": "book_a_room"}}
+    cases = [(choice, stream) for choice in ("required", named) for stream in (False, True)]
+    for (choice, _), [call] in zip(cases, at_once(calls, cases), strict=True):
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        assert choice == "required" or name == "book_a_room"
+        jsonschema.validate(arguments, ARGUMENTS[name])
+
+
+def test_the_answer_after_reasoning_is_constrained_and_drafted(servers):
+    schema = closed(age_of_the_person_in_years=PERSON["properties"]["age_in_years"])
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    thinking["custom_params"] = {"thinking_budget": 5}
+
+    def ask(server):
+        message = server.chat(PROMPTS[0], schema, extra_body=thinking).choices[0].message
+        return message.reasoning_content, message.content
+
+    (reasoning, answer), many, few = on_both(servers, ask)
+    assert reasoning
+    jsonschema.validate(json.loads(answer), schema)
+    assert few < many - 8
+
+
+def test_a_request_sets_its_own_options(server):
+    def ask(schema, max_tokens=40, **options):
+        extra = {"custom_params": {f"maskd_{name}": value for name, value in options.items()}}
+        return server.chat("A long story:", schema, max_tokens=max_tokens, extra_body=extra)
+
+    assert content(ask({"const": [1, 2]}, whitespace="compact", tenant="a")) == "[1,2]"
+    steered = ask(closed(story={"type": "string"}), 9, steer=True)
+    assert json.loads(content(steered))["story"]
+    assert steered.choices[0].finish_reason == "length"
+    with pytest.raises(openai.BadRequestError, match="cannot set 'maskd_spans'"):
+        ask(PERSON, spans=False)
+    with pytest.raises(openai.BadRequestError, match=r"uniqueItems at .* custom_params"):
+        server.chat("x", REFUSED, extra_body={"custom_params": EXACTLY})
+
+
+def test_an_invalid_output_of_a_best_effort_grammar_is_an_error(server):
+    same = {"type": "array", "items": {"type": "array", "maxItems": 1, "items": {"type": "string"}}}
+    twice = same | {"minItems": 2, "maxItems": 2, "uniqueItems": True}
+    # Pushed to close each list at once, the model writes two empty ones.
+    with pytest.raises(openai.InternalServerError, match="uniqueItems"):
+        server.chat("Lists:", twice, logit_bias={"77": 100})
+
+
+def test_an_abandoned_request_leaves_nothing_in_the_daemon(server, daemon):
+    with server.chat("Write.", stream=True, max_tokens=600, extra_body=ENDLESS) as stream:
+        next(stream), next(stream)
+        assert daemon.open_sequences() == 1
+    eventually(lambda: daemon.open_sequences() == 0)
+
+
+def test_it_keeps_serving_while_the_daemon_is_killed_and_restarted(servers, daemon):
+    def outlive(stream):
+        with pytest.raises(openai.APIError, match="daemon"):
+            list(stream)
+
+    def without_a_daemon(server):
+        with pytest.raises(openai.InternalServerError, match="daemon"):
+            server.chat("x", closed(never_seen=TEXT))
+        return content(server.chat("Say hello.", max_tokens=3))
+
+    def with_a_new_one(server):
+        server.client.max_retries = 10
+        return content(server.chat("x", closed(never_seen={"const": 1})))
+
+    options = {"stream": True, "max_tokens": 600, "extra_body": ENDLESS}
+    streams = [server.chat("Write.", **options) for server in servers.values()]
+    for stream in streams:
+        next(stream)
+    daemon.kill()
+    at_once(outlive, streams)
+    assert on_both(servers, without_a_daemon)[0]
+    daemon.start()
+    assert on_both(servers, with_a_new_one)[0] == '{"never_seen": 1}'
