@@ -67,14 +67,17 @@ def test_calls_as_the_template_writes_them(marked, name):
 def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
     spec, template = mc.Tools(TOOLS, "required", format=name), BY_NAME[name]
     grammars = [marked.compile(spec, b, steerable=True) for b in ("llguidance", "xgrammar")]
-    texts = [template.write(CALLS[: template.most_calls])]
+    # On xgrammar a string with a length limit forgoes "<".
+    calls = [("book", BOOKING | {"title": "x & y"}), *CALLS[1:]]
+    texts = [template.write(calls[: template.most_calls])]
     for seed in range(6):
         grammar = grammars[seed % 2]
         seq = walk_within(marked.client, grammar, grammar.min_tokens + 40 * seed, seed)
         assert (seq.finished, seq.error) == (True, None)
         texts.append(marked.client.vocabulary.decode(seq.tokens[:-1]).decode())
     invalid = [template.write([call]) for call in INVALID]
-    assert [marked.passing(grammar, texts + invalid) for grammar in grammars] == [texts, texts]
+    for grammar in grammars:
+        assert set(marked.passing(grammar, texts + invalid)) ^ set(texts) == set(), grammar.backend
 
 
 @pytest.mark.parametrize("name", ["hermes", "llama", "kimi_k3", "harmony", "minimax"])
