@@ -8,9 +8,11 @@ import jsonschema
 import numpy as np
 import pytest
 import transformers
+from cases import agent_tools
 from tool_templates import CALLS, SCHEMAS, STOP, TEMPLATES, TOOLS, small_tokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.tool_parsers import ToolParserManager
+from vllm.tool_parsers import structural_tag_registry as registry
 
 import maskd_client as mc
 
@@ -109,3 +111,21 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
                 assert validator.is_valid(arguments), (name, arguments, text)
                 called.add(tool)
     assert len(called) >= 3
+
+
+@pytest.fixture(scope="module")
+def plain_client(daemon):
+    with mc.connect(daemon.target, small_tokenizer([], [])[1]) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("model", sorted(registry.SUPPORTED_STRUCTURAL_TAG_MODELS))
+def test_the_tags_that_vllm_itself_builds_are_enforced_exactly(plain_client, model):
+    request = ChatCompletionRequest(model="m", messages=[], tools=agent_tools(30))
+    for choice in ("auto", "required"):
+        strict = registry.ToolStrictLevel.PARAMETER
+        tag = registry.get_model_structural_tag(model, request.tools, choice, False, "", strict)
+        grammar = plain_client.compile(mc.StructuralTag(tag, key_order="any"))
+        with plain_client.open(grammar) as seq:
+            plain_client.step([seq], jump=True).wait()
+            assert (grammar.exact, seq.error) == (True, None)
