@@ -88,6 +88,10 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             if seq is not self.seq:
                 self.fetch = None
 
+    def is_cached(self) -> bool:
+        """Whether its last step was answered from the state cache."""
+        return self.seq is not None and self.seq._log.state is not None
+
     def unfetched(self, draft: list[int]) -> list[int] | None:
         """The part of the draft past its span, if that needs a step."""
         if self.seq is None:

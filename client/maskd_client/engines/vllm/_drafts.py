@@ -14,6 +14,7 @@ log = init_logger("vllm.maskd")
 
 # A guess needs the tokens of the pass before it. Up to this many requests, that is worth the wait.
 _MAX_GUESSING_REQUESTS = 32
+_MIN_CACHED_SHARE = 0.6
 
 
 class Drafts:
@@ -76,9 +77,15 @@ class Drafts:
         self._passes_under_way -= scheduled.total_num_scheduled_tokens > 0
 
     def _may_guess(self) -> bool:
-        """Not where that would hold up many requests that have no grammar."""
-        most = min(_MAX_GUESSING_REQUESTS, len(self._answering) * 5 // 4)
-        return self.on and 0 < len(self._scheduler.running) <= most
+        """Only if most requests can gain from the wait, which takes a cached state."""
+        if (
+            not self.on
+            or not 0 < (running := len(self._scheduler.running)) <= _MAX_GUESSING_REQUESTS
+        ):
+            return False
+        if not self.alone:
+            return True
+        return sum(c.is_cached() for c in self._answering.values()) >= _MIN_CACHED_SHARE * running
 
     def _offer(self, request: Any, draft: list[int]) -> None:
         """It takes the place of another drafter's draft, unless that is longer."""
