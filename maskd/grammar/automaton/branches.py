@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os.path
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
@@ -39,8 +39,9 @@ class Branch:
         for entries in alike.values():
             if len(entries) > 1:
                 # Each keeps a byte, so that no branch may be empty.
-                shared = os.path.commonprefix([text[:-1] for _, text, _ in entries])  # noqa: RUF071
-                found.append(Branch(entries, len(shared)))
+                columns = zip(*[text[:-1] for _, text, _ in entries], strict=False)
+                shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+                found.append(Branch(entries, shared))
         return found
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 import threading
 
 import grpc
@@ -14,6 +15,7 @@ from twins import Twins, counting
 import maskd_client as mc
 from maskd._bytewise import connect_bytewise
 from maskd.bench import corpus
+from maskd_client import _metrics
 from maskd_client._api import compiling
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -168,12 +170,21 @@ def test_a_grammar_that_is_held_needs_no_call_and_no_thread(cached, monkeypatch)
     assert cached.compile_async(mc.JsonSchema(PERSON)).result(timeout=0) is grammar
 
 
-def test_the_metrics_follow_the_cache_in_and_out(daemon):
-    with counting() as counts, connect_bytewise(daemon.target) as client:
-        with counting() as while_open:
-            warmed(client, mc.Regex("[a-c]+x"), "abcx")
-        assert while_open["state_cache_bytes"] == client._dispatcher.cache.size > 0
-    assert counts["state_cache_bytes"] == 0
+def test_the_metrics_follow_the_cache_in_and_out(daemon, monkeypatch):
+    # The metric is the whole process's, and other tests' clients may still be learning.
+    added, count = [], _metrics.count
+
+    def note(key, amount=1):
+        if key == "state_cache_bytes" and sys._getframe(1).f_locals["self"] is cache:
+            added.append(amount)
+        count(key, amount)
+
+    with connect_bytewise(daemon.target) as client:
+        cache = client._dispatcher.cache
+        monkeypatch.setattr(_metrics, "count", note)
+        warmed(client, mc.Regex("[a-c]+x"), "abcx")
+        assert sum(added) == cache.size > 0
+    assert sum(added) == 0
 
 
 @pytest.mark.parametrize("stop_tokens", [[], [999]])

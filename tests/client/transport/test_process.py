@@ -53,6 +53,7 @@ def test_a_forked_child_gets_an_error_and_its_parent_is_unharmed(daemon, transpo
     assert run(FORK, daemon, transport) == "True\nUsageError\n[[1]] [[2]]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shared_memory", "inline"])
 def test_the_next_step_works_after_an_interrupt_at_any_moment_of_a_wait(daemon, transport):
     assert run(INTERRUPT, daemon, transport) == "done\n"
