@@ -60,6 +60,8 @@ def lower(spec: Spec, setting: tools.Setting) -> Lowered:
             return Lowered(
                 "rules", [parts.from_choices(spec.choices)], mentions="\n".join(spec.choices)
             )
+        case "substring":
+            raise Refused("this daemon cannot compile a substring yet")
         case "ebnf":
             return Lowered("ebnf", text=_fill_empty_alternatives(spec.text), mentions=spec.text)
         case "lark":

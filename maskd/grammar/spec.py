@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"]
+Kind = Literal[
+    "json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools", "substring"
+]
 Whitespace = Literal["spaced", "compact", "flexible"]
 KeyOrder = Literal["schema", "any"]
 

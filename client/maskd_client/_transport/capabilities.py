@@ -4,7 +4,7 @@ import json
 from collections.abc import Container
 
 from maskd_client._errors import GrammarError
-from maskd_client._wire.layout import KEY_ORDER, TOOL_FORMATS
+from maskd_client._wire.layout import KEY_ORDER, SUBSTRING, TOOL_FORMATS
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 
@@ -12,6 +12,8 @@ def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
     """Without the defaults that this daemon lacks. Raises GrammarError for an explicit option."""
     if TOOL_FORMATS not in capabilities and (option := _newer_part(source.tools)):
         raise GrammarError(f"this daemon does not know {option}; upgrade the daemon")
+    if SUBSTRING not in capabilities and source.HasField("substring"):
+        raise GrammarError("this daemon does not know Substring; upgrade the daemon")
     order = source.schema_options.key_order
     if not order or KEY_ORDER in capabilities:
         return source

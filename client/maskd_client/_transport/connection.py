@@ -25,6 +25,7 @@ from maskd_client._wire.layout import (
     KEY_ORDER,
     SHARED_MEMORY,
     STATES,
+    SUBSTRING,
     TOOL_FORMATS,
 )
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -124,7 +125,7 @@ class Connection:
         request = pb.HandshakeRequest(
             protocol_version=PROTOCOL_VERSION,
             client_version=__version__,
-            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS],
+            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING],
         )
         timeout = min(self._options.timeout, self._patience)
         try:

@@ -14,6 +14,8 @@ STATES = "states"
 KEY_ORDER = "key_order"
 # That of one which takes Tools.answer_schema, and enforces custom tools.
 TOOL_FORMATS = "tool_formats"
+# That of one which takes Grammar.substring.
+SUBSTRING = "substring"
 
 # The shared file's layout, as written out at `Started` in the protocol.
 WORD = struct.Struct("<Q")

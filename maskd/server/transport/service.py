@@ -24,7 +24,14 @@ from maskd.server.transport import states
 from maskd.server.transport.local_socket import LocalSocket
 from maskd.server.transport.outlet import Outlet
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import CUDA_IPC, KEY_ORDER, SHARED_MEMORY, STATES, TOOL_FORMATS
+from maskd_client._wire.layout import (
+    CUDA_IPC,
+    KEY_ORDER,
+    SHARED_MEMORY,
+    STATES,
+    SUBSTRING,
+    TOOL_FORMATS,
+)
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -132,7 +139,8 @@ class MaskService:
             if self.draining:
                 raise Broken("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
-        offered = (SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, *[CUDA_IPC] * self.settings.cuda)
+        offered = [SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING]
+        offered += [CUDA_IPC] * self.settings.cuda
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
 

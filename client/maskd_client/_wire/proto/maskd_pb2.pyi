@@ -135,7 +135,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states",
-        "key_order".
+        "key_order", "tool_formats", "substring".
         """
 
     def __init__(
@@ -330,6 +330,7 @@ class Grammar(google.protobuf.message.Message):
     LARK_FIELD_NUMBER: builtins.int
     STRUCTURAL_TAG_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    SUBSTRING_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     SCHEMA_OPTIONS_FIELD_NUMBER: builtins.int
     STEERABLE_FIELD_NUMBER: builtins.int
@@ -337,10 +338,14 @@ class Grammar(google.protobuf.message.Message):
     """JSON text. `true` is any JSON value."""
     regex: builtins.str
     ebnf: builtins.str
-    """In xgrammar's EBNF, starting at the rule `root`."""
+    """In llama.cpp's GBNF or xgrammar's EBNF, starting at the rule `root`."""
     lark: builtins.str
     structural_tag: builtins.str
     """JSON text in xgrammar's structural tag format."""
+    substring: builtins.str
+    """Any unbroken part of this text, of one character or more. Needs the capability
+    "substring".
+    """
     backend: builtins.str
     """"xgrammar" or "llguidance". Empty leaves the choice to the daemon."""
     steerable: builtins.bool
@@ -361,13 +366,14 @@ class Grammar(google.protobuf.message.Message):
         lark: builtins.str = ...,
         structural_tag: builtins.str = ...,
         tools: global___Tools | None = ...,
+        substring: builtins.str = ...,
         backend: builtins.str = ...,
         schema_options: global___SchemaOptions | None = ...,
         steerable: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "tools", b"tools"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "steerable", b"steerable", "structural_tag", b"structural_tag", "tools", b"tools"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools"] | None: ...
+    def HasField(self, field_name: typing.Literal["choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "structural_tag", b"structural_tag", "substring", b"substring", "tools", b"tools"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "choice", b"choice", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "schema_options", b"schema_options", "steerable", b"steerable", "structural_tag", b"structural_tag", "substring", b"substring", "tools", b"tools"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools", "substring"] | None: ...
 
 global___Grammar = Grammar
 
