@@ -6,8 +6,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from maskd_client import UsageError
 from maskd_client._api.client import STATE_CACHE_BYTES
@@ -18,74 +18,7 @@ _USUAL_FOR_REQUESTS = ("whitespace", "extra_properties", "best_effort", "key_ord
 # A compile on xgrammar can take a thousand times as long, so the operator has to allow it.
 _FOR_REQUESTS = (*_USUAL_FOR_REQUESTS, "backend")
 
-
-@dataclass(frozen=True)
-class Options:
-    target: str = ""
-    transport: str = "auto"
-    step_timeout: float = 2.0
-    recovery_timeout: float = 2.0
-    backend: str = "auto"
-    # Empty follows the engine's own setting.
-    whitespace: str = ""
-    extra_properties: bool = False
-    best_effort: bool = True
-    spans: bool = True
-    fallback: bool = False
-    shadow: bool = False
-    steer: bool = False
-    state_cache_bytes: int = STATE_CACHE_BYTES
-    # Empty is any order for tool calls, and the schema's order elsewhere.
-    key_order: str = ""
-    request_options: tuple[str, ...] = _USUAL_FOR_REQUESTS
-    drafts: bool = True
-
-    @classmethod
-    def from_environment(cls) -> Options:
-        values = {}
-        for name, read in _READERS.items():
-            if text := os.environ.get(variable := f"MASKD_{name.upper()}", "").strip():
-                try:
-                    values[name] = read(text)
-                except ValueError as error:
-                    raise UsageError(f"{variable} is {text!r}, but {error}") from None
-        if "target" not in values:
-            raise UsageError("set MASKD_TARGET to the daemon's address, such as unix:maskd.sock")
-        return cls(**values)
-
-    def for_request(self, given: Mapping[str, Any] | None) -> Options:
-        """With the `maskd_*` entries of a request's extra arguments. Raises UsageError."""
-        values = {}
-        for key, value in (given or {}).items():
-            if not key.startswith(_PREFIX) or (name := key.removeprefix(_PREFIX)) == "tenant":
-                continue
-            if name not in self.request_options:
-                allowed = ", ".join(_PREFIX + name for name in (*self.request_options, "tenant"))
-                raise UsageError(f"a request cannot set {key!r:.60} here. It can set {allowed}")
-            try:
-                values[name] = _READERS[name](str(value))
-            except ValueError as error:
-                raise UsageError(f"{key} is {value!r:.60}, but {error}") from None
-        return replace(self, **values) if values else self
-
-    def for_schemas(self, compact: bool, for_calls: bool = False) -> dict[str, Any]:
-        return {
-            "whitespace": self.whitespace or ("compact" if compact else "spaced"),
-            "extra_properties": self.extra_properties,
-            "best_effort": self.best_effort,
-            "key_order": self.key_order or (ANY_IF_POSSIBLE if for_calls else "schema"),
-        }
-
-    def explain(self, error: BaseException, field: str) -> str:
-        """A refusal advises an argument in Python. Over HTTP it goes in the request's `field`."""
-
-        def advice(match: re.Match[str]) -> str:
-            name, value = match[1], match[2].lower()
-            if name in self.request_options:
-                return f'set "{_PREFIX}{name}": {value} in the request\'s {field}'
-            return f"ask the server's operator to set MASKD_{name.upper()}={value}"
-
-        return re.sub(rf"pass ({'|'.join(_FOR_REQUESTS)})=(True|False)", advice, str(error))
+_Value = TypeVar("_Value")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -120,21 +53,79 @@ def read_size(text: str) -> int:
     return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
 
 
-_READERS: dict[str, Callable[[str], Any]] = {
-    "target": str,
-    "transport": _one_of("auto", "cuda_ipc", "shared_memory", "inline"),
-    "step_timeout": _seconds,
-    "recovery_timeout": _seconds,
-    "backend": _one_of("auto", "xgrammar", "llguidance"),
-    "whitespace": _one_of("spaced", "compact", "flexible"),
-    "extra_properties": _boolean,
-    "best_effort": _boolean,
-    "spans": _boolean,
-    "fallback": _boolean,
-    "shadow": _boolean,
-    "steer": _boolean,
-    "state_cache_bytes": read_size,
-    "key_order": _one_of("schema", "any"),
-    "request_options": _names,
-    "drafts": _boolean,
-}
+def _option(default: _Value, read: Callable[[str], _Value]) -> _Value:
+    """`read` takes the option's text, and raises ValueError with what it must be."""
+    return field(default=default, metadata={"read": read})
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = _option("", str)
+    transport: str = _option("auto", _one_of("auto", "cuda_ipc", "shared_memory", "inline"))
+    step_timeout: float = _option(2.0, _seconds)
+    recovery_timeout: float = _option(2.0, _seconds)
+    backend: str = _option("auto", _one_of("auto", "xgrammar", "llguidance"))
+    # Empty follows the engine's own setting.
+    whitespace: str = _option("", _one_of("spaced", "compact", "flexible"))
+    extra_properties: bool = _option(False, _boolean)
+    best_effort: bool = _option(True, _boolean)
+    spans: bool = _option(True, _boolean)
+    fallback: bool = _option(False, _boolean)
+    shadow: bool = _option(False, _boolean)
+    steer: bool = _option(False, _boolean)
+    state_cache_bytes: int = _option(STATE_CACHE_BYTES, read_size)
+    # Empty is any order for tool calls, and the schema's order elsewhere.
+    key_order: str = _option("", _one_of("schema", "any"))
+    request_options: tuple[str, ...] = _option(_USUAL_FOR_REQUESTS, _names)
+    drafts: bool = _option(True, _boolean)
+
+    @classmethod
+    def _read(cls, name: str, text: str) -> Any:
+        return cls.__dataclass_fields__[name].metadata["read"](text)
+
+    @classmethod
+    def from_environment(cls) -> Options:
+        values = {}
+        for name in cls.__dataclass_fields__:
+            if text := os.environ.get(variable := f"MASKD_{name.upper()}", "").strip():
+                try:
+                    values[name] = cls._read(name, text)
+                except ValueError as error:
+                    raise UsageError(f"{variable} is {text!r}, but {error}") from None
+        if "target" not in values:
+            raise UsageError("set MASKD_TARGET to the daemon's address, such as unix:maskd.sock")
+        return cls(**values)
+
+    def for_request(self, given: Mapping[str, Any] | None) -> Options:
+        """With the `maskd_*` entries of a request's extra arguments. Raises UsageError."""
+        values = {}
+        for key, value in (given or {}).items():
+            if not key.startswith(_PREFIX) or (name := key.removeprefix(_PREFIX)) == "tenant":
+                continue
+            if name not in self.request_options:
+                allowed = ", ".join(_PREFIX + name for name in (*self.request_options, "tenant"))
+                raise UsageError(f"a request cannot set {key!r:.60} here. It can set {allowed}")
+            try:
+                values[name] = self._read(name, str(value))
+            except ValueError as error:
+                raise UsageError(f"{key} is {value!r:.60}, but {error}") from None
+        return replace(self, **values) if values else self
+
+    def for_schemas(self, compact: bool, for_calls: bool = False) -> dict[str, Any]:
+        return {
+            "whitespace": self.whitespace or ("compact" if compact else "spaced"),
+            "extra_properties": self.extra_properties,
+            "best_effort": self.best_effort,
+            "key_order": self.key_order or (ANY_IF_POSSIBLE if for_calls else "schema"),
+        }
+
+    def explain(self, error: BaseException, field: str) -> str:
+        """A refusal advises an argument in Python. Over HTTP it goes in the request's `field`."""
+
+        def advice(match: re.Match[str]) -> str:
+            name, value = match[1], match[2].lower()
+            if name in self.request_options:
+                return f'set "{_PREFIX}{name}": {value} in the request\'s {field}'
+            return f"ask the server's operator to set MASKD_{name.upper()}={value}"
+
+        return re.sub(rf"pass ({'|'.join(_FOR_REQUESTS)})=(True|False)", advice, str(error))
