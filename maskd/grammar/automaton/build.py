@@ -1,5 +1,7 @@
 """Writing rules as expressions over bytes that may call each other, in a flat table."""
 
+import contextlib
+import graphlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -133,15 +135,11 @@ def _starts(body: Re, rests: bool) -> Iterator[tuple[Re, Re]]:
 
 def _without_cycles(needs: dict[Any, set[Any]]) -> list[Any]:
     """The items that lead to no cycle, each after those that it needs."""
-    users = defaultdict(list)
-    for item, others in needs.items():
-        for other in others:
-            users[other].append(item)
-    left = {item: len(others) for item, others in needs.items()}
-    order = [item for item, count in left.items() if not count]
-    for done in order:
-        for item in users[done]:
-            left[item] -= 1
-            if not left[item]:
-                order.append(item)
+    sorter, order = graphlib.TopologicalSorter(needs), list[Any]()
+    # After this error, the sorter still gives all that no cycle blocks.
+    with contextlib.suppress(graphlib.CycleError):
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        order += ready
+        sorter.done(*ready)
     return order
