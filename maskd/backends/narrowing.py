@@ -47,12 +47,20 @@ def _telltale(rule: cfg.Unordered) -> bytes:
         return JSON_TELLTALE
     firsts, shortest = set[int](), _MAX_TELLTALE_BYTES
     for entry in rule.entries():
-        tokens = [spell(s, {}) for s in entry if not isinstance(s, cfg.Rule | cfg.Repeat)]
-        shortest = min(shortest, sum(token.shortest for token in tokens))
-        if isinstance(entry[0], cfg.Rule | cfg.Repeat) or tokens[0].nullable:
+        shortest = min(shortest, sum(map(_fewest_bytes, entry)))
+        if not _fewest_bytes(head := entry[0]) or isinstance(head, cfg.Rule | cfg.Repeat):
             firsts.update(range(256))
+        elif isinstance(head, str):
+            firsts.add(head.encode(errors="surrogatepass")[0])
         else:
-            ranges = (bounds for ranges in tokens[0].edges().values() for bounds in ranges)
+            ranges = (bounds for ranges in spell(head, {}).edges().values() for bounds in ranges)
             firsts.update(byte for bounds in ranges for byte in range(*bounds))
     first = b"." if firsts & set(b"\n ") else b"[%s]" % re.escape(bytes(sorted(firsts)))
     return b".%s.{%d}" % (first, shortest)
+
+
+def _fewest_bytes(symbol: cfg.Symbol) -> int:
+    """At least so many. An object may have thousands of keys, so those are not spelled out."""
+    if isinstance(symbol, cfg.Rule | cfg.Repeat):
+        return 0
+    return len(symbol) if isinstance(symbol, str) else spell(symbol, {}).shortest

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from maskd.grammar.regular.algebra import NOTHING, Re
@@ -32,11 +33,23 @@ class Text(NamedTuple):
     """A JSON string, quotes included, whose value is in the language."""
 
     language: Re
+    # Within its schema, no other string can be under way beside it.
+    is_alone: bool = False
 
 
 # A str, Re or Text is one whole token: llguidance's lexer is greedy, and never backs out of one.
 Symbol = str | Re | Text | Rule | Repeat
 Production = tuple[Symbol, ...]
+
+
+class Machine(Rule):
+    """The start of a finite automaton, which a backend may write in the form that suits it.
+
+    Each production is empty, or ends in the next state: a rule of the same form that nothing
+    outside uses, and never the start.
+    """
+
+    __slots__ = ()
 
 
 class Keyed(NamedTuple):
@@ -61,13 +74,21 @@ class Counts(NamedTuple):
     # Of all entries. `low` is at least 1, and at least `required`.
     low: int
     high: int | None
+    # Only if the named entries keep their order, with free ones last: for each required entry,
+    # how many optional ones stand before it.
+    gates: tuple[int, ...] | None = None
+
+    def missing(self, used: int) -> int:
+        """How many required entries are not among these bits."""
+        return self.required - (used & ((1 << self.required) - 1)).bit_count()
 
 
 class Unordered(Rule):
     """Entries in any order, with a separator between: no named one twice, and no free key twice.
 
     Plain rules cannot say that, so `productions` are a *loose* reading, which allows any entries.
-    A backend that compiles those needs `maskd.backends.narrowing` beside it.
+    A backend that compiles those needs `maskd.backends.narrowing` beside it. With `counts.gates`
+    it stands for a fixed order, whose plain rules would be too many.
     """
 
     __slots__ = ("counts", "free", "is_json", "named", "separator", "supplies")
@@ -91,7 +112,7 @@ class Unordered(Rule):
 
     def is_loose(self, max_named: int) -> bool:
         """For a backend that can remember so many named entries."""
-        return bool(self.free) or len(self.named) > max_named
+        return bool(self.free) or len(self.named) > max_named or self.counts.gates is not None
 
     def fields(self) -> dict[str, Any]:
         return super().fields() | {name: getattr(self, name) for name in Unordered.__slots__}
@@ -114,7 +135,7 @@ class Tally:
         self._rule, self._required, self._all = rule, 0, 0
 
     def add(self, index: int) -> bool:
-        named, required, low, high = self._rule.counts
+        named, required, low, high, _ = self._rule.counts
         self._required += index < required
         self._all += 1 if index < named else self._rule.supplies[index - named]
         return self._required == required and low <= min(self._all, low if high is None else high)
@@ -201,8 +222,10 @@ def prune(finite: set[Rule]) -> None:
             continue
         rule.productions = list(map(pruned, filter(is_finite, rule.productions)))
         if isinstance(rule, Unordered):
+            before = [0, *accumulate(map(is_finite, rule.named[rule.counts.required :]))]
+            gates = rule.counts.gates and tuple(before[gate] for gate in rule.counts.gates)
             rule.named = list(map(pruned, filter(is_finite, rule.named)))
-            rule.counts = rule.counts._replace(named=len(rule.named))
+            rule.counts = rule.counts._replace(named=len(rule.named), gates=gates)
             kept = [n for n, entry in enumerate(rule.free) if is_finite(entry.production)]
             rule.free = [rule.free[n]._replace(after=pruned(rule.free[n].after)) for n in kept]
             rule.supplies = [rule.supplies[n] for n in kept]

@@ -5,12 +5,13 @@ import functools
 import itertools
 import json
 import pickle
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 import llguidance
 
 from maskd.backends.base import Compiled, LoadedGrammar
-from maskd.backends.llguidance import pieces, writer
+from maskd.backends.llguidance import chunks, pieces, writer
 from maskd.backends.llguidance.cues import Cues
 from maskd.backends.llguidance.waking import WakingGrammar
 from maskd.grammar.lower import LARK_LEXEME, Lowered
@@ -30,9 +31,13 @@ _limits = functools.partial(
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
-_LIMITS = _limits(initial_lexer_fuel=20_000_000, max_grammar_size=5_000_000)
+_LIMITS = functools.partial(_limits, initial_lexer_fuel=20_000_000, max_grammar_size=5_000_000)
 # For a grammar that goes straight to the workers, where no compile can be killed.
-_UNTRIED_LIMITS = _limits(initial_lexer_fuel=1_000_000, max_grammar_size=100_000)
+_UNTRIED_LIMITS = functools.partial(_limits, initial_lexer_fuel=1_000_000, max_grammar_size=100_000)
+# The lexer makes a few states for each count that an output reaches, and by default stops at
+# 250,000. With a large count in the source, there must be room for the longest string.
+_LARGE_COUNT = re.compile(r"[{,]\d{3,}[,}]")
+_ROOM_TO_COUNT = {"max_lexer_states": 32 << 20}
 _MAX_UNTRIED_BYTES = 64 << 10
 # Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
 _MAX_AWAKE_BYTES = 16 << 10
@@ -139,10 +144,10 @@ class LlguidanceBackend:
         named = self._vocab.special_in(lowered.mentions)
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
-            texts = {part.name: writer.write(part.root, captures) for part in lowered.parts}
+            texts = {part.name: writer.write(part.root, captures, {}) for part in lowered.parts}
             source = _source(self._with_token_ids(lowered.text), **texts)
         elif lowered.kind == "rules":
-            source = _source(writer.write(lowered.parts[0].root, {}))
+            source = _source(writer.write(root := lowered.parts[0].root, {}, chunks.cut(root)))
         else:
             written = pieces.write(lowered.frame(), self._cues.of)
             if written.size > _MAX_AWAKE_BYTES:
@@ -194,8 +199,11 @@ class LlguidanceBackend:
         ids = {self._vocab.tokens[t].decode(errors="replace"): t for t in self._vocab.special}
         return LARK_LEXEME.sub(lambda m: f"<[{ids[m[0]]}]>" if m[0] in ids else m[0], text)
 
-    def _start(self, source: str, limits: llguidance.LLParserLimits) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+    def _start(
+        self, source: str, limits: Callable[..., llguidance.LLParserLimits]
+    ) -> llguidance.LLMatcher:
+        room = _ROOM_TO_COUNT if _LARGE_COUNT.search(source) else {}
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits(**room))
         # Some errors show only now. Every copy also gets the tables that this builds.
         matcher.compute_bitmask()
         return matcher

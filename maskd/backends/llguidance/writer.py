@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
@@ -10,12 +10,16 @@ from maskd.grammar.regular.algebra import Op, Re
 
 # A parametric rule has 64 bits, but cannot count them all.
 MAX_NAMED = 63
+_FEW_ALTERNATIVES = 16
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
+def write(
+    root: cfg.Rule, captures: Mapping[cfg.Rule, str], stand_ins: Mapping[cfg.Symbol, cfg.Rule]
+) -> str:
     """A matcher records the text of each rule in `captures` under its name."""
-    writer = Writer(cfg.reachable(root))
+    writer = Writer([rule for top in (root, *stand_ins.values()) for rule in cfg.reachable(top)])
+    writer.stand_ins = stand_ins
     for rule in writer.names:
         writer.define(rule, f'[capture="{captures[rule]}"]' if rule in captures else "")
     return "\n".join(["start: r0", *writer.lines, ""])
@@ -25,19 +29,65 @@ class Writer:
     def __init__(self, rules: list[cfg.Rule]) -> None:
         self.lines: list[str] = []
         self.names = {rule: f"r{n}" for n, rule in enumerate(rules)}
+        # Rules to write in place of some terminals.
+        self.stand_ins: Mapping[cfg.Symbol, cfg.Rule] = {}
         self._terminals: dict[Re, str] = {}
+        # Those that were written with their machine, which comes before them.
+        self._states: set[cfg.Rule] = set()
 
     def define(self, rule: cfg.Rule, label: str) -> None:
         owner = rule.owner if isinstance(rule, cfg.Helper) else rule
-        if not isinstance(owner, cfg.Unordered) or owner.is_loose(MAX_NAMED):
-            bodies = " | ".join(map(self._production, rule.productions))
+        if isinstance(rule, cfg.Machine):
+            self._define_backwards(rule, label)
+        elif isinstance(owner, cfg.Unordered) and not owner.is_loose(MAX_NAMED):
+            if owner is rule:
+                self._define_with_bits(owner, label)
+        elif rule not in self._states:
+            bodies = " | ".join(self._alternatives(rule))
             self.lines.append(f"{self.names[rule]}{label}: {bodies}")
-        elif owner is rule:
-            self._define_with_bits(owner, label)
+
+    def _alternatives(self, rule: cfg.Rule) -> Iterator[str]:
+        """Keys with the same value become one terminal: a step costs the square of its items."""
+        keys: dict[cfg.Production, list[str]] = {}
+        for body in rule.productions:
+            if len(rule.productions) > _FEW_ALTERNATIVES and body and isinstance(body[0], str):
+                keys.setdefault(body[1:], []).append(body[0])
+            else:
+                yield self._production(body)
+        for number, (rest, texts) in enumerate(keys.items()):
+            first = " | ".join(map(_string, texts))
+            if len(texts) > 1:
+                name = f"{self.names[rule].upper()}K{number}"
+                self.lines.append(f"{name}: {first}")
+                first = name
+            yield " ".join([first, *map(self.symbol, rest)])
+
+    def _define_backwards(self, start: cfg.Machine, label: str) -> None:
+        """Each state's rule is the text that leads to it.
+
+        Under right recursion, each step of an Earley parser closes every state passed so far.
+        """
+        ways: dict[cfg.Rule, list[str]] = {start: []}
+        order, ends = list(ways), []
+        for state in order:
+            here = [] if state is start else [self.names[state]]
+            for production in state.productions:
+                text = " ".join([*here, *map(self.symbol, production[:-1])]) or '""'
+                if not production:
+                    ends.append(text)
+                    continue
+                target = production[-1]
+                assert isinstance(target, cfg.Rule)
+                if target not in ways:
+                    order.append(target)
+                ways.setdefault(target, []).append(text)
+        self._states.update(order)
+        self.lines.append(f"{self.names[start]}{label}: {' | '.join(ends)}")
+        self.lines += [f"{self.names[state]}: {' | '.join(ways[state])}" for state in order[1:]]
 
     def _define_with_bits(self, rule: cfg.Unordered, label: str) -> None:
         """The parameter has a bit for each entry that has been used."""
-        name, (count, required, low, high) = self.names[rule], rule.counts
+        name, (count, required, low, high, _) = self.names[rule], rule.counts
         high = count if high is None else min(high, count)
         entries = []
         for n, entry in enumerate(rule.named):
@@ -64,6 +114,8 @@ class Writer:
             return self.names[symbol]
         if isinstance(symbol, cfg.Repeat):
             return self.names[symbol.rule] + cfg.times(symbol.low, symbol.high)
+        if symbol in self.stand_ins:
+            return self.names[self.stand_ins[symbol]]
         if isinstance(symbol, cfg.Text):
             return self._terminal(strings.quoted(symbol.language))
         return self._terminal(symbol)

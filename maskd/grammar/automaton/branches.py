@@ -52,8 +52,11 @@ class Branch:
         return a.Lazy(False, lambda: a.alt(*[a.cat(b.head, b.any_entry) for b in self.branches]))
 
 
-def tree(named: Sequence[Re]) -> list[Branch]:
-    entries = [(index, *_fixed_start(entry)) for index, entry in enumerate(named)]
+def tree(named: Sequence[Re], starts: Sequence[bytes]) -> list[Branch]:
+    entries = [
+        (index, start.decode("latin-1"), entry) if start else (index, *_fixed_start(entry))
+        for index, (start, entry) in enumerate(zip(starts, named, strict=True))
+    ]
     return Branch(entries, 0).branches if entries else []
 
 

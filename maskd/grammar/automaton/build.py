@@ -84,6 +84,9 @@ class _Writer:
                 separator, *entries = self._symbols.parts(rule)
                 entry = longest[a.cat(separator, a.alt(*entries))]
                 longest[call] = entry + self._shortest.length(a.cat(separator, call))
+                if rule.counts.gates is not None:
+                    # In a fixed order, the cheap entries may have been passed over.
+                    longest[call] += sum([entry] * (rule.counts.low - rule.counts.required))
         return longest[self._calls[self._root]]
 
     def _remove_left_recursion(self) -> None:

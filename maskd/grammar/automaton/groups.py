@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import branches, keys, shortest
+from maskd.grammar.automaton import branches, keys, order, shortest
 from maskd.grammar.automaton.branches import Branch
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
@@ -37,8 +37,9 @@ class Memory(NamedTuple):
     def entries(self) -> int:
         return self.used.bit_count() + self.free
 
-    def using(self, leaf: Branch) -> Memory:
-        return Memory(self.used | leaf.bits, self.keys, self.unknown)
+    def using(self, leaf: Branch, counts: cfg.Counts) -> Memory:
+        used = self.used | leaf.bits
+        return self._replace(used=used if counts.gates is None else order.plainest(counts, used))
 
 
 class Texts(NamedTuple):
@@ -50,21 +51,29 @@ class Texts(NamedTuple):
     supply: keys.Supply
 
     def ending(self, counts: cfg.Counts, memory: Memory) -> bytes | None:
-        """The required entries and the cheapest others, in alphabetical order."""
-        unused = [(n, text) for n, text in enumerate(self.named) if not memory.used >> n & 1]
-        needed = [text for n, text in unused if n < counts.required]
-        chosen = list(filter(None, needed))
-        if self.separator is None or len(chosen) < len(needed):
+        """The required entries and the cheapest others, as alphabetically early as they can be."""
+        needed = self._unused(range(counts.required), memory)
+        if self.separator is None or len(needed) < counts.missing(memory.used):
             return None
+        others: dict[int, bytes] = {}
         if (more := counts.low - memory.entries - len(needed)) > 0:
-            others = [text for n, text in unused if n >= counts.required and text]
-            others += itertools.islice(self.reserves(memory.free), more)
+            first = 0 if counts.gates is None else order.passed(counts, memory.used, memory.free)
+            others = self._unused(range(counts.required + first, counts.named), memory)
+            reserves = itertools.islice(self.reserves(memory.free), more)
+            others |= enumerate(reserves, counts.named)
             if len(others) < more:
                 return None
-            chosen += sorted(others, key=lambda text: (len(text), text))[:more]
-        text = shortest.joined(self.separator + entry for entry in sorted(chosen))
+        if counts.gates is None:
+            cheapest = sorted(others.values(), key=lambda text: (len(text), text))[:more]
+            chosen = sorted([*needed.values(), *cheapest])
+        else:
+            chosen = order.cheapest(counts, needed, others, more)
+        text = shortest.joined(self.separator + entry for entry in chosen)
         text = text and text[0 if memory.entries else len(self.separator) :]
         return text and shortest.RESERVED * len(text) if more > 0 and self.around else text
+
+    def _unused(self, among: range, memory: Memory) -> dict[int, bytes]:
+        return {n: text for n in among if (text := self.named[n]) and not memory.used >> n & 1}
 
     def reserves(self, used: int) -> Iterator[bytes]:
         """Room for each further free entry, whichever keys the earlier ones had."""
@@ -76,14 +85,20 @@ class Texts(NamedTuple):
 
 
 class Group:
-    """`parts` are the separator, the named entries, and the three parts of each free one."""
+    """`parts` are the separator, the named entries, and the three parts of each free one.
 
-    def __init__(self, counts: cfg.Counts, parts: Sequence[Re]) -> None:
+    `starts` are the bytes, if any, that were left off the front of each named entry.
+    """
+
+    def __init__(
+        self, counts: cfg.Counts, parts: Sequence[Re], starts: Sequence[bytes] = ()
+    ) -> None:
         self.counts = counts
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
-        self.branches = branches.tree(self.named)
+        self._starts = starts or [b""] * counts.named
+        self.branches = branches.tree(self.named, self._starts)
         self._states = weakref.WeakValueDictionary[object, Any]()
         self._texts: Texts | None = None
 
@@ -105,11 +120,30 @@ class Group:
     def choice(self, among: list[Branch], memory: Memory) -> list[Re]:
         """The branches with an entry that may come next."""
         wanted = ~memory.used & (-1 if self.has_room(memory) else (1 << self.counts.required) - 1)
+        if self.counts.gates is not None:
+            wanted &= 0 if memory.free else order.coming(self.counts, memory.used, self._spare)
         return [a.cat(b.head, self._after_head(b, memory)) for b in among if b.bits & wanted]
+
+    def takes_free_entry(self, memory: Memory) -> bool:
+        if not (self.free and self.has_room(memory)) or self.supply.length(memory.free) is None:
+            return False
+        # In a fixed order, no named entry can follow it.
+        enough = memory.used.bit_count() + self._spare >= self.counts.low
+        return self.counts.gates is None or (enough and not self.missing(memory))
+
+    @cached_property
+    def _spare(self) -> int:
+        """How many free entries can count towards the minimum of a fixed order."""
+        lacking = self.counts.low - self.counts.required
+        return (
+            self.supply.count(lacking)
+            if self.free and lacking and self.counts.gates is not None
+            else 0
+        )
 
     def _after_head(self, branch: Branch, memory: Memory) -> Re:
         if branch.rest is not None and branch.rest.nullable:
-            return a.cat(branch.rest, self.between(memory.using(branch)))
+            return a.cat(branch.rest, self.between(memory.using(branch, self.counts)))
         return self.state(_Named, memory, branch)
 
     def loosely(self) -> Re:
@@ -124,13 +158,13 @@ class Group:
 
     def missing(self, memory: Memory) -> int:
         """How many of the required entries are."""
-        required = self.counts.required
-        return required - (memory.used & ((1 << required) - 1)).bit_count()
+        return self.counts.missing(memory.used)
 
     def texts(self, text_of: TextOf) -> Texts:
         if self._texts is None:
             around = [text_of(a.cat(before, after)) for before, _, after in self.free]
-            named = list(map(text_of, self.named))
+            whole = zip(self._starts, map(text_of, self.named), strict=True)
+            named = list(map(shortest.joined, whole))
             self._texts = Texts(text_of(self.separator), named, around, self.supply)
         return self._texts
 
@@ -158,7 +192,7 @@ class Between(Inside):
     def write(self) -> Re:
         group, memory = self.group, self.memory
         entries = group.choice(group.branches, memory)
-        if group.free and group.has_room(memory) and group.supply.length(memory.free) is not None:
+        if group.takes_free_entry(memory):
             entries.append(group.state(_FreeEntry, memory))
         following = a.cat(group.separator if memory.entries else a.EMPTY, a.alt(*entries))
         return a.alt(following, a.EMPTY) if self.nullable else following
@@ -180,7 +214,7 @@ class _Named(Inside):
         branch = self._branch
         if branch.rest is None:
             return a.alt(*self.group.choice(branch.branches, self.memory))
-        return a.cat(branch.rest, self.group.between(self.memory.using(branch)))
+        return a.cat(branch.rest, self.group.between(self.memory.using(branch, self.group.counts)))
 
     def ending(self, text_of: TextOf) -> bytes | None:
         return text_of(self.expand())

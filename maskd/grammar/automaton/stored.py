@@ -15,7 +15,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
 _MAX_REMEMBERED = 1024
-_RULES = (cfg.Rule, cfg.Unordered, cfg.Helper)
+_RULES = (cfg.Rule, cfg.Unordered, cfg.Helper, cfg.Machine)
 
 
 class Stored(NamedTuple):
@@ -99,7 +99,14 @@ class Reader:
     def _new_call(self, rule: cfg.Rule) -> Re:
         if not isinstance(rule, cfg.Unordered):
             return a.Lazy(False, partial(self._symbols.body, rule))
-        group = cache(lambda: Group(rule.counts, self._symbols.parts(rule)))
+        group = cache(partial(self._group, rule))
         if self._is_loose(rule):
             return threads.Loosened(group)
         return a.Lazy(False, lambda: group().between(Memory()))
+
+    def _group(self, rule: cfg.Unordered) -> Group:
+        """Thousands of keys would take a step a second to spell, so they stay bytes."""
+        starts = [body[0] if isinstance(body[0], str) else "" for body in rule.named]
+        rests = [body[bool(start) :] for start, body in zip(starts, rule.named, strict=True)]
+        parts = self._symbols.parts(rule, rests)
+        return Group(rule.counts, parts, [s.encode(errors="surrogatepass") for s in starts])

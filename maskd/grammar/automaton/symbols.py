@@ -17,10 +17,10 @@ class Symbols:
     def body(self, rule: cfg.Rule) -> Re:
         return a.alt(*map(self.sequence, rule.productions))
 
-    def parts(self, rule: cfg.Unordered) -> list[Re]:
-        """Those that its Group takes."""
+    def parts(self, rule: cfg.Unordered, named: list[cfg.Production] | None = None) -> list[Re]:
+        """Those that its Group takes, with these in place of its named entries."""
         free = [part for before, key, after in rule.free for part in (before, (key,), after)]
-        return list(map(self.sequence, [rule.separator, *rule.named, *free]))
+        return list(map(self.sequence, [rule.separator, *(named or rule.named), *free]))
 
     def sequence(self, production: cfg.Production) -> Re:
         return a.cat(*map(self.symbol, production))
