@@ -1,32 +1,59 @@
 """Random schemas that mix every keyword, and random values to try against them."""
 
+import sys
+from typing import NamedTuple
+
 NAMES = ["a", "b", "ab", "é", 'q"']
 STRINGS = ["", "a", "ab", "ba", "abc", "1", "é", "\n", 'q"', "2024-02-29", "1.2.3.4"]
 NUMBERS = [0, 1, -1, 2, 3, 6, 10, -7, 0.5, -1.5, 2.25, 2**63]
 PATTERNS = ["^a", "b$", "b", "^[ab]*$", r"^\d+$", r"\S", "^(?!a)", "^.{2}$", r"^\w|é"]
+BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 
 
-def value(rng, depth=2):
+class Pools(NamedTuple):
+    numbers: list
+    counts: list
+    divisors: list
+
+
+USUAL = Pools(NUMBERS, [0, 1, 2, 3], [2, 3, 0.5, 0.25])
+_HUGE = [2**53 + 1, 2**64, 1e22, 1e308, sys.float_info.max, 10**400]
+_TINY = [5e-324, 1e-323, sys.float_info.min, 1e-200, 1e-17]
+EXTREME = Pools(
+    [0, 0, -0.0, 1, *[sign * number for number in _HUGE + _TINY for sign in (1, -1)]],
+    [0, 0, 0, 0, 0.0, 1, 1, 2, 2**20, 2**20 + 1, 2**32, 2**64, 1e308, 10**400],
+    [1, 1e-14, 1e15, *_HUGE, *_TINY],
+)
+
+
+def value(rng, depth=2, numbers=NUMBERS):
     kind = rng.randrange(7 if depth else 4)
     if kind < 4:
-        return rng.choice([STRINGS, NUMBERS, [True, False, None], NUMBERS[:4]][kind])
+        return rng.choice([STRINGS, numbers, [True, False, None], numbers[:4]][kind])
     if kind == 4:
-        return [value(rng, depth - 1) for _ in range(rng.randrange(4))]
-    return {name: value(rng, depth - 1) for name in rng.sample(NAMES, rng.randrange(4))}
+        return [value(rng, depth - 1, numbers) for _ in range(rng.randrange(4))]
+    return {name: value(rng, depth - 1, numbers) for name in rng.sample(NAMES, rng.randrange(4))}
 
 
-def document(rng):
-    root = schema(rng, 3)
-    return root if isinstance(root, bool) else root | {"$defs": {"d": schema(rng, 1, refs=False)}}
+def document(rng, depth=3, pools=USUAL):
+    root = schema(rng, depth, pools=pools)
+    return root if isinstance(root, bool) else root | {"$defs": {"d": schema(rng, 1, False, pools)}}
 
 
-def schema(rng, depth, refs=True):
+def extreme_number(rng):
+    result = {"type": rng.choice(["number", "number", "integer"])}
+    for keyword in rng.sample(BOUNDS, rng.randint(1, 2)):
+        result[keyword] = rng.choice(EXTREME.numbers)
+    return result | ({"multipleOf": rng.choice(EXTREME.divisors)} if rng.random() < 0.2 else {})
+
+
+def schema(rng, depth, refs=True, pools=USUAL):
     if rng.random() < 0.06:
         return rng.random() < 0.6
 
     def sub():
-        return schema(rng, depth - 1, refs)
+        return schema(rng, depth - 1, refs, pools)
 
     def subs():
         return [sub() for _ in range(rng.randint(1, 3))]
@@ -35,13 +62,13 @@ def schema(rng, depth, refs=True):
         return rng.sample(NAMES, rng.randint(1, 2))
 
     def count():
-        return rng.randrange(4)
+        return rng.choice(pools.counts)
 
     def member():
         return {"$ref": "#"} if refs and rng.random() < 0.1 else sub()
 
     def number():
-        return rng.choice(NUMBERS)
+        return rng.choice(pools.numbers)
 
     families = {
         "string": {
@@ -51,15 +78,15 @@ def schema(rng, depth, refs=True):
             "format": lambda: rng.choice(["date", "ipv4", "colour"]),
         },
         "number": {
-            **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], number),
-            "multipleOf": lambda: rng.choice([2, 3, 0.5, 0.25]),
+            **dict.fromkeys(BOUNDS, number),
+            "multipleOf": lambda: rng.choice(pools.divisors),
         },
         "array": {"minItems": count, "maxItems": count, "uniqueItems": lambda: True},
         "object": {"required": names, "minProperties": count, "maxProperties": count},
     }
     common = {
-        "enum": lambda: [value(rng, 1) for _ in range(rng.randint(1, 4))],
-        "const": lambda: value(rng, 1),
+        "enum": lambda: [value(rng, 1, pools.numbers) for _ in range(rng.randint(1, 4))],
+        "const": lambda: value(rng, 1, pools.numbers),
         "type": lambda: rng.sample(TYPES, rng.randint(1, 3)),
     }
     if depth:

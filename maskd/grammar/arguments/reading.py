@@ -41,6 +41,8 @@ class _Xml:
     def __init__(self, style: Style, text: str) -> None:
         self._style, self._text, self._solver = style, text, Solver()
         self.position = 0
+        # By the id of a case, which the solver keeps alive.
+        self._properties: dict[int, dict[str, Goal]] = {}
 
     def members(self, goals: list[Goal]) -> dict[str, Any]:
         style, result = self._style, {}
@@ -92,7 +94,9 @@ class _Xml:
         for case in self._cases(goals):
             if isinstance(case, Object):
                 rules = [rule.goal for rule in case.rules if rule.applies(key, surely=False)]
-                yield join(dict(case.properties).get(key, ()), *rules)
+                if id(case) not in self._properties:
+                    self._properties[id(case)] = dict(case.properties)
+                yield join(self._properties[id(case)].get(key, ()), *rules)
 
     def _is_closing(self) -> bool:
         return self._comes(self._style.close)

@@ -7,6 +7,7 @@ import jsonschema
 
 from maskd.backends.base import Check, LoadedGrammar
 from maskd.grammar.arguments import reading
+from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.validator import validator_for
 from maskd.tokens.vocab import Vocab
 
@@ -15,8 +16,10 @@ _MAX_MESSAGE = 300
 
 class Checker:
     def __init__(self, checks: Sequence[Check], grammar: LoadedGrammar, vocab: Vocab) -> None:
+        schemas = [standard(json.loads(check.schema)) for check in checks]
         self._validators = {
-            c.capture: (validator_for(json.loads(c.schema)), c.tool, c.style) for c in checks
+            check.capture: (validator_for(schema), schema, check.tool, check.style)
+            for check, schema in zip(checks, schemas, strict=True)
         }
         self._grammar, self._vocab = grammar, vocab
 
@@ -32,10 +35,10 @@ class Checker:
         for capture, document in [("", text), *captures]:
             if capture not in self._validators:
                 continue
-            validator, tool, style = self._validators[capture]
+            validator, schema, tool, style = self._validators[capture]
             where = f"the call of {tool!r}" if tool else "the output"
             try:
-                value = reading.read(style, document.decode(), validator.schema)
+                value = reading.read(style, document.decode(), schema)
                 error = jsonschema.exceptions.best_match(validator.iter_errors(value))
             # What cannot be checked does not pass.
             except Exception as failure:
