@@ -17,6 +17,8 @@ MAX_DIGITS = 32
 # Divisibility must survive a reader that parses into a double.
 _DOUBLE_DIGITS = 15
 _MAX_MODULUS = 1100
+_MAX_NESTED_DIGITS = 24
+_MAX_ORDINARY_DECADE = 200
 # The decades in which every number is a finite double, and not zero.
 _MIN_EXPONENT, _MAX_EXPONENT = -323, 307
 # Outside these, a serializer writes an exponent.
@@ -68,16 +70,25 @@ def language(
 
     positive = patterns.whole(f"[1-9][0-9]{{0,{whole_digits - 1}}}")
     whole = a.alt(a.literal("0"), a.cat(a.optional(_MINUS), positive))
+    whole_bounds = _for_integers(low, max), _for_integers(high, min)
     if integer:
-        return _within(a.both(whole, *rules), low, high, whole_digits)
+        return _within(a.both(whole, *rules), *whole_bounds, whole_digits)
     whole = a.cat(a.optional(_MINUS), a.alt(a.literal("0"), positive))
     fraction = a.cat(_POINT, a.repeat(_DIGIT, 1, places))
     if not (low or high or divisors):
         return a.cat(whole, a.optional(fraction), _FINITE_EXPONENT)
     decimals = a.both(a.cat(whole, fraction), *rules)
+    is_stretched = max(places, whole_digits) > _MAX_ORDINARY_DECADE
+    # With so many digits, a text could overflow a double.
+    ends = [
+        Bound(sign * _LARGEST, False, True) if whole_digits > _MAX_EXPONENT else None
+        for sign in (-1, 1)
+    ]
+    least = _inward(low or ends[0], math.inf, is_stretched)
+    most = _inward(high or ends[1], -math.inf, is_stretched)
     return a.alt(
-        _within(a.both(whole, *rules), low, high, whole_digits),
-        _within(decimals, _inward(low, math.inf), _inward(high, -math.inf), whole_digits),
+        _within(a.both(whole, *rules), *whole_bounds, whole_digits),
+        _within(decimals, least, most, whole_digits),
         a.NOTHING if divisors else _scientific(low, high, fraction),
     )
 
@@ -86,10 +97,11 @@ def language(
 def comparable() -> Re:
     """The texts that a list of distinct numbers takes. Few of them stand for the same double."""
     most = _DISTINCT_DIGITS
-    decimals = [rf"[1-9]\d{{{whole - 1}}}\.\d{{1,{most - whole}}}" for whole in range(1, most)]
+    decimals = [rf"[1-9]\d{{{n - 1}}}\.\d{{1,{most - n}}}" for n in range(1, most)]
     small = rf"0\.0*(0|[1-9]\d{{0,{most - 1}}})"
-    scientific = rf"[1-9](\.\d{{1,{most - 1}}})?[eE][+-]?[0-2]?\d?\d"
-    return patterns.whole(f"-?({'|'.join([r'[0-9]+', small, *decimals, scientific])})")
+    scientific = rf"[1-9](\.\d{{1,{most - 1}}})?[eE](-[0-2]?|\+?[0-3]?)\d?\d"
+    whole = f"[0-9]{{1,{MAX_DIGITS}}}"
+    return patterns.whole(f"-?({'|'.join([whole, small, *decimals, scientific])})")
 
 
 def decimals_of(double: float) -> list[Decimal]:
@@ -105,11 +117,19 @@ def decimals_of(double: float) -> list[Decimal]:
     return [number.normalize(context) for number in found]
 
 
-def _inward(bound: Bound | None, towards: float) -> Bound | None:
-    """Without an exponent, no text comes near an extreme bound."""
-    if bound is None or not 1e-200 < abs(bound.value) < 1e300:
+def _for_integers(bound: Bound | None, tighter: Callable[..., Fraction]) -> Bound | None:
+    """A large double is not the decimal that names it, and a validator may compare with either."""
+    if bound is None or not bound.is_double or abs(bound.value) < 2**53:
         return bound
-    return _for_doubles(bound, towards)
+    return bound._replace(value=tighter(bound.value, Fraction(float(bound.value))))
+
+
+def _inward(bound: Bound | None, towards: float, is_stretched: bool) -> Bound | None:
+    """Without an exponent, only a text of very many digits comes near an extreme bound."""
+    if bound is None:
+        return None
+    is_ordinary = 10.0**-_MAX_ORDINARY_DECADE < abs(bound.value) < 10.0**_MAX_ORDINARY_DECADE
+    return _for_doubles(bound, towards) if is_ordinary or is_stretched else bound
 
 
 def _for_doubles(bound: Bound, towards: float) -> Bound:
@@ -118,7 +138,10 @@ def _for_doubles(bound: Bound, towards: float) -> Bound:
     short = (exact(double) - bound.value) * (1 if towards > 0 else -1) < 0
     if bound.strict or short or (abs(double) >= 2**53 and not bound.is_double):
         double = math.nextafter(double, towards)
-    return Bound(exact(double), False) if math.isfinite(double) else bound
+    if math.isinf(double):
+        # No double meets it, and no text with a point or an exponent goes past the largest.
+        return Bound(_LARGEST * (100 if double > 0 else -100), False)
+    return Bound(exact(double), False)
 
 
 def _within(texts: Re, low: Bound | None, high: Bound | None, digits: int) -> Re:
@@ -145,8 +168,15 @@ def _larger(value: Fraction, or_equal: bool) -> Re:
     digits = str(int(value * 10**places)).rjust(places + 1, "0")
     whole, fraction = digits[: len(digits) - places], digits[len(digits) - places :]
 
-    def beats(text: str, rest: Callable[[int], Re], tie: Re) -> Re:
-        for index in reversed(range(len(text))):
+    def beats(text: str, rest: Callable[[int], Re], tie: Re, among: range | None = None) -> Re:
+        among = among or range(len(text))
+        if len(among) > _MAX_NESTED_DIGITS:
+            # By halves, since whatever reads an expression recurses into it.
+            early, late = among[: len(among) // 2], among[len(among) // 2 :]
+            equal = a.literal(text[early.start : early.stop])
+            later = a.cat(equal, beats(text, rest, tie, late))
+            return a.alt(beats(text, rest, a.NOTHING, early), later)
+        for index in reversed(among):
             above = a.chars(a.merge([(ord(text[index]) + 1, ord("9") + 1)]))
             tie = a.alt(a.cat(above, rest(index)), a.cat(a.literal(text[index]), tie))
         return tie
