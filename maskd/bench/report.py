@@ -74,6 +74,23 @@ def _scaling(scaling: dict[str, Any]) -> str:
     return "Scaling\n" + _table(["", "seconds", "added MB"], rows)
 
 
+def _growth(runs: list[dict[str, Any]]) -> str:
+    def cells(seconds: list[float]) -> list[str]:
+        return [*(f"{1000 * each:.1f}" for each in seconds), f"{seconds[1] / seconds[0]:.1f}"]
+
+    rows = [
+        [
+            run["kind"],
+            str(run["sizes"][0]),
+            *cells(run["compile_seconds"]),
+            *cells(run["step_seconds"]),
+        ]
+        for run in runs
+    ]
+    header = ["", "size", "compile", "at 10x", "ratio", "all steps", "at 10x", "ratio"]
+    return "Growth, ms of CPU\n" + _table(header, rows)
+
+
 _SECTIONS: dict[str, Callable[[Any], str]] = {
     "setup": _pairs,
     "workload": _pairs,
@@ -101,6 +118,7 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
         "and {xgrammar_one_changed_ms:.0f} ms"
     ).format_map,
     "scaling": _scaling,
+    "growth": _growth,
 }
 
 
@@ -133,6 +151,9 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
         yield at_most("bytes inline, warm, % of whole masks", 100 * inline["warm_share"], 2)
     if first := results.get("first_mask"):
         yield at_most("first mask, median ms", first["maskd_ms"], 3 * first["llguidance_ms"])
+    for name in ("compile", "step") if results.get("growth") else ():
+        times = (run[f"{name}_seconds"] for run in results["growth"])
+        yield at_most(f"{name} time at 10 times the size, worst", max(b / a for a, b in times), 15)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

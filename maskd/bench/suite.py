@@ -25,9 +25,10 @@ def measure(
     """Raises ValueError if no document suits every side."""
     vocabulary, results = read_vocabulary(tokenizer), dict[str, Any]()
     if "scaling" in parts:
-        from maskd.bench import scaling
+        from maskd.bench import growth, scaling
 
         results["scaling"] = scaling.measure(tokenizer, vocabulary)
+        results["growth"] = list(growth.measure(growth.Rig(tokenizer, vocabulary), growth.KINDS))
         if len(parts) == 1:
             return results
     flags = ["--cuda"] if device == "cuda" else []

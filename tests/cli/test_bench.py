@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import corpus, extraction, llama3, replay, scaling, variants
+from maskd.bench import corpus, extraction, growth, llama3, replay, scaling, variants
 from maskd.cli import models
 from maskd.cli.main import main
 from maskd.grammar.schema.validator import validator_for
@@ -21,6 +21,7 @@ def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_pat
     flags = ["--tokenizer", MODEL, "--batch=1", "--batch=64", "--steps=5", "--rounds=1", "--json"]
     monkeypatch.setattr(scaling, "SEQUENCES", (2, 20))
     monkeypatch.setattr(scaling, "TOKENS", (10, 100))
+    monkeypatch.setattr(growth, "KINDS", {"contains": growth.KINDS["contains"]})
     assert main(["bench", *flags, f"--plot={tmp_path}/plot.svg"]) == 0
     out, err = capsys.readouterr()
     results = json.loads(out)
@@ -30,9 +31,18 @@ def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_pat
     assert results["memory"]["states_mb"] > 0
     assert results["inline"]["warm_bytes"] < results["inline"]["cold_bytes"]
     assert [run["size"] for run in results["scaling"]["tokens"]] == [10, 100]
+    assert [run["sizes"] for run in results["growth"]] == [[60, 600]]
     ours, peer = results["model"]["maskd"], results["model"]["xgrammar"]
     assert ours["forward_passes"] < peer["forward_passes"] / 2
-    titles = ("Five-field", "CPU per step", "Wait left", "Applying", "100 tools", "bare loop")
+    titles = (
+        "Five-field",
+        "CPU per step",
+        "Wait left",
+        "Applying",
+        "Growth",
+        "100 tools",
+        "bare loop",
+    )
     assert all(title in err for title in titles)
     assert "glrmask, in process" in (tmp_path / "plot.svg").read_text()
 

@@ -178,7 +178,7 @@ def _is_empty(text: Re) -> bool:
 
 
 def tokens_of(texts: list[str]) -> Sequence[str | Re]:
-    return texts if len(texts) <= _FEW else [markers.any_of(texts)]
+    return texts if len(texts) <= _FEW else [strings.one_of(texts)]
 
 
 @lru_cache(maxsize=64)

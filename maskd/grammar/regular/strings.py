@@ -1,6 +1,7 @@
 """The JSON text, quotes included, of the strings in a language."""
 
 import json
+from collections.abc import Iterable
 from functools import lru_cache
 
 from maskd.grammar.regular import algebra as a
@@ -8,6 +9,9 @@ from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Op, Ranges, Re
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
+_MAX_FLAT = 32
+# Whatever reads an expression recurses into it, so a tree stays this shallow.
+_MAX_FORKS = 8
 _QUOTE = a.literal('"')
 _MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
 _RAW = a.invert(_MUST_ESCAPE)
@@ -23,6 +27,27 @@ _ONE_ESCAPED_CHARACTER = patterns.whole(
 def dumps(text: str) -> str:
     """As `json.dumps` without `ensure_ascii`, but a lone surrogate stays an escape."""
     return _encode(text).encode(errors="backslashreplace").decode()
+
+
+def one_of(texts: Iterable[str]) -> Re:
+    """Exactly these texts. Many become a tree, whose common beginnings are written once."""
+    return _tree(list(dict.fromkeys(texts)), _MAX_FORKS)
+
+
+def _tree(texts: list[str], forks: int) -> Re:
+    if len(texts) <= _MAX_FLAT or not forks:
+        return a.alt(*[a.cat(*map(_character, text)) for text in texts])
+    first, last = min(texts), max(texts)
+    pairs = enumerate(zip(first, last, strict=False))
+    shared = next((place for place, (x, y) in pairs if x != y), len(first))
+    branches: dict[str, list[str]] = {}
+    for text in texts:
+        branches.setdefault(text[shared : shared + 1], []).append(text[shared + 1 :])
+    options = [a.cat(a.literal(head), _tree(rests, forks - 1)) for head, rests in branches.items()]
+    return a.cat(a.literal(first[:shared]), a.alt(*options))
+
+
+_character = lru_cache(maxsize=1024)(a.literal)
 
 
 def any_escape(language: Re) -> Re | None:

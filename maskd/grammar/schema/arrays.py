@@ -9,15 +9,16 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from maskd.grammar.cfg import Production, Repeat, Rule, Symbol
-from maskd.grammar.regular import algebra, numbers
-from maskd.grammar.schema import unordered
+from maskd.grammar.cfg import Machine, Production, Repeat, Rule, Symbol
+from maskd.grammar.regular import algebra, numbers, strings
+from maskd.grammar.schema import counting, unordered
 from maskd.grammar.schema.builder import Builder
 from maskd.grammar.schema.cases import Array, Case, Gap, Goal, Number, String, Values, join
 
 MAX_STATES = 4096
 
 _MAX_LISTED = 64
+_MAX_CHAIN = 16
 _NOT_SCALARS = "a mask cannot keep objects or arrays distinct; give the items another type"
 _NOT_FEW = (
     "in this array a mask can keep items distinct only among a few listed values (12, or more "
@@ -55,6 +56,9 @@ def productions(case: Array, builder: Builder) -> Iterator[Production]:
         elif case.low <= unordered.MAX_FREE_MINIMUM:
             yield builder.enclose("[", (_distinct(case, builder),))
             return
+    if counted := counting.in_few_rules(case, builder):
+        yield *marks, *builder.enclose("[", (counted,))
+        return
     while case.unique or case.contains:
         try:
             yield *marks, *builder.enclose("[", (_with_memory(case, builder),))
@@ -78,10 +82,25 @@ def _by_position(case: Array, builder: Builder) -> Rule:
     if case.high is None or case.high > fixed:
         more = builder.rule((*comma, *builder.item(case.rest)))
         tail = (Repeat(more, max(0, case.low - fixed), case.high and case.high - fixed),)
-    for index in reversed(range(1, min(fixed, case.high or fixed))):
-        ends: list[Production] = [()] if index >= case.low else []
-        tail = (builder.rule(*ends, (*comma, *builder.item(case.item(index)), *tail)),)
-    return builder.rule((*builder.item(case.item(0)), *tail))
+    later = range(1, min(fixed, case.high or fixed))
+    items = [(*comma, *builder.item(case.item(index))) for index in later]
+    needed = max(0, case.low - 1)
+    rest = _some_of(items[needed:], tail, builder)
+    return builder.rule((*builder.item(case.item(0)), *itertools.chain(*items[:needed]), *rest))
+
+
+def _some_of(items: list[Production], after_all: Production, builder: Builder) -> Production:
+    """Any number of the first items. Halves keep it shallow, since each step closes every level."""
+    if len(items) <= _MAX_CHAIN:
+        for item in reversed(items):
+            after_all = (builder.rule((), (*item, *after_all)),)
+        return after_all
+    half = len(items) // 2
+    early, late = (
+        _some_of(items[: half - 1], (), builder),
+        _some_of(items[half:], after_all, builder),
+    )
+    return (builder.rule(early, (*itertools.chain(*items[:half]), *late)),)
 
 
 def _distinct(case: Array, builder: Builder) -> Rule:
@@ -111,9 +130,9 @@ def _tokens(case: Case, builder: Builder) -> Iterator[Production]:
         if not algebra.is_empty(language):
             yield *gaps, language
     elif isinstance(case, Values) and case.kind == "string":
-        yield builder.text(algebra.alt(*map(algebra.literal, case.values)), None)
+        yield builder.text(strings.one_of(case.values), None)
     elif isinstance(case, Values) and case.kind == "number":
-        yield (algebra.alt(*[algebra.literal(builder.scalar(value)) for value in case.values]),)
+        yield (strings.one_of(map(builder.scalar, case.values)),)
     else:
         assert isinstance(case, Values)
         yield from ((builder.scalar(value),) for value in case.values)
@@ -121,17 +140,20 @@ def _tokens(case: Case, builder: Builder) -> Iterator[Production]:
 
 def _with_memory(case: Array, builder: Builder) -> Rule:
     """One item or more, with a rule for each set of counts and of values used so far."""
-    last = case.high or max(1, case.low, len(case.prefix), *[n.start for n in case.contains])
+    low = max(1, counting.least_items(case))
+    last = case.high or max(low, len(case.prefix), *[need.start for need in case.contains])
+    strict = [counting.is_strict(case, need, builder) for need in case.contains]
     start = _State(0, (0,) * len(case.contains), frozenset())
-    rules, queue = {start: Rule()}, [start]
+    # Distinct items are few, and have too many ways between their states for a Machine.
+    rules, queue = {start: Rule() if case.unique else Machine()}, [start]
     for state in queue:
         enough = all(n >= need.low for n, need in zip(state.counts, case.contains, strict=True))
-        if enough and state.length >= max(1, case.low):
+        if enough and state.length >= low:
             rules[state].productions.append(())
         if state.length == case.high:
             continue
         comma = builder.comma if state.length else ()
-        for item, counts, used in _moves(case, state, builder):
+        for item, counts, used in _moves(case, strict, state, builder):
             following = _State(min(state.length + 1, last), counts, used)
             if following not in rules:
                 rules[following] = Rule()
@@ -143,16 +165,14 @@ def _with_memory(case: Array, builder: Builder) -> Rule:
 
 
 def _moves(
-    case: Array, state: _State, builder: Builder
+    case: Array, strict: list[bool], state: _State, builder: Builder
 ) -> Iterator[tuple[Production, tuple[int, ...], frozenset[tuple[str, Any]]]]:
     options: list[list[tuple[Goal, int]]] = []
-    for need, count in zip(case.contains, state.counts, strict=True):
-        formula, holds = need.goal
-        # An item may go uncounted unless there is a maximum.
+    for need, is_strict, count in zip(case.contains, strict, state.counts, strict=True):
         options.append([((), count)])
         if state.length >= need.start:
-            if need.high is not None:
-                options[-1] = [(((formula, not holds),), count)]
+            if is_strict and (need.high is not None or count < need.low):
+                options[-1] = [(counting.missing(need), count)]
             if count < (need.low if need.high is None else need.high):
                 options[-1].append(((need.goal,), count + 1))
     if math.prod(map(len, options)) > MAX_STATES:

@@ -10,9 +10,11 @@ from maskd.grammar.regular import algebra, numbers, patterns, strings
 from maskd.grammar.schema.cases import Case, Gap, Goal, Number, Place
 from maskd.grammar.schema.close import close
 from maskd.grammar.schema.solve import Solver
-from maskd.grammar.spec import Spec
+from maskd.grammar.spec import Refused, Spec
 
 MAX_WHITESPACE = 64
+
+_MAX_RULES = 200_000
 
 
 class Builder:
@@ -55,6 +57,11 @@ class Builder:
         if productions not in self._by_content:
             self._by_content[productions] = Rule(productions)
         return self._by_content[productions]
+
+    def reserve(self, rules: int) -> None:
+        """Raises Refused, before they are written, if there is no room for so many more."""
+        if len(self._by_content) + rules > _MAX_RULES:
+            raise Refused(f"the schema takes more than {_MAX_RULES} rules; split it up")
 
     def gap(self, gap: Gap) -> Rule:
         rule = Rule([()])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from maskd.grammar.regular import algebra, formats, numbers, patterns
+from maskd.grammar.regular import algebra, formats, numbers, patterns, strings
 from maskd.grammar.regular.numbers import Bound
 from maskd.grammar.schema import formulas as f
 from maskd.grammar.schema.cases import (
@@ -91,7 +91,7 @@ def _without(case: Case, values: dict[Any, None]) -> list[Case]:
     if isinstance(case, Values):
         return [Values(case.kind, tuple(value for value in case.values if value not in values))]
     if isinstance(case, String):
-        return [String(language=algebra.other_than(algebra.alt(*map(algebra.literal, values))))]
+        return [String(language=algebra.other_than(strings.one_of(values)))]
     holes = [Bound(value, True) for value in sorted(map(numbers.exact, values))]
     return [Number(low=low, high=high) for low, high in itertools.pairwise([None, *holes, None])]
 

@@ -24,7 +24,9 @@ class Lowered(NamedTuple):
 
 def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowered:
     """Takes its options from `spec`. Raises Refused."""
-    return lower_with(standard(schema), Layout(spec, max_whitespace))
+    lowered = lower_with(standard(schema), layout := Layout(spec, max_whitespace))
+    layout.mark_lone_strings()
+    return lowered
 
 
 def lower_with(schema: Any, layout: Layout) -> Lowered:
@@ -34,7 +36,7 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)
     if root not in finite:
-        raise Unsatisfiable(_why_unsatisfiable(goal, finite, layout, document))
+        raise Unsatisfiable(_why_unsatisfiable(goal, root, finite, layout, document))
     cfg.prune(finite)
 
     gaps = [layout.gaps[rule] for rule in cfg.reachable(root) if rule in layout.gaps]
@@ -49,10 +51,11 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
 
 
 def _why_unsatisfiable(
-    goal: Goal, finite: set[cfg.Rule], layout: Layout, document: Document
+    goal: Goal, root: cfg.Rule, finite: set[cfg.Rule], layout: Layout, document: Document
 ) -> Problem:
     """Follows the members that are needed and impossible, to a contradiction or round a cycle."""
-    seen = set()
+    # A rule that the layout never used, such as that of an item under `contains`, says nothing.
+    seen, endless = set(), set(cfg.reachable(root)) - finite
     while (rule := layout.value(goal)) not in seen:
         seen.add(rule)
         members: list[Goal] = []
@@ -61,7 +64,9 @@ def _why_unsatisfiable(
                 members += case.goals(case.required, surely=False).values()
             elif isinstance(case, Array):
                 members += map(case.item, range(min(case.low, len(case.prefix) + 1)))
-        impossible = [member for member in members if layout.value(member) not in finite]
+        impossible = [
+            m for m in members if m and (layout.value(m) in endless or not layout.cases(m))
+        ]
         if not impossible:
             place = layout.solver.blame.get(goal, goal[0][0].place)
             reason = "no value can satisfy it together with the keywords around it; loosen one"

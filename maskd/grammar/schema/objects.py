@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from maskd.grammar.cfg import Keyed, Production, Repeat, Rule
-from maskd.grammar.regular import algebra, patterns
+from maskd.grammar.regular import algebra, patterns, strings
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema import unordered
 from maskd.grammar.schema.builder import Builder
@@ -16,6 +16,10 @@ from maskd.grammar.schema.cases import Gap, KeyRule, Object, Place, String, Valu
 
 _MAX_REGIONS = 64
 _MAX_VARIANTS = 64
+# In a chain of rules, a step costs the square of the members that may be skipped.
+_MAX_PLAIN_OPTIONAL = 128
+# Counting takes a rule for each place and count.
+_MAX_PLAIN_COUNTING = 128
 
 
 class _Member(NamedTuple):
@@ -41,7 +45,7 @@ def _allowed_names(case: Object, builder: Builder) -> tuple[Re, list[Gap]]:
         if isinstance(name, String):
             languages.append(name.texts())
         elif isinstance(name, Values) and name.kind == "string":
-            languages += map(algebra.literal, name.values)
+            languages.append(strings.one_of(name.values))
         gaps += name.gaps if name.kind == "string" else ()
     return algebra.alt(*languages), gaps
 
@@ -97,13 +101,26 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     if high is not None and not others and high >= len(members):
         high = None
     fits = not builder.spec.plain_rules or len(members) <= unordered.MAX_PLAIN_ENTRIES
+    required = [member.body for member in members if member.required]
+    optional = [member.body for member in members if not member.required]
     if builder.spec.key_order == "any" and (is_distinct if others else fits):
-        required = [member.body for member in members if member.required]
-        optional = [member.body for member in members if not member.required]
         inside = unordered.rule(required, optional, others, low, high, builder)
+    elif _is_large(members, low, high) and (
+        is_distinct if others else not builder.spec.plain_rules
+    ):
+        places = (place for place, member in enumerate(members) if member.required)
+        gates = tuple(place - before for before, place in enumerate(places))
+        inside = unordered.rule(required, optional, others, low, high, builder, gates)
     else:
         inside = _in_order(members, others, last, is_distinct, low, high, builder)
     yield *marks, *builder.enclose("{", (inside,))
+
+
+def _is_large(members: list[_Member], low: int, high: int | None) -> bool:
+    """Whether plain rules for a fixed order would cost more than following it outside a library."""
+    optional = sum(not member.required for member in members)
+    counts = min(len(members), low if high is None else high)
+    return optional > _MAX_PLAIN_OPTIONAL or len(members) * (counts - 1) > _MAX_PLAIN_COUNTING
 
 
 def _in_order(
@@ -122,6 +139,7 @@ def _in_order(
     )
     comma = builder.comma
     top = max(1, low) if high is None else high
+    builder.reserve(len(members) * min(top, len(members)) // 2)
 
     def unnamed(count: int) -> Rule:
         lead = comma if count else ()
@@ -160,7 +178,7 @@ def _other_members(
     general = [rule.goal for rule in rules if rule.pattern is None and not rule.except_patterns]
     if not builder.solver.solve(join(*general)):
         return []
-    named = algebra.alt(*[algebra.literal(name) for name, _ in case.properties])
+    named = strings.one_of(name for name, _ in case.properties)
     keys = algebra.both(names, algebra.other_than(named))
     place = rules[0].place if rules else None
     try:

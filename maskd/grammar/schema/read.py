@@ -225,7 +225,8 @@ class _SchemaObject:
 
         fails = [between(0, low - 1)] if low else []
         fails += [] if high is None else [between(high + 1, None)]
-        return f.test(place, "array", [between(low, high)], fails)
+        holds = [between(low, high)] if high is None or low <= high else []
+        return f.test(place, "array", holds, fails)
 
     def _unevaluated(self, place: Place, value: Any) -> Formula | None:
         """Enforced where what is evaluated does not depend on the value."""

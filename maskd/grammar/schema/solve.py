@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any, TypeGuard
 
 from maskd.grammar.schema import formulas as f
-from maskd.grammar.schema import leaves
+from maskd.grammar.schema import leaves, overlaps
 from maskd.grammar.schema.cases import (
     EVERYTHING,
     Array,
@@ -26,6 +27,8 @@ MAX_CASES = 512
 
 # Past this many cases for one branch of a oneOf, it is kept apart in a cheaper way.
 _MAX_EXACT_SPLIT = 12
+# Up to this many, trying every pair is quicker than an index.
+_FEW_BRANCHES = 4
 _MAX_WORK = 2_000_000
 _TOO_MANY = (
     f"it takes more than {MAX_CASES} cases; simplify it, or give the branches a constant tag"
@@ -123,13 +126,13 @@ class Solver:
             return self._bounded(itertools.chain(*branches), cases, formula)
         reach = [self._live(self._restrict(cases, part, True, True)) for part in parts]
         result: list[Case] = []
-        for index, branch in enumerate(branches):
+        near = self._near(reach)
+        for index, branch in enumerate(_without_shared_empty_array(branches)):
             for case in branch:
-                rivals = [
-                    part
-                    for other, part in enumerate(parts)
-                    if other != index and self._overlaps(case, reach[other])
-                ]
+                if self._work > _MAX_WORK:
+                    return f.with_gap(cases, Gap(formula.place, _TOO_MANY))
+                others = [other for other in near(case) if other != index]
+                rivals = [parts[other] for other in others if self._overlaps(case, reach[other])]
                 apart = self._keep_apart(case, rivals, _MAX_EXACT_SPLIT, cheaply=False)
                 if apart is None:
                     apart = self._keep_apart(case, rivals, MAX_CASES // 4, cheaply=True)
@@ -156,12 +159,21 @@ class Solver:
             return cases
         none = cases
         several: list[Case] = []
-        for index, part in enumerate(formula.parts):
+        parts = formula.parts
+        branches = [self._live(self._restrict(cases, part, True, wide)) for part in parts]
+        near = self._near(branches)
+        for index, (part, first) in enumerate(zip(parts, branches, strict=True)):
             none = self._restrict(none, part, False, wide)
-            first = self._live(self._restrict(cases, part, True, wide))
-            for other in formula.parts[index + 1 :]:
-                several += self._live(self._restrict(first, other, True, wide))
+            for other in sorted({n for case in first for n in near(case) if n > index}):
+                several += self._live(self._restrict(first, parts[other], True, wide))
         return self._bounded([*none, *several], cases, formula)
+
+    def _near(self, branches: Sequence[Cases]) -> Callable[[Case], Iterable[int]]:
+        """Gives the numbers of the branches that a case may overlap."""
+        if len(branches) <= _FEW_BRANCHES:
+            return lambda _: range(len(branches))
+        entries = ((number, case) for number, branch in enumerate(branches) for case in branch)
+        return overlaps.Index(entries, lambda goal: self.solve(goal, wide=True)).near
 
     def _overlaps(self, case: Case, others: Cases) -> bool:
         met = (meet(case, other) for other in others if other.kind == case.kind)
@@ -204,12 +216,30 @@ class Solver:
 def _distinct(cases: Iterable[Case]) -> list[Case]:
     """Without repeats, and with the listed values of each kind in one case."""
     found: dict[object, Case] = {}
+    later: dict[object, list[tuple[Any, ...]]] = {}
     for case in cases:
         key = (case.kind, case.gaps) if isinstance(case, Values) else case
-        earlier = found.setdefault(key, case)
-        if earlier is not case and isinstance(case, Values) and isinstance(earlier, Values):
-            found[key] = replace(earlier, values=join(earlier.values, case.values))
+        if found.setdefault(key, case) is not case and isinstance(case, Values):
+            later.setdefault(key, []).append(case.values)
+    for group, lists in later.items():
+        first = found[group]
+        assert isinstance(first, Values)
+        found[group] = replace(first, values=join(first.values, *lists))
     return list(found.values())
+
+
+def _without_shared_empty_array(branches: list[list[Case]]) -> list[list[Case]]:
+    """If two branches take [], none may. Lists of different items then overlap no more."""
+
+    def takes_it(case: Case) -> TypeGuard[Array]:
+        return isinstance(case, Array) and not (case.low or case.gaps)
+
+    if sum(any(map(takes_it, branch)) for branch in branches) < 2:
+        return branches
+    return [
+        [replace(c, low=1) if takes_it(c) else c for c in branch if not takes_it(c) or c.high != 0]
+        for branch in branches
+    ]
 
 
 def _without_undeclared(case: Case, pieces: list[Case]) -> list[Case]:

@@ -21,12 +21,13 @@ def rule(
     low: int,
     high: int | None,
     builder: Builder,
+    gates: tuple[int, ...] | None = None,
 ) -> Rule:
-    """One entry or more."""
+    """One entry or more. With `gates`, in the fixed order that `Counts` describes."""
     if high is not None and high <= len(required):
-        optional, free = (), ()
+        optional, free, gates = (), (), gates and (0,) * len(gates)
     named = (*required, *optional)
-    counts = Counts(len(named), len(required), max(1, low, len(required)), high)
+    counts = Counts(len(named), len(required), max(1, low, len(required)), high, gates)
     if (len(named) < 2 and not free) or builder.spec.plain_rules:
         return _by_sets(counts, named, builder)
     content = counts, named, tuple(free)

@@ -3,12 +3,24 @@
 import json
 import random
 
+import generators
 import jsonschema
 import numpy as np
 import pytest
-from support import NON_ASCII, PERSON, Reference, closed, sample, text_of, tokens_of
+from support import (
+    NON_ASCII,
+    PERSON,
+    Reference,
+    allowed,
+    closed,
+    passes,
+    sample,
+    text_of,
+    tokens_of,
+)
 
 import maskd_client as mc
+from maskd.grammar.schema.validator import validator_for
 
 SCHEMAS = [PERSON, NON_ASCII, closed(a={"type": "array", "items": closed(kind={"enum": [1, "x"]})})]
 REGEX = "(αβγ|αβδ|[a-c]{2,5}) and then [0-9]{1,3}"
@@ -167,3 +179,57 @@ def test_jumping_changes_no_token(daemon, any_tokenizer, backend):
             jsonschema.validate(json.loads(text_of(client, plain)), NON_ASCII)
             assert sample(client, grammar, seed, jump=True).tokens == plain.tokens
             assert sample(client, grammar, seed, jump=True, max_span=1).tokens == plain.tokens
+
+
+def finishes_valid(client, schema, backend, seed):
+    """False if it is refused with a reason, or too long to walk. Any other error fails the test."""
+    rng = random.Random(seed)
+    options = {"extra_properties": rng.random() < 0.5, "key_order": rng.choice(["schema", "any"])}
+    compiling = client.compile_async(mc.JsonSchema(schema, **options), backend, steerable=True)
+    if (error := compiling.exception()) is not None:
+        assert type(error) is mc.GrammarError, schema
+        assert "compiler failed" not in str(error), schema
+        assert "nested too deeply" not in str(error), schema
+        return False
+    if (grammar := compiling.result()).min_tokens > 1000:
+        return False
+    # Runs of one digit come nearest to a bound.
+    liked = [client.vocabulary.tokens.index(text) for text in (rng.choice([b"0", b"9"]), b".")]
+    with client.open(grammar, max_tokens=grammar.min_tokens + rng.choice([0, 20, 400])) as seq:
+        while not seq.finished:
+            tokens = allowed(client, seq)
+            likely = [token for token in liked if token in tokens and rng.random() < 0.997]
+            seq.accept([likely[0] if likely else rng.choice(sorted(tokens))])
+        assert seq.error is None, schema
+        assert validator_for(schema).is_valid(json.loads(text_of(client, seq))), schema
+    return True
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 90), marks=pytest.mark.slow)])
+def test_extreme_numbers_and_zero_bounds_end_valid_or_are_refused(bytewise, backend, seeds):
+    finished = 0
+    for seed in seeds:
+        rng = random.Random(f"{backend} {seed}")
+        schema = generators.document(rng, seed % 3, generators.EXTREME)
+        schema = schema if seed % 4 else generators.extreme_number(rng)
+        finished += finishes_valid(bytewise, schema, backend, seed)
+    assert finished > len(seeds) / 3
+
+
+def test_a_tiny_bound_is_followed_within_a_budget(client):
+    schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 5e-324}
+    assert all(finishes_valid(client, schema, "auto", seed) for seed in range(3))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 1e-323}, "0." + "0" * 323 + "1"),
+        ({"exclusiveMinimum": 1.7976931348623157e308}, "1.7976931348623157e308"),
+        ({"type": "integer", "maximum": 1e23}, "1" + "0" * 23),
+        ({"minimum": 1e308}, "2" + "0" * 308 + ".0"),
+    ],
+    ids=["rounds to zero", "the largest double", "above the double", "overflows"],
+)
+def test_no_text_passes_that_a_double_would_take_out_of_bounds(bytewise, schema, text):
+    assert not passes(bytewise, bytewise.compile(mc.JsonSchema(schema)), text)

@@ -41,6 +41,7 @@ def finish(client, grammar, text):
         ),
         ({"type": "string", "pattern": "^ab$", "minLength": 3}, "/minLength", "no value"),
         ({"type": "array", "items": False, "minItems": 1}, "/items", "no value"),
+        ({"type": "array", "contains": {}, "maxContains": 0}, "/contains", "no value"),
         (closed(again={"$ref": "#"}), "/properties/again/$ref", "optional"),
         ({"allOf": [{"$ref": "#"}]}, "", "break the cycle"),
         ({"$ref": "#/$defs/missing"}, "/$ref", "not in this document"),

@@ -1,0 +1,52 @@
+"""A compiler's and a worker's code in this process, with a token for each byte."""
+
+import json
+from functools import cache
+
+from support import BYTES
+
+from maskd.backends.compile import Backends, compile_spec
+from maskd.grammar.spec import Spec
+from maskd.tokens.vocab import Vocab, unpack
+from maskd.worker.messages import Open
+from maskd.worker.sequence.opening import Grammar, Guides
+
+STOP = 256
+VOCAB = Vocab(BYTES.tokens, frozenset([STOP]), STOP + 1, "")
+IDS = {piece[0]: token for token, piece in enumerate(BYTES.tokens[:STOP])}
+
+
+@cache
+def _backends():
+    return Backends(VOCAB)
+
+
+class Loaded:
+    """Takes a schema, or the text of a regex. Raises Refused."""
+
+    def __init__(self, source, backend="llguidance", **options):
+        kind, text = (
+            ("regex", source) if isinstance(source, str) else ("json_schema", json.dumps(source))
+        )
+        spec = Spec(kind, text, backend=backend, **options)
+        self.compiled = compile_spec(spec, VOCAB, _backends(), 100)
+        self.grammar = Grammar(self.compiled, _backends()[self.compiled.backend], VOCAB, None)
+        self._guides = Guides(VOCAB)
+
+    def open(self, max_tokens=None):
+        return self.grammar.open(Open(frozenset([STOP]), max_tokens), self._guides)
+
+    def takes(self, text):
+        return all(map(self.open().push, tokens_in(text)))
+
+
+def tokens_in(text):
+    return [*map(IDS.get, text.encode()), STOP]
+
+
+def allowed(cursor):
+    return unpack(cursor.finish(*cursor.raw_mask()), VOCAB.width).nonzero()[0].tolist()
+
+
+def text_of(cursor):
+    return BYTES.decode(cursor.answer()).decode(errors="replace")
