@@ -156,6 +156,7 @@ _PYDANTIC = {
     "fraction": rf"-?{_N}(\.{_N}|/[1-9]\d{{0,31}})?",
 }
 _FORMATS |= {name: (narrow, _ANY) for name, narrow in _PYDANTIC.items()}
+NAMES = frozenset(_FORMATS)
 
 
 @cache

@@ -45,12 +45,12 @@ def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
         if "json_schema" in node and kind in (None, "json_schema", "qwen_xml_parameter"):
             return take(_schema_part(node, spec, name, tool))
         node = engines.mend(node)
-        return {key: walk(value, _tool_of(node) or tool) for key, value in node.items()}
+        return {key: walk(value, tool_of(node) or tool) for key, value in node.items()}
 
     return walk(_from_legacy(tag), ""), found
 
 
-def _tool_of(node: dict[str, Any]) -> str:
+def tool_of(node: dict[str, Any]) -> str:
     """The tool's name, for refusals. Cohere's comes after an id, inside the tag."""
     if not isinstance(begin := node.get("begin"), str):
         return ""
