@@ -77,6 +77,17 @@ def test_spans_halve_the_passes_and_change_no_token(client, llm, monkeypatch):
     assert result.forward_passes < len(result.tokens) - result.forced_tokens
 
 
+def test_a_string_and_a_chat_get_the_chat_template(client, llm):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": PROMPTS[0]}]
+    system = llm.tokenize(b"<|im_start|>system\nBe brief.<|im_end|>\n", special=True)
+    for given, start in ((chat, system), (PROMPTS[0], None)):
+        result = generate(client, llm, given, mc.JsonSchema(PERSON), temp=0)
+        read, turn = llm.input_ids[: llm.n_tokens].tolist(), prompt(llm, PROMPTS[0])
+        assert llm.detokenize(turn, special=True) in llm.detokenize(read, special=True)
+        assert start is None or read[: len(start)] == start
+        assert json.loads(result.text)["home_city"] == "Lisbon"
+
+
 def test_reasoning_and_steering_in_both_loops(client, llm):
     spec, reasoning = mc.JsonSchema(PERSON), mc.Reasoning("Answer: ", budget=4)
     ids = prompt(llm, PROMPTS[0])

@@ -64,6 +64,13 @@ def test_sampling_steering_reasoning_and_pressure(run):
     assert pressed.removed_mass > 1
 
 
+def test_a_string_gets_the_chat_template(daemon, loaded, run):
+    model, tokenizer = loaded
+    with mc.connect(daemon.target, tokenizer, model.args.vocab_size) as client:
+        result = generate(client, model, PROMPTS[0], mc.JsonSchema(PERSON))
+    assert result.tokens == run(mc.JsonSchema(PERSON)).tokens
+
+
 def test_the_example_in_the_docs(daemon, loaded):
     names = {
         "mc": mc,

@@ -44,7 +44,10 @@ class Client:
         tokenizer_id: str,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
+        tokenizer: Any,
     ) -> None:
+        # As it was given: the engine modules encode prompts with it.
+        self._tokenizer = tokenizer
         self._dispatcher = dispatcher
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
@@ -316,7 +319,7 @@ def connect(
         _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
-    return Client(dispatcher, described.id, vocabulary, stops)
+    return Client(dispatcher, described.id, vocabulary, stops, tokenizer)
 
 
 def _name(value: object) -> str:

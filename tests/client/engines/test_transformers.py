@@ -9,6 +9,7 @@ import torch
 import transformers
 from daemons import learn
 from support import closed
+from tiny_models import tiny_model
 from twins import counting
 
 import maskd_client as mc
@@ -34,19 +35,6 @@ def prompts(tokenizer):
 @pytest.fixture(scope="module")
 def tiny():
     return tiny_model("llama")
-
-
-def tiny_model(kind, **extra):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 49152}
-    if kind != "mamba":
-        sizes["num_attention_heads"] = 2
-    if kind in ("llama", "mistral"):
-        sizes |= {"intermediate_size": 32, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        kind, **sizes, **extra, bos_token_id=1, eos_token_id=EOS, initializer_range=0.5
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def counted(model, run):

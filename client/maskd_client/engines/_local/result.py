@@ -45,6 +45,10 @@ class Result:
         return None if self.pressure is None else sum(p.log_allowed for p in self.pressure)
 
 
+# Called with an output's index and its result, as soon as it has ended.
+OnResult = Callable[[int, Result], None]
+
+
 def complete(
     result: Result, client: Client, stop_tokens: Collection[int], reasoning: Reasoning | None
 ) -> Result:

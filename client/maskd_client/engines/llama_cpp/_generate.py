@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from maskd_client import Client, Grammar, Reasoning, Spec, Step, UsageError
 from maskd_client.engines._local.loop import Loop
+from maskd_client.engines._local.prompts import Prompt
 from maskd_client.engines._local.result import Result
+from maskd_client.engines.llama_cpp._prompts import prompt_ids
 
 
 def generate(
     client: Client,
     llm: Any,
-    prompt: Iterable[int],
+    prompt: Prompt,
     grammar: Grammar | Spec,
     *,
     max_tokens: int | None = None,
@@ -27,7 +29,9 @@ def generate(
     on_tokens: Callable[[list[int], bool], None] | None = None,
     **sampling: Any,
 ) -> Result:
-    """`sampling` is as in `Llama.sample`, such as `temp=0`.
+    """`prompt` is a string or a chat, which gets the chat template, or a list of token ids.
+
+    `sampling` is as in `Llama.sample`, such as `temp=0`.
 
     `reasoning` leaves the output free until a marker. `steer` completes it within `max_tokens`.
     `pressure` fills `Result.pressure`, and so takes a pass for each forced token too.
@@ -35,7 +39,7 @@ def generate(
     `on_tokens` gets new tokens as they come, and whether they were forced. Raises GrammarError;
     a later failure is in the result.
     """
-    ids = list(prompt)
+    ids = prompt_ids(client, llm, prompt)
     room = room_after(llm, ids)
     limit = room if max_tokens is None else min(room, max_tokens)
     loop = Loop(client, _Model(llm, sampling), limit, jump, pressure, on_tokens)

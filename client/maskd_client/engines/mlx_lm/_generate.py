@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskd_client import Client, Grammar, Reasoning, Spec, Step, UsageError
-from maskd_client._api.drafts import integers
 from maskd_client.engines._local.loop import Loop
+from maskd_client.engines._local.prompts import Prompt, hugging_face_encoder, token_ids
 from maskd_client.engines._local.result import Result
 
 # A pass gives logits for every token that it reads, which a whole prompt has no memory for.
@@ -22,7 +22,7 @@ Logits = NDArray[np.float32]
 def generate(
     client: Client,
     model: Any,
-    prompt: Iterable[int],
+    prompt: Prompt,
     grammar: Grammar | Spec,
     *,
     max_tokens: int = 1024,
@@ -33,7 +33,9 @@ def generate(
     pressure: bool = False,
     on_tokens: Callable[[list[int], bool], None] | None = None,
 ) -> Result:
-    """`sampler` is from `mlx_lm.sample_utils.make_sampler`. Without one it takes the likeliest.
+    """`prompt` is a string or a chat, which gets the chat template, or a list of token ids.
+
+    `sampler` is from `mlx_lm.sample_utils.make_sampler`. Without one it takes the likeliest.
 
     `reasoning` leaves the output free until a marker. `steer` completes it within `max_tokens`.
     `pressure` fills `Result.pressure`, and so takes a pass for each forced token too.
@@ -41,7 +43,8 @@ def generate(
     `on_tokens` gets new tokens as they come, and whether they were forced. Raises GrammarError;
     a later failure is in the result.
     """
-    if not (ids := integers(prompt)) or max_tokens < 0:
+    [ids] = token_ids([prompt], lambda: hugging_face_encoder(client._tokenizer))
+    if not ids or max_tokens < 0:
         raise UsageError("a prompt needs at least one token, and max_tokens cannot be negative")
     loop = Loop(client, _Model(model, sampler), max_tokens, jump, pressure, on_tokens)
     return loop.run(ids, grammar, reasoning, steer)

@@ -39,6 +39,10 @@ class Feeder:
         )
         self._attention: torch.Tensor | None = None
 
+    def start(self, slot: int, prompt: list[int]) -> list[int]:
+        """Returns what is left to read of a prompt. Every row starts before the first pass."""
+        return list(prompt)
+
     def forget(self, counts: list[int]) -> None:
         """Takes back the last tokens that each row has read. Only if it may pad."""
         if self._attention is None or not any(counts):
@@ -51,10 +55,12 @@ class Feeder:
             self._attention = self._attention[:, :kept]
             self._cache.crop(-unused)
 
-    def feed(self, queues: list[list[int]], keep: int) -> tuple[torch.Tensor, list[int]]:
-        """One pass. Returns the logits and how much of each queue it took.
+    def feed(
+        self, queues: list[list[int]], keep: list[int]
+    ) -> tuple[list[torch.Tensor], list[int]]:
+        """One pass. Returns each row's logits, and how much of its queue it took.
 
-        The logits are aligned to the right, and cover the last `keep` positions or more.
+        The logits cover the last `keep` positions that the row read, or more.
         An empty queue is a row that has ended.
         """
         lengths = [len(queue) for queue in queues]
@@ -75,5 +81,6 @@ class Feeder:
             positions = (attention.cumsum(1)[:, -width:] - 1).clamp(min=0)
             inputs["position_ids"] = positions * torch.tensor(taken, device=device)[:, None].sign()
         if "logits_to_keep" in self._accepts:
-            inputs["logits_to_keep"] = min(keep, width)
-        return self._model(input_ids=torch.tensor(ids, device=device), **inputs).logits, taken
+            inputs["logits_to_keep"] = min(max(keep), width)
+        output = self._model(input_ids=torch.tensor(ids, device=device), **inputs)
+        return list(output.logits), taken

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import transformers
 
-from maskd_client import Client, Reasoning, UsageError
+from maskd_client import Client, Grammar, Reasoning, UsageError
 from maskd_client._api.drafts import integers
-from maskd_client.engines._local.result import OnTokens, Result, complete
+from maskd_client.engines._local.prompts import Prompt, hugging_face_encoder, is_chat, token_ids
+from maskd_client.engines._local.result import OnResult, OnTokens, Result, complete
 from maskd_client.engines.transformers import _scoring
 from maskd_client.engines.transformers._feeder import has_plain_cache
 from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere
 from maskd_client.engines.transformers._masking import Grammars, Terms, compile_all
+from maskd_client.engines.transformers._packed import can_pack
 from maskd_client.engines.transformers._stock import generate_with_masks
 
 # transformers' own default of 20 would cut nearly every document short.
@@ -44,7 +46,7 @@ _KNOWN_TO_THE_LOOP = {
 def generate(
     client: Client,
     model: Any,
-    prompts: Iterable[Iterable[int]],
+    prompts: Iterable[Prompt],
     spec: Grammars,
     *,
     jump: bool = True,
@@ -53,27 +55,35 @@ def generate(
     logprobs: bool = False,
     pressure: bool = False,
     on_tokens: OnTokens | None = None,
+    batch_size: int | None = None,
+    on_result: OnResult | None = None,
     **options: Any,
 ) -> list[Result]:
     """Generates from a causal language model, appending forced spans without forward passes.
 
-    `prompts` are lists of token ids. `spec` is one grammar, or a list with one per prompt
-    (None is unconstrained). `options` are those of `model.generate`, `streamer` included.
-    There is one result per prompt, or `num_return_sequences` in a row.
+    `prompts` are strings or chats, which get the chat template, or lists of token ids. `spec`
+    is one grammar, or a list with one per prompt (None is unconstrained). `options` are those of
+    `model.generate`, `streamer` included. There is one result per prompt, or
+    `num_return_sequences` in a row.
 
     `reasoning` leaves each output free until a marker. `steer` completes it within the limit
     on new tokens, or raises GrammarError. `logprobs`, `output_scores` or `output_logits` fills
     `Result.logprobs`. `pressure` fills `Result.pressure`, by one more pass that is not counted.
-    `on_tokens(index, tokens, forced)` sees each output as it grows.
+    `on_tokens(index, tokens, forced)` sees each output as it grows, and `on_result(index,
+    result)` as it ends. `batch_size` bounds the prompts that run at a time.
 
     With `jump=False`, beams, an assistant, or any option that the jumping loop does not
     know, the stock loop runs under the same masks, one pass per token.
     """
-    prompt_ids = [integers(prompt) for prompt in prompts]
+    tokenizer = client._tokenizer if options.get("tokenizer") is None else options["tokenizer"]
+    prompts = [prompts] if isinstance(prompts, str) or is_chat(prompts) else prompts  # type: ignore[list-item]
+    prompt_ids = token_ids(prompts, lambda: hugging_face_encoder(tokenizer))
     if not all(prompt_ids):
         raise UsageError("a prompt needs at least one token")
     if model.config.is_encoder_decoder:
         raise UsageError("generate takes a decoder-only model; use LogitsProcessor for this one")
+    if batch_size is not None and (batch_size < 1 or options.get("streamer") is not None):
+        raise UsageError("batch_size must be positive, and does not go with a streamer")
     grammars = compile_all(client, spec, steer)
     if not isinstance(spec, list | tuple):
         grammars *= len(prompt_ids)
@@ -88,37 +98,60 @@ def generate(
             raise UsageError(f"a Result has no place for {name}; use LogitsProcessor instead")
     logprobs = bool(logprobs or config.output_scores or config.output_logits)
     can_jump = jump and _can_jump(model, config, options)
-    options = _complete_options(client, model, prompt_ids, config, options)
-    limit = options.get("max_new_tokens") or config.max_new_tokens
-    limit = limit or config.max_length - options["input_ids"].shape[1]
-    terms = Terms(options["eos_token_id"], limit if steer else None, reasoning)
+    packs = can_jump and batch_size is not None and len(prompt_ids) > 1 and can_pack(model)
+    results: dict[int, Result] = {}
 
-    if can_jump:
-        streamer = options.pop("streamer", None)
-        loop = JumpLoop(client, prompt_ids, grammars, terms, logprobs, streamer, on_tokens)
-        options["logits_processor"].append(MaskGoesHere())
-        _move_stop_strings(config, options)
-        try:
-            results: list[Result] = model.generate(**options, custom_generate=loop.run)
-        finally:
-            if streamer is not None:
-                streamer.end()
-    else:
-        results = generate_with_masks(client, model, grammars, terms, on_tokens, options)
+    def run(prompts: list[list[int]], grammars: list[Grammar | None]) -> None:
+        first, given = len(results), _complete_options(client, model, prompts, config, options)
+        limit = given.get("max_new_tokens") or config.max_new_tokens
+        limit = limit or config.max_length - given["input_ids"].shape[1]
+        terms = Terms(given["eos_token_id"], limit if steer else None, reasoning)
 
-    for index, result in enumerate(results):
-        prompt = index * len(prompt_ids) // len(results)
-        grammar, lacks_logprobs = grammars[prompt], logprobs and not can_jump
-        complete(result, client, terms.stop_tokens, reasoning if grammar else None)
-        if lacks_logprobs or pressure:
-            logits = _scoring.logits_for(model, prompt_ids[prompt], result.tokens)
-        if lacks_logprobs:
-            result.logprobs = _scoring.logprobs_of(logits, result.tokens)
-            result.forward_passes += 1
-        if pressure and result.error is None:
-            seq = terms.open(client, grammar) if grammar else None
-            result.pressure = _scoring.pressure_on(client, seq, logits, result.tokens)
-    return results
+        def grow(index: int, tokens: list[int], forced: bool) -> None:
+            if on_tokens is not None:
+                on_tokens(first + index, tokens, forced)
+
+        def finish(index: int, result: Result) -> None:
+            prompt = index // (config.num_return_sequences or 1)
+            grammar, lacks_logprobs = grammars[prompt], logprobs and not can_jump
+            complete(result, client, terms.stop_tokens, reasoning if grammar else None)
+            if lacks_logprobs or pressure:
+                logits = _scoring.logits_for(model, prompts[prompt], result.tokens)
+            if lacks_logprobs:
+                result.logprobs = _scoring.logprobs_of(logits, result.tokens)
+                result.forward_passes += 1
+            if pressure and result.error is None:
+                seq = terms.open(client, grammar) if grammar else None
+                result.pressure = _scoring.pressure_on(client, seq, logits, result.tokens)
+            results[first + index] = result
+            if on_result is not None:
+                on_result(first + index, result)
+
+        if can_jump:
+            streamer, slots = given.pop("streamer", None), batch_size if packs else None
+            loop = JumpLoop(
+                client, prompts, grammars, terms, logprobs, streamer, grow, finish, slots
+            )
+            _run_loop(model, loop, config, given)
+        else:
+            ended = generate_with_masks(client, model, grammars, terms, grow, given)
+            for index, result in enumerate(ended):
+                finish(index, result)
+
+    size = len(prompt_ids) if packs or batch_size is None else batch_size
+    for start in range(0, len(prompt_ids), size):
+        run(prompt_ids[start : start + size], grammars[start : start + size])
+    return [results[index] for index in range(len(results))]
+
+
+def _run_loop(model: Any, loop: JumpLoop, config: Any, options: dict[str, Any]) -> None:
+    options["logits_processor"].append(MaskGoesHere())
+    _move_stop_strings(config, options)
+    try:
+        model.generate(**options, custom_generate=loop.run)
+    finally:
+        if loop.streamer is not None:
+            loop.streamer.end()
 
 
 def default_limit(model: Any, prompt_length: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +12,13 @@ import transformers
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
 from maskd_client.engines._local.lookahead import Lookahead
 from maskd_client.engines._local.loop import MAX_DRAFT
-from maskd_client.engines._local.result import OnTokens, Result
+from maskd_client.engines._local.result import OnResult, OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
 from maskd_client.engines.transformers._masking import Terms, masked
+from maskd_client.engines.transformers._packed import PackedFeeder
 from maskd_client.engines.transformers._streaming import ColumnStreamer
+
+AnyFeeder = Feeder | PackedFeeder
 
 
 class MaskGoesHere(transformers.LogitsProcessor):
@@ -34,6 +37,7 @@ class _Row:
     # Its own, so that what it draws does not depend on how the other rows' drafts fare.
     random: torch.Generator | None
     ended: bool = False
+    reported: bool = False
     ahead: Lookahead[torch.Tensor] = field(default_factory=Lookahead)
     logprobs: list[float] = field(default_factory=list)
 
@@ -49,6 +53,9 @@ class JumpLoop:
     logprobs: bool
     streamer: Any
     on_tokens: OnTokens | None
+    on_result: OnResult
+    # If set, so many rows run at a time, packed, and one that ends makes way for the next.
+    slots: int | None
 
     def run(
         self,
@@ -58,7 +65,7 @@ class JumpLoop:
         stopping_criteria: transformers.StoppingCriteriaList,
         generation_config: Any,
         **model_kwargs: Any,
-    ) -> list[Result]:
+    ) -> None:
         mark = [isinstance(p, MaskGoesHere) for p in logits_processor].index(True)
         self._before, self._after = logits_processor[:mark], logits_processor[mark + 1 :]
         self._criteria, self._config = stopping_criteria, generation_config
@@ -66,30 +73,55 @@ class JumpLoop:
         self._columns = None
         if self.streamer is not None:
             self._columns = ColumnStreamer(self.streamer, input_ids, pad)
-        feeder = Feeder(model, model_kwargs, pad)
+        slots = min(self.slots or len(input_ids), len(input_ids))
+        feeder: AnyFeeder
+        feeder = PackedFeeder(model, slots) if self.slots else Feeder(model, model_kwargs, pad)
 
-        with contextlib.ExitStack() as cleanup:
-            rows = []
-            for index, ids in enumerate(input_ids):
-                prompt = index * len(self.prompts) // len(input_ids)
-                seq = None
-                if grammar := self.grammars[prompt]:
-                    seq = cleanup.enter_context(self.terms.open(self.client, grammar))
-                random = None
-                if generation_config.do_sample and len(input_ids) > 1:
-                    random = torch.Generator(ids.device).manual_seed(int(torch.randint(2**62, ())))
-                queue = list(self.prompts[prompt])
-                rows.append(_Row(index, seq, ids[None], queue, Result(), random))
-            while not all(row.ended for row in rows):
-                self._step(rows, feeder)
-            while self._forward(rows, feeder):
-                pass
-        for row in rows:
-            row.result.logprobs = row.logprobs if self.logprobs else None
-            row.result.steered = row.seq is not None and row.seq.steered
-        return [row.result for row in rows]
+        waiting, rows = deque(range(len(input_ids))), list[_Row]()
+        try:
+            while waiting or not all(row.reported for row in rows):
+                free = [n for n in range(slots) if n >= len(rows) or rows[n].reported]
+                # One prompt goes first, so that the others need not read the start they share.
+                for slot in free[: 1 if self.slots and not rows else len(waiting)]:
+                    rows[slot : slot + 1] = [
+                        self._start(waiting.popleft(), input_ids, slot, feeder)
+                    ]
+                if all(row.ended for row in rows):
+                    self._forward(rows, feeder)
+                else:
+                    self._step(rows, feeder)
+                for row in rows:
+                    self._report_if_done(row)
+        finally:
+            for row in rows:
+                if row.seq is not None and not row.reported:
+                    row.seq.close()
 
-    def _step(self, rows: list[_Row], feeder: Feeder) -> None:
+    def _start(self, index: int, input_ids: torch.Tensor, slot: int, feeder: AnyFeeder) -> _Row:
+        prompt, random = index * len(self.prompts) // len(input_ids), None
+        if self._config.do_sample and len(input_ids) > 1:
+            random = torch.Generator(input_ids.device).manual_seed(int(torch.randint(2**62, ())))
+        queue, grammar = feeder.start(slot, self.prompts[prompt]), self.grammars[prompt]
+        seq = self.terms.open(self.client, grammar) if grammar else None
+        return _Row(index, seq, input_ids[index, None], queue, Result(), random)
+
+    def _report_if_done(self, row: _Row) -> None:
+        if row.reported or not row.ended:
+            return
+        self._skip_what_was_drafted(row)
+        if row.queue and self._unscored(row):
+            return
+        row.result.logprobs = row.logprobs if self.logprobs else None
+        if row.seq is not None:
+            row.result.steered = row.seq.steered
+            row.seq.close()
+        row.reported = True
+        self.on_result(row.index, row.result)
+
+    def _unscored(self, row: _Row) -> int:
+        return len(row.result.tokens) - len(row.logprobs) if self.logprobs else 0
+
+    def _step(self, rows: list[_Row], feeder: AnyFeeder) -> None:
         live = [row for row in rows if not row.ended]
         room = [self._config.max_length - row.ids.shape[1] for row in live]
         step = self.client.step([row.seq for row in live], jump=True, max_span=room)
@@ -116,38 +148,36 @@ class JumpLoop:
             if row.ahead.take(row.queue[0]):
                 del row.queue[0]
 
-    def _forward(self, rows: list[_Row], feeder: Feeder) -> bool:
-        """Returns whether any row needed a pass."""
+    def _forward(self, rows: list[_Row], feeder: AnyFeeder) -> None:
         for row in rows:
             self._skip_what_was_drafted(row)
-        unscored = [len(row.result.tokens) - len(row.logprobs) for row in rows]
-        if not self.logprobs:
-            unscored = [0] * len(rows)
+        unscored = list(map(self._unscored, rows))
         # A span that ended its row is read only to score it.
         queues = [
             row.queue if not row.ended or count else []
             for row, count in zip(rows, unscored, strict=True)
         ]
         if not any(queues):
-            return False
+            return
         drafts = self._drafts(rows, feeder)
         feeder.forget([row.ahead.drop() for row in rows])
-        keep = 1 + max(count + len(draft) for count, draft in zip(unscored, drafts, strict=True))
+        keep = [1 + count + len(draft) for count, draft in zip(unscored, drafts, strict=True)]
         logits, taken = feeder.feed([q + d for q, d in zip(queues, drafts, strict=True)], keep)
-        for row, read, missing, draft in zip(rows, taken, unscored, drafts, strict=True):
+        for row, own, read, missing, draft in zip(
+            rows, logits, taken, unscored, drafts, strict=True
+        ):
             if not read:
                 continue
             row.result.forward_passes += 1
             first, count = len(row.queue) - missing, read - len(draft)
             for place in range(first, min(count + 1, len(row.queue))):
-                scores = logits[row.index, place - read - 1].float().log_softmax(-1)
+                scores = own[place - read - 1].float().log_softmax(-1)
                 row.logprobs.append(scores[row.queue[place]].item())
             del row.queue[:count]
             if not row.queue:
-                row.ahead.fill(draft, logits[row.index, -1 - len(draft) :].float())
-        return True
+                row.ahead.fill(draft, own[-1 - len(draft) :].float())
 
-    def _drafts(self, rows: list[_Row], feeder: Feeder) -> list[list[int]]:
+    def _drafts(self, rows: list[_Row], feeder: AnyFeeder) -> list[list[int]]:
         # A wrong draft is taken back by masking it like padding.
         seqs = [row.seq if feeder.may_pad and not row.ended else None for row in rows]
         return [

@@ -1,14 +1,14 @@
 """Grammar-aligned sampling from a transformers model."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
 from maskd_client import Client, Grammar, Spec, UsageError
-from maskd_client._api.drafts import integers
+from maskd_client.engines._local.prompts import Prompt, hugging_face_encoder, token_ids
 from maskd_client.engines._local.result import Result
 from maskd_client.engines._local.sampling import draws
 from maskd_client.engines.transformers._feeder import CACHE_NAMES, has_plain_cache
@@ -16,12 +16,12 @@ from maskd_client.engines.transformers._generate import default_limit
 
 
 def sample(
-    client: Client, model: Any, prompt: Iterable[int], spec: Spec | Grammar, **options: Any
+    client: Client, model: Any, prompt: Prompt, spec: Spec | Grammar, **options: Any
 ) -> Iterator[Result]:
     """Outputs for one prompt, without end. `options` are those of AlignedSampler."""
     if model.config.is_encoder_decoder or not has_plain_cache(model):
         raise UsageError("sample takes a decoder-only model whose cache can be cut back")
-    ids = integers(prompt)
+    [ids] = token_ids([prompt], lambda: hugging_face_encoder(client._tokenizer))
     # Without the model's configuration it keeps whole layers, and so can be cut anywhere.
     cache = transformers.DynamicCache()
     accepts = inspect.signature(model.forward).parameters

@@ -1,0 +1,99 @@
+"""From a string or a chat to token ids, through the model's chat template."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from maskd_client import UsageError
+from maskd_client._api.drafts import integers
+
+Chat = Iterable[Mapping[str, Any]]
+Prompt = str | Chat | Iterable[int]
+
+# Text is encoded apart on each side of this, so no special token can span it.
+_BREAK = secrets.token_hex(16)
+
+
+class Encoder:
+    """`encode(text, add_bos)` reads special tokens. `render` is the chat template, if any."""
+
+    def __init__(
+        self,
+        encode: Callable[[str, bool], Iterable[int]],
+        render: Callable[[list[Any]], str] | None,
+        special_tokens: Iterable[str],
+    ) -> None:
+        self._encode, self._render = encode, render
+        names = [re.escape(name) for name in special_tokens if len(name) > 1]
+        self._special = re.compile("|".join(names) or "(?!)")
+
+    def ids(self, prompt: Any, raw: bool = False) -> list[int]:
+        """With `raw`, or without a template, a string is the whole input. Raises UsageError."""
+        if isinstance(prompt, str):
+            if raw or self._render is None:
+                return self._pieces(prompt, add_bos=True)
+            prompt = [{"role": "user", "content": prompt}]
+        if not isinstance(prompt, list | tuple) or not is_chat(prompt):
+            raise UsageError(f"a prompt is a string or a list of messages, not {prompt!r:.60}")
+        if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+            raise UsageError('each message of a chat needs a "role"')
+        if self._render is None:
+            raise UsageError("the model has no chat template, so a prompt must be a string")
+        try:
+            text = self._render(self.as_text(prompt))
+        # A template is the model's own code, and raises whatever it runs into.
+        except Exception as error:
+            raise UsageError(f"the model's chat template refused the chat: {error}") from error
+        return self._pieces(text, add_bos=False)
+
+    def as_text(self, value: Any) -> Any:
+        """A copy in which `ids` finds no special token: a document must not end its own turn."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+        if isinstance(value, Mapping):
+            return {key: self.as_text(item) for key, item in value.items()}
+        return list(map(self.as_text, value)) if isinstance(value, list | tuple) else value
+
+    def _pieces(self, text: str, add_bos: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"the prompt is not valid Unicode: {error.reason}") from None
+        pieces = enumerate(text.split(_BREAK))
+        return [token for n, piece in pieces for token in self._encode(piece, add_bos and not n)]
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def token_ids(prompts: Iterable[Prompt], make_encoder: Callable[[], Encoder]) -> list[list[int]]:
+    """Token ids stay as they are, and need no encoder."""
+    result, encoder = [], None
+    for prompt in prompts:
+        if isinstance(prompt, str) or is_chat(prompt):
+            encoder = encoder or make_encoder()
+            result.append(encoder.ids(prompt))
+        else:
+            result.append(integers(prompt))
+    return result
+
+
+def hugging_face_encoder(tokenizer: Any) -> Encoder:
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise UsageError("a prompt in text needs a client connected with a transformers tokenizer")
+
+    def render(chat: list[Any]) -> str:
+        return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+
+    added = getattr(tokenizer, "added_tokens_decoder", None)
+    special = [t.content for t in added.values() if t.special] if isinstance(added, dict) else []
+    return Encoder(
+        lambda text, add_bos: tokenizer.encode(text, add_special_tokens=add_bos),
+        # Mistral's own tokenizers have a template, but no text of it.
+        render if getattr(tokenizer, "chat_template", True) else None,
+        {*special, *tokenizer.all_special_tokens},
+    )
