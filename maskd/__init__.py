@@ -1,5 +1,23 @@
-"""The maskd daemon. Engines talk to it through `maskd_client`."""
+"""The maskd daemon, and `generate`. Engines talk to the daemon through `maskd_client`."""
+
+from typing import TYPE_CHECKING
 
 from maskd._api.daemon import private_daemon
 
-__all__ = ["private_daemon"]
+__all__ = ["Result", "generate", "private_daemon"]
+
+if TYPE_CHECKING:
+    from maskd._api.generate import generate
+    from maskd._api.runner import Result
+else:
+
+    def __getattr__(name: str) -> object:
+        # Imported on first use: the daemon's own processes import this package too.
+        if name in ("Result", "generate"):
+            from maskd._api import generate
+
+            return getattr(generate, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -18,6 +18,13 @@ def private_daemon(*flags: str) -> Iterator[str]:
     `flags` are those of `maskd serve`. The daemon ends with the block, or with this
     process. Raises DaemonUnavailable if it cannot start.
     """
+    with started(*flags) as (target, _):
+        yield target
+
+
+@contextlib.contextmanager
+def started(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """As `private_daemon`, with its process."""
     # Imported late: workers fork from a process that imports this package, and gRPC must
     # stay out of it.
     from maskd_client import DaemonUnavailable
@@ -40,7 +47,7 @@ def private_daemon(*flags: str) -> Iterator[str]:
                 raise DaemonUnavailable(
                     f"the daemon exited with status {daemon.wait()}; its reason is on stderr"
                 )
-            yield target
+            yield target, daemon
         finally:
             daemon.send_signal(signal.SIGINT)
             try:

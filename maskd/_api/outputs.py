@@ -1,0 +1,55 @@
+"""From what the caller wants back to a grammar, and from a finished text to that value."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import pydantic
+
+import maskd_client as mc
+from maskd._api.adapters import adapter_for
+
+SCHEMA_OPTIONS = ("whitespace", "extra_properties", "best_effort", "key_order")
+
+
+class Output(NamedTuple):
+    spec: mc.Spec
+    # Raises whatever the type's own validators raise.
+    parse: Callable[[str], Any]
+
+    def plain(self, text: str) -> Any:
+        """Checked as by `parse`, but made of JSON's values."""
+        value = self.parse(text)
+        return value if self.parse in (str, json.loads) else json.loads(text)
+
+
+def as_spec(output: Any, **options: Any) -> mc.Spec:
+    """`options` are those of JsonSchema. A type stays a type in it. Raises UsageError."""
+    if not isinstance(output, mc.Spec):
+        return mc.JsonSchema(output, **options)
+    if options:
+        raise mc.UsageError(f"with a Spec, give {', '.join(options)} to the Spec itself")
+    return output
+
+
+def read_output(output: mc.Spec) -> Output:
+    """Raises GrammarError."""
+    if not isinstance(output, mc.JsonSchema):
+        return Output(output, json.loads if isinstance(output, mc.Json) else str)
+    if isinstance(output.schema, Mapping | bool | str):
+        return Output(output, json.loads)
+    if output.schema is None or isinstance(output.schema, list | tuple | set):
+        raise mc.GrammarError(
+            f"the output is a type, a schema or a Spec, not {output.schema!r:.60}; "
+            "for one of several values, use Literal[...] or Choice([...])"
+        )
+    try:
+        adapter = output.schema
+        if not isinstance(adapter, pydantic.TypeAdapter):
+            adapter = adapter_for(adapter)
+        schema = adapter.json_schema()
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        reason = error.message.splitlines()[0].partition(" Set `arbitrary_types")[0]
+        raise mc.GrammarError(f"{output.schema!r:.80} has no JSON Schema: {reason}") from error
+    return Output(dataclasses.replace(output, schema=schema), adapter.validate_json)

@@ -1,0 +1,81 @@
+"""What `generate` keeps between calls: a private daemon, and the last model and client."""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import threading
+import weakref
+from typing import Any
+
+import maskd_client as mc
+from maskd._api import models
+from maskd._api.daemon import started
+
+
+class Connection:
+    """Closes its client once neither the cache nor a running call holds it."""
+
+    def __init__(self, client: mc.Client, key: tuple[Any, ...]) -> None:
+        self.client, self.key = client, key
+        weakref.finalize(self, _close, client, os.getpid())
+
+
+def _close(client: mc.Client, owner: int) -> None:
+    if os.getpid() == owner:
+        client.close()
+
+
+class Kept:
+    def __init__(self) -> None:
+        self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
+        self._daemon: tuple[str, subprocess.Popen[bytes]] | None = None
+        self._tokenizer: tuple[str, Any] | None = None
+        self._model: tuple[str, Any] | None = None
+        self._connection: Connection | None = None
+
+    def target(self) -> str:
+        """Of the private daemon, which is started again if it has died."""
+        with self._lock:
+            if self._daemon is None or self._daemon[1].poll() is not None:
+                self.close()
+                self._daemon = self._cleanup.enter_context(started())
+                # Registered last, so that it runs before the daemon's folder is removed.
+                atexit.register(lambda: kept().close())
+            return self._daemon[0]
+
+    def tokenizer(self, name: str, say: models.Say) -> Any:
+        with self._lock:
+            if self._tokenizer is None or self._tokenizer[0] != name:
+                self._tokenizer = name, models.load_tokenizer(name, say)
+            return self._tokenizer[1]
+
+    def model(self, name: str, say: models.Say) -> Any:
+        with self._lock:
+            if self._model is None or self._model[0] != name:
+                # Two models may not fit in memory.
+                self._model = None
+                self._model = name, models.load_model(name, say)
+            return self._model[1]
+
+    def connection(self, target: str, model: Any, tokenizer: Any, is_private: bool) -> Connection:
+        # The client holds the tokenizer, so its id is not used again.
+        width, stops = models.logits_width(model), models.stop_tokens(model, tokenizer)
+        key = target, id(tokenizer), len(tokenizer), width, stops
+        with self._lock:
+            if self._connection is None or self._connection.key != key:
+                client = models.connect(target, model, tokenizer, is_private)
+                self._connection = Connection(client, key)
+            return self._connection
+
+    def close(self) -> None:
+        self._connection = self._daemon = None
+        self._cleanup.close()
+
+
+# By process: a forked child must neither use nor stop what its parent keeps.
+_kept: dict[int, Kept] = {}
+
+
+def kept() -> Kept:
+    return _kept.setdefault(os.getpid(), Kept())
