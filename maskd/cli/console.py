@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -12,17 +13,16 @@ if TYPE_CHECKING:
 
 # Wide enough that rich never wraps or cuts a line. A terminal wraps by itself.
 _WIDTH = 100_000
+# A terminal would obey these, or cannot be sent them.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def console(stderr: bool = False, color: bool | None = None) -> Console:
-    """Prints strings as they are, never as markup. By default only a terminal gets colour."""
+def console(stderr: bool = False) -> Console:
+    """Prints strings as they are, never as markup. Only a terminal gets colour."""
     from rich.console import Console
 
     return Console(
         file=sys.stderr if stderr else sys.stdout,
-        force_terminal=color,
-        color_system="auto" if color is None else "standard" if color else None,
-        no_color=False if color else None,
         width=_WIDTH,
         markup=False,
         emoji=False,
@@ -47,3 +47,28 @@ def show(*parts: RenderableType, stderr: bool = False) -> None:
     out = console(stderr)
     for part in parts:
         out.print(part)
+
+
+def show_styled(lines: Iterable[tuple[str, str]]) -> None:
+    """Each line in its style. It may quote a user's file."""
+    out = console()
+    for line, style in lines:
+        out.print(inert(line), style=style)
+
+
+def paint(text: str, style: str) -> str:
+    """For a model's output, which must stay exact: a console would expand its tabs."""
+    from rich.color import ColorSystem
+    from rich.style import Style
+
+    return Style.parse(style).render(text, color_system=ColorSystem.STANDARD)
+
+
+def tell(text: str) -> None:
+    """A plain message on stderr, at once. It may quote a user's file."""
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def inert(text: str) -> str:
+    """With control characters spelled out, but for tabs and line ends."""
+    return _NOT_TEXT.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -10,7 +10,16 @@ class CommandError(Exception):
 
 def with_flags(error: Exception) -> str:
     """A refusal names the client's option, which on a command line is a flag."""
-    return str(error).replace("best_effort=True", "--best-effort")
+    text = str(error).replace("best_effort=True", "--best-effort")
+    return text.replace("max_tokens, or pass steer=True", "--max-tokens, or pass --steer")
+
+
+def text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is no encoding; try cp1252") from None
+    return name
 
 
 def whole_number(text: str) -> int:

@@ -1,6 +1,5 @@
 """Reading text, JSON and YAML files as people save them."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -11,12 +10,8 @@ import yaml
 from maskd.cli.errors import CommandError
 from maskd.grammar.spec import Refused, read_json
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# How .xlsx, .ods and .xls files start.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"[-+]?(\.\d+|(0|[1-9]\d*)(\.\d*)?)([eE][-+]?\d+)?")
 # YAML 1.1 and 1.2 read these differently, or JSON has no such value.
@@ -28,21 +23,19 @@ _AMBIGUOUS = re.compile(
 _MAX_YAML_NODES = 1_000_000
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, encoding: str | None = None, advice: str = "save it as UTF-8") -> str:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    if data.startswith(_WORKBOOKS):
+        raise CommandError(f"{path} is a workbook or an archive, not text; save it as CSV UTF-8")
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise CommandError(
-            f"{path}, line {line}: not UTF-8 or UTF-16, and its encoding cannot be told; "
-            "save it as UTF-8"
+            f"{path}, line {line}: not {encoding or 'UTF-8 or UTF-16'}; {advice}"
         ) from None
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 

@@ -1,11 +1,11 @@
 """The entry point. Subcommands import what is heavy only when they run."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from maskd.cli import bench, check, eval, generate, health, serve, status
+from maskd.cli.console import tell
 from maskd.cli.errors import CommandError, with_flags
 
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args) or 0)
     except (CommandError, MaskdError) as error:
-        print(f"maskd {args.command}: {with_flags(error)}", file=sys.stderr)
+        tell(f"maskd {args.command}: {with_flags(error)}")
         return int(args.failure_status)
     except KeyboardInterrupt:
         return 130

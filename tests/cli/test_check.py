@@ -5,28 +5,11 @@ from support import MODEL, PERSON, PERSON_TEXT, closed
 
 from maskd.cli.errors import CommandError
 from maskd.cli.files import read_data
-from maskd.cli.main import main
 
 TAGS = closed(tags={"type": "array", "uniqueItems": True})
 TOOL = {"name": "greet", "parameters": PERSON}
 YAML = "# größe\ntype: object\nproperties:\n  on: {enum: ['no', 2024-01-01, 1e3, null]}\n"
 YAML_DATA = {"type": "object", "properties": {"on": {"enum": ["no", "2024-01-01", 1000, None]}}}
-
-
-@pytest.fixture
-def check(daemon, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(files, *flags):
-        for name, content in files.items():
-            (tmp_path / name).write_text(
-                content if isinstance(content, str) else json.dumps(content)
-            )
-        status = main(["check", "--target", daemon.target, *files, *flags])
-        out = capsys.readouterr().out
-        return status, json.loads(out) if "--json" in flags else out
-
-    return run
 
 
 def test_it_reports_each_kind_of_file(check):

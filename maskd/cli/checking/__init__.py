@@ -1,0 +1,1 @@
+"""What `maskd check` finds out about a grammar."""

@@ -1,0 +1,82 @@
+"""What the default options leave out of a schema, and which options a text needs."""
+
+import argparse
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import maskd_client as mc
+from maskd.cli.checking.pieces import Piece, subschemas, value_of
+from maskd.cli.checking.trace import trace
+
+_SPEAKS_OF_OTHERS = {"additionalProperties", "unevaluatedProperties", "patternProperties"}
+_SPEAKS_OF_OTHERS |= {"propertyNames"}
+_MAX_NAMED = 3
+_WIDEST = {
+    "--whitespace flexible": ("whitespace", "flexible"),
+    "--key-order any": ("key_order", "any"),
+    "--extra-properties": ("extra_properties", True),
+}
+
+
+def narrowings(found: list[Piece], args: argparse.Namespace) -> Iterator[str]:
+    """Where a default loses values that the schema allows, and not only ways to write them."""
+    closed, untyped, ordered = list[str](), list[str](), list[str]()
+    for piece in found:
+        schemas = subschemas(piece.schema)
+        for pointer, schema in schemas.items():
+            if not isinstance(properties := schema.get("properties"), dict):
+                continue
+            # A test chooses a branch, and writes nothing.
+            if {"if", "not"} & set(pointer.removeprefix(value_of(pointer)).split("/")):
+                continue
+            place = f"#{pointer}" + (f" of tool {piece.tool!r}" if piece.tool else "")
+            keywords = schema.keys() | schemas.get(value_of(pointer), {}).keys()
+            if not piece.spec.extra_properties:
+                closed += [place] * (not keywords & _SPEAKS_OF_OTHERS)
+                is_arguments = piece.definition is not None and not pointer
+                untyped += [place] * ("type" not in keywords and not is_arguments)
+            if piece.spec.key_order == "schema" and not args.key_order:
+                ordered += [place] * _has_early_optional(properties, schema.get("required"))
+    if closed:
+        yield (
+            f"by default only the listed properties are written at {_some(closed)}; pass "
+            '--extra-properties to allow others, or say "additionalProperties": false'
+        )
+    if untyped:
+        yield f'by default a schema with properties and no "type" is an object, at {_some(untyped)}'
+    if ordered:
+        yield (
+            f"by default keys come in the schema's order, so an optional one at {_some(ordered)} "
+            "is lost once a later one is written; pass --key-order any to allow it"
+        )
+
+
+def flags_that_accept(client: mc.Client, spec: mc.Spec, backend: str, text: str) -> list[str]:
+    """The fewest flags under which the grammar takes the text, or none if no flags help."""
+    if not isinstance(spec, mc.JsonSchema | mc.Tools | mc.StructuralTag):
+        return []
+
+    def accepts(flags: tuple[str, ...]) -> bool:
+        options: dict[str, Any] = dict(_WIDEST[flag] for flag in flags)
+        try:
+            grammar = client.compile(dataclasses.replace(spec, **options), backend)
+            return bool(trace(client, grammar, text)["accepted"])
+        except mc.GrammarError:
+            return False
+
+    if not accepts(tuple(_WIDEST)):
+        return []
+    fewer = (flags for count in (1, 2) for flags in itertools.combinations(_WIDEST, count))
+    return list(next(filter(accepts, fewer), _WIDEST))
+
+
+def _has_early_optional(properties: dict[str, Any], required: Any) -> bool:
+    required = required if isinstance(required, list) else []
+    return any(name not in required for name in list(properties)[:-1])
+
+
+def _some(places: list[str]) -> str:
+    more = len(places) - _MAX_NAMED
+    return ", ".join(places[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
