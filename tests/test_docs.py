@@ -3,6 +3,7 @@
 The engines' tests run the example in engines.md, and the GPU tests the one in gpu.md.
 """
 
+import functools
 import json
 import re
 import shlex
@@ -11,22 +12,23 @@ import sys
 
 import pytest
 import torch
-from cases import examples
+from cases import README_PRINTS, examples
 from support import MODEL, ROOT, closed
 
+import maskd
 import maskd_client as mc
 from maskd.cli.main import make_parser
 from maskd_client.engines.transformers import generate
 
 PAGES = [page.relative_to(ROOT) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]]
-PARIS = {"city": "Paris"}
 
 
 @pytest.mark.slow
 def test_the_readmes_program(capsys):
     [program] = examples("README.md")
+    assert len(program.splitlines()) <= 6
     exec(program, {})
-    assert json.loads(capsys.readouterr().out) == PARIS
+    assert capsys.readouterr().out == README_PRINTS
 
 
 @pytest.mark.slow
@@ -40,11 +42,14 @@ def test_the_sampler_loop():
     ("page", "claim"),
     [
         ("client", "seq.finished and seq.error is None"),
+        ("library", "len(reviews) == 2"),
         ("transformers", "results[0].finish_reason == 'stop'"),
         ("quality", "result.reasoning and result.finish_reason == 'stop' and not seq.steered"),
     ],
 )
-def test_the_fragments_of_a_page(client, model, tokenizer, page, claim):
+def test_the_fragments_of_a_page(client, model, tokenizer, daemon, monkeypatch, page, claim):
+    shared = functools.partial(maskd.generate, tokenizer=tokenizer, target=daemon.target)
+    monkeypatch.setattr(maskd, "generate", shared)
     inputs = tokenizer("The capital of France, as JSON: ", return_tensors="pt")
     prompt, fed = inputs.input_ids[0].tolist(), []
 
@@ -69,7 +74,7 @@ def commands(language):
 @pytest.mark.parametrize(("arguments", "output"), list(commands("console")))
 def test_a_session_prints_what_the_page_shows(command, monkeypatch, arguments, output):
     def words(text):
-        return re.sub(r"[\d.]+", "0", text).split()
+        return re.sub(r"[0-9a-f]{12}|[\d.]+", "0", text).split()
 
     monkeypatch.chdir(ROOT)
     _, out, err = command(*arguments)

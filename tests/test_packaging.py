@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from cases import README_PRINTS, examples
 from support import MODEL, ROOT
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
@@ -58,6 +59,17 @@ def test_generate_works_once_installed(tmp_path, source):
         "red",
         "green",
     }
+    if source == "wheel":
+        [program] = examples("README.md")
+        assert run(bin_folder / "python", "-c", program, cwd=tmp_path) == README_PRINTS
+        (tmp_path / "in.csv").write_text("id,thing\n01,grass\n02,blood\n")
+        files = ["--input", "in.csv", "--output", "out.jsonl", "The colour of {thing}?"]
+        run(bin_folder / "maskd", "generate", *flags[:-1], *files, cwd=tmp_path)
+        results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+        assert [(r["id"], r["value"] in ("red", "green")) for r in results] == [
+            ("01", True),
+            ("02", True),
+        ]
 
 
 @pytest.mark.parametrize("pins", [[], ["protobuf==5.29.0", "grpcio==1.71.0", "numpy<2"]])

@@ -1,5 +1,6 @@
 """The benchmark's results as text."""
 
+import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -157,5 +158,13 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in [header, *rows])
+    # Imported late: `maskd serve` imports this module, and draws no table.
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, justify="right") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    plain = Console(file=(text := io.StringIO()), width=1000, color_system=None, markup=False)
+    plain.print(table)
+    return text.getvalue().rstrip()

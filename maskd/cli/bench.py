@@ -122,11 +122,10 @@ def _measure_without_model(
 
 
 def _measure_model(args: argparse.Namespace) -> dict[str, Any]:
-    import maskd_client as mc
+    from maskd._api.models import connect
     from maskd.bench.model import measure
 
     tokenizer, model = models.load_tokenizer(args.model), models.load_model(args.model)
     prompts = [models.encode_prompt(tokenizer, prompt) for prompt in extraction.PROMPTS]
-    width = models.logits_width(model)
-    with private_daemon() as target, mc.connect(target, tokenizer, width) as client:
+    with private_daemon() as target, connect(target, model, tokenizer, is_private=True) as client:
         return {"name": args.model, **measure(client, model, tokenizer, prompts, args.rounds)}

@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from maskd.cli import models, specs
+from maskd.cli.console import show, table
 from maskd.cli.errors import CommandError, positive_int, whole_number
 from maskd.cli.files import read_data, read_text
 
@@ -70,8 +71,10 @@ def run(args: argparse.Namespace) -> None:
         outputs = {mode: [outcome._asdict() for outcome in done] for mode, done in outcomes.items()}
         print(json.dumps({"modes": figures(None), "groups": groups, "outputs": outputs}, indent=2))
     else:
-        tables = [("all", figures(None)), *groups.items()]
-        print("\n\n".join(_table(name, modes) for name, modes in tables))
+        _show("all", figures(None))
+        for name, modes in groups.items():
+            print()
+            _show(name, modes)
 
 
 def _compile(client: mc.Client, task: Task, args: argparse.Namespace) -> mc.Grammar:
@@ -87,8 +90,8 @@ def _compile(client: mc.Client, task: Task, args: argparse.Namespace) -> mc.Gram
     return grammar
 
 
-def _table(name: str, modes: dict[str, Any]) -> str:
-    rows = [_HEADER.split(",")]
+def _show(name: str, modes: dict[str, Any]) -> None:
+    rows = []
     for mode, row in modes.items():
         low, high = row["interval"]
         rows.append(
@@ -103,6 +106,4 @@ def _table(name: str, modes: dict[str, Any]) -> str:
                 f"{row['seconds']:.2f}",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
-    return "\n".join([f"{name}: {row['tasks']} tasks", *lines])
+    show(f"{name}: {row['tasks']} tasks", table(_HEADER.split(","), rows))

@@ -5,15 +5,17 @@ from __future__ import annotations
 import codecs
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
+
+from maskd.cli.console import inert, paint, show, table, tell
 
 if TYPE_CHECKING:
     import maskd_client as mc
     from maskd_client.engines.transformers import Result
 
-_FORCED, _PLAIN = "\x1b[1;36m", "\x1b[0m"
-# By the least mass removed: red, then yellow.
-_HEAT = ((0.9, "\x1b[1;31m"), (0.5, "\x1b[33m"))
+_FORCED = "bold cyan"
+# By the least mass removed.
+_HEAT = ((0.9, "bold red"), (0.5, "yellow"))
 
 
 def wants_color(choice: str) -> bool:
@@ -39,7 +41,8 @@ class Printer:
         count, passes = len(result.tokens), result.forward_passes
         forced = self._paint(f"{result.forced_tokens} forced", _FORCED)
         noun = "pass" if passes == 1 else "passes"
-        _tell(f"{count} tokens, {forced}: {passes} forward {noun}, {count - passes} saved")
+        summary = f"{count} tokens, {forced}: {passes} forward {noun}, {count - passes} saved"
+        print(summary, file=sys.stderr)
 
     def explain(self, result: Result) -> None:
         overruled = []
@@ -48,12 +51,12 @@ class Printer:
             self._write([token], next((c for least, c in _HEAT if pressure.removed >= least), ""))
             if pressure.wanted is not None:
                 got, wanted = self._quote(token), self._quote(pressure.wanted)
-                overruled.append(f"{place + 1:>5}  {pressure.removed:>7.1%}  {got:<20}  {wanted}")
+                overruled.append([str(place + 1), f"{pressure.removed:.1%}", got, wanted])
         print(flush=True)
         if overruled:
-            _tell("\n".join([f"token  removed  {'written':<20}  wanted", *overruled]))
+            show(table(["token", "removed", "written", "wanted"], overruled, left=4), stderr=True)
         if result.pressure is not None:
-            _tell(
+            tell(
                 f"the model was overruled at {len(overruled)} of {len(result.tokens)} tokens; "
                 f"removed mass {result.removed_mass:.2f}, log of allowed {result.log_allowed:.1f}"
             )
@@ -63,18 +66,18 @@ class Printer:
         if self._marker:
             _, found, answer = (self._thought + data).partition(self._marker)
             self._thought += data
-            text = self._decoder.decode(data[: len(data) - len(answer)])
-            _tell(self._paint(text, color), end="\n" if found else "")
+            self._put(data[: len(data) - len(answer)], color, sys.stderr, "\n" if found else "")
             self._marker, data = b"" if found else self._marker, answer
-        print(self._paint(self._decoder.decode(data), color), end="", flush=True)
+        self._put(data, color, sys.stdout)
+
+    def _put(self, data: bytes, color: str, file: TextIO, end: str = "") -> None:
+        text = self._decoder.decode(data)
+        shown = inert(text) if file.isatty() else text
+        print(self._paint(shown, color), end=end, file=file, flush=True)
 
     def _paint(self, text: str, color: str) -> str:
-        return f"{color}{text}{_PLAIN}" if self._color and color and text else text
+        return paint(text, color) if self._color and color else text
 
     def _quote(self, token: int) -> str:
         known = token < len(self._vocabulary.tokens)
         return repr(self._vocabulary.tokens[token].decode(errors="replace") if known else token)
-
-
-def _tell(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)

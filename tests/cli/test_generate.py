@@ -28,6 +28,7 @@ def test_it_starts_its_own_daemon_and_prints_the_output_alone(tmp_path):
     jsonschema.validate(json.loads(result.stdout), extraction.SCHEMA)
     assert "Lisbon" in result.stdout
     assert re.search(r"\d+ forward passes, [1-9]\d saved", result.stderr)
+    assert re.match("starting a private daemon\nloading the tokenizer.*\n.*loading ", result.stderr)
 
 
 TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "größe 🦜"}}
@@ -45,6 +46,13 @@ TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "gr
 def test_grammar_files(run, tmp_path, flag, content, encoding, output):
     (tmp_path / "grammar").write_bytes(content.encode(encoding))
     assert run(flag, tmp_path / "grammar", "--raw", "Hi")[:2] == (0, output + "\n")
+
+
+def test_a_mistake_in_a_grammar_file_is_shown_on_its_line(run, tmp_path):
+    (tmp_path / "g.gbnf").write_bytes('root ::= b\r\nb ::= "é" c\r\n'.encode("utf-16"))
+    status, _, err = run("--grammar", tmp_path / "g.gbnf", "Hi")
+    assert status == 1
+    assert re.search(r'g.gbnf: .*line 2.*\n    2 \| b ::= "é" c\n', err)
 
 
 def test_schema_options(run, tmp_path):

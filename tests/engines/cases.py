@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 _EXTRACTION = runpy.run_path(str(ROOT / "maskd/bench/extraction.py"))
 MODEL, PROMPTS = _EXTRACTION["MODEL"], _EXTRACTION["PROMPTS"]
+README_PRINTS = "{'name': 'Aiko Tanaka', 'age': 28}\n"
 
 
 def examples(page, language="python"):
