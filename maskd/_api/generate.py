@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, overload
 
 import maskd_client as mc
@@ -57,7 +58,7 @@ def generate(
     Raises GrammarError if the output cannot be enforced, and UsageError for a bad argument.
     """
     max_tokens = options.pop("max_new_tokens", max_tokens)
-    _check(batch_size, max_tokens, temperature, options)
+    _check(batch_size, max_tokens, temperature, seed, options)
     given = {name: options.pop(name) for name in SCHEMA_OPTIONS if name in options}
     wanted = read_output(as_spec(output, **given))
     is_one = isinstance(prompts, str) or is_chat(prompts)
@@ -91,12 +92,16 @@ def generate(
     return results[0] if is_one else [results[index] for index in range(len(prompts))]
 
 
-def _check(batch_size: Any, max_tokens: Any, temperature: Any, options: dict[str, Any]) -> None:
+def _check(
+    batch_size: Any, max_tokens: Any, temperature: Any, seed: Any, options: dict[str, Any]
+) -> None:
     for name, value in (("batch_size", batch_size), ("max_tokens", max_tokens)):
         if not isinstance(value, int) or value < 1:
             raise mc.UsageError(f"{name} must be a positive whole number, not {value!r}")
-    if temperature is not None and not temperature >= 0:
+    if temperature is not None and not (isinstance(temperature, Real) and float(temperature) >= 0):
         raise mc.UsageError(f"temperature must be 0 or more, not {temperature!r}")
+    if not isinstance(seed, Integral | None):
+        raise mc.UsageError(f"seed must be a whole number, not {seed!r}")
     for name in options.keys() & _ONLY_IN_THE_ENGINE:
         raise mc.UsageError(f"{name} is an option of maskd_client.engines.transformers.generate")
 

@@ -1,11 +1,14 @@
 """From what the caller wants back to a grammar, and from a finished text to that value."""
 
 import dataclasses
+import functools
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 
 import maskd_client as mc
 from maskd._api.adapters import adapter_for
@@ -22,6 +25,12 @@ class Output(NamedTuple):
         """Checked as by `parse`, but made of JSON's values."""
         value = self.parse(text)
         return value if self.parse in (str, json.loads) else json.loads(text)
+
+
+class _Schemas(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> Any:
+        # pydantic also allows a string, which is then held neither to digits nor to the bounds.
+        return super().decimal_schema(schema)["anyOf"][0]
 
 
 def as_spec(output: Any, **options: Any) -> mc.Spec:
@@ -44,11 +53,14 @@ def read_output(output: mc.Spec) -> Output:
             f"the output is a type, a schema or a Spec, not {output.schema!r:.60}; "
             "for one of several values, use Literal[...] or Choice([...])"
         )
+    # pydantic would call it with whatever the model wrote.
+    if inspect.isroutine(output.schema) or isinstance(output.schema, functools.partial):
+        raise mc.GrammarError("the output is a type, not a function; for a call, use Tools([...])")
     try:
         adapter = output.schema
         if not isinstance(adapter, pydantic.TypeAdapter):
             adapter = adapter_for(adapter)
-        schema = adapter.json_schema()
+        schema = adapter.json_schema(schema_generator=_Schemas)
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
         reason = error.message.splitlines()[0].partition(" Set `arbitrary_types")[0]
         raise mc.GrammarError(f"{output.schema!r:.80} has no JSON Schema: {reason}") from error

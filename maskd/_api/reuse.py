@@ -18,7 +18,7 @@ class Connection:
 
     def __init__(self, client: mc.Client, key: tuple[Any, ...]) -> None:
         self.client, self.key = client, key
-        weakref.finalize(self, _close, client, os.getpid())
+        self.close = weakref.finalize(self, _close, client, os.getpid())
 
 
 def _close(client: mc.Client, owner: int) -> None:
@@ -66,6 +66,9 @@ class Kept:
             if self._connection is None or self._connection.key != key:
                 client = models.connect(target, model, tokenizer, is_private)
                 self._connection = Connection(client, key)
+                if is_private:
+                    # A traceback may hold it for longer, and it would look for another daemon.
+                    self._cleanup.callback(self._connection.close)
             return self._connection
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import decimal
 import enum
 import functools
 import os
@@ -76,6 +77,7 @@ def generate(daemon, tiny, tokenizer):
             Annotated[list[Colour], pydantic.Field(min_length=2, max_length=2)],
             lambda v: list(map(type, v)) == [Colour] * 2,
         ),
+        (Annotated[decimal.Decimal, pydantic.Field(ge=1, le=2)], lambda v: 1 <= v.normalize() <= 2),
         (bool, lambda v: type(v) is bool),
         (int, lambda v: type(v) is int),
         (Short, lambda v: type(v) is str and len(v) <= 3),
@@ -168,6 +170,8 @@ def test_progress_is_shown_only_on_a_terminal_or_on_request(generate, capsys):
     ("prompts", "output", "options", "message"),
     [
         ("Hi", ["a", "b"], {}, "use Literal"),
+        ("Hi", closed, {}, "not a function"),
+        ("Hi", int, {"seed": "1"}, "seed must"),
         ("Hi", psutil.Process, {}, "has no JSON Schema"),
         ("Hi", {"type": "array", "uniqueItems": True}, {}, "uniqueItems"),
         ("Hi", mc.Json(), {"whitespace": "compact"}, "to the Spec itself"),
@@ -190,8 +194,10 @@ def test_nothing_heavy_is_imported_on_the_way_to_serving():
 
 OWN_DAEMON = f"""
 import maskd, psutil
+held = []
 def daemon():
     assert [type(r.value) for r in maskd.generate({MODEL!r}, ["Hi", "Ho"], bool)] == [bool] * 2
+    held.append(maskd.generate({MODEL!r}, [None], bool))
     [child] = [c for c in psutil.Process().children() if "serve" in c.cmdline()]
     print(child.pid)
     return child
@@ -212,3 +218,4 @@ def test_a_private_daemon_is_used_again_replaced_if_it_dies_and_ends_with_the_pr
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
     assert (shown.count(f"loading {MODEL}"), "2/2" in shown, "Warning" in shown) == (1, True, False)
+    assert "shutting down" not in shown
