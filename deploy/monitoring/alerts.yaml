@@ -48,3 +48,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is turning work away."
           action: Raise the flag that the engine's error names, or add replicas.
+
+      - alert: MaskdRefusingGrammars
+        expr: sum by (instance) (increase(maskd_refusals_total[15m])) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing grammars."
+          action: Find the request ids in the log's "refused" lines, and run maskd check on their grammars.
+
+      - alert: MaskdGrammarQuarantined
+        expr: increase(maskd_quarantines_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A grammar stalled or crashed a worker on {{ $labels.instance }}."
+          action: maskd status names the grammar, and the log has its request ids. Ask its sender to remove the ambiguity.

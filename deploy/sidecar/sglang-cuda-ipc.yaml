@@ -23,7 +23,9 @@ spec:
     matchLabels: {app: sglang}
   template:
     metadata:
-      labels: {app: sglang}
+      labels: {app: sglang, maskd-sidecar: "true"}
+      # For a Prometheus without the operator. With it, see deploy/monitoring.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -71,6 +73,7 @@ spec:
             - --model-path=HuggingFaceTB/SmolLM2-135M-Instruct
             - --host=0.0.0.0
             - --grammar-backend=maskd
+            - --enable-metrics
           env:
             - {name: MASKD_TARGET, value: "unix:/run/maskd/maskd.sock"}
             - {name: MASKD_TRANSPORT, value: cuda_ipc}

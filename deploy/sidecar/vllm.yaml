@@ -9,7 +9,9 @@ spec:
     matchLabels: {app: vllm}
   template:
     metadata:
-      labels: {app: vllm}
+      labels: {app: vllm, maskd-sidecar: "true"}
+      # For a Prometheus without the operator. With it, see deploy/monitoring.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false

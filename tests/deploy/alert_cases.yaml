@@ -85,3 +85,29 @@ tests:
             exp_annotations:
               summary: a is turning work away.
               action: Raise the flag that the engine's error names, or add replicas.
+  - interval: 1m
+    input_series:
+      - series: 'maskd_refusals_total{instance="a",cause="keyword"}'
+        values: 0x3 2x7 3+2x30
+    alert_rule_test:
+      - {alertname: MaskdRefusingGrammars, eval_time: 9m}
+      - alertname: MaskdRefusingGrammars
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a keeps refusing grammars.
+              action: Find the request ids in the log's "refused" lines, and run maskd check on their grammars.
+  - interval: 1m
+    input_series:
+      - series: 'maskd_quarantines_total{instance="a"}'
+        values: 0x30 1x10
+    alert_rule_test:
+      - {alertname: MaskdGrammarQuarantined, eval_time: 9m}
+      - alertname: MaskdGrammarQuarantined
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: A grammar stalled or crashed a worker on a.
+              action: maskd status names the grammar, and the log has its request ids. Ask its sender to remove the ambiguity.

@@ -89,6 +89,18 @@ def test_the_api_server_accepts_it_as_restricted(apply, source):
         apply(manifest.replace("allowPrivilegeEscalation: false", "allowPrivilegeEscalation: true"))
 
 
+@pytest.mark.parametrize("source", sorted(ROOT.glob("deploy/sidecar/*.yaml")), ids=lambda p: p.name)
+def test_the_pod_monitor_finds_each_sidecar(apply, source):
+    text = (ROOT / "deploy/monitoring/sidecar-pod-monitor.yaml").read_text()
+    assert "created" in apply(text)
+    monitor = yaml.safe_load(text)["spec"]
+    pod = list(yaml.safe_load_all(source.read_text()))[-1]["spec"]["template"]
+    assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    containers = pod["spec"]["initContainers"] + pod["spec"]["containers"]
+    ports = {port["name"] for container in containers for port in container["ports"]}
+    assert {endpoint["port"] for endpoint in monitor["podMetricsEndpoints"]} == ports
+
+
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [

@@ -36,6 +36,8 @@ def fetch(url):
 
 def load(client, n):
     sample(client, client.compile(mc.JsonSchema(NON_ASCII)), n, jump=True)
+    # A new grammar has no cached states, so its mask goes through the table.
+    client.step([client.open(client.compile(mc.Regex(f"[a-z]+{n}")))]).wait()
     seq = client.open(client.compile(mc.Regex(f"a{n}")))
     seq.accept([0])
     client.step([seq]).wait()
