@@ -55,9 +55,15 @@ class Daemon:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def workers(self):
+    def workers(self, aside=None):
+        """`aside` chooses by whether they hold grammars that were set aside, and so are nice."""
         started = {int(pid) for pid in re.findall(r"worker (\d+) started", self.log())}
-        return [child for child in self.children() if child.pid in started]
+        found, usual = [], psutil.Process(self.process.pid).nice()
+        for child in self.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.pid in started and aside in (None, child.nice() > usual):
+                    found.append(child)
+        return found
 
     def __enter__(self):
         return self

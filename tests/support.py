@@ -31,6 +31,19 @@ def slow_grammar(seed):
     return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
 
 
+# A spec and its backend. Each token costs more than the one before.
+AMBIGUOUS = mc.Ebnf("root ::= x\nx ::= x x | [a-z ]"), "xgrammar"
+
+
+# After this text, one mask of a `stalling` grammar takes many seconds.
+STALL = "!" + " a" * 60
+
+
+def stalling(letter):
+    rules = f'root ::= "!" x | [{letter}] [{letter}]\nx ::= x x | y\ny ::= [a-z ] | "[" y "]"'
+    return mc.Ebnf(rules), "xgrammar"
+
+
 def tokens_of(row):
     """The ids whose bits are set in one row of a bitmask."""
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))

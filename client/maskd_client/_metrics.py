@@ -36,6 +36,7 @@ METRICS = {
     "refusals": _Metric("Grammars that were refused."),
     "disconnects": _Metric("Connections lost to a dead or frozen daemon."),
     "replays": _Metric("Sequences sent again from their logs."),
+    "slow_requests": _Metric("Requests that left the batch because their grammar is slow."),
     "unavailable": _Metric("Requests turned away while no daemon answered."),
     "fallbacks": _Metric("Requests left to the engine's own backend while no daemon answered."),
     "shadowed": _Metric("Requests checked in shadow.", "verdict"),

@@ -51,6 +51,8 @@ class Compiled:
     # The library has not seen it yet. If a worker cannot load it, it is compiled in full.
     untried: bool = False
     narrowing: Narrowing | None = None
+    # False if the library might take too long to find its forced text.
+    has_spans: bool = True
 
 
 class Matcher(Protocol):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import threading
 from collections.abc import Callable, Mapping
 
 from maskd.backends import narrowing, steering
@@ -25,15 +26,13 @@ class Backends(dict[str, Backend]):
     """Each is set up when it is first needed, which takes up to a second."""
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab = vocab
+        self._vocab, self._lock = vocab, threading.Lock()
 
     def __missing__(self, name: str) -> Backend:
-        backend = self[name] = _BACKENDS[name](self._vocab)
-        return backend
-
-
-def load_backends(vocab: Vocab) -> dict[str, Backend]:
-    return {name: make(vocab) for name, make in _BACKENDS.items()}
+        with self._lock:
+            if name not in self:
+                self[name] = _BACKENDS[name](self._vocab)
+        return self[name]
 
 
 def exact_rules(spec: Spec, vocab: Vocab) -> cfg.Rule:

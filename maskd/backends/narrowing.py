@@ -10,7 +10,7 @@ from maskd.grammar import cfg
 from maskd.grammar.automaton import stored
 from maskd.grammar.automaton.symbols import spell
 from maskd.grammar.lower import Lowered
-from maskd.grammar.route import LLGUIDANCE
+from maskd.grammar.spec import LLGUIDANCE
 from maskd.tokens.sieve import JSON_TELLTALE
 
 # Parts are shared by the tool lists that have the same tool.

@@ -5,7 +5,7 @@ import json
 from datetime import timedelta
 from typing import Any
 
-from maskd.cli import targets
+from maskd.cli import console, targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,11 @@ def run(args: argparse.Namespace) -> int:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 reason = f"no daemon answers at {address}: {error.details()}"
             reports.append({"address": address, "error": reason})
-    print(json.dumps(reports, indent=2) if args.json else "\n\n".join(map(_render, reports)))
+    if args.json:
+        print(json.dumps(reports, indent=2))
+    else:
+        for index, report in enumerate(reports):
+            console.show(*[""] * bool(index), *_render(report))
     return any("error" in report for report in reports)
 
 
@@ -40,11 +44,11 @@ def _plain(message: Any) -> dict[str, Any]:
     return {f.name: list(map(_plain, v)) if f.message_type else v for f, v in values.items()}
 
 
-def _render(report: dict[str, Any]) -> str:
+def _render(report: dict[str, Any]) -> list[Any]:
     if "error" in report:
-        return str(report["error"])
+        return [report["error"]]
     state = "draining" if report["draining"] else "up"
-    lines = [
+    lines: list[Any] = [
         "maskd {version} at {address}, ".format_map(report)
         + f"{state}, started {timedelta(seconds=round(report['uptime_seconds']))} ago",
         "clients: {connections} connected, {open_sequences} open sequences".format_map(report),
@@ -54,10 +58,14 @@ def _render(report: dict[str, Any]) -> str:
         f"{report['cache_bytes'] / 2**20:.1f} of {report['cache_limit_bytes'] / 2**20:.0f} MiB",
     ]
     if report["costliest"]:
-        lines.append("\ncostliest     backend     compile s  steps s      KiB")
-    row = "{id:.12}  {backend:<10}  {compile_seconds:9.3f}  {step_seconds:7.3f}  "
-    lines += [row.format_map(g) + f"{g['bytes'] >> 10:7}" for g in report["costliest"]]
+        header = "costliest", "backend", "compile s", "steps s", "KiB", ""
+        lines += ["", console.table(header, map(_cost_row, report["costliest"]), left=2)]
     lines += map(
         "quarantined: {id:.12}, {seconds_left:.0f} s left".format_map, report["quarantined"]
     )
-    return "\n".join(lines)
+    return lines
+
+
+def _cost_row(cost: dict[str, Any]) -> list[str]:
+    cells = "{id:.12} {backend} {compile_seconds:.3f} {step_seconds:.3f}".format_map(cost).split()
+    return [*cells, str(cost["bytes"] >> 10), "set aside" if cost["set_aside"] else ""]

@@ -4,9 +4,7 @@ from maskd.grammar import cfg
 from maskd.grammar.arguments.styles import JSON
 from maskd.grammar.lower import Lowered
 from maskd.grammar.regular import algebra
-from maskd.grammar.spec import Refused
-
-XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
+from maskd.grammar.spec import LLGUIDANCE, XGRAMMAR, Refused
 
 _MAX_LIGHT_LENGTH = 40
 _MAX_LIGHT_SCHEMAS = 16

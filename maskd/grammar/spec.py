@@ -11,6 +11,8 @@ Kind = Literal[
 Whitespace = Literal["spaced", "compact", "flexible"]
 KeyOrder = Literal["schema", "any"]
 
+XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
+
 
 @dataclass(frozen=True)
 class Spec:

@@ -14,8 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.metrics import disable_created_metrics
 
-from maskd.grammar.route import LLGUIDANCE, XGRAMMAR
-from maskd.grammar.spec import Problem
+from maskd.grammar.spec import LLGUIDANCE, XGRAMMAR, Problem
 from maskd.worker.messages import Fault
 from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -85,6 +84,8 @@ rejections = _counters(
     "unauthenticated",
 )
 worker_restarts = _counter("worker_restarts", "Workers that ended and were replaced.")
+set_aside = _counter("grammars_set_aside", "Grammars given a worker apart, for their slow steps.")
+quarantines = _counter("quarantines", "Times that a grammar was put in quarantine.")
 replays = _counter("replays", "Sequences that a client sent again from its log.")
 
 for _backend in (LLGUIDANCE, XGRAMMAR):

@@ -13,14 +13,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from maskd.server import wire
+from maskd.server import tracing, wire
 from maskd.server.access import Access
 from maskd.server.masks import shared_file
-from maskd.server.processes import child
+from maskd.server.processes import forker
 from maskd.server.settings import Settings
 from maskd.server.transport import listen
 from maskd.server.transport.service import SERVICE, MaskService
-from maskd.worker.main import PRELOAD
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _DRAIN_POLL_SECONDS = 0.05
 async def serve(settings: Settings) -> None:
     """Prints each bound address on a line of its own, then serves.
 
-    SIGTERM drains, and SIGINT stops at once. Raises CannotListen or BadAccess.
+    SIGTERM drains, and SIGINT stops at once. Raises CannotListen, BadAccess or BadTracing.
     """
     access = Access(settings)
     loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
@@ -42,7 +41,7 @@ async def serve(settings: Settings) -> None:
     loop.add_signal_handler(signal.SIGINT, lambda: (stop.set(), hurry.set()))  # type: ignore[func-returns-value]
     if settings.exit_with_stdin:
         threading.Thread(target=_stop_at_end_of_stdin, daemon=True).start()
-    child.context.set_forkserver_preload(PRELOAD)
+    tracing.set_up()
     shared_file.sweep(settings.table_dir)
 
     server = grpc.aio.server(options=_options(settings))
@@ -58,7 +57,7 @@ async def serve(settings: Settings) -> None:
             await health_service.set(name, value)
 
     async def become_ready() -> None:
-        await child.warm_up()
+        await forker.warm_up()
         await set_health(health_pb2.HealthCheckResponse.SERVING)
         log.info("ready")
 
@@ -81,7 +80,8 @@ async def serve(settings: Settings) -> None:
         service.end_sessions()
         await server.stop(grace=_STOP_GRACE)
         service.tokenizers.close()
-        child.kill_all()
+        forker.kill_all()
+        tracing.shut_down()
 
 
 async def _drain(service: MaskService, seconds: float, hurry: asyncio.Event) -> None:

@@ -3,8 +3,11 @@
 import os
 import tempfile
 from dataclasses import dataclass, field
+from typing import Any
 
 from maskd.server import cpus
+
+LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def _default_workers() -> int:
@@ -16,39 +19,55 @@ def _default_table_dir() -> str:
     return "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
 
 
+def _flag(default: Any, metavar: str, text: str) -> Any:
+    """`metavar` also says how its text is read; a switch has none. `default` may be a function."""
+    metadata = {"metavar": metavar, "help": text}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
 @dataclass(frozen=True)
 class Settings:
-    listen: tuple[str, ...] = ("unix:maskd.sock",)
-    workers: int = field(default_factory=_default_workers)
-    compilers: int = 2
-    table_dir: str = field(default_factory=_default_table_dir)
-    cuda: bool = False
-    grace_period: float = 25.0
-    exit_with_stdin: bool = False
-    log_level: str = "info"
-    log_json: bool = False
-    metrics_listen: str | None = None
+    listen: tuple[str, ...] = _flag(
+        ("unix:maskd.sock",), "ADDRESS", "unix:PATH or HOST:PORT; repeatable"
+    )
+    workers: int = _flag(_default_workers, "N", "processes that hold matchers, per tokenizer")
+    compilers: int = _flag(2, "N", "compiles that may run at once, per tokenizer")
+    table_dir: str = _flag(_default_table_dir, "DIR", "memory-backed folder for shared mask tables")
+    cuda: bool = _flag(False, "", "write masks into the GPU of engines that ask, by CUDA IPC")
+    grace_period: float = _flag(25.0, "SECONDS", "how long SIGTERM may take to drain")
+    exit_with_stdin: bool = _flag(False, "", "stop when standard input closes")
+    log_level: str = _flag("info", "LEVEL", ", ".join(LOG_LEVELS) + "; debug may show grammars")
+    log_json: bool = _flag(False, "", "log one JSON object to a line")
+    metrics_listen: str | None = _flag(
+        None, "HOST:PORT", "serve Prometheus metrics over HTTP, to anyone"
+    )
 
-    group: str | None = None
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_client_ca: str | None = None
-    token_file: str | None = None
-    insecure: bool = False
+    group: str | None = _flag(None, "NAME", "let this group, or id, use the sockets and tables")
+    tls_cert: str | None = _flag(None, "FILE", "serve TCP with TLS; read again for each connection")
+    tls_key: str | None = _flag(None, "FILE", "the certificate's private key")
+    tls_client_ca: str | None = _flag(
+        None, "FILE", "admit only clients that this authority has signed"
+    )
+    token_file: str | None = _flag(
+        None, "FILE", "admit over TCP only bearers of a token listed here"
+    )
+    insecure: bool = _flag(False, "", "serve anyone who can reach the address")
 
-    compile_timeout: float = 120.0
-    compile_memory: int = 2 << 30
-    stall_timeout: float = 5.0
-    quarantine: float = 300.0
-    client_timeout: float = 60.0
-    cache_bytes: int = 1 << 30
-    table_bytes: int = 32 << 20
-    max_grammar_bytes: int = 8 << 20
-    max_nesting: int = 256
-    max_tokenizer_bytes: int = 128 << 20
-    max_tokenizers: int = 5
-    max_connections: int = 128
-    max_sequences: int = 16_384
-    max_tokens: int = 262_144
-    max_draft_tokens: int = 4096
-    max_queued_compiles: int = 1024
+    compile_timeout: float = _flag(120.0, "SECONDS", "refuse a grammar that takes longer")
+    compile_memory: int = _flag(2 << 30, "SIZE", "refuse a grammar that takes more to compile")
+    stall_timeout: float = _flag(5.0, "SECONDS", "fail a sequence that blocks its worker")
+    quarantine: float = _flag(300.0, "SECONDS", "refuse a grammar that took a worker down")
+    client_timeout: float = _flag(60.0, "SECONDS", "drop a client that is frozen or gone")
+    cache_bytes: int = _flag(1 << 30, "SIZE", "compiled grammars, for all clients")
+    table_bytes: int = _flag(32 << 20, "SIZE", "each connection's mask table")
+    max_grammar_bytes: int = _flag(8 << 20, "SIZE", "a grammar's source")
+    max_nesting: int = _flag(256, "N", "levels of brackets in a grammar")
+    max_tokenizer_bytes: int = _flag(128 << 20, "SIZE", "a tokenizer")
+    max_tokenizers: int = _flag(5, "N", "tokenizers, each with its own processes")
+    max_connections: int = _flag(128, "N", "connected clients")
+    max_sequences: int = _flag(16_384, "N", "open sequences per client")
+    max_tokens: int = _flag(262_144, "N", "tokens per sequence")
+    max_draft_tokens: int = _flag(4096, "N", "draft tokens per sequence and step")
+    max_queued_compiles: int = _flag(1024, "N", "compiles that wait, per tokenizer")

@@ -11,7 +11,7 @@ from maskd.grammar.spec import KeyOrder, Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
-from maskd_client._wire.layout import MAX_MARKER_BYTES
+from maskd_client._wire.layout import MAX_MARKER_BYTES, MAX_NAME_CHARS, too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -73,10 +73,13 @@ def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
     return Vocab(tokens, special, width, tokenizer.tokenizer_json)
 
 
+def check_size(grammar_bytes: int, settings: Settings) -> None:
+    if grammar_bytes > settings.max_grammar_bytes:
+        raise Refused(too_large(grammar_bytes, settings.max_grammar_bytes))
+
+
 def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
-    size, limit = grammar.ByteSize(), settings.max_grammar_bytes
-    if size > limit:
-        raise Refused(f"the grammar has {size} bytes, over {limit} (--max-grammar-bytes)")
+    check_size(grammar.ByteSize(), settings)
     kind = grammar.WhichOneof("kind")
     if kind is None:
         raise Refused("the request holds no grammar")
@@ -111,7 +114,8 @@ def read_open(request: pb.Open, width: int) -> Open | Failure:
     stop_tokens, reasoning = frozenset(request.stop_tokens), request.reasoning
     if not stop_tokens or max(stop_tokens) >= width:
         return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
-    opened = Open(stop_tokens, request.max_tokens if request.HasField("max_tokens") else None)
+    max_tokens = request.max_tokens if request.HasField("max_tokens") else None
+    opened = Open(stop_tokens, max_tokens, tenant=request.tenant[:MAX_NAME_CHARS])
     if not request.HasField("reasoning"):
         return opened
     marker = reasoning.token if reasoning.HasField("token") else reasoning.text.encode()

@@ -11,33 +11,45 @@ _MAX_REMEMBERED_BYTES = 128 << 20
 class Outbox:
     def __init__(self, max_bytes: int = _MAX_REMEMBERED_BYTES) -> None:
         self._max_bytes, self._bytes = max_bytes, 0
-        self._known: dict[object, tuple[bytes, int]] = {}
-        self._masks: list[bytes] = []
-        self._sent = 0
+        self._known: dict[object, tuple[bytes, bytes]] = {}
+        self._numbers: dict[bytes, int] = {}
+        self._unsent: list[bytes] = []
 
-    def position(self, cursor: AnyCursor) -> int:
-        """The code or number of the cursor's mask; NOTHING if it allows no token."""
+    def mask(self, cursor: AnyCursor) -> bytes | int:
+        """The cursor's mask, or its code; NOTHING if it allows no token."""
         if (code := cursor.code()) is not None:
             return code
-        # Most masks were seen before, and are known without being finished.
+        # Look up the raw mask first: a hit skips applying banned and stop tokens.
         raw, can_end = cursor.raw_mask()
         key = xxhash.xxh3_64_intdigest(raw), can_end, cursor.bans
         known = self._known.get(key)
         # Comparing the bytes makes a collision, even a crafted one, harmless.
         if known is not None and known[0] == raw:
             return known[1]
-        mask = cursor.finish(raw, can_end)
-        if not mask.any():
+        finished = cursor.finish(raw, can_end)
+        if not finished.any():
             return NOTHING
-        self._known[key] = raw, len(self._masks)
-        self._masks.append(mask.tobytes())
-        self._bytes += len(raw) + mask.nbytes
-        return len(self._masks) - 1
+        self._known[key] = raw, (mask := finished.tobytes())
+        self._bytes += len(raw) + len(mask)
+        return mask
+
+    def number(self, masks: list[bytes | int]) -> list[int]:
+        """Call `take` before any other job's masks are numbered."""
+        numbers, codes = self._numbers, []
+        for mask in masks:
+            if isinstance(mask, int):
+                codes.append(mask)
+                continue
+            if (number := numbers.get(mask)) is None:
+                number = numbers[mask] = len(numbers)
+                self._unsent.append(mask)
+            codes.append(number)
+        return codes
 
     def take(self) -> tuple[bool, list[bytes]]:
         """Whether the numbering began again, and the masks numbered since the last call."""
-        result = self._sent == 0, self._masks[self._sent :]
+        new, self._unsent = self._unsent, []
+        began_again = len(new) == len(self._numbers)
         if self._bytes > self._max_bytes:
-            self._known, self._masks, self._bytes = {}, [], 0
-        self._sent = len(self._masks)
-        return result
+            self._known, self._numbers, self._bytes = {}, {}, 0
+        return began_again, new

@@ -3,15 +3,19 @@
 import ctypes
 import enum
 import pickle
+import select
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import Spec
 
 HEADER = struct.Struct("<Q")
+_READ_SIZE = 1 << 16
+
+OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
 
 # Masks that need no bytes. The numbers are those of `Masks.positions` in the protocol.
 NOTHING = -1
@@ -33,6 +37,7 @@ class Fault(enum.Enum):
     INTERNAL = enum.auto()
     VALIDATION = enum.auto()
     OVERLOADED = enum.auto()
+    SLOW = enum.auto()
     CRASHED = enum.auto()
     STALLED = enum.auto()
 
@@ -40,6 +45,9 @@ class Fault(enum.Enum):
 class Failure(NamedTuple):
     fault: Fault
     message: str
+
+
+LOST = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: its worker no longer holds it")
 
 
 class Failed(Exception):
@@ -52,15 +60,36 @@ class Compile(NamedTuple):
     may_defer: bool
 
 
-class CompilerLimits(NamedTuple):
+class AsWorker(NamedTuple):
+    """This and the next two order a process from the forker. It first sends its process id."""
+
+    # Which Progress it writes to.
+    slot: int
+    # It serves costly grammars, at a low priority.
+    is_aside: bool
+
+
+class AsCompiler(NamedTuple):
     memory: int
     nesting: int
+
+
+class AsDeriver(NamedTuple):
+    memory: int
+
+
+Order = AsWorker | AsCompiler | AsDeriver
 
 
 class Progress(ctypes.Structure):
     """Shared with the server, which reads it to notice a stall, and to blame that or a crash."""
 
-    _fields_ = (("sequence", ctypes.c_uint64), ("ticks", ctypes.c_uint64))
+    _fields_ = (
+        ("sequence", ctypes.c_uint64),
+        ("ticks", ctypes.c_uint64),
+        # A slow validation is the fault of one output, and not of its grammar.
+        ("validating", ctypes.c_bool),
+    )
 
 
 class Open(NamedTuple):
@@ -71,6 +100,7 @@ class Open(NamedTuple):
     thinking_tokens: int | None = None
     grammar: int = 0
     parent: int | None = None
+    tenant: str = ""
 
 
 # (tokens, parents)
@@ -90,6 +120,10 @@ class Edits(NamedTuple):
 class Job(NamedTuple):
     """One worker's share of a step. It gets Spans if it jumps, and always Masks."""
 
+    # Each is higher than the one before.
+    id: int
+    # Its connection and tenant. Owners share a worker's time equally.
+    owner: Hashable
     opens: dict[int, Open]
     edits: Edits
     jump: bool
@@ -97,7 +131,15 @@ class Job(NamedTuple):
     sent: float
 
 
+class Drop(NamedTuple):
+    """Nobody waits for this job any more. It is sent back in place of the job's Masks."""
+
+    job: int
+
+
 class Forget(NamedTuple):
+    """Takes effect after the jobs that were sent before it."""
+
     sequences: Sequence[int] = ()
     grammars: Sequence[int] = ()
 
@@ -110,12 +152,14 @@ class Load(NamedTuple):
 
 
 class Spans(NamedTuple):
+    job: int
     spans: list[Sequence[int]]
     # By index in the job.
     failures: dict[int, Failure]
 
 
 class Masks(NamedTuple):
+    job: int
     # None if they were sent ahead.
     spans: list[Sequence[int]] | None
     # Per edit: a negative code, or the number of a mask sent now or before. NOTHING if it failed.
@@ -128,6 +172,8 @@ class Masks(NamedTuple):
     # Seconds that the job waited, and that each grammar then took.
     queued: float
     costs: dict[int, float]
+    # A sequence of each grammar and tenant that has been holding the worker up.
+    costly: list[int]
     # Masks are numbered in the order sent, from 0 again after a reset.
     reset: bool
     new_masks: list[bytes]
@@ -186,18 +232,41 @@ def frame(message: object) -> bytes:
     return HEADER.pack(len(body)) + body
 
 
+INCOMPLETE = object()
+
+
+def unframe(buffer: bytearray) -> Any:
+    """Takes the first message out of the buffer, or returns INCOMPLETE."""
+    if len(buffer) < HEADER.size or len(buffer) < (
+        end := HEADER.size + HEADER.unpack_from(buffer)[0]
+    ):
+        return INCOMPLETE
+    message = pickle.loads(memoryview(buffer)[HEADER.size : end])
+    del buffer[:end]
+    return message
+
+
 class Pipe:
     """A child's end of a socket to the server."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._reader = sock.makefile("rb")
+        self._buffer = bytearray()
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
 
     def send(self, message: object) -> None:
         self._socket.sendall(frame(message))
 
-    def receive(self) -> Any:
-        header = self._reader.read(HEADER.size)
-        if len(header) < HEADER.size:
-            raise EOFError
-        return pickle.loads(self._reader.read(HEADER.unpack(header)[0]))
+    def has_input(self, seconds: float = 0) -> bool:
+        return bool(self._buffer or self._poll.poll(1000 * seconds))
+
+    def receive(self, wait: bool = True) -> Any:
+        """Without `wait`, None unless a whole message has arrived. Raises EOFError."""
+        while (message := unframe(self._buffer)) is INCOMPLETE:
+            if not wait and not self._poll.poll(0):
+                return None
+            if not (data := self._socket.recv(_READ_SIZE)):
+                raise EOFError
+            self._buffer += data
+        return message

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from maskd.backends.base import Backend
-from maskd.tokens.sieve import sieve_of
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import (
+    LOST,
     NOTHING,
     Failed,
     Failure,
@@ -23,6 +23,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
+from maskd.worker.meter import Meter
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Grammar, Guides
 
@@ -33,15 +34,33 @@ _DEAD_END = (
     "lacks, or that only a stop token spells"
 )
 
+# The mask after each draft token, how many are valid, and those after which a budget steers.
+_Drafted = tuple[list[bytes | int], int, list[int]]
+# After this long, a job lets another have its turn.
+_SLICE_SECONDS = 0.0005
+
+
+class _Work:
+    """A job under way."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.spent = [0.0] * len(job.edits.sequences)
+        self.failures: dict[int, Failure] = {}
+        self.costly: list[int] = []
+        # The grammars, each with its tenant, whose sequences this job has sent away.
+        self.evicted: set[tuple[int, str]] = set()
+        self.began = self.clock = self.until = 0.0
+
 
 class Worker:
-    def __init__(self, vocab: Vocab, progress: Progress) -> None:
+    def __init__(
+        self, vocab: Vocab, splitter: Splitter | None, progress: Progress, is_aside: bool
+    ) -> None:
         self._grammars: dict[int, Grammar] = {}
-        self._vocab = vocab
-        self._progress = progress
-        self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
-        sieve_of(vocab)
-        self._outbox, self._guides = Outbox(), Guides(vocab)
+        self._vocab, self._splitter = vocab, splitter
+        self._progress, self._is_aside = progress, is_aside
+        self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, Grammar]] = {}
 
@@ -56,13 +75,22 @@ class Worker:
         for grammar in message.grammars:
             self._grammars.pop(grammar, None)
 
-    def run(self, job: Job) -> Iterator[Spans | Masks]:
-        """A sequence that fails is forgotten, and the others go on."""
-        keys, keep, append, max_spans, drafts = job.edits
-        began = clock = time.monotonic()
-        spent = [0.0] * len(keys)
-        progress, cursors, position = self._progress, self._cursors, self._outbox.position
-        failures: dict[int, Failure] = {}
+    def run(self, job: Job) -> Iterator[Spans | Masks | None]:
+        """Yields None after each slice. A sequence that fails is forgotten; the others go on."""
+        work = _Work(job)
+        self._resume(work)
+        work.began = work.clock
+        spans = yield from self._apply_edits(work)
+        if job.jump:
+            self._progress.sequence = 0
+            yield Spans(job.id, spans, work.failures)
+            work.failures = {}
+            self._resume(work)
+        yield from self._compute_masks(work, None if job.jump else spans)
+
+    def _apply_edits(self, work: _Work) -> Generator[None, None, list[Sequence[int]]]:
+        job, progress, spent = work.job, self._progress, work.spent
+        keys, keep, append, max_spans, _ = job.edits
         spans: list[Sequence[int]] = [()] * len(keys)
         # New sequences go first: a fork copies its parent before the parent moves on.
         order: Sequence[int] = range(len(keys))
@@ -71,58 +99,111 @@ class Worker:
         for index in order:
             key = progress.sequence = keys[index]
             try:
-                cursor = self._edit(key, job.opens.get(key), keep[index], append[index])
+                cursor, tokens = self._rewind(work, key, keep[index], append[index])
+                if len(tokens) > 1:
+                    yield from self._push_all(work, index, cursor, tokens)
+                elif tokens and not cursor.push(tokens[0]):
+                    raise self._rejection(tokens[0], cursor)
+                if cursor.stopped:
+                    self._validate(key, cursor)
                 if span := cursor.span():
                     span = spans[index] = span[: max_spans[index]] if max_spans else span
                     if job.jump:
                         cursor.skip(len(span))
             except Exception as error:
-                failures[index], spans[index] = self._fail(key, error), ()
-            spent[index] = -clock + (clock := time.monotonic())
-        if job.jump:
-            progress.sequence = 0
-            yield Spans(spans, failures)
-            failures = {}
+                work.failures[index], spans[index] = self._fail(key, error), ()
+            if (now := time.monotonic()) > work.until:
+                yield from self._end_slice(work, index, now)
+            else:
+                spent[index] += now - work.clock
+                work.clock = now
+        return spans
 
-        positions = [NOTHING] * len(keys)
-        drafted = [([NOTHING] * len(tokens), 0) for tokens, _ in drafts]
+    def _compute_masks(
+        self, work: _Work, spans: list[Sequence[int]] | None
+    ) -> Iterator[Masks | None]:
+        keys, drafts = work.job.edits.sequences, work.job.edits.drafts
+        progress, cursors, outbox = self._progress, self._cursors, self._outbox
+        masks: list[bytes | int] = [NOTHING] * len(keys)
+        drafted: list[_Drafted] = [([NOTHING] * len(tokens), 0, []) for tokens, _ in drafts]
         steered: list[tuple[int, int]] = []
         costs: dict[int, float] = {}
         for index, key in enumerate(keys):
-            if key not in cursors:
+            if (cursor := cursors.get(key)) is None:
+                work.failures.setdefault(index, LOST)
                 continue
             progress.sequence, grammar = key, self._origins[key][0].grammar
             try:
-                first = position(cursor := cursors[key])
+                first = outbox.mask(cursor)
                 if first == NOTHING and not cursor.stopped:
                     raise Failed(Fault.GRAMMAR, _DEAD_END.format(len(cursor.tokens)))
                 if cursor.steered:
                     steered.append((index, 0))
-                if drafts:
-                    masks, valid, nodes = self._draft_masks(cursor, *drafts[index])
-                    drafted[index] = masks, valid
-                    steered += [(index, 1 + node) for node in nodes]
-                positions[index] = first
+                if drafts and drafts[index][0]:
+                    drafted[index] = yield from self._draft_masks(work, index, cursor)
+                    steered += [(index, 1 + node) for node in drafted[index][2]]
+                masks[index] = first
             except Exception as error:
-                failures[index] = self._fail(key, error)
-            seconds = spent[index] - clock + (clock := time.monotonic())
-            costs[grammar] = costs.get(grammar, 0) + seconds
+                work.failures[index] = self._fail(key, error)
+            now = time.monotonic()
+            costs[grammar] = costs.get(grammar, 0) + work.spent[index] + now - work.clock
+            if now > work.until:
+                yield from self._end_slice(work, index, now)
+            else:
+                work.clock = now
         progress.sequence = 0
         yield Masks(
-            None if job.jump else spans,
-            positions,
-            drafted,
+            work.job.id,
+            spans,
+            outbox.number(masks),
+            [(outbox.number(later), valid) for later, valid, _ in drafted],
             steered,
-            failures,
-            began - job.sent,
+            work.failures,
+            work.began - work.job.sent,
             costs,
-            *self._outbox.take(),
+            work.costly,
+            *outbox.take(),
         )
 
-    def _edit(self, key: int, opened: Open | None, keep: int, append: list[int]) -> AnyCursor:
-        cursor = self._cursors.get(key)
-        if opened is None and cursor is None:
-            raise Failed(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it failed earlier")
+    def _resume(self, work: _Work) -> None:
+        self._progress.ticks += 1
+        self._meter.start()
+        work.clock = time.monotonic()
+        work.until = work.clock + _SLICE_SECONDS
+
+    def _end_slice(self, work: _Work, index: int, now: float) -> Iterator[None]:
+        key, seconds = work.job.edits.sequences[index], now - work.clock
+        work.spent[index] += seconds
+        if (origin := self._origins.get(key)) is not None:
+            account = origin[0].grammar, origin[0].tenant
+            if self._meter.is_over(account, seconds):
+                work.costly.append(key)
+                if not self._is_aside:
+                    self._evict(work, account)
+        self._progress.sequence = 0
+        yield
+        self._progress.sequence = key
+        self._resume(work)
+
+    def _pause_within(self, work: _Work, index: int) -> Iterator[None]:
+        """In the middle of one sequence's edit or draft."""
+        yield from self._end_slice(work, index, time.monotonic())
+        if work.job.edits.sequences[index] not in self._cursors:
+            raise Failed(*LOST)
+
+    def _evict(self, work: _Work, account: tuple[int, str]) -> None:
+        """Their clients replay them, and the server then places them where they delay nobody."""
+        work.evicted.add(account)
+        origins = self._origins.items()
+        self.forget(Forget([key for key, (o, _) in origins if (o.grammar, o.tenant) == account]))
+
+    def _rewind(
+        self, work: _Work, key: int, keep: int, append: list[int]
+    ) -> tuple[AnyCursor, list[int]]:
+        """The cursor with the tokens that it keeps, and those that it has yet to take."""
+        cursor, opened = self._cursors.get(key), work.job.opens.get(key)
+        if (opened.grammar, opened.tenant) in work.evicted if opened else cursor is None:
+            raise Failed(*LOST)
         held = len(cursor.tokens) if cursor else 0
         if keep > held:
             raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens of {held}")
@@ -133,16 +214,26 @@ class Worker:
         assert cursor is not None
         if keep < len(cursor.tokens):
             cursor.truncate(keep)
-        for token in append:
-            if len(append) > 1:
-                # A long replay is no stall.
-                self._progress.ticks += 1
+        return cursor, append
+
+    def _push_all(
+        self, work: _Work, index: int, cursor: AnyCursor, tokens: list[int]
+    ) -> Iterator[None]:
+        for token in tokens:
+            if time.monotonic() > work.until:
+                yield from self._pause_within(work, index)
             if not cursor.push(token):
-                raise Failed(Fault.TOKEN_REJECTED, self._rejection(token, len(cursor.tokens)))
-        checker = self._origins[key][1].checker if cursor.stopped else None
-        if checker and (violation := checker.violation(cursor.answer())):
-            raise Failed(Fault.VALIDATION, violation)
-        return cursor
+                raise self._rejection(token, cursor)
+
+    def _validate(self, key: int, cursor: AnyCursor) -> None:
+        if checker := self._origins[key][1].checker:
+            self._progress.validating = True
+            try:
+                violation = checker.violation(cursor.answer())
+            finally:
+                self._progress.validating = False
+            if violation:
+                raise Failed(Fault.VALIDATION, violation)
 
     def _open(self, key: int, opened: Open) -> AnyCursor:
         parent, opened = opened.parent, opened._replace(parent=None)
@@ -156,35 +247,37 @@ class Worker:
         self._cursors[key], self._origins[key] = cursor, (opened, grammar)
         return cursor
 
-    def _rejection(self, token: int, position: int) -> str:
+    def _rejection(self, token: int, cursor: AnyCursor) -> Failed:
+        message = f"token {token} is not allowed at position {len(cursor.tokens)}"
         if token >= self._vocab.width:
-            return f"token {token} is out of range for a vocabulary of {self._vocab.width}"
-        return f"token {token} is not allowed at position {position}"
+            message = f"token {token} is out of range for a vocabulary of {self._vocab.width}"
+        return Failed(Fault.TOKEN_REJECTED, message)
 
     def _draft_masks(
-        self, cursor: AnyCursor, tokens: list[int], parents: list[int]
-    ) -> tuple[list[int], int, list[int]]:
-        """The mask after each token, how many are valid, and those after which it steers."""
+        self, work: _Work, index: int, cursor: AnyCursor
+    ) -> Generator[None, None, _Drafted]:
+        tokens, parents = work.job.edits.drafts[index]
         if not all(-1 <= parent < node for node, parent in enumerate(parents)):
             raise Failed(Fault.INVALID_EDIT, "a draft parent must be -1 or an earlier index")
 
         children = defaultdict(list)
         for node, parent in enumerate(parents):
             children[parent].append(node)
-        positions = [NOTHING] * len(tokens)
+        masks: list[bytes | int] = [NOTHING] * len(tokens)
         allowed, steered = [False] * len(tokens), []
         base = len(cursor.tokens)
         stack = [(node, base) for node in children[-1]]
         while stack:
+            if time.monotonic() > work.until:
+                yield from self._pause_within(work, index)
             node, length = stack.pop()
-            self._progress.ticks += 1
             cursor.truncate(length)
             if cursor.push_sampled(tokens[node]):
-                allowed[node], positions[node] = True, self._outbox.position(cursor)
+                allowed[node], masks[node] = True, self._outbox.mask(cursor)
                 steered += [node] * cursor.steered
                 stack += [(child, length + 1) for child in children[node]]
         cursor.truncate(base)
-        return positions, [*allowed, False].index(False), steered
+        return masks, [*allowed, False].index(False), steered
 
     def _fail(self, key: int, error: Exception) -> Failure:
         self.forget(Forget(sequences=[key]))

@@ -41,9 +41,16 @@ def client(tight):
         yield connected
 
 
-def test_a_grammar_too_large(client):
-    with pytest.raises(mc.GrammarError, match="--max-grammar-bytes"):
+def test_a_grammar_too_large_is_not_sent(tight, client):
+    with tight.frozen(), pytest.raises(mc.GrammarError, match="--max-grammar-bytes"):
         client.compile(mc.Choice(["x" * 300_000]))
+
+
+@pytest.mark.parametrize("size", [210_000, 3_000_000])
+def test_a_grammar_too_large_from_a_client_that_does_not_know_the_limit(client, size):
+    client._dispatcher.connection.daemon.max_grammar_bytes = 0
+    with pytest.raises(mc.GrammarError, match="--max-grammar-bytes"):
+        client.compile(mc.Choice(["x" * size]))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +69,7 @@ def test_a_grammar_too_deep(client, nested):
 
 
 def test_a_compile_that_takes_too_much_memory(client):
-    greedy = mc.JsonSchema({"properties": {str(n): {} for n in range(12_000)}})
+    greedy = mc.JsonSchema({"enum": [[n] * 30 for n in range(1000)]})
     with pytest.raises(mc.GrammarError, match="--compile-memory"):
         client.compile(greedy)
     assert client.compile(mc.Regex("modest"))
@@ -76,8 +83,9 @@ def test_tokenizers_too_large_and_too_many(tight, client):
             mc.connect(tight.target, mc.Vocabulary([b"b", b""], [1]))
         sessions = tight.log().count("session ended")
     eventually(lambda: tight.log().count("session ended") > sessions)
+    workers = len(tight.workers())
     mc.connect(tight.target, mc.Vocabulary([b"b", b""], [1])).close()
-    eventually(lambda: len(tight.workers()) == 2)
+    eventually(lambda: len(tight.workers()) == workers)
     assert allowed(client, client.open(client.compile(mc.Regex("a")))) == {A}
 
 

@@ -26,10 +26,9 @@ from maskd_client._transport.dispatcher import INHERITED, Dispatcher
 from maskd_client._transport.log import MAX_UINT32, TokenLog
 from maskd_client._transport.reconnect import Keeper
 from maskd_client._transport.trail import Terms
-from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
+from maskd_client._wire.layout import CUDA_IPC, INLINE, MAX_NAME_CHARS, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-_MAX_NAME_CHARS = 200
 STATE_CACHE_BYTES = 128 << 20
 _COMPILE_TIMEOUT = 300.0
 _TRANSPORTS = ("auto", CUDA_IPC, SHARED_MEMORY, INLINE)
@@ -97,8 +96,8 @@ class Client:
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
         spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
-        take turns in the daemon's queue, and learn their drafts apart. `request_id` is for the
-        daemon's log.
+        share the daemon's time equally, and learn their drafts apart. `request_id` is for the
+        daemon's log and traces.
         """
         request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
         return self._compile(request, timeout)
@@ -176,15 +175,18 @@ class Client:
         jump: bool = False,
         max_span: MaxSpan = None,
         drafts: Iterable[Any] | None = None,
+        *,
+        skip_slow: bool = False,
     ) -> Step:
         """Begins one step for a batch, and returns at once. None is an unconstrained row.
 
         With `jump`, each forced span enters its log at the first wait on the step, and the
         mask is for the position after it. `max_span` caps spans, for all or per sequence.
-        `drafts` holds None, a list of tokens or a Draft per sequence.
+        `drafts` holds None, a list of tokens or a Draft per sequence. With `skip_slow`, the step
+        does not wait for sequences whose grammar is slow: see `Step.skipped`.
         """
         self._check_open()
-        return Step(self._dispatcher, seqs, bool(jump), max_span, drafts)
+        return Step(self._dispatcher, seqs, bool(jump), max_span, drafts, skip_slow)
 
     def propose(self, seqs: Iterable[Sequence | None], max_tokens: int = 8) -> list[list[int]]:
         """A draft for each sequence: its forced span, then the structure that usually follows.
@@ -324,7 +326,7 @@ def connect(
 
 def _name(value: object) -> str:
     """Names come from an engine's users, and a protobuf string must be valid Unicode."""
-    return str(value)[:_MAX_NAME_CHARS].encode(errors="replace").decode()
+    return str(value)[:MAX_NAME_CHARS].encode(errors="replace").decode()
 
 
 def read_stop_tokens(stop_tokens: Iterable[int], width: int) -> frozenset[int]:

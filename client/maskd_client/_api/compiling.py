@@ -15,6 +15,7 @@ from maskd_client._api.specs import Grammar
 from maskd_client._errors import DaemonUnavailable, GrammarError
 from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._wire.layout import too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # A grammar that takes the daemon down with it must not do so for ever.
@@ -64,6 +65,13 @@ def run(
         connection, attempts = dispatcher.wait_for_connection(deadline), attempts + 1
         method, remaining = connection.stub.Compile, deadline - time.monotonic()
         metadata = connection.metadata()
+        if (
+            0
+            < (limit := connection.daemon.max_grammar_bytes)
+            < (size := request.grammar.ByteSize())
+        ):
+            _metrics.count("refusals")
+            raise GrammarError(too_large(size, limit))
         sent = pb.CompileRequest()
         sent.CopyFrom(request)
         sent.grammar.CopyFrom(for_daemon(request.grammar, connection.daemon.capabilities))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -24,6 +24,7 @@ from maskd_client._masks.mask import (
     to_bitmask,
 )
 from maskd_client._masks.pressure import Pressure, measure
+from maskd_client._transport import awaiting
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.exchange import NO_CAP, Exchange
 from maskd_client._transport.log import TokenLog, Tree
@@ -47,6 +48,7 @@ class Step:
         jump: bool,
         max_span: MaxSpan,
         drafts: Iterable[Any] | None,
+        skip_slow: bool = False,
     ) -> None:
         # A sequence that nobody else holds must not be closed under its step.
         self._seqs = list(seqs)
@@ -60,6 +62,9 @@ class Step:
         self._life = object()
         self._lookup = Lookup(dispatcher.cache, logs, self._life, jump, caps, trees)
         self._exchange: Exchange | None = None
+        self._skipped: list[int] = []
+        if skip_slow and self._lookup.missed:
+            self._skipped = self._lookup.leave_out_slow(logs)
         if missed := self._lookup.missed:
             self._exchange = Exchange(
                 dispatcher,
@@ -67,7 +72,35 @@ class Step:
                 jump,
                 caps and [caps[index] for index in missed],
                 trees and [trees[index] for index in missed],
+                skip_slow,
             )
+
+    def __await__(self) -> Generator[Any, None, Step]:
+        """As `wait`, but lets the event loop run meanwhile. It gives the step itself."""
+        self._check_alive()
+        if self._exchange is not None:
+            yield from awaiting.masks(self._dispatcher, self._exchange).__await__()
+        self.wait()
+        return self
+
+    def ready(self) -> bool:
+        """Whether the masks have arrived, so that nothing here would wait."""
+        if self._exchange is None:
+            return True
+        if not self._exchange.has_masks:
+            self._dispatcher.poll()
+        return self._exchange.has_masks
+
+    def skipped(self) -> list[int]:
+        """The indexes of the sequences that `skip_slow` left out. Waits for the masks.
+
+        They have not failed, but have no mask: their positions allow only stop tokens. Sample
+        nothing for them, and give them a step of their own, which `ready` can watch.
+        """
+        self.wait()
+        if self._exchange is None or not self._exchange.skipped:
+            return self._skipped.copy()
+        return sorted(self._skipped + [self._lookup.missed[row] for row in self._exchange.skipped])
 
     def forced(self) -> list[list[int]]:
         """The forced tokens of each sequence. Waits for the spans only."""

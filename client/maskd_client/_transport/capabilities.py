@@ -1,4 +1,4 @@
-"""Sending a grammar to a daemon that may be older than its options."""
+"""Sending a request to a daemon that may be older than its options."""
 
 import json
 from collections.abc import Container
@@ -23,6 +23,13 @@ def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
     older.CopyFrom(source)
     older.schema_options.ClearField("key_order")
     return older
+
+
+def for_unfair_daemon(step: pb.Step) -> None:
+    """For one without FAIR_STEPS: it takes tenants as one, and waits for every sequence."""
+    step.ClearField("skip_slow")
+    for opened in step.opens:
+        opened.ClearField("tenant")
 
 
 def _newer_part(tools: pb.Tools) -> str:

@@ -21,6 +21,7 @@ from maskd_client._transport.targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._wire.layout import (
     CUDA_IPC,
+    FAIR_STEPS,
     INLINE,
     KEY_ORDER,
     SHARED_MEMORY,
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("maskd_client")
 
-# A daemon that has just started is still importing its grammar libraries.
+_CAPABILITIES = (SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS)
+# A daemon that has just started may still be importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
 _GIVE_BACK_TIMEOUT = 2.0
 _MAX_PING_TIMEOUT = 5.0
@@ -76,7 +78,12 @@ class Connection:
     """A session with one daemon, over the best transport that works."""
 
     def __init__(
-        self, address: Address, tokenizer: Tokenizer, options: Options, on_end: Callable[[], None]
+        self,
+        address: Address,
+        tokenizer: Tokenizer,
+        options: Options,
+        on_answer: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
         """Raises MaskdError, at once if nothing listens there."""
         self.address, self.target = address, address.dial
@@ -91,6 +98,7 @@ class Connection:
         self.stub = maskd_pb2_grpc.MaskServiceStub(self._channel)
         try:
             self.daemon = self._handshake()
+            on_answer()
             self.tokenizer_id = self._register(tokenizer)
             self._start = pb.Start(
                 tokenizer_id=self.tokenizer_id,
@@ -125,7 +133,7 @@ class Connection:
         request = pb.HandshakeRequest(
             protocol_version=PROTOCOL_VERSION,
             client_version=__version__,
-            capabilities=[SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING],
+            capabilities=_CAPABILITIES,
         )
         timeout = min(self._options.timeout, self._patience)
         try:

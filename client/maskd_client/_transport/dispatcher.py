@@ -16,12 +16,13 @@ from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.state_cache import StateCache
+from maskd_client._transport.capabilities import for_unfair_daemon
 from maskd_client._transport.connection import Connection, Options, log
 from maskd_client._transport.drafting import Drafter
 from maskd_client._transport.held import HeldGrammars
 from maskd_client._transport.learner import Learner
 from maskd_client._transport.reconnect import Keeper
-from maskd_client._wire.layout import STATES
+from maskd_client._wire.layout import FAIR_STEPS, STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # How long a close waits for a step to travel with, which saves a message.
@@ -84,13 +85,14 @@ class Dispatcher:
         # Compiled grammars by their source. A new daemon may not hold them.
         self.grammars = HeldGrammars()
         self._has_states = STATES in first.daemon.capabilities
+        self._has_fair_steps = FAIR_STEPS in first.daemon.capabilities
         self.lock = threading.Lock()
         self._keeper = keeper
         self._changed = threading.Condition(self.lock)
         # The thread that is reading replies.
         self._reader: int | None = None
         self._outage: MaskdError | None = None
-        self._recover_by = 0.0
+        self._recover_by, self._may_extend = 0.0, False
         self._closed = self.is_inherited = False
         self._step_ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
@@ -109,6 +111,8 @@ class Dispatcher:
             return
         step = request.step.id = next(self._step_ids)
         self._listeners[step] = listener
+        if not self._has_fair_steps:
+            for_unfair_daemon(request.step)
         self._send(request)
 
     def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
@@ -117,13 +121,16 @@ class Dispatcher:
             while not done():
                 self._wait_once(listener, done)
         except BaseException:
-            with self.lock:
-                if self._reader == threading.get_ident():
-                    # A reply may be half read, and the table then stale.
-                    self._reader = None
-                    if self.connection is not None:
-                        self._lose(self.connection, DaemonError("a step was interrupted"))
-                    self._changed.notify_all()
+            self._stop_reading()
+            raise
+
+    def poll(self) -> None:
+        """Delivers the replies that have arrived, and enforces the deadlines. Never waits."""
+        try:
+            while self._poll_once():
+                pass
+        except BaseException:
+            self._stop_reading()
             raise
 
     def wait_for_connection(self, deadline: float) -> Connection:
@@ -149,6 +156,7 @@ class Dispatcher:
                 # Another version may give other masks.
                 self.cache.clear()
             self.daemon_version, self._has_states = daemon
+            self._has_fair_steps = FAIR_STEPS in connection.daemon.capabilities
             self.grammars.clear()
             self._listeners.clear()
             self._closes.clear()
@@ -157,6 +165,14 @@ class Dispatcher:
             self._changed.notify_all()
         if old is not None:
             old.close(politely=True)
+
+    def expect_connection(self) -> None:
+        """A daemon has answered, and now loads the tokenizer. The recovery deadline starts anew."""
+        with self.lock:
+            # Once only, or a daemon that crashes while it loads would be awaited for ever.
+            if self.connection is None and self._may_extend and not self._closed:
+                self._may_extend = False
+                self._recover_by = time.monotonic() + self.options.recovery_timeout
 
     def lose(self, connection: Connection, error: MaskdError) -> None:
         with self.lock:
@@ -226,9 +242,35 @@ class Dispatcher:
             # A caller that comes late may find its reply waiting, so reading goes first.
             progressed = self._read(connection, remaining)
         if not remaining and not progressed and not done():
-            timeout = self.options.step_timeout
-            error = DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
-            self.lose(connection, error)
+            self.lose(connection, self._too_late())
+
+    def _poll_once(self) -> bool:
+        with self.lock:
+            if (connection := self.connection) is None:
+                self._wait_for_recovery(0)
+            if connection is None or self._reader is not None:
+                return False
+            self._reader = threading.get_ident()
+        if self._read(connection, 0):
+            return True
+        with self.lock:
+            now = time.monotonic()
+            if any(listener.deadline < now for listener in self._listeners.values()):
+                self._lose(connection, self._too_late())
+        return False
+
+    def _too_late(self) -> MaskdError:
+        timeout = self.options.step_timeout
+        return DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
+
+    def _stop_reading(self) -> None:
+        """After an exception. A reply may be half read, and the table then stale."""
+        with self.lock:
+            if self._reader == threading.get_ident():
+                self._reader = None
+                if self.connection is not None:
+                    self._lose(self.connection, DaemonError("a step was interrupted"))
+                self._changed.notify_all()
 
     def _read(self, connection: Connection, timeout: float) -> bool:
         progressed = True
@@ -267,6 +309,7 @@ class Dispatcher:
             _metrics.count("disconnects")
             self.connection, self._outage = None, error
             self._recover_by = time.monotonic() + self.options.recovery_timeout
+            self._may_extend = True
             connection.close(politely=False)
             self._keeper.wake()
             self._changed.notify_all()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Collection
 
@@ -11,6 +13,7 @@ from maskd_client._masks.mask import Mask
 from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.log import MAX_UINT32, Drafted, TokenLog, Tree
+from maskd_client._wire.layout import SECONDS_PER_TOKEN
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 NO_CAP = MAX_UINT32
@@ -20,6 +23,8 @@ _LOST = (pb.FAILURE_CODE_UNKNOWN_SEQUENCE, pb.FAILURE_CODE_UNKNOWN_GRAMMAR)
 _MAX_REPLAYS = 32
 # The daemon answers at the deadline with what it has; this lets that answer arrive.
 _GRACE = 1.0
+# A longer replay goes in parts, since the daemon serves nobody while it reads a message.
+_REPLAY_TOKENS = 200_000
 
 
 class Exchange:
@@ -36,6 +41,7 @@ class Exchange:
         jump: bool = False,
         caps: list[int] | None = None,
         drafts: list[Tree] | None = None,
+        skip_slow: bool = False,
     ) -> None:
         count = len(seqs)
         self.spans: list[list[int] | tuple[()] | None] = [None] * count
@@ -43,8 +49,12 @@ class Exchange:
         self.draft_masks: dict[int, list[Mask | None]] = {}
         self.valid = [0] * count
         self.leases: list[object] = []
-        self.deadline = time.monotonic() + dispatcher.options.step_timeout + _GRACE
-        self._dispatcher, self._seqs = dispatcher, seqs
+        self.deadline = math.inf
+        # The rows that the daemon left out as slow.
+        self.skipped: list[int] = []
+        # Called with the dispatcher's lock held, once the masks are there.
+        self.on_masks: list[Callable[[], None]] = []
+        self._dispatcher, self._seqs, self._skip_slow = dispatcher, seqs, skip_slow
         self._jump, self._caps, self._drafts = jump, caps, drafts
         # By row, where a budget narrowed the mask: after which draft tokens, and -1 for the log.
         self._steered: dict[int, set[int]] = {}
@@ -52,6 +62,8 @@ class Exchange:
         # The rows of the request in flight, and those of them that need a replay.
         self._asked: Collection[int] = range(count)
         self._lost: set[int] = set()
+        # Those whose replay waits for that of others.
+        self._queued: list[int] = []
         self._replays = 0
         self._first_resent: float | None = None
         # Where each span goes, so that an interrupted wait can be repeated.
@@ -63,6 +75,10 @@ class Exchange:
             request = self._first_request()
             with dispatcher.lock:
                 dispatcher.send(request, self)
+
+    @property
+    def has_masks(self) -> bool:
+        return self._has_masks
 
     def wait_spans(self) -> None:
         self._wait("wait_seconds:spans", lambda: self._has_spans)
@@ -78,6 +94,8 @@ class Exchange:
             if self._settled:
                 return
             self._log_spans()
+            for row in self.skipped:
+                self.draft_masks.pop(row, None)
             for row, masks in self.draft_masks.items():
                 assert self._drafts is not None
                 steered = self._steered.get(row, set())
@@ -85,8 +103,12 @@ class Exchange:
             for row, nodes in self._steered.items():
                 if -1 in nodes:
                     self._seqs[row].note_steering(self._seqs[row].synced)
-            for seq, mask in zip(self._seqs, self.masks, strict=True):
-                seq.settle(mask)
+            for row, (seq, mask) in enumerate(zip(self._seqs, self.masks, strict=True)):
+                if seq.is_slow and row in self.skipped:
+                    # Nothing was checked, so not even a stop token is settled.
+                    seq.pending = None
+                else:
+                    seq.settle(mask)
             self._settled = True
 
     def on_reply(self, reply: pb.StepReply, masks: list[Mask | None] | None) -> None:
@@ -102,11 +124,13 @@ class Exchange:
             self._read_spans()
         if masks is not None:
             self._read_masks(masks, reply.masks)
-            if self._lost:
+            self._first_resent = None
+            if self._lost or self._queued:
                 self._replay()
-                return
-            self._has_masks = True
-        self._has_spans |= not self._lost
+            else:
+                self._end()
+        elif not self._lost and not self._queued:
+            self._has_spans = True
 
     def resend(self) -> None:
         if self._has_masks:
@@ -115,15 +139,22 @@ class Exchange:
         if now > self._first_resent + self._dispatcher.options.recovery_timeout + _GRACE:
             self.abort(DaemonUnavailable("the connection was lost again and again during a step"))
             return
+        # Spans that have arrived stand, so they are read before their rows count as lost.
         self._read_spans()
         self._lost = {row for row in self._asked if row not in self._errors}
+        self._lost.difference_update(self.skipped)
         self._replay()
 
     def abort(self, error: MaskdError) -> None:
         if not self._has_masks:
-            for row in self._asked:
+            for row in (*self._asked, *self._queued):
                 self._errors.setdefault(row, error)
-            self._has_spans = self._has_masks = True
+            self._end()
+
+    def _end(self) -> None:
+        self._has_spans = self._has_masks = True
+        for callback in self.on_masks:
+            callback()
 
     def _wait(self, metric: str, done: Callable[[], bool]) -> None:
         began = time.monotonic()
@@ -164,11 +195,11 @@ class Exchange:
         return request
 
     def _replay(self) -> None:
-        sources = self._sources(sorted(self._lost))
-        self._asked, self._lost = list(sources), set()
-        self._replays += 1
+        self._read_spans()
+        self._replays += bool(self._lost)
+        sources = self._sources(self._next_to_replay())
+        self._asked = list(sources)
         _metrics.count("replays", len(self._asked))
-        self.deadline = time.monotonic() + self._dispatcher.options.step_timeout + _GRACE
         request = pb.SessionRequest()
         step = request.step
         caps = []
@@ -196,6 +227,13 @@ class Exchange:
             if self._seqs[row].closed:
                 self._dispatcher.close_sequence(self._seqs[row].id)
 
+    def _next_to_replay(self) -> list[int]:
+        rows, self._lost = sorted(self._lost) + self._queued, set()
+        totals = itertools.accumulate(len(self._seqs[row].tokens) for row in rows)
+        count = max(1, sum(total <= _REPLAY_TOKENS for total in totals))
+        self._queued = rows[count:]
+        return rows[:count]
+
     def _sources(self, rows: list[int]) -> dict[int, pb.Grammar]:
         """An option that an older daemon lacks fails its sequence here, and not the session."""
         sources, connection = {}, self._dispatcher.connection
@@ -210,7 +248,12 @@ class Exchange:
         return sources
 
     def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
+        """Starts the deadline too."""
+        allowed = self._dispatcher.options.step_timeout + SECONDS_PER_TOKEN * len(step.append)
+        self.deadline = time.monotonic() + allowed + _GRACE
         step.jump = self._jump
+        if self._skip_slow:
+            step.skip_slow = True
         if caps:
             step.max_spans.extend(caps)
         if self._drafts:
@@ -225,6 +268,9 @@ class Exchange:
             row = row_of[failure.sequence]
             if failure.code in _LOST and self._replays < _MAX_REPLAYS:
                 self._lost.add(row)
+            elif failure.code == pb.FAILURE_CODE_SLOW:
+                self._seqs[row].is_slow = True
+                self.skipped.append(row)
             else:
                 self._errors[row] = _errors.from_failure(failure)
 

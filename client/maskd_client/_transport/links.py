@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import select
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
 
@@ -16,6 +18,11 @@ from maskd_client import _errors
 from maskd_client._errors import DaemonUnavailable, DeadlineExceeded, MaskdError
 from maskd_client._wire.frames import frame, take_frames
 from maskd_client._wire.proto import maskd_pb2 as pb
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+Callback = Callable[[], None]
 
 _READ_SIZE = 1 << 16
 # A waiting reader looks this often for what another thread could not send.
@@ -30,6 +37,9 @@ class Link(Protocol):
 
     def receive(self, timeout: float) -> list[pb.SessionResponse]:
         """What has arrived, which may be nothing even before the timeout. Raises MaskdError."""
+
+    def watch(self, loop: AbstractEventLoop, callback: Callback) -> Callback:
+        """Calls back on the loop when there is more to receive. Returns the way to stop that."""
 
     def close(self) -> None: ...
 
@@ -48,6 +58,7 @@ class GrpcLink:
         self._target, self._on_end = target, on_end
         self._outbox: queue.SimpleQueue[pb.SessionRequest | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[pb.SessionResponse | MaskdError] = queue.SimpleQueue()
+        self._watchers: list[Callback] = []
         self._outbox.put(pb.SessionRequest(start=start))
         self._call = call(iter(self._outbox.get, None))
         # A gRPC read cannot time out, so it gets a thread.
@@ -74,6 +85,10 @@ class GrpcLink:
             raise item
         return [item]
 
+    def watch(self, loop: AbstractEventLoop, callback: Callback) -> Callback:
+        self._watchers.append(watcher := partial(call_on, loop, callback))
+        return partial(self._watchers.remove, watcher)
+
     def finish(self, timeout: float) -> bool:
         """Ends the session in good order. True once the daemon has let go of all that it held."""
         self._outbox.put(None)
@@ -89,6 +104,8 @@ class GrpcLink:
         try:
             for response in self._call:
                 self._inbox.put(response)
+                for watcher in self._watchers.copy():
+                    watcher()
             self.ended = DaemonUnavailable(f"the daemon at {self._target} hung up")
         except grpc.RpcError as error:
             self.ended = _errors.from_rpc(error, self._target)
@@ -135,6 +152,20 @@ class SocketLink:
             raise DaemonUnavailable(f"lost the daemon at {self._target}: {error}") from None
         return [pb.SessionResponse.FromString(body) for body in take_frames(self._received)]
 
+    def watch(self, loop: AbstractEventLoop, callback: Callback) -> Callback:
+        try:
+            # A copy, since another thread may close the socket while the loop still has it.
+            descriptor = os.dup(self._socket.fileno())
+        except OSError:
+            return lambda: None
+        loop.add_reader(descriptor, callback)
+
+        def stop() -> None:
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
+
+        return stop
+
     def close(self) -> None:
         self._session.close()
         # Shutting down wakes a thread that is receiving; closing alone would not.
@@ -150,3 +181,9 @@ class SocketLink:
                 del self._unsent[: self._socket.send(self._unsent)]
             except OSError:
                 pass
+
+
+def call_on(loop: AbstractEventLoop, callback: Callback) -> None:
+    """From any thread. A loop that has closed has nobody left to call."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)

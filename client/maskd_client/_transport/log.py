@@ -41,6 +41,7 @@ class TokenLog:
         "draft",
         "error",
         "id",
+        "is_slow",
         "last_step",
         "learned",
         "mask",
@@ -77,6 +78,8 @@ class TokenLog:
         self.opened = False
         self.synced = 0
         self.parent: int | None = None
+        # The daemon has set its grammar aside, so steps that skip slow sequences leave it out.
+        self.is_slow = False
         # Stands for the step that it was last in, and waits for that if it is not over.
         self.last_step: object = None
         self.pending: Callable[[], None] | None = None
@@ -187,6 +190,7 @@ class TokenLog:
         """Adds this sequence's `Open` message, which names its grammar by id."""
         opened, terms = step.opens.add(sequence=self.id, request_id=self.request_id), self.terms
         terms.key.write(opened)
+        opened.tenant = terms.tenant
         if terms.max_tokens < math.inf:
             opened.max_tokens = int(min(terms.max_tokens, MAX_UINT32))
         if terms.reasoning_budget < math.inf:

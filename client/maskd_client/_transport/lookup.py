@@ -56,6 +56,13 @@ class Lookup:
         if self.missed:
             _metrics.count("state_cache_misses", len(self.missed))
 
+    def leave_out_slow(self, logs: list[TokenLog | None]) -> list[int]:
+        """Takes the logs that are known to be slow from `missed`, and returns their indexes."""
+        slow = [index for index in self.missed if (log := logs[index]) and log.is_slow]
+        if slow:
+            self.missed = sorted(set(self.missed).difference(slow))
+        return slow
+
     def log_spans(self) -> None:
         """A log moves only when its step is waited for, as it does on a miss."""
         if self._jumps:

@@ -29,6 +29,8 @@ class Holder(Protocol):
 
     def lose(self, connection: Connection, error: MaskdError) -> None: ...
 
+    def expect_connection(self) -> None: ...
+
 
 class Keeper:
     def __init__(self, target: str, tokenizer: Tokenizer, options: Options) -> None:
@@ -84,18 +86,20 @@ class Keeper:
                 rebalanced = time.monotonic()
                 wanted = _ranked_above(current) if serving else _other_than(current)
             try:
-                holder.adopt(self._dial(wanted))
+                holder.adopt(self._dial(wanted, holder.expect_connection))
                 failures, complaint = 0, ""
             except Exception as error:
                 failures += current is None
                 if not isinstance(error, DaemonUnavailable) and complaint != str(error):
                     log.warning("could not connect to maskd: %s", complaint := str(error))
 
-    def _dial(self, wanted: Choose = list) -> Connection:
+    def _dial(
+        self, wanted: Choose = list, on_answer: Callable[[], None] = lambda: None
+    ) -> Connection:
         error: MaskdError = DaemonUnavailable("the name has no address")
         for address in wanted(targets.resolve(self._names, self._salt)):
             try:
-                return Connection(address, self._tokenizer, self._options, self.wake)
+                return Connection(address, self._tokenizer, self._options, on_answer, self.wake)
             except (DaemonUnavailable, DeadlineExceeded, Overloaded) as failure:
                 if not isinstance(error, Overloaded):
                     error = failure

@@ -1,5 +1,7 @@
 """The xgrammar backend."""
 
+from __future__ import annotations
+
 import itertools
 import json
 import re
@@ -7,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import xgrammar as xgr
 
 from maskd.backends.base import Compiled
 from maskd.backends.xgrammar import normal_form, writer
+from maskd.backends.xgrammar.library import xgr
 from maskd.grammar import cfg
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.parts import Part
@@ -25,14 +27,16 @@ _RULE_CACHE_BYTES = 64 << 20
 # The serialized form grows with the square of the rules. Past this many, workers get the source
 # and compile it again, now that it is known to be safe.
 _MAX_SERIALIZED_RULES = 200
+# xgrammar's search for forced text cannot be stopped, and its time grows with the square.
+_MAX_FORCED_CHARS = 8192
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
 class XgrammarMatcher:
-    __slots__ = ("_matcher", "ban", "can_end", "rollback")
+    __slots__ = ("_has_spans", "_matcher", "ban", "can_end", "rollback")
 
-    def __init__(self, matcher: xgr.GrammarMatcher, ban: Ban) -> None:
-        self._matcher, self.ban = matcher, ban
+    def __init__(self, matcher: xgr.GrammarMatcher, ban: Ban, has_spans: bool) -> None:
+        self._matcher, self.ban, self._has_spans = matcher, ban, has_spans
         self.rollback = matcher.rollback
         self.can_end = matcher.is_completed
 
@@ -42,8 +46,8 @@ class XgrammarMatcher:
     def accept_all(self, tokens: Sequence[int]) -> int:
         return len(list(itertools.takewhile(self.accept, tokens)))
 
-    def fork(self) -> "XgrammarMatcher":
-        return XgrammarMatcher(self._matcher.fork(), self.ban)
+    def fork(self) -> XgrammarMatcher:
+        return XgrammarMatcher(self._matcher.fork(), self.ban, self._has_spans)
 
     def raw_mask(self) -> bytes:
         mask = np.empty_like(self.ban.usable)
@@ -51,18 +55,18 @@ class XgrammarMatcher:
         return mask.tobytes()
 
     def forced_bytes(self) -> bytes:
-        return self._matcher.find_jump_forward_string().encode()
+        return self._matcher.find_jump_forward_string().encode() if self._has_spans else b""
 
     def captures(self) -> Sequence[tuple[str, bytes]]:
         return self._matcher.get_captures()
 
 
 class XgrammarGrammar:
-    def __init__(self, compiled: xgr.CompiledGrammar, ban: Ban) -> None:
-        self._compiled, self._ban = compiled, ban
+    def __init__(self, compiled: xgr.CompiledGrammar, ban: Ban, has_spans: bool) -> None:
+        self._compiled, self._ban, self._has_spans = compiled, ban, has_spans
 
     def matcher(self) -> XgrammarMatcher:
-        return XgrammarMatcher(xgr.GrammarMatcher(self._compiled), self._ban)
+        return XgrammarMatcher(xgr.GrammarMatcher(self._compiled), self._ban, self._has_spans)
 
 
 class XgrammarBackend:
@@ -87,11 +91,14 @@ class XgrammarBackend:
         named = self._named_special(outline, lowered)
         if len(outline.needs) <= _MAX_SERIALIZED_RULES:
             kind, source = "compiled", compiled.serialize_json()
-        return Compiled(NAME, f"{kind} {source}".encode(), compiled.memory_size_bytes, named)
+        has_spans = normal_form.longest_forced_text(str(compiled.grammar)) <= _MAX_FORCED_CHARS
+        payload = f"{kind} {source}".encode()
+        return Compiled(NAME, payload, compiled.memory_size_bytes, named, has_spans=has_spans)
 
     def load(self, compiled: Compiled) -> XgrammarGrammar:
         kind, _, source = compiled.payload.decode().partition(" ")
-        return XgrammarGrammar(self._compile(kind, source), self._vocab.ban(compiled.named_special))
+        ban = self._vocab.ban(compiled.named_special)
+        return XgrammarGrammar(self._compile(kind, source), ban, compiled.has_spans)
 
     def _compile(self, kind: str, source: str) -> xgr.CompiledGrammar:
         # Never from an xgr.Grammar: the cache prints and rereads one, and that garbles a

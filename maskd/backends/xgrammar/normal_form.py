@@ -1,5 +1,6 @@
 """Reading the normal form of EBNF in which xgrammar prints a grammar."""
 
+import math
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -154,3 +155,31 @@ def _unescape(match: re.Match[str]) -> str:
     if match[4]:
         return _SHORT_ESCAPES.get(match[4], match[4])
     return chr(int(match[1] or match[2] or match[3], 16))
+
+
+def longest_forced_text(printed: str) -> float:
+    """An estimate in characters: the most literal text that the shortest way through a rule has."""
+    bodies = {}
+    for line in printed.split("\n"):
+        name, _, body = line.partition(" ::= ")
+        bodies[name.partition("[")[0]] = body
+    # A rule counts as endless while it is being measured, so that recursion is never the shortest.
+    lengths: dict[str, float] = {}
+
+    def measure(name: str) -> float:
+        if name not in lengths:
+            lengths[name], totals = math.inf, [0.0]
+            for lexeme in _RULE_LEXEME.finditer(bodies.get(name, "")):
+                if lexeme["lookahead"] or lexeme["macro"]:
+                    break
+                if lexeme["bar"]:
+                    totals.append(0)
+                elif lexeme["string"]:
+                    totals[-1] += len(lexeme["string"]) - 2
+                elif lexeme["name"] and (count := int(lexeme["low"] or 1)):
+                    totals[-1] += count * measure(lexeme["name"])
+            lengths[name] = min(totals)
+        return lengths[name]
+
+    # Rules are mostly printed before those that they use, so this order recurses least.
+    return max(filter(math.isfinite, map(measure, reversed(bodies))))

@@ -1,5 +1,6 @@
 """An independent validator that reads a schema as the masks do, in time linear in the document."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,19 @@ from maskd.grammar.regular.numbers import exact
 from maskd.grammar.schema.dialects import standard
 
 Errors = Iterator[Exception]
+
+_BEYOND_ASCII = re.compile("[\xa0-\U0010ffff]")
+_FORMATS = jsonschema.FormatChecker(())
+_FORMATS.checkers = jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers.copy()
+
+
+def _is_iri(as_uri: str, value: object) -> bool:
+    """An IRI is a URI once it is percent-encoded. The library's own check takes seconds to load."""
+    return not isinstance(value, str) or _FORMATS.conforms(_BEYOND_ASCII.sub("%80", value), as_uri)
+
+
+_FORMATS.checks("iri")(partial(_is_iri, "uri"))
+_FORMATS.checks("iri-reference")(partial(_is_iri, "uri-reference"))
 
 
 def validator_for(schema: Any) -> Any:
@@ -36,7 +50,7 @@ def validator_for(schema: Any) -> Any:
     kind = jsonschema.validators.extend(base, keywords)  # type: ignore[no-untyped-call]
     # Wherever a reference leads to a `$schema`, the library goes back to its own keywords.
     root = {k: v for k, v in schema.items() if k != "$schema"} if named else schema
-    return kind(root, registry=REGISTRY, format_checker=latest.FORMAT_CHECKER)
+    return kind(root, registry=REGISTRY, format_checker=_FORMATS)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Errors:

@@ -1,22 +1,15 @@
-"""Starting a child process, and talking to it from the event loop."""
+"""A child process, and talking to it from the event loop."""
 
 import asyncio
-import logging
-import multiprocessing
-import pickle
+import contextlib
+import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from typing import Any
 
-from maskd.worker import main
-from maskd.worker.messages import HEADER, frame
-
-log = logging.getLogger(__name__)
-
-# A process that has used gRPC must not fork, so children fork from a clean helper.
-context = multiprocessing.get_context("forkserver")
+from maskd.worker.messages import INCOMPLETE, frame, unframe
 
 
 class ChildLost(Exception):
@@ -36,6 +29,12 @@ class Link(asyncio.Protocol):
         self.lost = False
         self._buffer = bytearray()
         self._answers: deque[asyncio.Future[Any]] = deque()
+
+    @classmethod
+    async def pair(cls) -> tuple["Link", socket.socket]:
+        """A link, and its other end."""
+        ours, theirs = socket.socketpair()
+        return (await asyncio.get_running_loop().create_connection(cls, sock=ours))[1], theirs
 
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
@@ -62,14 +61,8 @@ class Link(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            message = pickle.loads(memoryview(buffer)[HEADER.size : end])
-            del buffer[:end]
+        self._buffer += data
+        while (message := unframe(self._buffer)) is not INCOMPLETE:
             self.on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -87,61 +80,15 @@ class Link(asyncio.Protocol):
 
 
 class Child:
-    def __init__(self, process: BaseProcess, links: list[Link]) -> None:
-        self._process = process
-        self.links = links
-
-    @classmethod
-    async def start(cls, target: Callable[..., None], sockets: int, *args: object) -> "Child":
-        """Calls `target(*sockets, *args)` in a new process, and waits until it is ready."""
-        loop = asyncio.get_running_loop()
-        links, theirs = [], []
-        for _ in range(sockets):
-            ours, other = socket.socketpair()
-            links.append((await loop.create_connection(Link, sock=ours))[1])
-            theirs.append(other)
-        quiet = not log.isEnabledFor(logging.DEBUG)
-        process = context.Process(target=main.run_child, args=(quiet, target, *theirs, *args))
-        child = cls(process, links)
-        ready = links[-1].expect()
-
-        def launch() -> None:
-            try:
-                child._process.start()
-            finally:
-                for other in theirs:
-                    other.close()
-
-        try:
-            await asyncio.to_thread(launch)
-            if (reason := await ready) is not None:
-                raise BadTokenizer(reason)
-        except BaseException as error:
-            ready.cancel()
-            child.kill()
-            if isinstance(error, OSError | EOFError):
-                raise ChildLost(f"could not start a process: {error}") from error
-            raise
-        return child
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid
+    def __init__(self, pid: int, links: list[Link]) -> None:
+        self.pid, self.links = pid, links
+        self._killed = False
 
     def kill(self) -> None:
-        if self._process.pid is not None:
-            self._process.kill()
+        # Once it has ended, its id may be another process's.
+        if not self._killed and not self.links[0].lost:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._killed = True
         for link in self.links:
             link.close()
-
-
-def kill_all() -> None:
-    """They ignore SIGTERM, which is all that multiprocessing sends at exit before it waits."""
-    for process in multiprocessing.active_children():
-        process.kill()
-
-
-async def warm_up() -> None:
-    """Has the fork server import the grammar libraries before the first client needs them."""
-    process = context.Process(target=main.warm_up, daemon=True)
-    await asyncio.to_thread(process.start)

@@ -8,16 +8,15 @@ from maskd.grammar.spec import Refused
 from maskd.server import metrics
 from maskd.server.processes.child import Child, ChildLost
 from maskd.server.processes.compile_queue import Turns
+from maskd.server.processes.forker import Forker
 from maskd.server.settings import Settings
-from maskd.tokens.vocab import Vocab
-from maskd.worker import main
-from maskd.worker.messages import Compile, CompilerLimits
+from maskd.worker.messages import OUT_OF_MEMORY, AsCompiler, Compile
 
 
 class Compilers:
-    def __init__(self, vocab: Vocab, settings: Settings) -> None:
+    def __init__(self, forker: Forker, settings: Settings) -> None:
         self.turns = Turns(settings.compilers, settings.max_queued_compiles)
-        self._vocab, self._settings = vocab, settings
+        self._forker, self._settings = forker, settings
         self._idle: list[Child] = []
         self._closed = False
 
@@ -38,7 +37,7 @@ class Compilers:
                 try:
                     result = await self._ask(request)
                 except _Crashed:
-                    result = Refused(main.OUT_OF_MEMORY + ", or crashed")
+                    result = Refused(OUT_OF_MEMORY + ", or crashed")
         if isinstance(result, Refused):
             raise result
         seconds = time.monotonic() - began
@@ -73,8 +72,8 @@ class Compilers:
             child = self._idle.pop()
             if not child.links[0].lost:
                 return child
-        limits = CompilerLimits(self._settings.compile_memory, self._settings.max_nesting)
-        return await Child.start(main.run_compiler, 1, self._vocab, limits)
+        order = AsCompiler(self._settings.compile_memory, self._settings.max_nesting)
+        return await self._forker.fork(order)
 
     def _drop_idle(self) -> None:
         while self._idle:

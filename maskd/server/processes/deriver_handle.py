@@ -1,16 +1,14 @@
 """The server's handle on the process that derives states."""
 
 import asyncio
-import contextlib
 import logging
 
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import Spec
-from maskd.server.processes.child import BadTokenizer, Child, ChildLost
+from maskd.server.processes.child import Child, ChildLost
+from maskd.server.processes.forker import Forker
 from maskd.server.settings import Settings
-from maskd.tokens.vocab import Vocab
-from maskd.worker import main
-from maskd.worker.messages import Derive, Derived
+from maskd.worker.messages import AsDeriver, Derive, Derived
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +19,11 @@ _TIMEOUT = 20.0
 class DeriverHandle:
     """Requests take turns. Steps never wait for it, so its failures cost only cache hits."""
 
-    def __init__(self, vocab: Vocab, settings: Settings) -> None:
-        self._vocab, self._settings = vocab, settings
+    def __init__(self, forker: Forker, settings: Settings) -> None:
+        self._forker, self._settings = forker, settings
         self._child: Child | None = None
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
-
-    def warm_up(self) -> None:
-        async def start() -> None:
-            async with self._turn:
-                with contextlib.suppress(BadTokenizer, ChildLost):
-                    await self._started()
-
-        self._keep(asyncio.create_task(start()))
 
     async def derive(self, request: Derive, spec: Spec, compiled: Compiled) -> Derived:
         """Raises ChildLost if the request ended the process."""
@@ -67,8 +57,7 @@ class DeriverHandle:
 
     async def _started(self) -> Child:
         if self._child is None or self._child.links[0].lost:
-            memory = self._settings.compile_memory
-            self._child = await Child.start(main.run_deriver, 1, self._vocab, memory)
+            self._child = await self._forker.fork(AsDeriver(self._settings.compile_memory))
             log.info("deriver %s started", self._child.pid)
         return self._child
 

@@ -1,78 +1,83 @@
-"""The processes that serve one tokenizer.
-
-Each tokenizer has its own, since loading one holds a process up for over a second.
-"""
+"""The processes that serve one tokenizer, and which of its workers get which grammars."""
 
 import asyncio
+import itertools
 import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
-from maskd.backends.base import Compiled
-from maskd.server import metrics
-from maskd.server.processes.child import BadTokenizer, ChildLost
+from maskd.server import logs, metrics
 from maskd.server.processes.compilers import Compilers
 from maskd.server.processes.deriver_handle import DeriverHandle
-from maskd.server.processes.worker_handle import WorkerHandle
+from maskd.server.processes.forker import Forker
+from maskd.server.processes.lane import Lane
+from maskd.server.processes.worker_handle import Account, WorkerHandle
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
+from maskd.worker.messages import AsWorker
 
 log = logging.getLogger(__name__)
 
-_RESTART_DELAY = 1.0
-_LOAD_ATTEMPTS = 3
+_MAX_LANES_ASIDE = 8
+# A grammar comes back once it has not been costly for this long.
+_ASIDE_SECONDS = 60.0
+
+
+@dataclass
+class _Aside:
+    lane: Lane
+    until: float = 0
 
 
 class Pool:
-    def __init__(self, tokenizer_id: str, vocab: Vocab, settings: Settings) -> None:
+    """A call into a grammar library cannot be interrupted, so lanes keep grammars apart.
+
+    Schemas and the like share the first. Grammars written by hand, which can be ambiguous without
+    bound, share the second. One that proves costly is set aside, in a lane of its own.
+    """
+
+    def __init__(
+        self,
+        tokenizer_id: str,
+        vocab: Vocab,
+        settings: Settings,
+        quarantine: Callable[[Account], None],
+    ) -> None:
         self.tokenizer_id = tokenizer_id
         self.vocab = vocab
-        self.compilers = Compilers(vocab, settings)
-        self.deriver = DeriverHandle(vocab, settings)
+        # Twice the workers, so that one which is dying never shares a slot with its successor.
+        slots = 2 * (2 * settings.workers + _MAX_LANES_ASIDE)
+        self._forker, self._slots = Forker(vocab, slots), itertools.cycle(range(slots))
+        self.compilers = Compilers(self._forker, settings)
+        self.deriver = DeriverHandle(self._forker, settings)
         self.sessions = 0
         # Worker time by grammar, for as long as the cache holds it.
         self.step_seconds: dict[int, float] = {}
-        self._settings = settings
-        self.workers: list[WorkerHandle] = []
-        self._restarts: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self.aside: dict[Account, _Aside] = {}
+        self._settings, self._quarantine = settings, quarantine
+        self._usual, self._written = (self._new_lane(settings.workers, False) for _ in range(2))
+        self._lanes_aside: list[Lane] = []
+
+    @property
+    def workers(self) -> list[WorkerHandle]:
+        lanes = self._usual, self._written, *self._lanes_aside
+        return [worker for lane in lanes for worker in lane.workers]
 
     async def start(self) -> None:
         """Raises BadTokenizer or ChildLost."""
-        starts = [self._add_worker() for _ in range(self._settings.workers)]
-        for result in await asyncio.gather(
-            *starts, self.compilers.warm_up(), return_exceptions=True
-        ):
-            if isinstance(result, BaseException):
-                self.close()
-                raise result
-        self.deriver.warm_up()
+        try:
+            await self._usual.start()
+            await self.compilers.warm_up()
+        except BaseException:
+            self.close()
+            raise
 
-    async def load(self, grammar: int, compiled: Compiled) -> None:
-        """Hands a grammar to every worker, and returns once one holds it."""
-        self.step_seconds.setdefault(grammar, 0)
-        for _ in range(_LOAD_ATTEMPTS):
-            if await self.try_load(grammar, compiled):
-                return
-        raise ChildLost("no worker could load the grammar")
-
-    async def try_load(self, grammar: int, compiled: Compiled) -> bool:
-        if not self.workers and self._restarts:
-            await asyncio.wait(self._restarts, return_when=asyncio.FIRST_COMPLETED)
-        loads = {worker.load(grammar, compiled) for worker in self.workers}
-        while not any(load.done() and load.result() for load in loads):
-            if not (pending := {load for load in loads if not load.done()}):
-                return False
-            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-        return True
-
-    def place(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
-        """The least busy worker that holds the grammar. Any that lacks it starts to load it."""
-        holders = []
-        for worker in self.workers:
-            if grammar in worker.grammars:
-                holders.append(worker)
-            else:
-                worker.load(grammar, compiled)
-        return min(holders, key=lambda worker: worker.sequences, default=None)
+    def lane(self, is_written: bool, account: Account | None = None) -> Lane:
+        if account in self.aside:
+            return self.aside[account].lane
+        return self._written if is_written else self._usual
 
     def unload(self, grammar: int) -> None:
         self.step_seconds.pop(grammar, None)
@@ -80,32 +85,42 @@ class Pool:
             worker.forget_grammar(grammar)
 
     def close(self) -> None:
-        self._closed = True
         self.compilers.close()
         self.deriver.close()
-        for restart in self._restarts:
-            restart.cancel()
-        for worker in self.workers:
-            worker.kill()
+        for lane in (self._usual, self._written, *self._lanes_aside):
+            lane.close()
+        self._forker.close()
 
-    async def _add_worker(self) -> None:
-        worker = await WorkerHandle.start(self.vocab, self._settings.stall_timeout)
-        worker.on_death, worker.step_seconds = self._replace, self.step_seconds
-        self.workers.append(worker)
+    def _set_aside(self, account: Account) -> None:
+        if account not in self.aside:
+            if not self._lanes_aside:
+                asyncio.get_running_loop().call_later(_ASIDE_SECONDS, self._bring_back)
+            if len(self._lanes_aside) < _MAX_LANES_ASIDE:
+                self._lanes_aside.append(lane := self._new_lane(1, True))
+            else:
+                lane = min(self._lanes_aside, key=lambda lane: lane.sequences)
+            self.aside[account] = _Aside(lane)
+            metrics.set_aside.inc()
+            log.warning("set aside, since its steps are slow", extra=logs.about(account.grammar_id))
+        self.aside[account].until = time.monotonic() + _ASIDE_SECONDS
 
-    def _replace(self, worker: WorkerHandle) -> None:
-        self.workers.remove(worker)
-        if not self._closed:
-            log.warning("a worker ended; starting another")
-            metrics.worker_restarts.inc()
-            restart = asyncio.create_task(self._restart())
-            self._restarts.add(restart)
-            restart.add_done_callback(self._restarts.discard)
+    def _bring_back(self) -> None:
+        now = time.monotonic()
+        self.aside = {account: a for account, a in self.aside.items() if a.until > now}
+        wanted = {aside.lane for aside in self.aside.values()}
+        for lane in [lane for lane in self._lanes_aside if lane.idle and lane not in wanted]:
+            self._lanes_aside.remove(lane)
+            lane.close()
+        if self._lanes_aside:
+            asyncio.get_running_loop().call_later(_ASIDE_SECONDS / 4, self._bring_back)
 
-    async def _restart(self) -> None:
-        while True:
-            try:
-                return await self._add_worker()
-            except (BadTokenizer, ChildLost) as error:
-                log.error("could not start a worker: %r", error)
-                await asyncio.sleep(_RESTART_DELAY)
+    def _new_lane(self, size: int, is_aside: bool) -> Lane:
+        return Lane(size, partial(self._start_worker, is_aside))
+
+    async def _start_worker(self, is_aside: bool) -> WorkerHandle:
+        taken = {worker.slot for worker in self.workers}
+        order = AsWorker(next(slot for slot in self._slots if slot not in taken), is_aside)
+        worker = await WorkerHandle.start(self._forker, order)
+        worker.step_seconds = self.step_seconds
+        worker.on_costly, worker.on_stall = self._set_aside, self._quarantine
+        return worker

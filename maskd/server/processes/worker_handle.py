@@ -4,25 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from maskd.backends.base import Compiled
 from maskd.server import metrics
-from maskd.server.processes.child import Child, ChildLost, context
-from maskd.tokens.vocab import Vocab
-from maskd.worker import main
-from maskd.worker.messages import Failure, Fault, Forget, Job, Load, Masks, Progress, Spans
+from maskd.server.processes.child import Child, ChildLost
+from maskd.server.processes.forker import Forker
+from maskd.server.processes.stalls import Watch
+from maskd.worker.messages import (
+    LOST,
+    AsWorker,
+    Drop,
+    Failure,
+    Fault,
+    Forget,
+    Job,
+    Load,
+    Masks,
+    Progress,
+    Spans,
+)
 
 log = logging.getLogger(__name__)
 
-_WATCH_TICKS = 4
+# CPU time for one call in a worker that others share. Past it, its sequence is set aside.
+_SHARED_SECONDS = 0.25
 
-LOST = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it was lost with its worker")
+
+class Account(NamedTuple):
+    """Whom the cost of a sequence is charged to."""
+
+    grammar_id: str
+    tenant: str
 
 
 class Receiver(Protocol):
+    # The CPU time after which one call of its job counts as a stall.
+    stall_timeout: float
+
+    def account_of(self, key: int) -> Account | None:
+        """None if that sequence is not in its job."""
+
     def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None: ...
 
     def on_masks(self, reply: Masks, numbered: list[bytes]) -> None: ...
@@ -32,11 +55,13 @@ class Receiver(Protocol):
 
 
 class WorkerHandle:
-    def __init__(self, child: Child, progress: Progress, stall_timeout: float) -> None:
-        self.alive = True
+    def __init__(self, child: Child, order: AsWorker, progress: Progress) -> None:
+        self.alive, self.slot, self.is_aside = True, order.slot, order.is_aside
         self.sequences = 0
         self.grammars: set[int] = set()
         self.on_death: Callable[[WorkerHandle], None] = lambda _: None
+        self.on_costly: Callable[[Account], None] = lambda _: None
+        self.on_stall: Callable[[Account], None] = lambda _: None
         self.step_seconds: dict[int, float] = {}
         self._child, self._progress = child, progress
         self._steps, self._loads = child.links
@@ -44,27 +69,37 @@ class WorkerHandle:
         self._loading: dict[int, asyncio.Future[bool]] = {}
         self._unanswered: dict[int, asyncio.Future[bool]] = {}
         self._loads.on_message = self._on_loaded
-        self._receivers: deque[Receiver] = deque()
+        self._receivers: dict[int, Receiver] = {}
         self._numbered: list[bytes] = []
-        self._replies = 0
         self._failure = Failure(Fault.CRASHED, "the sequence crashed its worker")
-        self._watch = asyncio.create_task(self._kill_when_stalled(stall_timeout))
+        self._watch = Watch(child.pid, self._position, self._limit, self._end_stall)
 
     @classmethod
-    async def start(cls, vocab: Vocab, stall_timeout: float) -> WorkerHandle:
-        progress = context.RawValue(Progress)
-        child = await Child.start(main.run_worker, 2, vocab, progress)
+    async def start(cls, forker: Forker, order: AsWorker) -> WorkerHandle:
+        progress = forker.progress[order.slot]
+        progress.sequence, progress.validating = 0, False
+        child = await forker.fork(order, sockets=2)
         if child.links[0].lost:
             raise ChildLost
         log.info("worker %s started", child.pid)
-        return cls(child, progress, stall_timeout)
+        return cls(child, order, progress)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._receivers)
 
     def submit(self, job: Job, receiver: Receiver) -> None:
         if self.alive:
-            self._receivers.append(receiver)
+            self._receivers[job.id] = receiver
             self._steps.send(job)
+            self._watch.arm()
         else:
             receiver.on_lost(0, LOST)
+
+    def drop(self, job: int) -> None:
+        """Its receiver is kept until the worker answers, since the job may yet stall."""
+        if job in self._receivers:
+            self._steps.send(Drop(job))
 
     def load(self, grammar: int, compiled: Compiled) -> asyncio.Future[bool]:
         """Whether the worker holds the grammar in the end."""
@@ -98,41 +133,60 @@ class WorkerHandle:
             log.info("worker %s could not load a grammar: %s", self._child.pid, reason)
         self._unanswered.pop(grammar).set_result(reason is None)
 
-    def _on_reply(self, reply: Spans | Masks) -> None:
-        self._replies += 1
+    def _on_reply(self, reply: Spans | Masks | Drop) -> None:
         if isinstance(reply, Spans):
-            self._receivers[0].on_spans(reply.spans, reply.failures)
+            self._receivers[reply.job].on_spans(reply.spans, reply.failures)
+            return
+        receiver = self._receivers.pop(reply.job)
+        if isinstance(reply, Drop):
             return
         metrics.step_queue_time.observe(reply.queued)
         for grammar, seconds in reply.costs.items():
             if grammar in self.step_seconds:
                 self.step_seconds[grammar] += seconds
+        for account in filter(None, map(receiver.account_of, reply.costly)):
+            self.on_costly(account)
         if reply.reset:
             self._numbered = []
         self._numbered += reply.new_masks
-        self._receivers.popleft().on_masks(reply, self._numbered)
+        receiver.on_masks(reply, self._numbered)
 
     def _on_lost(self) -> None:
         self.alive = False
-        self._watch.cancel()
         self._child.kill()
         self.on_death(self)
         while self._unanswered:
             self._unanswered.popitem()[1].set_result(False)
-        culprit = self._progress.sequence
-        while self._receivers:
-            self._receivers.popleft().on_lost(culprit, self._failure)
+        receivers, self._receivers = self._receivers, {}
+        for receiver in receivers.values():
+            receiver.on_lost(self._progress.sequence, self._failure)
 
-    async def _kill_when_stalled(self, timeout: float) -> None:
-        # Counting ticks, not seconds, forgives a pause of the whole machine.
-        last, ticks = None, 0
-        while ticks < _WATCH_TICKS:
-            await asyncio.sleep(timeout / _WATCH_TICKS)
-            at = self._replies, self._progress.sequence, self._progress.ticks
-            progress = at if self._receivers else None
-            ticks = ticks + 1 if progress is not None and progress == last else 0
-            last = progress
-        log.warning("worker %s made no progress for %g s", self._child.pid, timeout)
-        message = f"the sequence stalled its worker for {timeout:g} s (--stall-timeout)"
-        self._failure = Failure(Fault.STALLED, message)
+    def _position(self) -> object | None:
+        return (self._progress.sequence, self._progress.ticks) if self._receivers else None
+
+    def _culprit(self) -> tuple[Receiver, Account] | None:
+        found = ((r, r.account_of(self._progress.sequence)) for r in self._receivers.values())
+        return next(((receiver, account) for receiver, account in found if account), None)
+
+    def _limit(self) -> float:
+        if (culprit := self._culprit()) is None:
+            return min(receiver.stall_timeout for receiver in self._receivers.values())
+        limit = culprit[0].stall_timeout
+        return limit if self.is_aside else min(limit, _SHARED_SECONDS)
+
+    def _end_stall(self, was_computing: bool) -> None:
+        limit, culprit = self._limit(), self._culprit()
+        self._failure = LOST
+        if not was_computing or culprit is None:
+            log.warning("worker %s is frozen", self._child.pid)
+        else:
+            log.warning("worker %s spent %g s on one call", self._child.pid, limit)
+            self.on_costly(culprit[1])
+            if self.is_aside and self._progress.validating:
+                message = f"validating the output took over {limit:g} s (--stall-timeout)"
+                self._failure = Failure(Fault.VALIDATION, message)
+            elif self.is_aside:
+                message = f"the sequence stalled its worker for {limit:g} s (--stall-timeout)"
+                self._failure = Failure(Fault.STALLED, message)
+                self.on_stall(culprit[1])
         self.kill()

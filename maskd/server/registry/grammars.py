@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from maskd.backends.base import Compiled
-from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.spec import XGRAMMAR, Refused, Spec
 from maskd.server import logs, metrics
 from maskd.server.processes.pool import Pool
 from maskd.server.registry.quarantine import Quarantine
@@ -37,6 +37,10 @@ class Entry:
     users: int = 0
     # By time.monotonic: until when it is kept from the deriver, which it has taken down.
     underivable_until: float = 0
+
+    @property
+    def is_written(self) -> bool:
+        return _is_written(self.spec, self.compiled)
 
     @property
     def step_seconds(self) -> float:
@@ -81,7 +85,8 @@ class GrammarCache:
         entry.users += 1
         try:
             self._evict()
-            await pool.load(entry.serial, entry.compiled)
+            pool.step_seconds.setdefault(entry.serial, 0)
+            await pool.lane(entry.is_written).load(entry.serial, entry.compiled)
             yield entry
         finally:
             self.release(entry)
@@ -115,9 +120,9 @@ class GrammarCache:
         # A worker may fail to load an untried grammar. The full compile then finds out why.
         for may_defer in (True, False):
             compiled, seconds = await pool.compilers.compile(Compile(spec, may_defer), tenant)
-            serial = next(self._serials)
+            serial, lane = next(self._serials), pool.lane(_is_written(spec, compiled))
             try:
-                if not compiled.untried or await pool.try_load(serial, compiled):
+                if not compiled.untried or await lane.try_load(serial, compiled):
                     self._add(pool, key, spec, serial, compiled, seconds)
                     return
             finally:
@@ -165,6 +170,11 @@ class GrammarCache:
             self._aliases.pop(alias, None)
         self.size -= entry.size
         entry.pool.unload(entry.serial)
+
+
+def _is_written(spec: Spec, compiled: Compiled) -> bool:
+    """xgrammar's grammars count too, so that no other worker pauses to import it."""
+    return spec.kind in ("ebnf", "lark") or compiled.backend == XGRAMMAR
 
 
 def hash_of(pool: Pool, spec: Spec) -> str:

@@ -1,11 +1,12 @@
-"""Grammars whose sequences have crashed or stalled a worker."""
+"""Grammars whose sequences have crashed or stalled a worker, each for the tenant that sent them."""
 
 import logging
 import math
 import time
 from typing import NamedTuple
 
-from maskd.server import logs
+from maskd.server import logs, metrics
+from maskd.server.processes.worker_handle import Account
 
 log = logging.getLogger(__name__)
 
@@ -18,21 +19,22 @@ class Record(NamedTuple):
 class Quarantine:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._records: dict[str, Record] = {}
+        self._records: dict[Account, Record] = {}
 
-    def add(self, grammar_id: str) -> None:
+    def add(self, account: Account) -> None:
         self._records = self.current()
-        offences = self._records.get(grammar_id, Record(0, 0)).offences
-        self._records[grammar_id] = Record(offences + 1, time.monotonic() + self._seconds)
-        log.warning("quarantined for %g s", self._seconds, extra=logs.about(grammar_id))
+        offences = self._records.get(account, Record(0, 0)).offences
+        self._records[account] = Record(offences + 1, time.monotonic() + self._seconds)
+        metrics.quarantines.inc()
+        log.warning("quarantined for %g s", self._seconds, extra=logs.about(account.grammar_id))
 
-    def current(self) -> dict[str, Record]:
+    def current(self) -> dict[Account, Record]:
         now = time.monotonic()
         return {key: record for key, record in self._records.copy().items() if record.until > now}
 
-    def refusal(self, grammar_id: str, under_way: bool = False) -> str | None:
+    def refusal(self, account: Account, under_way: bool = False) -> str | None:
         """Sequences that are `under_way` may go on, until a second one offends."""
-        record = self._records.get(grammar_id)
+        record = self._records.get(account)
         left = record.until - time.monotonic() if record else 0
         if record is None or left <= 0 or (under_way and record.offences == 1):
             return None

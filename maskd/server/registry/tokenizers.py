@@ -43,7 +43,12 @@ class Tokenizers:
         tokenizer_id = await asyncio.to_thread(layout.tokenizer_id, tokenizer)
         if tokenizer_id not in self.pools:
             if tokenizer_id not in self._starting:
-                pool = Pool(tokenizer_id, wire.read_vocab(tokenizer), self._settings)
+                pool = Pool(
+                    tokenizer_id,
+                    wire.read_vocab(tokenizer),
+                    self._settings,
+                    self._cache.quarantine.add,
+                )
                 self._make_room()
                 task = self._starting[tokenizer_id] = asyncio.create_task(self._start(pool))
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from maskd.server.processes.worker_handle import LOST, WorkerHandle
+from maskd.server.processes.worker_handle import Account, WorkerHandle
 from maskd.server.step.sequences import Held
-from maskd.worker.messages import NOTHING, Edits, Failure, Job, Masks, Open
+from maskd.worker.messages import LOST, NOTHING, Edits, Failure, Job, Masks, Open
+
+_job_ids = itertools.count(1)
 
 
 class Reply(NamedTuple):
@@ -29,6 +31,7 @@ class Batch:
     def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
         self.done, self.began = False, time.monotonic()
         self.edits, self.jump, self._answer = edits, jump, answer
+        self.places: list[Held | None] = []
         self._parts: list[_Part] = []
         self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
         self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
@@ -44,8 +47,11 @@ class Batch:
             self._failed.add(row)
             self._unreported[row] = failure
 
-    def dispatch(self, places: list[Held | None], opens: dict[int, Open]) -> None:
+    def dispatch(
+        self, places: list[Held | None], opens: dict[int, Open], session: int, stall_timeout: float
+    ) -> None:
         """Rows with no place have failed. `opens` is by the client's numbers."""
+        self.places = places
         rows_of: dict[WorkerHandle, list[int]] = defaultdict(list)
         keys = [0] * len(places)
         for row, place in enumerate(places):
@@ -53,16 +59,19 @@ class Batch:
                 rows_of[place.worker].append(row)
                 keys[row] = place.key
         edits, jobs = self.edits._replace(sequences=keys), []
-        for rows in rows_of.values():
+        for worker, rows in rows_of.items():
             share = edits
             if len(rows) < len(places):
                 share = Edits._make(column and [column[row] for row in rows] for column in edits)
             numbers = self.edits.sequences
             opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
-            self._parts.append(_Part(self, rows, share.sequences))
-            jobs.append(Job(opened, share, self.jump, time.monotonic()))
-        for worker, job, part in zip(rows_of, jobs, self._parts, strict=True):
-            worker.submit(job, part)
+            first = places[rows[0]]
+            assert first is not None
+            owner = session, first.account.tenant
+            jobs.append(Job(next(_job_ids), owner, opened, share, self.jump, time.monotonic()))
+            self._parts.append(_Part(self, rows, worker, jobs[-1], stall_timeout))
+        for job, part in zip(jobs, self._parts.copy(), strict=True):
+            part.worker.submit(job, part)
         self._advance()
 
     def expire(self, failure: Failure) -> None:
@@ -71,8 +80,17 @@ class Batch:
         for row in range(len(self._masks)):
             if row not in answered:
                 self.fail(row, failure)
-        self._parts = []
+        self._drop_jobs()
         self._advance()
+
+    def abandon(self) -> None:
+        self.done = True
+        self._drop_jobs()
+
+    def _drop_jobs(self) -> None:
+        parts, self._parts = self._parts, []
+        for part in parts:
+            part.worker.drop(part.job)
 
     def _advance(self) -> None:
         if self.done:
@@ -102,10 +120,16 @@ class Batch:
 class _Part:
     """The rows of a batch that one worker holds."""
 
-    def __init__(self, batch: Batch, rows: list[int], keys: list[int]) -> None:
-        self.rows = rows
+    def __init__(
+        self, batch: Batch, rows: list[int], worker: WorkerHandle, job: Job, stall_timeout: float
+    ) -> None:
+        self.rows, self.worker, self.job, self.stall_timeout = rows, worker, job.id, stall_timeout
         self.has_spans = self.has_masks = False
-        self._batch, self._keys = batch, keys
+        self._batch, self._keys = batch, job.edits.sequences
+
+    def account_of(self, key: int) -> Account | None:
+        held = key in self._keys and self._batch.places[self.rows[self._keys.index(key)]]
+        return held.account if held else None
 
     def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None:
         self._record(spans, failures)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from maskd.server import logs, metrics, wire
 from maskd.server.processes.pool import Pool
-from maskd.server.processes.worker_handle import LOST, WorkerHandle
+from maskd.server.processes.worker_handle import Account, WorkerHandle
 from maskd.server.registry.grammars import Entry, GrammarCache
 from maskd.server.settings import Settings
-from maskd.worker.messages import Failure, Fault, Open
+from maskd.worker.messages import LOST, Failure, Fault, Open
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 _keys = itertools.count(1)
 
 _NO_GRAMMAR = Failure(Fault.UNKNOWN_GRAMMAR, "unknown grammar: send its source, or compile it")
+SLOW = Failure(Fault.SLOW, "its grammar is slow, so it needs a step that does not skip it")
+# The client will open these again.
+_RETRIED = (LOST, SLOW)
 
 
 class Held(NamedTuple):
@@ -27,6 +30,7 @@ class Held(NamedTuple):
     key: int
     entry: Entry
     request_id: str
+    account: Account
 
 
 class Sequences:
@@ -38,12 +42,12 @@ class Sequences:
         self._lost: set[int] = set()
         self._pool, self._cache, self._limit = pool, cache, settings.max_sequences
 
-    def open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
+    def open(self, request: pb.Open, entry: Entry | None, skip_slow: bool) -> Open | Failure:
         """Assigns a worker, and returns what to tell it."""
         replaced = self.held.pop(request.sequence, None)
         try:
-            opened = self._open(request, entry)
-            if isinstance(opened, Failure) and opened not in (LOST, _NO_GRAMMAR):
+            opened = self._open(request, entry, skip_slow)
+            if isinstance(opened, Failure) and opened not in (LOST, SLOW, _NO_GRAMMAR):
                 about = logs.about(
                     entry.id if entry else "", request.request_id, opened.fault.name.lower()
                 )
@@ -60,12 +64,12 @@ class Sequences:
         told = {sequence: self._judge(sequence, failure) for sequence, failure in failures.items()}
         for sequence, failure in told.items():
             metrics.failures[cause := failure.fault.name.lower()].inc()
-            if failure is not LOST and (held := self.held.get(sequence)):
+            if failure not in _RETRIED and (held := self.held.get(sequence)):
                 log.info(
                     "a sequence failed", extra=logs.about(held.entry.id, held.request_id, cause)
                 )
-        self.close(sequence for sequence, failure in told.items() if failure is not LOST)
-        self._lost.update(sequence for sequence, failure in told.items() if failure is LOST)
+        self.close(sequence for sequence, failure in told.items() if failure not in _RETRIED)
+        self._lost.update(sequence for sequence, failure in told.items() if failure in _RETRIED)
         self._free([held for sequence in told if (held := self.held.pop(sequence, None))])
         return told
 
@@ -80,11 +84,11 @@ class Sequences:
             # The worker may have been killed from outside.
             self.suspects.add(sequence)
             return LOST
-        if failure.fault in (Fault.CRASHED, Fault.STALLED) and sequence in self.held:
-            self._cache.quarantine.add(self.held[sequence].entry.id)
+        if failure.fault is Fault.CRASHED and sequence in self.held:
+            self._cache.quarantine.add(self.held[sequence].account)
         return failure
 
-    def _open(self, request: pb.Open, entry: Entry | None) -> Open | Failure:
+    def _open(self, request: pb.Open, entry: Entry | None, skip_slow: bool) -> Open | Failure:
         opened = wire.read_open(request, self._pool.vocab.width)
         if isinstance(opened, Failure):
             return opened
@@ -93,17 +97,21 @@ class Sequences:
             return Failure(Fault.OVERLOADED, message)
         if entry is None:
             return _NO_GRAMMAR
-        if refusal := self._cache.quarantine.refusal(entry.id, request.sequence in self._lost):
+        account = Account(entry.id, opened.tenant)
+        if refusal := self._cache.quarantine.refusal(account, request.sequence in self._lost):
             return Failure(Fault.GRAMMAR, refusal)
+        if skip_slow and account in self._pool.aside:
+            return SLOW
+        lane = self._pool.lane(entry.is_written, account)
         parent = self.held.get(request.parent) if request.HasField("parent") else None
-        if parent is not None and (parent.entry is not entry or not parent.worker.alive):
+        if parent is not None and (parent.entry is not entry or parent.worker not in lane.workers):
             parent = None
-        worker = parent.worker if parent else self._pool.place(entry.serial, entry.compiled)
+        worker = parent.worker if parent else lane.place(entry.serial, entry.compiled)
         if worker is None:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
-        self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id)
+        self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id, account)
         return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
 
     def _free(self, sequences: list[Held]) -> None:

@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 
 from maskd.grammar.spec import Refused
-from maskd.server import metrics, wire
+from maskd.server import metrics, tracing, wire
 from maskd.server.masks.delivery import Rows
 from maskd.server.processes.child import ChildLost
 from maskd.server.processes.pool import Pool
+from maskd.server.processes.worker_handle import Account
 from maskd.server.registry.grammars import Entry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.server.step.batch import Batch, Reply
-from maskd.server.step.sequences import Sequences
+from maskd.server.step.sequences import SLOW, Sequences
 from maskd.worker.messages import Edits, Failure, Fault, Open
+from maskd_client._wire.layout import SECONDS_PER_TOKEN
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,10 @@ _UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in 
 _SLOW_COMPILE = Failure(Fault.DEADLINE_EXCEEDED, "its grammar was not compiled again in time")
 # The rest of a step's time is for the sequences whose grammars are ready.
 _COMPILE_SHARE = 0.8
+# However short a client's timeout, less CPU time than this convicts no grammar.
+_MIN_STALL_SECONDS = 1.0
+_SLOW_STEP_SECONDS = 0.05
+_MAX_TRACED_REQUESTS = 32
 
 
 class Broken(Exception):
@@ -47,6 +53,11 @@ class Session:
         self._end, self._rows = send, rows
         self._pool, self._cache, self._settings = pool, cache, settings
         self._timeout = start.step_timeout_ms / 1000
+        self._stall_timeout = settings.stall_timeout
+        if self._timeout:
+            # So that a stall is found, and its neighbours replayed, before their deadline.
+            in_time = max(_MIN_STALL_SECONDS, self._timeout / 2)
+            self._stall_timeout = min(settings.stall_timeout, in_time)
         self._in_flight: dict[int, tuple[Batch, asyncio.TimerHandle | None]] = {}
         self._stepping: set[int] = set()
         # Steps that wait for a compile, with the sequences closed since they arrived.
@@ -83,7 +94,7 @@ class Session:
         for task in self._compiling:
             task.cancel()
         for batch, timer in self._in_flight.values():
-            batch.done = True
+            batch.abandon()
             if timer is not None:
                 timer.cancel()
         log.debug("session ended with %d sequences open", len(self.sequences.held))
@@ -102,7 +113,8 @@ class Session:
         timer = None
         if self._timeout:
             late = Failure(Fault.DEADLINE_EXCEEDED, f"the step took over {self._timeout:g} s")
-            timer = asyncio.get_running_loop().call_later(self._timeout, batch.expire, late)
+            seconds = self._timeout + SECONDS_PER_TOKEN * len(step.append)
+            timer = asyncio.get_running_loop().call_later(seconds, batch.expire, late)
         self._in_flight[step.id] = batch, timer
         if any(request.HasField("source") for request in step.opens):
             metrics.replays.inc(len(step.opens))
@@ -117,11 +129,15 @@ class Session:
     async def _compile_then_dispatch(self, step: pb.Step, batch: Batch, closed: set[int]) -> None:
         async with contextlib.AsyncExitStack() as holds:
 
-            async def compile_source(source: pb.Grammar) -> Entry | Failure:
+            async def compile_source(request: pb.Open) -> Entry | Failure:
                 try:
                     async with asyncio.timeout(_COMPILE_SHARE * self._timeout or None):
-                        held = self._cache.get(self._pool, wire.read_spec(source, self._settings))
-                        return await holds.enter_async_context(held)
+                        spec = wire.read_spec(request.source, self._settings)
+                        held = self._cache.get(self._pool, spec, request.tenant)
+                        entry = await holds.enter_async_context(held)
+                        if self._pool.aside and not step.skip_slow:
+                            await self._load_aside(step, request.sequence, entry)
+                        return entry
                 except Refused as refusal:
                     return Failure(Fault.GRAMMAR, wire.write_problem(refusal.problem).message)
                 except wire.Overloaded as error:
@@ -131,11 +147,16 @@ class Session:
                 except TimeoutError:
                     return _SLOW_COMPILE
 
-            sources = {r.sequence: r.source for r in step.opens if r.HasField("source")}
+            sources = {r.sequence: r for r in step.opens if r.HasField("source")}
             results = await asyncio.gather(*map(compile_source, sources.values()))
             if not batch.done:
                 self._dispatch(step, batch, dict(zip(sources, results, strict=True)))
                 self.sequences.close(closed.intersection(r.sequence for r in step.opens))
+
+    async def _load_aside(self, step: pb.Step, source: int, entry: Entry) -> None:
+        for tenant in {r.tenant for r in step.opens if source in (r.sequence, r.source_of)}:
+            lane = self._pool.lane(entry.is_written, Account(entry.id, tenant))
+            await lane.load(entry.serial, entry.compiled)
 
     def _dispatch(
         self, step: pb.Step, batch: Batch, compiled: Mapping[int, Entry | Failure]
@@ -148,17 +169,23 @@ class Session:
                 opens[request.sequence] = entry
                 self.sequences.close([request.sequence])
             else:
-                opens[request.sequence] = self.sequences.open(request, entry)
+                opens[request.sequence] = self.sequences.open(request, entry, step.skip_slow)
         places = list(map(self.sequences.held.get, batch.edits.sequences))
         for row, failure in wire.past_limits(batch.edits, self._settings):
             batch.fail(row, failure)
             places[row] = None
+        if step.skip_slow:
+            for row, place in enumerate(places):
+                if place is not None and place.worker.is_aside:
+                    batch.fail(row, SLOW)
+                    places[row] = None
         if None in places:
             for row, sequence in enumerate(batch.edits.sequences):
                 if places[row] is None:
-                    opened = opens.get(sequence)
-                    batch.fail(row, opened if isinstance(opened, Failure) else _UNKNOWN)
-        batch.dispatch(places, {n: o for n, o in opens.items() if isinstance(o, Open)})
+                    reason = opens.get(sequence)
+                    batch.fail(row, reason if isinstance(reason, Failure) else _UNKNOWN)
+        opened = {n: o for n, o in opens.items() if isinstance(o, Open)}
+        batch.dispatch(places, opened, id(self), self._stall_timeout)
 
     def _answer(self, step: int, edits: Edits, result: Reply) -> None:
         response = pb.SessionResponse()
@@ -195,6 +222,20 @@ class Session:
         if self.sequences.suspects:
             self.sequences.suspects -= self.sequences.held.keys() & edits.sequences
         batch, timer = self._in_flight.pop(step)
-        metrics.step_time.observe(time.monotonic() - batch.began)
+        metrics.step_time.observe(seconds := time.monotonic() - batch.began)
+        if seconds > _SLOW_STEP_SECONDS and tracing.is_on():
+            _trace(batch)
         if timer is not None:
             timer.cancel()
+
+
+def _trace(batch: Batch) -> None:
+    """Names the sequences that were set aside, if there are any, since they are the cause."""
+    held = [place for place in batch.places if place is not None]
+    named = ([place for place in held if place.worker.is_aside] or held)[:_MAX_TRACED_REQUESTS]
+    attributes: dict[str, int | list[str]] = {
+        "sequences": len(batch.edits.sequences),
+        "request_id": [place.request_id for place in named],
+        "grammar": [place.entry.id[:12] for place in named],
+    }
+    tracing.record("maskd.step", batch.began, attributes)

@@ -10,12 +10,13 @@ from typing import Any
 
 import grpc
 
-from maskd.grammar.spec import Refused
-from maskd.server import logs, metrics, wire
+from maskd.grammar.spec import Refused, Spec
+from maskd.server import logs, metrics, tracing, wire
 from maskd.server.access import Access
 from maskd.server.masks.delivery import Rows
 from maskd.server.processes.child import BadTokenizer, ChildLost
 from maskd.server.processes.pool import Pool
+from maskd.server.processes.worker_handle import Account
 from maskd.server.registry.grammars import GrammarCache, hash_of
 from maskd.server.registry.tokenizers import Tokenizers, UnknownTokenizer
 from maskd.server.settings import Settings
@@ -26,7 +27,9 @@ from maskd.server.transport.outlet import Outlet
 from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._wire.layout import (
     CUDA_IPC,
+    FAIR_STEPS,
     KEY_ORDER,
+    MAX_NAME_CHARS,
     SHARED_MEMORY,
     STATES,
     SUBSTRING,
@@ -44,6 +47,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _MAX_STATUS_CHARS = 600
 _MIN_UNREAD_BYTES = 16 << 20
 _COSTLIEST = 10
+# A compile request holds little beside its grammar.
+_MAX_ENVELOPE_BYTES = 64 << 10
 
 
 class _OtherProtocol(Exception):
@@ -99,8 +104,9 @@ class MaskService:
             cache_bytes=cache.size,
             cache_limit_bytes=self.settings.cache_bytes,
         )
-        for grammar_id, record in cache.quarantine.current().items():
-            status.quarantined.add(id=grammar_id, seconds_left=record.until - now)
+        for account, record in cache.quarantine.current().items():
+            status.quarantined.add(id=account.grammar_id, seconds_left=record.until - now)
+        aside = {account.grammar_id for pool in pools for account in list(pool.aside)}
         entries = list(cache.entries.values()) if costliest else []
         for entry in heapq.nlargest(
             _COSTLIEST, entries, key=lambda e: e.compile_seconds + e.step_seconds
@@ -111,6 +117,7 @@ class MaskService:
                 bytes=entry.size,
                 compile_seconds=entry.compile_seconds,
                 step_seconds=entry.step_seconds,
+                set_aside=entry.id in aside,
             )
         return status
 
@@ -139,10 +146,14 @@ class MaskService:
             if self.draining:
                 raise Broken("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
-        offered = [SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING]
+        offered = [SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS]
         offered += [CUDA_IPC] * self.settings.cuda
         shared = [name for name in offered if name in request.capabilities]
-        return pb.HandshakeResponse(daemon_version=__version__, capabilities=shared)
+        return pb.HandshakeResponse(
+            daemon_version=__version__,
+            capabilities=shared,
+            max_grammar_bytes=self.settings.max_grammar_bytes,
+        )
 
     async def RegisterTokenizer(
         self, data: bytes, context: Context
@@ -157,23 +168,38 @@ class MaskService:
 
     async def Compile(self, data: bytes, context: Context) -> pb.CompileResponse:
         async with self._call(context):
-            request = wire.parse(pb.CompileRequest, data)
-            pool = self.tokenizers.get(request.tokenizer_id)
-            spec = None
+            request, began = pb.CompileRequest(), time.monotonic()
+            grammar_id = backend = cause = ""
             try:
+                # Parsing would copy it twice more.
+                if len(data) > self.settings.max_grammar_bytes + _MAX_ENVELOPE_BYTES:
+                    wire.check_size(len(data), self.settings)
+                request = wire.parse(pb.CompileRequest, data)
+                pool = self.tokenizers.get(request.tokenizer_id)
                 spec = wire.read_spec(request.grammar, self.settings)
-                async with self.cache.get(pool, spec, request.tenant) as entry:
-                    if refusal := self.cache.quarantine.refusal(entry.id):
-                        raise Refused(refusal)
-                    grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
-                    grammar.min_tokens = entry.compiled.min_tokens
-                    grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
-                    return pb.CompileResponse(grammar=grammar)
+                try:
+                    grammar = await self._compile(pool, spec, request.tenant[:MAX_NAME_CHARS])
+                except Refused:
+                    grammar_id = hash_of(pool, spec)
+                    raise
+                grammar_id, backend = grammar.id, grammar.backend
+                return pb.CompileResponse(grammar=grammar)
             except Refused as refused:
                 metrics.refusals[cause := metrics.refusal_cause(refused.problem)].inc()
-                grammar_id = hash_of(pool, spec) if spec else ""
                 log.info("refused", extra=logs.about(grammar_id, request.request_id, cause))
                 return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
+            finally:
+                about = logs.about(grammar_id, request.request_id, cause)
+                tracing.record("maskd.compile", began, about | {"backend": backend})
+
+    async def _compile(self, pool: Pool, spec: Spec, tenant: str) -> pb.CompiledGrammar:
+        async with self.cache.get(pool, spec, tenant) as entry:
+            if refusal := self.cache.quarantine.refusal(Account(entry.id, tenant)):
+                raise Refused(refusal)
+            grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
+            grammar.min_tokens = entry.compiled.min_tokens
+            grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))
+            return grammar
 
     async def Derive(self, data: bytes, context: Context) -> pb.DeriveResponse:
         async with self._call(context):

@@ -25,7 +25,7 @@ async def derive(
         raise wire.Malformed(opened.message)
     if (entry := cache.find(pool, request.open.grammar_id)) is None:
         return pb.DeriveResponse(unknown_grammar=True)
-    if cache.quarantine.refusal(entry.id) or time.monotonic() < entry.underivable_until:
+    if time.monotonic() < entry.underivable_until:
         return pb.DeriveResponse()
     asked = Derive(
         Open(opened.stop_tokens, marker=opened.marker, grammar=entry.serial),

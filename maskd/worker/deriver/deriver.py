@@ -11,7 +11,6 @@ from maskd.backends.compile import Backends, exact_rules
 from maskd.grammar.automaton import build
 from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.states import Automaton
-from maskd.grammar.route import LLGUIDANCE
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.classes import Classifier
 from maskd.tokens.splitter import Splitter
@@ -53,11 +52,8 @@ class _Held:
 
 
 class Deriver:
-    def __init__(self, vocab: Vocab) -> None:
-        self._vocab, self._backends = vocab, Backends(vocab)
-        # Nearly every grammar with states is llguidance's, so the first request need not wait.
-        self._backends[LLGUIDANCE]
-        self._splitter = Splitter(vocab) if vocab.tokenizer_json else None
+    def __init__(self, vocab: Vocab, backends: Backends, splitter: Splitter | None) -> None:
+        self._vocab, self._backends, self._splitter = vocab, backends, splitter
         self._classifier = Classifier(vocab)
         self._prefixes = Prefixes(vocab.tokens)
         self._counters = Counters(max(map(len, vocab.tokens)))

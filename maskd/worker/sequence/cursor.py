@@ -16,6 +16,8 @@ from maskd.worker.messages import NOTHING, only
 from maskd.worker.sequence.narrowed import NarrowedMatcher
 
 _NO_SPAN: tuple[tuple[int, ...], int] = ((), 0)
+# A longer forced text becomes several spans, so that no one step takes long.
+_MAX_SPAN_BYTES = 4096
 
 
 class Cursor:
@@ -115,7 +117,7 @@ class Cursor:
         if self._ahead:
             self._matcher.rollback(self._ahead)
             self._ahead = 0
-        forced = self._matcher.forced_bytes()
+        forced = self._forced()
         return bool(forced and self._splitter and self._splitter.depends_on_context(forced))
 
     def mask_depends_on_key(self) -> bool:
@@ -137,8 +139,11 @@ class Cursor:
         mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
         return mask | stop if can_end else mask & others
 
+    def _forced(self) -> bytes:
+        return self._matcher.forced_bytes()[:_MAX_SPAN_BYTES]
+
     def _find_span(self) -> tuple[tuple[int, ...], int]:
-        if self._splitter is None or not (forced := self._matcher.forced_bytes()):
+        if self._splitter is None or not (forced := self._forced()):
             return _NO_SPAN
         tokens, length = self._splitter.split(self.tokens[-CONTEXT_TOKENS:], forced)
         # A stop token, or a special one that the grammar does not name, cuts the span short.

@@ -9,7 +9,7 @@ from daemons import Daemon, eventually
 from support import BYTES, NON_ASCII, allowed, sample
 
 import maskd_client as mc
-from maskd_client._transport import reconnect, targets
+from maskd_client._transport import exchange, reconnect, targets
 
 STOP = {256}
 
@@ -175,3 +175,21 @@ def test_the_grace_period_ends_a_drain():
         assert daemon.process.wait(15) == 0
         assert allowed(client, seq) == STOP
         assert isinstance(seq.error, mc.DaemonUnavailable)
+
+
+@pytest.mark.parametrize("jump", [False, True])
+def test_a_long_replay_goes_in_parts_and_changes_nothing(pair, monkeypatch, jump):
+    monkeypatch.setattr(exchange, "_REPLAY_TOKENS", 250)
+    with connect(pair) as client:
+        grammar = client.compile(mc.Regex("(a+(bcd|e))+"))
+        seqs = [client.open(grammar) for _ in range(40)]
+        for length, seq in enumerate(seqs):
+            seq.accept([BYTES.tokens.index(b"a")] * (200 + length))
+            seq.accept([BYTES.tokens.index(b"b")] * (length % 2))
+        client.step(seqs).wait()
+        twins = [seq.fork() for seq in seqs]
+        want = walk(client, twins, 2, jump)
+        for worker in in_use(client, pair).workers():
+            worker.kill()
+        assert walk(client, seqs, 2, jump) == want
+        assert [(seq.tokens, seq.error) for seq in seqs] == [(twin.tokens, None) for twin in twins]

@@ -3,19 +3,18 @@
 import contextlib
 import re
 import threading
+import time
 
 import psutil
 import pytest
 from daemons import Daemon, eventually
-from support import NON_ASCII, allowed, sample, tokens_of
+from support import NON_ASCII, STALL, allowed, sample, stalling, tokens_of
 
 import maskd_client as mc
 from maskd.cli.main import main
 from maskd.server.masks import shared_file
 
 EOS = 2
-# After "x", the search for forced bytes has a billion of them to walk.
-STALLS = mc.Ebnf('root ::= [xy] a\na ::= b{1000}\nb ::= c{1000}\nc ::= "z"{1000}')
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +27,7 @@ def fragile():
 @pytest.fixture
 def client(fragile, tokenizer):
     with mc.connect(fragile.target, tokenizer, state_cache_bytes=0) as connected:
-        eventually(lambda: len(fragile.workers()) == 2)
+        eventually(lambda: len(fragile.workers()) >= 2)
         yield connected
 
 
@@ -59,17 +58,17 @@ def test_the_sequences_of_a_killed_worker_are_replayed(fragile, client, jump):
 
 def test_a_sequence_that_stalls_its_worker_fails_alone(fragile, client, tokenizer, capsys):
     healthy = spread(client, mc.JsonSchema(NON_ASCII), 4)
-    expected, grammar = allowed(client, healthy[0]), client.compile(STALLS)
+    expected, grammar = allowed(client, healthy[0]), client.compile(*stalling("z"))
     culprit, siblings = client.open(grammar), [client.open(grammar) for _ in range(2)]
     client.step(siblings).wait()
-    culprit.accept(tokenizer.encode("x"))
+    culprit.accept(tokenizer.encode(STALL))
     masks = client.step([*healthy, culprit]).bitmask()
     assert "--stall-timeout" in str(culprit.error)
     assert [set(tokens_of(row)) for row in masks] == [expected] * 4 + [{EOS}]
     assert [seq.error for seq in healthy] == [None] * 4
 
     with pytest.raises(mc.GrammarError, match="quarantined"):
-        client.compile(STALLS)
+        client.compile(*stalling("z"))
     assert main(["status", "--target", fragile.target]) == 0
     assert re.search(f"quarantined: {grammar.id[:12]}, [0-4] s left", capsys.readouterr().out)
     newcomer = client.open(grammar)
@@ -82,14 +81,14 @@ def test_a_sequence_that_stalls_its_worker_fails_alone(fragile, client, tokenize
 def test_a_sequence_is_blamed_for_a_crash_only_if_its_replay_crashes_too(
     fragile, client, tokenizer
 ):
-    grammar = client.compile(mc.Ebnf(STALLS.text.replace("z", "w")))
+    grammar = client.compile(*stalling("w"))
     healthy, culprit = spread(client, mc.JsonSchema(NON_ASCII), 4), client.open(grammar)
-    culprit.accept(tokenizer.encode("x"))
+    culprit.accept(tokenizer.encode(STALL))
     waiting = threading.Thread(target=client.step([*healthy, culprit]).wait)
     waiting.start()
     kills = 0
     while waiting.is_alive():
-        for worker in fragile.workers():
+        for worker in fragile.workers(aside=True):
             with contextlib.suppress(psutil.Error):
                 if is_stuck(worker):
                     worker.kill()
@@ -100,8 +99,10 @@ def test_a_sequence_is_blamed_for_a_crash_only_if_its_replay_crashes_too(
 
 
 def is_stuck(worker):
-    """A worker that is starting is busy too, but not yet in the log."""
-    return all(worker.cpu_percent(0.05) > 0 for _ in range(4))
+    """By its first thread, which runs steps. Others load grammars."""
+    before = worker.threads()[0].user_time
+    time.sleep(0.3)
+    return worker.threads()[0].user_time - before > 0.05
 
 
 def test_past_the_deadline_only_the_late_sequences_fail(fragile, client):

@@ -4,7 +4,7 @@ from unittest import mock
 
 from support import BYTES
 
-from maskd.backends.compile import compile_spec, load_backends
+from maskd.backends.compile import Backends, compile_spec
 from maskd.backends.llguidance.backend import LlguidanceGrammar
 from maskd.grammar.spec import Spec
 from maskd.tokens.guide import Guide
@@ -18,13 +18,13 @@ A = BYTES.tokens.index(b"a")
 
 
 def calls(owner, method, steps, **options):
-    backends = load_backends(VOCAB)
+    backends = Backends(VOCAB)
     compiled = compile_spec(Spec("regex", "a*bc", steerable=True), VOCAB, backends, 9)
     grammar = Grammar(compiled, backends[compiled.backend], VOCAB, None)
     with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
         cursor = grammar.open(Open(frozenset([256]), **options), Guides(VOCAB))
         for _ in range(steps):
-            assert Outbox().position(cursor) == 0
+            assert isinstance(Outbox().mask(cursor), bytes)
             assert cursor.push(A)
     return spy.call_count
 

@@ -97,6 +97,8 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The finished output violates what its grammar left unenforced."""
     FAILURE_CODE_OVERLOADED: _FailureCode.ValueType  # 9
     """The daemon is at a limit that is no fault of this sequence."""
+    FAILURE_CODE_SLOW: _FailureCode.ValueType  # 10
+    """Only with Step.skip_slow. Replay it in a step without, which no other sequence waits for."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -120,6 +122,8 @@ FAILURE_CODE_VALIDATION: FailureCode.ValueType  # 8
 """The finished output violates what its grammar left unenforced."""
 FAILURE_CODE_OVERLOADED: FailureCode.ValueType  # 9
 """The daemon is at a limit that is no fault of this sequence."""
+FAILURE_CODE_SLOW: FailureCode.ValueType  # 10
+"""Only with Step.skip_slow. Replay it in a step without, which no other sequence waits for."""
 global___FailureCode = FailureCode
 
 @typing.final
@@ -135,7 +139,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states",
-        "key_order", "tool_formats", "substring".
+        "key_order", "tool_formats", "substring", "fair_steps".
         """
 
     def __init__(
@@ -155,7 +159,10 @@ class HandshakeResponse(google.protobuf.message.Message):
 
     DAEMON_VERSION_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
+    MAX_GRAMMAR_BYTES_FIELD_NUMBER: builtins.int
     daemon_version: builtins.str
+    max_grammar_bytes: builtins.int
+    """A larger Grammar is refused, so there is no use in sending it. 0 is unknown."""
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of the client's capabilities that the daemon has too."""
@@ -165,8 +172,9 @@ class HandshakeResponse(google.protobuf.message.Message):
         *,
         daemon_version: builtins.str = ...,
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
+        max_grammar_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "daemon_version", b"daemon_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "daemon_version", b"daemon_version", "max_grammar_bytes", b"max_grammar_bytes"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -537,7 +545,9 @@ class Start(google.protobuf.message.Message):
     table_rows: builtins.int
     """Caps the table below the daemon's own bound."""
     step_timeout_ms: builtins.int
-    """Sequences still unanswered this long after their step arrived fail. 0 is no deadline."""
+    """Sequences still unanswered this long after their step arrived fail. 0 is no deadline.
+    A step gets 20 microseconds more for each token that it appends.
+    """
     @property
     def cuda_table(self) -> global___CudaTable:
         """Write new table rows to the client's GPU too. Needs the capability "cuda_ipc"."""
@@ -598,6 +608,7 @@ class Open(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
@@ -610,6 +621,10 @@ class Open(google.protobuf.message.Message):
     max_tokens: builtins.int
     """Allow only tokens after which the output can still end within this many, the
     reasoning and the stop token included. Needs a steerable grammar.
+    """
+    tenant: builtins.str
+    """Tenants share the workers' time equally, and a quarantine holds for one tenant. Needs the
+    capability "fair_steps".
     """
     @property
     def source(self) -> global___Grammar:
@@ -633,9 +648,10 @@ class Open(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         max_tokens: builtins.int | None = ...,
         reasoning: global___Reasoning | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -696,10 +712,15 @@ class Step(google.protobuf.message.Message):
     DRAFT_COUNTS_FIELD_NUMBER: builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     DRAFT_PARENTS_FIELD_NUMBER: builtins.int
+    SKIP_SLOW_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the client; not used again until it has been released."""
     jump: builtins.bool
     """Append each forced span to its log, and give the mask for the position after it."""
+    skip_slow: builtins.bool
+    """Do not wait for sequences whose grammar is slow: fail them with FAILURE_CODE_SLOW. Needs the
+    capability "fair_steps".
+    """
     @property
     def opens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Open]:
         """Each of these is also in `sequences`."""
@@ -744,8 +765,9 @@ class Step(google.protobuf.message.Message):
         draft_counts: collections.abc.Iterable[builtins.int] | None = ...,
         draft_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         draft_parents: collections.abc.Iterable[builtins.int] | None = ...,
+        skip_slow: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["append", b"append", "append_counts", b"append_counts", "draft_counts", b"draft_counts", "draft_parents", b"draft_parents", "draft_tokens", b"draft_tokens", "id", b"id", "jump", b"jump", "keep", b"keep", "max_spans", b"max_spans", "opens", b"opens", "sequences", b"sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["append", b"append", "append_counts", b"append_counts", "draft_counts", b"draft_counts", "draft_parents", b"draft_parents", "draft_tokens", b"draft_tokens", "id", b"id", "jump", b"jump", "keep", b"keep", "max_spans", b"max_spans", "opens", b"opens", "sequences", b"sequences", "skip_slow", b"skip_slow"]) -> None: ...
 
 global___Step = Step
 
@@ -1257,12 +1279,15 @@ class GrammarCost(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     COMPILE_SECONDS_FIELD_NUMBER: builtins.int
     STEP_SECONDS_FIELD_NUMBER: builtins.int
+    SET_ASIDE_FIELD_NUMBER: builtins.int
     id: builtins.str
     backend: builtins.str
     bytes: builtins.int
     compile_seconds: builtins.float
     step_seconds: builtins.float
     """In workers, on its sequences."""
+    set_aside: builtins.bool
+    """Its steps are so slow that it has a worker apart."""
     def __init__(
         self,
         *,
@@ -1271,8 +1296,9 @@ class GrammarCost(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         compile_seconds: builtins.float = ...,
         step_seconds: builtins.float = ...,
+        set_aside: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "bytes", b"bytes", "compile_seconds", b"compile_seconds", "id", b"id", "step_seconds", b"step_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "bytes", b"bytes", "compile_seconds", b"compile_seconds", "id", b"id", "set_aside", b"set_aside", "step_seconds", b"step_seconds"]) -> None: ...
 
 global___GrammarCost = GrammarCost
 

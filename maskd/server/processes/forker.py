@@ -1,0 +1,123 @@
+"""The server's handle on the process that forks a tokenizer's workers, compilers and deriver."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import pickle
+import socket
+from multiprocessing.process import BaseProcess
+
+from maskd.server.processes.child import BadTokenizer, Child, ChildLost, Link
+from maskd.tokens.vocab import Vocab
+from maskd.worker import main
+from maskd.worker.messages import Order, Progress
+
+log = logging.getLogger(__name__)
+
+# A process that has used gRPC must not fork, so forkers come from a clean helper.
+_context = multiprocessing.get_context("forkserver")
+# A fork takes milliseconds, so a forker that takes this long is frozen.
+_FORK_TIMEOUT = 5.0
+
+
+class Forker:
+    """Loading a tokenizer takes up to a second. It is done once, and the children share it."""
+
+    def __init__(self, vocab: Vocab, slots: int) -> None:
+        self.progress = _context.RawArray(Progress, slots)
+        self._vocab = vocab
+        self._starting = asyncio.Lock()
+        self._running: tuple[BaseProcess, Link, socket.socket] | None = None
+        self._closed = False
+
+    async def fork(self, order: Order, sockets: int = 1) -> Child:
+        """Raises BadTokenizer or ChildLost."""
+        try:
+            return await self._fork(order, sockets)
+        except ChildLost:
+            # It may have been killed just now.
+            return await self._fork(order, sockets)
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    async def _fork(self, order: Order, sockets: int) -> Child:
+        orders = await self._started()
+        with contextlib.ExitStack() as undo:
+            links, theirs = [], []
+            for _ in range(sockets):
+                link, other = await Link.pair()
+                undo.callback(link.close)
+                links.append(link)
+                theirs.append(undo.enter_context(other))
+            try:
+                socket.send_fds(orders, [pickle.dumps(order)], [s.fileno() for s in theirs])
+                for other in theirs:
+                    other.close()
+                pid = await asyncio.wait_for(links[-1].expect(), _FORK_TIMEOUT)
+            except (OSError, ChildLost) as error:
+                if self._running is not None and self._running[2] is orders:
+                    self._stop()
+                raise ChildLost(f"could not start a process: {error!r}") from error
+            undo.pop_all()
+        return Child(pid, links)
+
+    async def _started(self) -> socket.socket:
+        async with self._starting:
+            if self._running is None or self._running[1].lost:
+                self._stop()
+                try:
+                    await self._start()
+                except BaseException as error:
+                    self._stop()
+                    if isinstance(error, OSError | EOFError):
+                        raise ChildLost(f"could not start a process: {error}") from error
+                    raise
+            if self._running is None:
+                raise ChildLost("the tokenizer was dropped")
+            return self._running[2]
+
+    async def _start(self) -> None:
+        if self._closed:
+            return
+        link, their_link = await Link.pair()
+        orders, their_orders = socket.socketpair(type=socket.SOCK_DGRAM)
+        orders.setblocking(False)
+        quiet = not log.isEnabledFor(logging.DEBUG)
+        process = _context.Process(
+            target=main.run_forker,
+            args=(their_link, their_orders, self._vocab, self.progress, quiet),
+        )
+        self._running, ready = (process, link, orders), link.expect()
+
+        def launch() -> None:
+            with their_link, their_orders:
+                process.start()
+
+        try:
+            await asyncio.to_thread(launch)
+            if (reason := await ready) is not None:
+                raise BadTokenizer(reason)
+        finally:
+            ready.cancel()
+
+    def _stop(self) -> None:
+        if self._running is not None:
+            (process, link, orders), self._running = self._running, None
+            if process.pid is not None:
+                process.kill()
+            link.close()
+            orders.close()
+
+
+def kill_all() -> None:
+    """They ignore SIGTERM, which is all that multiprocessing sends at exit before it waits."""
+    for process in multiprocessing.active_children():
+        process.kill()
+
+
+async def warm_up() -> None:
+    """Returns once the fork server has imported what the children need."""
+    await asyncio.to_thread(_context.Process(target=main.warm_up, daemon=True).start)

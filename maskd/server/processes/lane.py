@@ -1,0 +1,103 @@
+"""Workers that serve the same kind of grammars, and are replaced when they end."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from maskd.backends.base import Compiled
+from maskd.server import metrics
+from maskd.server.processes.child import BadTokenizer, ChildLost
+from maskd.server.processes.worker_handle import WorkerHandle
+
+log = logging.getLogger(__name__)
+
+_RESTART_DELAY = 1.0
+_LOAD_ATTEMPTS = 3
+
+
+class Lane:
+    def __init__(self, size: int, start_worker: Callable[[], Awaitable[WorkerHandle]]) -> None:
+        self.workers: list[WorkerHandle] = []
+        self._size, self._start_worker = size, start_worker
+        self._starts: set[asyncio.Task[None]] = set()
+        self._loads = 0
+        self._closed = False
+
+    @property
+    def sequences(self) -> int:
+        return sum(worker.sequences for worker in self.workers)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._loads or self._starts or any(w.sequences or w.busy for w in self.workers))
+
+    async def start(self) -> None:
+        """Raises BadTokenizer or ChildLost. A lane that is not started starts at its first load."""
+        for _ in range(self._size):
+            await self._add_worker()
+
+    async def load(self, grammar: int, compiled: Compiled) -> None:
+        """Hands a grammar to every worker, and returns once one holds it."""
+        for _ in range(_LOAD_ATTEMPTS):
+            if await self.try_load(grammar, compiled):
+                return
+        raise ChildLost("no worker could load the grammar")
+
+    async def try_load(self, grammar: int, compiled: Compiled) -> bool:
+        self._loads += 1
+        try:
+            self._fill()
+            if not self.workers and self._starts:
+                await asyncio.wait(self._starts, return_when=asyncio.FIRST_COMPLETED)
+            loads = {worker.load(grammar, compiled) for worker in self.workers}
+            while not any(load.done() and load.result() for load in loads):
+                if not (pending := {load for load in loads if not load.done()}):
+                    return False
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            return True
+        finally:
+            self._loads -= 1
+
+    def place(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
+        """The least busy worker that holds the grammar. Any that lacks it starts to load it."""
+        holders = []
+        for worker in self.workers:
+            if grammar in worker.grammars:
+                holders.append(worker)
+            else:
+                worker.load(grammar, compiled)
+        return min(holders, key=lambda worker: worker.sequences, default=None)
+
+    def close(self) -> None:
+        self._closed = True
+        for start in self._starts:
+            start.cancel()
+        for worker in self.workers:
+            worker.kill()
+
+    def _fill(self) -> None:
+        while not self._closed and len(self.workers) + len(self._starts) < self._size:
+            self._starts.add(asyncio.create_task(self._keep_starting()))
+
+    async def _add_worker(self) -> None:
+        worker = await self._start_worker()
+        worker.on_death = self._replace
+        self.workers.append(worker)
+
+    def _replace(self, worker: WorkerHandle) -> None:
+        self.workers.remove(worker)
+        if not self._closed:
+            log.warning("a worker ended; starting another")
+            metrics.worker_restarts.inc()
+            self._fill()
+
+    async def _keep_starting(self) -> None:
+        try:
+            while True:
+                try:
+                    return await self._add_worker()
+                except (BadTokenizer, ChildLost) as error:
+                    log.error("could not start a worker: %r", error)
+                    await asyncio.sleep(_RESTART_DELAY)
+        finally:
+            self._starts -= {asyncio.current_task()}

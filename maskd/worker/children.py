@@ -1,0 +1,175 @@
+"""The main functions of a tokenizer's workers, compilers and deriver."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from maskd.backends.base import Compiled
+from maskd.backends.compile import Backends, compile_spec
+from maskd.grammar.spec import LLGUIDANCE, Refused, Spec
+from maskd.tokens.sieve import sieve_of
+from maskd.tokens.splitter import Splitter
+from maskd.tokens.vocab import Vocab
+from maskd.worker import confine
+from maskd.worker.messages import (
+    OUT_OF_MEMORY,
+    AsCompiler,
+    AsDeriver,
+    AsWorker,
+    Compile,
+    Load,
+    Order,
+    Pipe,
+    Progress,
+)
+from maskd.worker.turns import Turns
+from maskd.worker.worker import Worker
+
+# Steps come first when cores are scarce.
+_NICENESS = 10
+# A compiler is replaced once it has kept this much, so that a limit means the same for all.
+_MAX_KEPT_BYTES = 256 << 20
+# So is the deriver. Its graphs are then derived again as clients ask for them.
+_MAX_DERIVER_BYTES = 768 << 20
+_COMPILER_GC_THRESHOLD = 100_000
+# Any value of each type, and the formats that are both common and slow to set up.
+_VALUES: dict[str, Any] = {
+    "any": {},
+    "whole": {"type": "integer"},
+    "short": {"type": "string", "maxLength": 99},
+}
+_VALUES |= {name: {"type": "string", "format": name} for name in ("uri", "uuid", "date-time")}
+_TOOL = {"name": "f", "parameters": {"properties": _VALUES}}
+_SOME_TOOLS = json.dumps([json.dumps([_TOOL]), "", True, "hermes", ""])
+_QUIET_SECONDS = 0.2
+_LOADERS = 16
+# How long a loader may keep the interpreter from a step.
+_SWITCH_SECONDS = 0.0005
+# Lowering takes some ten frames for each level of a schema.
+_RECURSION_LIMIT = 10_000
+# llguidance recurses once per member of an object. Only what is touched takes memory.
+_STACK_BYTES = 256 << 20
+
+
+class Shared(NamedTuple):
+    """What the forker has set up, and each child starts with."""
+
+    vocab: Vocab
+    backends: Backends
+    splitter: Splitter | None
+    progress: Sequence[Progress]
+
+    @classmethod
+    def load(cls, vocab: Vocab, progress: Sequence[Progress]) -> Shared:
+        backends = Backends(vocab)
+        # Nearly every grammar is llguidance's. xgrammar is loaded by the children that need it.
+        backends[LLGUIDANCE]
+        sieve_of(vocab)
+        return cls(vocab, backends, Splitter(vocab) if vocab.tokenizer_json else None, progress)
+
+
+def run(order: Order, shared: Shared, sockets: list[socket.socket]) -> None:
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    threading.stack_size(_STACK_BYTES)
+    pipes = list(map(Pipe, sockets))
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipes[-1].send(os.getpid())
+        if not isinstance(order, AsWorker) or order.is_aside:
+            os.nice(_NICENESS)
+        if isinstance(order, AsWorker):
+            _run_worker(order, shared, *pipes)
+        elif isinstance(order, AsCompiler):
+            _with_a_deep_stack(lambda: _run_compiler(order, shared, *pipes))
+        else:
+            _with_a_deep_stack(lambda: _run_deriver(order, shared, *pipes))
+
+
+def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) -> None:
+    worker = Worker(shared.vocab, shared.splitter, shared.progress[order.slot], order.is_aside)
+    receiving, answering = threading.Lock(), threading.Lock()
+
+    def load_grammar(load: Load) -> None:
+        reason = None
+        try:
+            worker.load(load, shared.backends[load.compiled.backend])
+        except Exception as error:
+            reason = type(error).__name__
+        with answering, contextlib.suppress(ConnectionError):
+            load_pipe.send((load.grammar, reason))
+
+    def load_grammars() -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                with receiving:
+                    load = load_pipe.receive()
+                load_grammar(load)
+
+    # A socket and threads of their own keep loads off the step path, and off each other's.
+    for _ in range(_LOADERS):
+        threading.Thread(target=load_grammars, daemon=True).start()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    turns = Turns(worker)
+    while True:
+        message = pipe.receive(wait=turns.idle)
+        reply = turns.work() if message is None else turns.take(message)
+        if reply is not None:
+            pipe.send(reply)
+
+
+def _run_compiler(limits: AsCompiler, shared: Shared, pipe: Pipe) -> None:
+    def answer(request: Compile) -> Compiled | Refused:
+        try:
+            return compile_spec(
+                request.spec, shared.vocab, shared.backends, limits.nesting, request.may_defer
+            )
+        except Refused as refusal:
+            return refusal
+        except RecursionError:
+            return Refused("the grammar is nested too deeply")
+        except MemoryError:
+            return Refused(OUT_OF_MEMORY)
+        # The libraries raise all kinds of things on odd input.
+        except Exception as error:
+            return Refused(f"the compiler failed on this grammar: {error!r:.300}")
+
+    # A compile makes many objects that live to its end, and each collection would walk them.
+    gc.set_threshold(_COMPILER_GC_THRESHOLD)
+    # Whatever is set up on first use should not fall on a user's grammar. But after a restart,
+    # requests are waiting already.
+    if not pipe.has_input(_QUIET_SECONDS):
+        answer(Compile(Spec("json_schema", '{"type": "string"}'), may_defer=False))
+        answer(Compile(Spec("tools", _SOME_TOOLS, key_order="any"), may_defer=False))
+    _answer_all(pipe, answer, limits.memory, min(_MAX_KEPT_BYTES, limits.memory // 4))
+
+
+def _run_deriver(order: AsDeriver, shared: Shared, pipe: Pipe) -> None:
+    # No step waits for this import here, as it would in the fork server.
+    from maskd.worker.deriver.deriver import Deriver
+
+    deriver = Deriver(shared.vocab, shared.backends, shared.splitter)
+    _answer_all(pipe, deriver.answer, _MAX_DERIVER_BYTES + order.memory, _MAX_DERIVER_BYTES)
+
+
+def _answer_all(
+    pipe: Pipe, answer: Callable[[Any], object], max_growth: int, max_kept: int
+) -> None:
+    """Sends each result, and whether this process should now be replaced."""
+    gc.freeze()
+    confine.limit_growth(max_growth)
+    grown = confine.data_bytes() + max_kept
+    while True:
+        pipe.send((answer(pipe.receive()), confine.data_bytes() > grown))
+
+
+def _with_a_deep_stack(work: Callable[[], None]) -> None:
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
