@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -14,6 +15,7 @@ from vllm_core import INTERPRETED, PROMPTS, WIDTH, tokens
 import vllm
 from vllm.sampling_params import StructuredOutputsParams
 
+import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines.vllm import _drafts
 
@@ -190,3 +192,32 @@ def test_speculative_decoding_changes_no_token(start, plain):
     listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
     jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
     assert drafts
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_slow_request_sits_out_passes_and_changes_no_token(start, plain, daemon, is_async):
+    engine = start(is_async, {"BACKEND": "xgrammar", "STEP_TIMEOUT": "60"})
+    client, llm = engine.scheduler._maskd.client, engine.llm.llm_engine
+    ambiguous = f'root ::= x "." | "{is_async:d}"\nx ::= x x x | x x | [a-z ]'
+    structured = StructuredOutputsParams(grammar=ambiguous)
+    params = vllm.SamplingParams(structured_outputs=structured, temperature=0, max_tokens=5)
+    params.logit_bias = dict.fromkeys(engine.llm.get_tokenizer().encode("0.1."), -100)
+    [want] = engine.llm.generate(["x"], params, use_tqdm=False)[0].outputs
+
+    # A long sequence of the same grammar has it set aside.
+    long = client.open(client.compile(mc.Ebnf(ambiguous), "xgrammar"))
+    while not client.step([long], skip_slow=True).skipped():
+        long.accept(engine.llm.get_tokenizer().encode(" a"))
+    finished, slow_before = {}, _metrics.counts["slow_requests"]
+    llm.add_request("slow", "x", params)
+    for number, prompt in enumerate(PROMPTS):
+        llm.add_request(str(number), prompt, engine.params())
+    with mock.patch.object(mc.Step, "ready", return_value=False):
+        while len(finished) < len(PROMPTS):
+            finished |= {r.request_id: r.outputs[0] for r in llm.step() if r.finished}
+    assert tokens([finished[str(n)] for n in range(len(PROMPTS))]) == plain["tokens"]
+    assert _metrics.counts["slow_requests"] == slow_before + 1
+    while "slow" not in finished:
+        finished |= {r.request_id: r.outputs[0] for r in llm.step() if r.finished}
+    assert list(finished["slow"].token_ids) == list(want.token_ids)
+    assert len(want.token_ids) == 5

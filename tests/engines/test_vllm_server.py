@@ -228,6 +228,8 @@ def test_it_keeps_serving_while_the_daemon_is_frozen_killed_and_restarted(server
     daemon.start()
     server.client.max_retries = 10
     assert text(server.chat(PROMPTS[0], PERSON)) == want
+    # The state cache may have answered that one before the scheduler had found the daemon.
+    assert text(server.chat("Write.", max_tokens=2, extra_body=endless))
     server.client.max_retries = 0
 
 

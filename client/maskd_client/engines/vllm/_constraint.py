@@ -21,17 +21,26 @@ class Fetch:
     """One step, for some constraints."""
 
     def __init__(
-        self, constraints: list[Constraint], drafts: list[list[int]] | None, jump: bool = False
+        self,
+        constraints: list[Constraint],
+        drafts: list[list[int]] | None,
+        jump: bool = False,
+        skip_slow: bool = True,
     ) -> None:
         """With `jump`, a log takes its span at once, and its request catches up with it."""
         client, self._constraints = constraints[0].client, constraints
         assert client is not None
-        self._step = client.step([c.seq for c in constraints], jump, drafts=drafts)
+        self._step = client.step(
+            [c.seq for c in constraints], jump, drafts=drafts, skip_slow=skip_slow
+        )
         self._masks: list[Mask] | None = None
         self._has_spans, position = not jump, 0
         for constraint, draft in zip(constraints, drafts or repeat(_NO_DRAFT), strict=False):
             constraint.fetch, constraint.position, constraint.draft = self, position, draft
             position += 1 + len(draft)
+
+    def ready(self) -> bool:
+        return self._step.ready()
 
     def spans(self) -> list[Constraint]:
         """Waits for the spans. The first call returns the constraints that got one."""
@@ -47,7 +56,11 @@ class Fetch:
     def masks(self) -> list[Mask]:
         if self._masks is None:
             self.spans()
-            self._masks, self._constraints = self._step._position_masks(), []
+            self._masks = self._step._position_masks()
+            for index in self._step.skipped():
+                if (constraint := self._constraints[index]).fetch is self:
+                    constraint.skipped[constraint] = self
+            self._constraints = []
         return self._masks
 
 
@@ -60,6 +73,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         context: int,
         service: Service,
         grammar: mc.Grammar | BaseException,
+        skipped: dict[Constraint, Fetch],
     ) -> None:
         client = self.client = service.client
         self._width, self._options = service.width, service.options
@@ -77,6 +91,8 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         # The step with the masks for the log as it stands, its first position there, and its draft.
         self.fetch: Fetch | None = None
         self.position, self.draft = 0, _NO_DRAFT
+        # The scheduler's list of the constraints that a step has left out as slow.
+        self.skipped = skipped
         # The log's last tokens that vLLM has yet to hand over: those just sampled, and then a span.
         self.sampled: list[int] | None = None
         self.ahead: list[int] = []

@@ -18,6 +18,7 @@ from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, 
 from maskd_client.engines.vllm._constraint import Constraint, Fetch, fetch
 from maskd_client.engines.vllm._drafts import Drafts
 from maskd_client.engines.vllm._jumps import Jumps
+from maskd_client.engines.vllm._slow import SlowRequests
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Base
@@ -43,6 +44,7 @@ class Masking(_Base):  # type: ignore[misc]
         self._answering: dict[str, Constraint] = {}
         self._drafts = Drafts(self, self._answering, options.spans and options.drafts)
         self._jumps = Jumps(self, options.spans and not self._drafts.alone)
+        self._slow = SlowRequests(self, self._answering)
         speculation = config.speculative_config
         self._has_fixed_rows = not (speculation and speculation.enable_adaptive_verification)
         self._sends_rows = _worker.is_known(config)
@@ -57,6 +59,7 @@ class Masking(_Base):  # type: ignore[misc]
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if self._drafts.on:
             self._drafts.choose()
+        self._slow.hold_back()
         output = super().schedule(*args, **kwargs)
         self._drafts.after_scheduling(output)
         self._jumps.tell_workers(output)
@@ -99,6 +102,7 @@ class Masking(_Base):  # type: ignore[misc]
             masks += found + found[-1:] * (1 + len(draft) - len(found))
             counts.append(1 + len(draft))
             ids.append(request.request_id)
+        self._slow.take_out(ids)
         stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 0
         rows = _worker.Rows(masks, counts, stride, self._has_fixed_rows)
         bitmask = rows if self._sends_rows else rows.array
@@ -147,9 +151,13 @@ class Masking(_Base):  # type: ignore[misc]
                     stepping.append(constraint)
         return Fetch(stepping, None, jump=True) if stepping else None
 
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        return super()._handle_blocked_waiting_request(request) and self._slow.may_run(request)
+
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self._jumps.forget(request)
         self._answering.pop(request.request_id, None)
+        self._slow.constraints.pop(request.request_id, None)
         if constraint := constraint_of(request):
             constraint.close()
         return super()._free_request(request, *args, **kwargs)
@@ -171,7 +179,7 @@ class Masking(_Base):  # type: ignore[misc]
         _requests.compile_for(self._maskd, self.vllm_config, params, key).add_done_callback(finish)
 
     def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:
-        return Constraint(request, self.max_model_len, self._maskd, grammar)
+        return Constraint(request, self.max_model_len, self._maskd, grammar, self._slow.skipped)
 
     def _fall_back(self, request: Any, ready: Future[Any]) -> None:
         _metrics.count("fallbacks")
@@ -203,7 +211,10 @@ class Masking(_Base):  # type: ignore[misc]
                 if (masked_from <= len(draft)) if for_masks else (start < len(draft)):
                     constraint.refit(start)
                     wanted.append((constraint, draft[start:]))
-                    if not masked_from and constraint.seq is not None and not request.resumable:
+                    is_usual = (
+                        not request.resumable and request.request_id not in self._slow.constraints
+                    )
+                    if not masked_from and constraint.seq is not None and is_usual:
                         self._answering[request.request_id] = constraint
         fetch(wanted)
 

@@ -26,6 +26,8 @@ MASKS_REASONING_ENDS = hasattr(StructuredOutputManager, "_masked_reasoning_ends"
 _HOOKS = {
     "vllm.v1.core.sched.scheduler": """
         Scheduler.schedule(...) Scheduler.shutdown() Scheduler._free_request(request,...)
+        Scheduler._preempt_request(request,timestamp,drop_stale_output)
+        Scheduler._handle_blocked_waiting_request(request)
         Scheduler.get_grammar_bitmask(scheduler_output)
         Scheduler.update_from_output(scheduler_output,model_runner_output)
         Scheduler._update_request_with_output(request,new_token_ids,...)
