@@ -22,11 +22,11 @@ def _backends():
 
 
 class Loaded:
-    """Takes a schema, or the text of a regex. Raises Refused."""
+    """Takes a schema, or a text of that kind. Raises Refused."""
 
-    def __init__(self, source, backend="llguidance", **options):
+    def __init__(self, source, backend="llguidance", kind="regex", **options):
         kind, text = (
-            ("regex", source) if isinstance(source, str) else ("json_schema", json.dumps(source))
+            (kind, source) if isinstance(source, str) else ("json_schema", json.dumps(source))
         )
         spec = Spec(kind, text, backend=backend, **options)
         self.compiled = compile_spec(spec, VOCAB, _backends(), 100)
@@ -46,6 +46,22 @@ def tokens_in(text):
 
 def allowed(cursor):
     return unpack(cursor.finish(*cursor.raw_mask()), VOCAB.width).nonzero()[0].tolist()
+
+
+def walk(loaded, random, max_tokens=None):
+    """An output under the masks, or None if it does not end soon. It favours ASCII and the stop."""
+    cursor = loaded.open(max_tokens)
+    for _ in range(max_tokens or 60):
+        options = allowed(cursor)
+        assert options, f"the mask is empty after {text_of(cursor)!r}"
+        weights = [
+            len(options) if t == STOP else 1 + 9 * (VOCAB.tokens[t] < b"\x80") for t in options
+        ]
+        [token] = random.choices(options, weights)
+        assert cursor.push(token)
+        if token == STOP:
+            return BYTES.decode(cursor.answer()).decode()
+    return None
 
 
 def text_of(cursor):

@@ -28,7 +28,7 @@ NON_ASCII = closed(
 def slow_grammar(seed):
     """Takes minutes: xgrammar walks the whole vocabulary for each of many wide classes."""
     rules = [f'r{n} ::= [^"\\u{0x100 + n + seed:04x}]* [a-z] r{n + 1}' for n in range(3000)]
-    return mc.Ebnf("\n".join(["root ::= r0", *rules, 'r3000 ::= "!"']))
+    return mc.Ebnf("\n".join(["root ::= r0", *rules, "r3000 ::= Token(5)"]))
 
 
 # A spec and its backend. Each token costs more than the one before.

@@ -16,6 +16,7 @@ from maskd.grammar.spec import Refused, Spec
 from maskd.grammar.tools.lower import Setting
 from maskd.tokens.vocab import Vocab
 
+_MAX_CACHED_SUBSTRING = 2000
 _BACKENDS: dict[str, Callable[[Vocab], Backend]] = {
     llguidance.NAME: llguidance.LlguidanceBackend,
     xgrammar.NAME: xgrammar.XgrammarBackend,
@@ -37,8 +38,8 @@ class Backends(dict[str, Backend]):
 
 def exact_rules(spec: Spec, vocab: Vocab) -> cfg.Rule:
     """The rules that a backend follows, for a grammar that has compiled. Raises Refused."""
-    if spec.kind in ("ebnf", "lark"):
-        raise Refused("only the library knows its states")
+    if spec.kind == "substring" and len(spec.text) > _MAX_CACHED_SUBSTRING:
+        raise Refused("few of its states would be met twice")
     return _lower(spec, vocab, sys.maxsize).rules()
 
 
@@ -47,7 +48,7 @@ def _lower(spec: Spec, vocab: Vocab, max_nesting: int) -> Lowered:
         return any(vocab.tokens[token] == text.encode() for token in vocab.special)
 
     nesting.check(spec, max_nesting)
-    setting = Setting(max_nesting, is_special, xgrammar.read_lark)
+    setting = Setting(max_nesting, is_special, xgrammar.read_lark, vocab)
     plain = dataclasses.replace(spec, plain_rules=True)
     lowered = lower(plain if spec.kind == "lark" else spec, setting)
     if lowered.kind == "structural_tag" and any(cfg.unordered_in(p.root) for p in lowered.parts):
@@ -68,6 +69,18 @@ def compile_spec(
 ) -> Compiled:
     """Raises Refused, with the reason of the backend that was tried first."""
     lowered = _lower(spec, vocab, max_nesting)
+    try:
+        return _compile(spec, lowered, vocab, backends, may_defer)
+    except Refused as refusal:
+        if not lowered.foreign:
+            raise
+        reason = f"{refusal.problem.reason} ({lowered.foreign})"
+        raise Refused(refusal.problem._replace(reason=reason)) from None
+
+
+def _compile(
+    spec: Spec, lowered: Lowered, vocab: Vocab, backends: Mapping[str, Backend], may_defer: bool
+) -> Compiled:
     if lowered.kind == "lark":
         xgrammar.refuse_endless_lark(lowered.text)
     inexact = [part for part in lowered.parts if part.unenforced]

@@ -21,7 +21,7 @@ _BYTES_PER_NODE = 200
 def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
     """Raises Refused."""
     endings = build.write(_rules(lowered, compiled.backend))
-    if lowered.kind not in ("rules", "tools"):
+    if lowered.kind not in ("rules", "tools", "file", "substring"):
         # The backend may allow more than these rules, so the guide has to see every step.
         endings = endings._replace(longest_ending=math.inf)
     ban = vocab.ban(compiled.named_special)
@@ -38,6 +38,9 @@ def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
 
 
 def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
+    if tokens := lowered.tokens:
+        line = min(token.line for token in tokens)
+        raise Refused(f"line {line}: a token budget cannot follow a token by name; quote its text")
     if lowered.kind not in ("ebnf", "lark"):
         try:
             return lowered.rules()
@@ -47,5 +50,5 @@ def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
                 "and a fixed string after each regex and each free text"
             ) from None
     if backend != xgrammar.NAME:
-        raise Refused("a token budget needs Lark that xgrammar can compile, so without %json")
+        raise Refused("a token budget cannot follow this extension of Lark")
     return normal_form.read(xgrammar.print_normal_form(lowered))

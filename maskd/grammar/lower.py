@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from maskd.grammar import cfg, parts
 from maskd.grammar.parts import Frame, Part
+from maskd.grammar.readers import files, source, substring
 from maskd.grammar.spec import Refused, Spec, read_json
 from maskd.grammar.tags import lower as tags
 from maskd.grammar.tags.rules import to_frame
@@ -23,22 +24,38 @@ _EBNF_LEXEME = re.compile(
 
 
 class Lowered(NamedTuple):
-    """For "rules", the grammar is its one part. The others' are in `text`, `tag` or `calls`."""
+    """For "rules", the grammar is its one part. The others' are in `text`, `tag` or `calls`.
 
-    kind: Literal["rules", "ebnf", "lark", "structural_tag", "tools"]
+    GBNF and Lark become a "file". They stay "ebnf" and "lark" if only a library can read them.
+    """
+
+    kind: Literal["rules", "file", "substring", "ebnf", "lark", "structural_tag", "tools"]
     parts: Sequence[Part] = ()
     text: str = ""
     tag: Any = None
     # The text in which it may name special tokens. JSON has none: it spells everything out.
     mentions: str = ""
     calls: Frame | None = None
+    # For "ebnf" and "lark", the line and the extension that need a library.
+    foreign: str = ""
+
+    @property
+    def tokens(self) -> list[source.Tokens]:
+        """Where a file names tokens, and not text."""
+        return files.tokens_in(self.frame().root) if self.kind == "file" else []
 
     def frame(self) -> Frame:
-        """Of tools or a structural tag. Raises Refused for a tag that plain rules cannot hold."""
+        """Of all but "rules" and a library's text. Raises Refused for a tag that needs one."""
+        if self.kind == "substring":
+            return Frame(substring.rules(self.text), [])
         return self.calls or to_frame(self.tag, self.parts)
 
     def rules(self) -> cfg.Rule:
-        """Of anything but EBNF and Lark. Raises Refused."""
+        """Rules over text alone. Raises Refused."""
+        if self.kind in ("ebnf", "lark"):
+            raise Refused("only its library can follow it")
+        if self.tokens:
+            raise Refused("it names tokens")
         return self.parts[0].root if self.kind == "rules" else self.frame().whole()
 
 
@@ -61,14 +78,30 @@ def lower(spec: Spec, setting: tools.Setting) -> Lowered:
                 "rules", [parts.from_choices(spec.choices)], mentions="\n".join(spec.choices)
             )
         case "substring":
-            raise Refused("this daemon cannot compile a substring yet")
-        case "ebnf":
-            return Lowered("ebnf", text=_fill_empty_alternatives(spec.text), mentions=spec.text)
-        case "lark":
-            return _lower_lark(spec)
+            if not spec.text:
+                raise Refused("a substring needs a text to quote from")
+            return Lowered("substring", text=spec.text)
+        case "ebnf" | "lark":
+            return _lower_file(spec, setting)
     tag, found = tags.lower_tag(read_json(spec.text, "structural tag"), spec)
     mentions = "\n".join([tags.matched_text(tag), *{part.style.mentions for part in found}])
     return Lowered("structural_tag", found, tag=tag, mentions=mentions)
+
+
+def _lower_file(spec: Spec, setting: tools.Setting) -> Lowered:
+    try:
+        root, mentions, slots, _ = files.read(spec, setting.vocabulary)
+    except source.Foreign as foreign:
+        text = source.normal(spec.text)
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise Refused(f"bad {spec.kind}: line {line}: write the NUL as an escape") from None
+        if spec.kind == "lark":
+            return _lower_lark(text, spec)._replace(foreign=str(foreign))
+        text = _fill_empty_alternatives(text)
+        return Lowered("ebnf", text=text, mentions=text, foreign=str(foreign))
+    found = [slot.part for slot in slots]
+    return Lowered("file", found, mentions=mentions, calls=Frame(root, list(slots)))
 
 
 def _fill_empty_alternatives(text: str) -> str:
@@ -76,8 +109,8 @@ def _fill_empty_alternatives(text: str) -> str:
     return _EBNF_LEXEME.sub(lambda found: found[0] + (' ""' if found[1] else ""), text)
 
 
-def _lower_lark(spec: Spec) -> Lowered:
-    text, found, pieces, done = spec.text, list[Part](), [], 0
+def _lower_lark(text: str, spec: Spec) -> Lowered:
+    found, pieces, done = list[Part](), [], 0
     position = 0
     while lexeme := LARK_LEXEME.search(text, position):
         position = lexeme.end()

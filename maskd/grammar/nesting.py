@@ -20,7 +20,10 @@ def check(spec: Spec, limit: int) -> None:
     brackets, depth = _BRACKETS.get(spec.kind), 0
     if brackets is None or sum(map(spec.text.count, "([{")) <= limit:
         return
-    for opens, closes in brackets.findall(spec.text):
-        depth += len(opens) - len(closes)
+    for found in brackets.finditer(spec.text):
+        depth += bool(found[1]) - bool(found[2])
         if depth > limit:
-            raise Refused(f"the grammar is nested too deeply: over {limit} levels (--max-nesting)")
+            line = spec.text.count("\n", 0, found.start()) + 1
+            where = f"line {line}: " if spec.kind in ("ebnf", "lark") else ""
+            reason = f"the grammar is nested too deeply: over {limit} levels (--max-nesting)"
+            raise Refused(where + reason)

@@ -22,9 +22,10 @@ def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
         schemas = [part.root for part in lowered.parts if part.has_schema]
         xgrammar_first = len(schemas) <= _MAX_LIGHT_SCHEMAS and all(map(_is_light, schemas))
     else:
-        # llguidance is ready in milliseconds, but its greedy lexer can lose texts that a
-        # hand-written grammar allows.
-        xgrammar_first = lowered.kind == "lark" and not lowered.parts
+        # llguidance is ready in milliseconds. But its greedy lexer can lose texts of Lark that it
+        # reads itself, and it never reads a token that it could take by id as text.
+        is_doubtful = lowered.kind == "lark" or bool(lowered.tokens)
+        xgrammar_first = is_doubtful and not lowered.parts
     return (XGRAMMAR, LLGUIDANCE) if xgrammar_first else (LLGUIDANCE, XGRAMMAR)
 
 

@@ -26,7 +26,7 @@ def test_it_reports_each_kind_of_file(check):
     }
     status, reports = check(files, "--json")
     assert (status, [report["file"] for report in reports]) == (0, list(files))
-    assert [r["backend"] for r in reports] == ["llguidance"] * 6 + ["xgrammar"] * 2 + ["llguidance"]
+    assert [r["backend"] for r in reports] == ["llguidance"] * 9
     assert all(report["exact"] and report["compile_seconds"] > 0 for report in reports)
     assert [report["forced_share"] for report in reports[-3::2]] == [1, 0]
 

@@ -18,7 +18,8 @@ from maskd_client.engines.sglang._trees import graft
 
 SAID = "one two three four five"
 SAID_TOKENS = TOKENIZER.encode(SAID)
-EBNF = f'root ::= "{SAID}" "!"+'
+# It names a token, so it has no cached states.
+EBNF = f'root ::= "{SAID}" "!"+ <[100]>?'
 
 
 @pytest.fixture(autouse=True)

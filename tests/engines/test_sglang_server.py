@@ -24,8 +24,8 @@ ARGUMENTS = {
 TOOLS = [
     {"type": "function", "function": {"name": n, "parameters": s}} for n, s in ARGUMENTS.items()
 ]
-# A grammar has no cached states, so each of its steps needs the daemon.
-ENDLESS = {"ebnf": "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300}"}
+# It names a token, so it has no cached states, and each step needs the daemon.
+ENDLESS = {"ebnf": "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300} <[100]>"}
 
 
 @pytest.fixture(scope="module")

@@ -23,8 +23,8 @@ TOOLS = [
 ]
 # So small a model has never seen a tool call, and has to be pushed into one, and out again.
 EOS = "2"
-# It has no cached states, so each step needs the daemon.
-UNCACHED = "start: /[a-z ]{900}/"
+# It names a token, so it has no cached states, and each step needs the daemon.
+UNCACHED = "start: /[a-z ]{900}/ <[100]>"
 FORMATS = jsonschema.FormatChecker()
 
 

@@ -197,8 +197,6 @@ def test_a_blank_alternative_in_ebnf(bytewise):
     grammar = bytewise.compile(mc.Ebnf('root ::= a "|" b\na ::= | "x"\nb ::= ( | "y") | "z" |\n'))
     texts = ["|", "x|y", "|z", "xx|"]
     assert [passes(bytewise, grammar, text) for text in texts] == [True, True, True, False]
-    with pytest.raises(mc.GrammarError, match="use 'auto'"):
-        bytewise.compile(mc.Ebnf('root ::= "a"'), "llguidance")
 
 
 def test_a_negated_class_excludes_whole_characters(bytewise, backend):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import llguidance
 
 from maskd.backends.base import Compiled, LoadedGrammar
-from maskd.backends.llguidance import chunks, pieces, writer
+from maskd.backends.llguidance import by_id, chunks, files, pieces, writer
 from maskd.backends.llguidance.cues import Cues
 from maskd.backends.llguidance.waking import WakingGrammar
 from maskd.grammar.lower import LARK_LEXEME, Lowered
@@ -140,12 +140,14 @@ class LlguidanceBackend:
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         if lowered.kind == "ebnf":
-            raise Refused("llguidance's greedy lexer cannot enforce EBNF exactly; use 'auto'")
+            raise Refused("llguidance's greedy lexer cannot enforce xgrammar's macros; use 'auto'")
         named = self._vocab.special_in(lowered.mentions)
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
             texts = {part.name: writer.write(part.root, captures, {}) for part in lowered.parts}
             source = _source(self._with_token_ids(lowered.text), **texts)
+        elif lowered.kind in ("file", "substring"):
+            source = _source(files.write(lowered))
         elif lowered.kind == "rules":
             source = _source(writer.write(root := lowered.parts[0].root, {}, chunks.cut(root)))
         else:
@@ -170,7 +172,10 @@ class LlguidanceBackend:
             return LlguidanceGrammar(start, ban)
 
         if compiled.payload.startswith(b"{"):
-            return load(compiled.payload.decode())
+            grammar = load(compiled.payload.decode())
+            return (
+                by_id.ByIdGrammar(grammar) if by_id.IN_SOURCE.search(compiled.payload) else grammar
+            )
         written = pickle.loads(compiled.payload)
         return WakingGrammar(written, self._vocab.tokens, lambda text: load(_source(text)))
 

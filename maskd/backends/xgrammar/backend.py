@@ -113,11 +113,9 @@ class XgrammarBackend:
         return self._compiler.compile_grammar(source)
 
     def _source(self, lowered: Lowered) -> tuple[str, str]:
-        if "\0" in lowered.text:
-            raise Refused("the grammar holds a raw NUL character; write it as an escape")
         if lowered.kind == "lark" and lowered.parts:
             raise Refused("xgrammar cannot enforce %json in Lark exactly; use 'auto'")
-        if lowered.kind == "tools":
+        if lowered.kind in ("tools", "substring"):
             frame = lowered.frame()
             try:
                 return "ebnf", writer.write(frame.whole(), frame.captures)
@@ -132,7 +130,7 @@ class XgrammarBackend:
         return ("ebnf", texts[""]) if lowered.kind == "rules" else (lowered.kind, lowered.text)
 
     def _named_special(self, outline: normal_form.Outline, lowered: Lowered) -> frozenset[int]:
-        if lowered.kind in ("rules", "tools"):
+        if lowered.kind in ("rules", "tools", "substring"):
             return self._vocab.special_in(lowered.mentions)
         # A token that is only excluded is not named.
         styles = {part.style.mentions for part in lowered.parts}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from maskd.grammar import cfg
+from maskd.grammar.readers.source import Tokens
 from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Ranges, Re
 from maskd.grammar.spec import Refused
@@ -23,7 +24,9 @@ def write(root: cfg.Rule, captures: Mapping[cfg.Rule, str]) -> str:
     writer = _Writer()
     names = writer.names = {rule: f"r{n}" for n, rule in enumerate(cfg.reachable(root))}
     for rule, name in names.items():
-        bodies = (" ".join(map(writer.symbol, body)) or '""' for body in rule.productions)
+        bodies = [" ".join(map(writer.symbol, body)) or '""' for body in rule.productions]
+        if isinstance(rule, Tokens):
+            bodies = [_tokens(rule.ids)]
         label = f'[capture="{captures[rule]}"]' if rule in captures else ""
         writer.define(name + label, " | ".join(bodies))
     return "\n".join(["root ::= r0", *writer.lines])
@@ -115,6 +118,10 @@ class _Writer:
                 return text
             named[node] = self.define(f"t{len(self.lines)}", text)
         return named[node]
+
+
+def _tokens(ids: Ranges) -> str:
+    return f"Token({', '.join(str(token) for pair in ids for token in range(*pair))})"
 
 
 def _uses(language: Re) -> Counter[Re]:

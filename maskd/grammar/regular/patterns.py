@@ -90,7 +90,9 @@ def _to_python(pattern: str) -> str:
                 return r"[\s\S]"
             in_class = text[0] == "[" and not (in_class and text[-1] == "]")
         elif text[:3] in (r"\p{", r"\P{"):
-            members = "".join(rf"\U{low:08x}-\U{end - 1:08x}" for low, end in _members(text, regex))
+            members = "".join(
+                rf"\U{low:08x}-\U{end - 1:08x}" for low, end in characters_of(text, regex)
+            )
             return members if in_class else f"[{members}]"
         elif text[:3] == r"\u{":
             return rf"\U{int(text[3:-1], 16):08x}"
@@ -114,7 +116,7 @@ def _every_character() -> str:
 
 
 @lru_cache(maxsize=64)
-def _members(escape: str, library: Any) -> Ranges:
+def characters_of(escape: str, library: Any) -> Ranges:
     return tuple(found.span() for found in library.finditer(f"{escape}+", _every_character()))
 
 
@@ -225,7 +227,7 @@ class _Reader:
             same = self._flags & re.ASCII or (
                 name != "SPACE" and wide == complement and len(categories) == 1
             )
-            unicode = _ECMA[name] if same else _members("\\" + name[0].lower(), re)
+            unicode = _ECMA[name] if same else characters_of("\\" + name[0].lower(), re)
             ecma += a.invert(_ECMA[name]) if complement else _ECMA[name]
             python += a.invert(unicode) if complement else unicode
         matched = a.merge(ecma + python)
@@ -239,7 +241,7 @@ def _either_case(ranges: list[tuple[int, int]], wide: bool) -> list[tuple[int, i
     if not members:
         return ranges
     if wide or any(end > 128 for _, end in ranges):
-        return list(_members(f"(?i:[{members}])", re))
+        return list(characters_of(f"(?i:[{members}])", re))
     text = "".join(chr(code) for low, end in ranges for code in range(low, end))
     return list(a.ranges_of(text + text.swapcase()))
 

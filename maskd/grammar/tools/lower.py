@@ -8,6 +8,7 @@ from typing import NamedTuple
 from maskd.grammar import cfg, nesting, parts
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.parts import Frame, Part
+from maskd.grammar.readers.source import Vocabulary
 from maskd.grammar.spec import Problem, Refused, Spec, read_json
 from maskd.grammar.tools import custom, formats, frame, request
 
@@ -20,7 +21,9 @@ class Setting(NamedTuple):
 
     max_nesting: int
     is_special_token: Callable[[str], bool]
+    # For the extensions of Lark that only a library can read.
     read_lark: Callable[[str], cfg.Rule]
+    vocabulary: Vocabulary
 
 
 def lower(spec: Spec, setting: Setting) -> tuple[Frame, str]:

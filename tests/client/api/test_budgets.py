@@ -153,7 +153,7 @@ def test_a_thousand_optional_members(bytewise):
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (mc.Lark("start: %json {}"), "without %json"),
+        (mc.Lark("start: <[5]>"), "line 1: .* token by name"),
         (mc.Ebnf("root ::= Token(5)"), "Token"),
         (mc.JsonSchema({"type": "array", "minItems": 10**6}), "short enough"),
     ],

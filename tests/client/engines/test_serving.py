@@ -76,7 +76,7 @@ def test_an_engine_starts_before_its_daemon(daemon, tmp_path, monkeypatch):
 def test_an_engine_steers_the_grammars_that_it_can_and_serves_the_rest(daemon):
     service = Service(Options(daemon.target, steer=True), BYTES, 257)
     assert compiling(service, mc.Regex("ab+")).result().min_tokens == 3
-    assert compiling(service, mc.Lark("start: %json {}")).result().min_tokens is None
+    assert compiling(service, mc.Lark("start: <[5]>")).result().min_tokens is None
     assert "bad regex" in str(compiling(service, mc.Regex("(")).exception())
     service.close()
 

@@ -125,7 +125,8 @@ def test_known_states_send_nothing_and_a_mixed_batch_sends_its_misses(daemon):
         assert (counts["steps"], counts["state_cache_misses"]) == (0, 0)
         assert counts["state_cache_hits"] == 45
 
-        known, other = client.open(grammar), client.open(client.compile(mc.Ebnf('root ::= "a"')))
+        uncached = mc.Ebnf('root ::= "a" <[5]>?')
+        known, other = client.open(grammar), client.open(client.compile(uncached))
         with counting() as counts:
             spans = client.step([known, None, other]).forced()
         assert list(map(BYTES.decode, spans)) == [b'{"name": "', b"", b"a"]

@@ -82,7 +82,10 @@ def test_the_shapes_of_tools_and_choices(marked, choice, allowed):
     ("spec", "message"),
     [
         (mc.Tools(custom("lark", "start: missing")), "tool 'f': bad lark"),
-        (mc.Tools(custom("lark", 'start: "a" start')), "tool 'f': bad lark: it matches no text"),
+        (
+            mc.Tools(custom("lark", 'start: "a" start')),
+            "tool 'f': bad lark: line 1: it matches no text",
+        ),
         (mc.Tools(custom("regex", "(")), "tool 'f': bad regex"),
         (mc.Tools(custom("peg", "a")), "tool 'f': its format must be"),
         (mc.Tools([{"name": "f"}], "sometimes"), "tool_choice must be"),
