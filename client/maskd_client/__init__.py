@@ -16,6 +16,7 @@ from maskd_client._api.specs import (
     Regex,
     Spec,
     StructuralTag,
+    Substring,
     Tools,
     from_response_format,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "Spec",
     "Step",
     "StructuralTag",
+    "Substring",
     "TokenRejected",
     "TooManyRestarts",
     "Tools",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, cast
 
+from maskd_client._api import functions
 from maskd_client._errors import GrammarError
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -94,7 +95,7 @@ class Choice(Spec):
 
 @dataclass(frozen=True)
 class Ebnf(Spec):
-    """A grammar in xgrammar's EBNF, starting at the rule `root`."""
+    """A grammar in llama.cpp's GBNF or xgrammar's EBNF, starting at the rule `root`."""
 
     text: str
 
@@ -110,6 +111,16 @@ class Lark(Spec):
 
     def _message(self) -> pb.Grammar:
         return pb.Grammar(lark=self.text)
+
+
+@dataclass(frozen=True)
+class Substring(Spec):
+    """A verbatim quote: any unbroken part of this text, of one character or more."""
+
+    text: str
+
+    def _message(self) -> pb.Grammar:
+        return pb.Grammar(substring=self.text)
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,9 @@ class StructuralTag(Spec):
 class Tools(Spec):
     """Tool calls, from the fields of the same names in an OpenAI request.
 
+    A tool may also be a Python function, whose type hints give its parameters, and `tool_choice`
+    may be that function.
+
     `format` is the model family whose syntax to use, as xgrammar or one of vLLM's tool parsers
     names it. The default writes `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Qwen
     models do. With a `response_format`, the output is calls or an answer of that form. The other
@@ -154,9 +168,14 @@ class Tools(Spec):
         answer = from_response_format(self.response_format)
         if isinstance(answer, StructuralTag):
             raise GrammarError("with tools, a response_format is text, json_object or json_schema")
+        listed, choice = [self.tools] if callable(self.tools) else self.tools, self.tool_choice
+        if isinstance(listed, list | tuple):
+            listed = [functions.to_tool(tool) if callable(tool) else tool for tool in listed]
+        if callable(choice):
+            choice = {"type": "function", "function": {"name": functions.name_of(choice)}}
         tools = pb.Tools(
-            tools=_json_text(self.tools),
-            tool_choice=json.dumps(self.tool_choice, default=_plain),
+            tools=_json_text(listed),
+            tool_choice=json.dumps(choice, default=_plain),
             parallel_tool_calls=self.parallel_tool_calls,
             format=self.format,
             answer_schema=answer._message().json_schema if answer else "",
@@ -225,6 +244,8 @@ def to_message(spec: Spec, backend: str, best_effort: bool) -> pb.Grammar:
         message.backend = "" if backend == "auto" else backend
         message.schema_options.best_effort |= best_effort
     except (TypeError, ValueError, RecursionError) as error:
+        if isinstance(error, GrammarError) and error.tool:
+            raise
         raise GrammarError(f"bad {type(spec).__name__}: {error}") from error
     return message
 
