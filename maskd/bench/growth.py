@@ -110,13 +110,16 @@ KINDS = {
 }
 
 
+def vocab_of(vocabulary: mc.Vocabulary) -> Vocab:
+    tokens, special = list(vocabulary.tokens), frozenset(vocabulary.special_tokens)
+    return Vocab(tokens, special, len(tokens), vocabulary.tokenizer_json or "")
+
+
 class Rig:
     """What a compiler and a worker hold for one tokenizer."""
 
     def __init__(self, tokenizer: Any, vocabulary: mc.Vocabulary) -> None:
-        tokens, self._stops = list(vocabulary.tokens), frozenset(vocabulary.stop_tokens)
-        special = frozenset(vocabulary.special_tokens)
-        self._vocab = Vocab(tokens, special, len(tokens), vocabulary.tokenizer_json or "")
+        self._vocab, self._stops = vocab_of(vocabulary), frozenset(vocabulary.stop_tokens)
         self._backends, self._splitter = Backends(self._vocab), Splitter(self._vocab)
         self._tokenizer = tokenizer
 

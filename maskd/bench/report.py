@@ -92,6 +92,17 @@ def _growth(runs: list[dict[str, Any]]) -> str:
     return "Growth, ms of CPU\n" + _table(header, rows)
 
 
+def _grammar_files(runs: list[dict[str, Any]]) -> str:
+    def cells(run: dict[str, Any]) -> list[str]:
+        ours, peer = run["maskd_ms"], run["llguidance_ms"]
+        compared = [f"{peer:.3f}", f"{ours / peer:.2f}"] if peer else ["-", "-"]
+        return [f"{ours:.3f}", *compared, f"{run['worst_document_ms']:.2f}"]
+
+    rows = [[run["file"], f"{run['compile_ms']:.0f}", *cells(run)] for run in runs]
+    header = ["", "compile", "median mask", "llguidance", "ratio", "worst document"]
+    return "Grammar files, ms of CPU\n" + _table(header, rows)
+
+
 _SECTIONS: dict[str, Callable[[Any], str]] = {
     "setup": _pairs,
     "workload": _pairs,
@@ -120,6 +131,11 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
     ).format_map,
     "scaling": _scaling,
     "growth": _growth,
+    "grammar_files": _grammar_files,
+    "substring": (
+        "Compiling a substring of {characters} characters: {ms:.0f} ms; of ten times as many, "
+        "{at_10x_ms:.0f} ms"
+    ).format_map,
 }
 
 
@@ -155,6 +171,13 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
     for name in ("compile", "step") if results.get("growth") else ():
         times = (run[f"{name}_seconds"] for run in results["growth"])
         yield at_most(f"{name} time at 10 times the size, worst", max(b / a for a, b in times), 15)
+    if runs := results.get("grammar_files"):
+        ratios = [run["maskd_ms"] / run["llguidance_ms"] for run in runs if run["llguidance_ms"]]
+        yield at_most("grammar files against llguidance, worst", max(ratios, default=0), 2)
+        slowest = max(run["worst_document_ms"] for run in runs)
+        yield at_most("grammar files, slowest document's median ms", slowest, 50)
+    if quote := results.get("substring"):
+        yield at_most("substring at 10 times the size", quote["at_10x_ms"] / quote["ms"], 15)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

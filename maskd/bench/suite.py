@@ -29,8 +29,14 @@ def measure(
 
         results["scaling"] = scaling.measure(tokenizer, vocabulary)
         results["growth"] = list(growth.measure(growth.Rig(tokenizer, vocabulary), growth.KINDS))
-        if len(parts) == 1:
-            return results
+    if "grammar-files" in parts:
+        from maskd.bench import grammar_files, growth
+
+        vocab, files = growth.vocab_of(vocabulary), grammar_files.BUILT_IN
+        results["grammar_files"] = list(grammar_files.measure(tokenizer, vocab, files))
+        results["substring"] = grammar_files.measure_substring(vocab)
+    if set(parts) <= {"scaling", "grammar-files"}:
+        return results
     flags = ["--cuda"] if device == "cuda" else []
     with (
         private_daemon(*flags) as target,

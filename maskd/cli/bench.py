@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from maskd.bench.corpus import Case
 
 _BATCHES = (1, 4, 16, 64, 256)
-_PARTS = ("steps", "apply", "volume", "first-mask", "scaling", "model")
+_PARTS = ("steps", "apply", "volume", "first-mask", "scaling", "grammar-files", "model")
 _VERSIONS = ("maskd", "xgrammar", "llguidance", "glrmask", "torch", "grpcio")
 
 
