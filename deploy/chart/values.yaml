@@ -7,9 +7,10 @@ imagePullSecrets: []
 replicas: 2
 
 # The daemon takes a worker for every two cores of the limit, up to four.
+# docs/operations.md derives the memory. Raise it with --cache-bytes and --compile-memory.
 resources:
-  requests: {cpu: "2", memory: 2Gi}
-  limits: {cpu: "4", memory: 6Gi}
+  requests: {cpu: "2", memory: 3Gi}
+  limits: {cpu: "4", memory: 8Gi}
 
 # Clients are admitted by a token, a certificate or both. Either needs tls.secretName.
 tls:
@@ -25,6 +26,8 @@ insecure: false
 
 # More flags of `maskd serve`, such as --cache-bytes=2G.
 extraArgs: []
+# Variables of the daemon, as in a container. OTEL_EXPORTER_OTLP_ENDPOINT turns tracing on.
+env: []
 
 autoscaling:
   enabled: false
@@ -44,6 +47,8 @@ networkPolicy:
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # Rules as in a NetworkPolicy. Only tracing needs any: to its collector, and to DNS.
+  egress: []
 
 podMonitor:
   # Needs the Prometheus operator.

@@ -56,8 +56,8 @@ spec:
             timeoutSeconds: 8
           resources:
             claims: [{name: gpu}]
-            requests: {cpu: "2", memory: 2Gi}
-            limits: {cpu: "4", memory: 6Gi}
+            requests: {cpu: "2", memory: 3Gi}
+            limits: {cpu: "4", memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

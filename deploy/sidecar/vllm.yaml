@@ -40,8 +40,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 8
           resources:
-            requests: {cpu: "2", memory: 2Gi}
-            limits: {cpu: "4", memory: 6Gi}
+            requests: {cpu: "2", memory: 3Gi}
+            limits: {cpu: "4", memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -9,6 +9,9 @@ import yaml
 from containers import ROOT, run
 from daemons import eventually
 
+from maskd.cli.main import make_parser
+from maskd.cli.serve import read_settings
+
 pytestmark = pytest.mark.deploy
 
 CHART = ROOT / "deploy/chart"
@@ -128,8 +131,7 @@ def serves(image, arguments, mounts, env, probes):
         assert daemon.wait(30) == 0
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
-def test_the_daemon_starts_with_what_is_rendered(request, volume, source):
+def daemon_container(source):
     [pod] = [
         d["spec"]["template"]["spec"]
         for d in yaml.safe_load_all(rendered(source))
@@ -138,6 +140,27 @@ def test_the_daemon_starts_with_what_is_rendered(request, volume, source):
     [container] = [
         c for c in pod.get("initContainers", []) + pod["containers"] if c["name"] == "maskd"
     ]
+    return container
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_memory_limit_covers_the_sizing_in_the_manual(source):
+    container = daemon_container(source)
+    settings = read_settings(make_parser().parse_args(container["args"]), {})
+    need = (5 << 29) + settings.cache_bytes + settings.compilers * settings.compile_memory
+    assert int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30 >= need
+
+
+def test_the_chart_lets_traces_reach_a_collector():
+    source = CHART / "examples/autoscaled.yaml"
+    [policy] = [d for d in yaml.safe_load_all(rendered(source)) if d["kind"] == "NetworkPolicy"]
+    assert {"port": 4317} in policy["spec"]["egress"][0]["ports"]
+    assert daemon_container(source)["env"][0]["name"] == "OTEL_EXPORTER_OTLP_ENDPOINT"
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_daemon_starts_with_what_is_rendered(request, volume, source):
+    container = daemon_container(source)
     image = request.getfixturevalue(
         "cuda_image" if container["image"].endswith("-cuda") else "image"
     )

@@ -68,6 +68,7 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          env: {{ toJson .Values.env }}
           ports:
             - {name: grpc, containerPort: 7464}
             - {name: metrics, containerPort: 9464}

@@ -1,5 +1,4 @@
 {{- if .Values.networkPolicy.enabled }}
-# The daemon opens no connection of its own, so it gets no egress.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -14,4 +13,5 @@ spec:
       ports: [{port: grpc}]
     - from: {{ toJson .Values.networkPolicy.scrapers }}
       ports: [{port: metrics}]
+  egress: {{ toJson .Values.networkPolicy.egress }}
 {{- end }}
