@@ -103,3 +103,19 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+def test_each_file_and_function_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    sources = [
+        path.as_posix() for folder in ("maskd", "client") for path in (ROOT / folder).rglob("*")
+    ]
+    for name in re.findall(r"`(\w+/[\w/.]+)`", text):
+        assert any(path.endswith(f"/{name}") for path in sources), name
+    stops = re.findall(r"^\| `(\S+\.py)` \| `(?:(\w+)\.)?(\w+)`", text, re.MULTILINE)
+    assert len(stops) == 10
+    for path, owner, function in stops:
+        assert re.search(
+            rf"(?s)class {owner}\b.*def {function}\(" if owner else f"def {function}",
+            (ROOT / path).read_text(),
+        )
