@@ -29,6 +29,8 @@ def load_model(name: str, say: Say) -> Any:
     import torch
     import transformers
 
+    from maskd._api.kernels import prepare_for_cpu
+
     on_gpu, bars = torch.cuda.is_available(), transformers.utils.logging
     # A download keeps its bar.
     if hides_bars := is_here and bars.is_progress_bar_enabled():
@@ -43,7 +45,10 @@ def load_model(name: str, say: Say) -> Any:
     finally:
         if hides_bars:
             bars.enable_progress_bar()
-    return model.to("cuda") if on_gpu else model
+    if on_gpu:
+        return model.to("cuda")
+    prepare_for_cpu(model)
+    return model
 
 
 def _is_downloaded(name: str) -> bool:

@@ -13,8 +13,8 @@ from maskd_client.engines.transformers import _packed, generate
 SPEC = mc.JsonSchema(
     closed(colour={"enum": ["red", "blue", None]}, n={"type": "string", "pattern": "^[0-9]{1,5}$"})
 )
-# A shared start, lengths on both sides of `_FEW`, and a prompt that comes twice.
-PROMPTS = [[5, 6, 7, *range(100 * n, 100 * n + size)] for n, size in enumerate([1, 30, 4, 99, 2])]
+# A shared start, lengths on both sides of `_FEW` and `_BLOCK`, and a prompt that comes twice.
+PROMPTS = [[5, 6, 7, *range(100 * n, 100 * n + size)] for n, size in enumerate([1, 30, 4, 299, 2])]
 PROMPTS += [PROMPTS[2], [9]]
 
 

@@ -19,8 +19,11 @@ from transformers.cache_utils import DynamicLayer
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "granite", "olmo2", "smollm3")
 
 _ATTENTION = "maskd_packed"
-# Slots with at most so many new tokens attend in one call. A prompt gets a call of its own.
-_FEW = 24
+# Slots with at most so many new tokens attend in one call, padded. Others get a call each, which
+# costs less than padding on a CPU.
+_FEW_ON_A_CPU, _FEW = 4, 24
+# A prompt attends in blocks, so that its mask does not grow with the square of its length.
+_BLOCK = 256
 
 
 def can_pack(model: Any) -> bool:
@@ -53,6 +56,7 @@ class PackedFeeder:
         # By layer: keys and values, as (2, slot, head, position, feature).
         self._layers: dict[int, torch.Tensor] = {}
 
+    @torch.inference_mode()
     def start(self, slot: int, prompt: list[int]) -> list[int]:
         """Returns the part of the prompt that is left to read: no slot's start is read twice."""
         shared = [_shared(tokens, prompt[:-1]) for tokens in self._tokens]
@@ -66,6 +70,7 @@ class PackedFeeder:
         for tokens, count in zip(self._tokens, counts, strict=False):
             del tokens[len(tokens) - count :]
 
+    @torch.inference_mode()
     def feed(
         self, queues: list[list[int]], keep: list[int]
     ) -> tuple[list[torch.Tensor], list[int]]:
@@ -98,13 +103,17 @@ class _Pass:
         self.positions = self.tensor([read[slot] + n for slot, n in places])
         self._length = max(read[slot] + n for slot, n in places) + 1
 
-        self._long = [
-            (slot, slice(end - count, end), read[slot] + count)
+        most = _FEW_ON_A_CPU if device.type == "cpu" else _FEW
+        # By the first token of a block, or None for the slots that attend together.
+        self._masks: dict[int | None, torch.Tensor] = {}
+        self._blocks = [
+            (slot, slice(start, stop := min(start + _BLOCK, end)), read[slot] + count - end + stop)
             for slot, (count, end) in enumerate(zip(new, itertools.accumulate(new), strict=True))
-            if count > _FEW
+            if count > most
+            for start in range(end - count, end, _BLOCK)
         ]
         few = [
-            (i, slot, n, read[slot] + n) for i, (slot, n) in enumerate(places) if new[slot] <= _FEW
+            (i, slot, n, read[slot] + n) for i, (slot, n) in enumerate(places) if new[slot] <= most
         ]
         self._few = self.tensor(few).T if few else None
         if self._few is not None:
@@ -112,44 +121,48 @@ class _Pass:
             rows, width, length = (max(column) + 1 for column in list(zip(*few, strict=True))[1:])
             last = torch.zeros(rows, width, dtype=torch.long, device=device)
             last[self._few[1], self._few[2]] = self._few[3]
-            self._visible = torch.arange(length, device=device) <= last[:, None, :, None]
+            self._last, self._longest = last[:, None], length
 
     def tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
         """The tensors, and the result, are (token, head, feature)."""
-        keys, values = self._with_room(layer, key)
+        keys, values = held = self._with_room(layer, key)
         keys[self._slots, :, self.positions] = key
         values[self._slots, :, self.positions] = value
         result = query.new_empty(query.shape)
-        _, heads, features = query.shape
-        group = heads // key.shape[1]
 
         if self._few is not None:
             tokens, slots, columns, _ = self._few
-            rows, _, width, length = self._visible.shape
-            padded = query.new_zeros(rows, heads, width, features)
+            rows, _, width = self._last.shape
+            padded = query.new_zeros(rows, query.shape[1], width, query.shape[2])
             padded[slots, :, columns] = query[tokens]
-            # Heads that share their keys attend as more positions of one head, with no copy.
-            attended = scaled_dot_product_attention(
-                padded.view(rows, -1, group * width, features),
-                keys[:rows, :, :length],
-                values[:rows, :, :length],
-                self._visible.repeat(1, 1, group, 1),
-                scale=scale,
-            )
-            result[tokens] = attended.reshape(padded.shape)[slots, :, columns]
-
-        for slot, span, length in self._long:
-            result[span] = scaled_dot_product_attention(
-                query[span].transpose(0, 1)[None],
-                keys[slot, None, :, :length].repeat_interleave(group, 1),
-                values[slot, None, :, :length].repeat_interleave(group, 1),
-                torch.arange(length, device=self._device) <= self.positions[span, None],
-                scale=scale,
-            )[0].transpose(0, 1)
+            seen = held[:, :rows, :, : self._longest]
+            padded = self._attended(None, padded, seen, self._last, scale)
+            result[tokens] = padded[slots, :, columns]
+        for slot, span, length in self._blocks:
+            own, last = query[span].transpose(0, 1)[None], self.positions[None, None, span]
+            seen = held[:, slot, None, :, :length]
+            result[span] = self._attended(span.start, own, seen, last, scale)[0].transpose(0, 1)
         return result
+
+    def _attended(
+        self, block: int | None, queries: Any, seen: Any, last: Any, scale: float | None
+    ) -> Any:
+        """`queries` is (row, head, token, feature), and each sees up to its `last` position."""
+        _, rows, heads, length, features = seen.shape
+        if (mask := self._masks.get(block)) is None:
+            hidden = torch.arange(length, device=self._device) > last[..., None]
+            mask = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            mask = mask.repeat(1, 1, queries.shape[1] // heads, 1)
+            # Those of whole prompts would take too much memory to keep.
+            if queries.shape[2] <= _FEW:
+                self._masks[block] = mask
+        # Heads that share their keys attend as more positions of one head, with no copy.
+        folded = queries.reshape(rows, heads, -1, features)
+        result = scaled_dot_product_attention(folded, seen[0], seen[1], mask, scale=scale)
+        return result.reshape(queries.shape)
 
     def _with_room(self, layer: int, key: torch.Tensor) -> torch.Tensor:
         held = self._layers.get(layer)
