@@ -9,7 +9,7 @@ from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import Spec
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.worker.messages import Open
-from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 STOP = 256
 VOCAB = Vocab(BYTES.tokens, frozenset([STOP]), STOP + 1, "")
@@ -30,7 +30,7 @@ class Loaded:
         )
         spec = Spec(kind, text, backend=backend, **options)
         self.compiled = compile_spec(spec, VOCAB, _backends(), 100)
-        self.grammar = Grammar(self.compiled, _backends()[self.compiled.backend], VOCAB, None)
+        self.grammar = WorkerGrammar(self.compiled, _backends()[self.compiled.backend], VOCAB, None)
         self._guides = Guides(VOCAB)
 
     def open(self, max_tokens=None):

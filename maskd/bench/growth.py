@@ -17,7 +17,7 @@ from maskd.grammar.spec import KeyOrder, Refused, Spec
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import Open
-from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 FACTOR = 10
 
@@ -143,11 +143,13 @@ class Rig:
         gc.collect()
         began = time.process_time()
         compiled = compile_spec(spec, self._vocab, self._backends, _MAX_NESTING)
-        grammar = Grammar(compiled, self._backends[compiled.backend], self._vocab, self._splitter)
+        grammar = WorkerGrammar(
+            compiled, self._backends[compiled.backend], self._vocab, self._splitter
+        )
         loaded = time.process_time()
         cursor = grammar.open(Open(self._stops), Guides(self._vocab))
         for token in [*tokens, min(self._stops)]:
-            if cursor.code() is None:
+            if cursor.mask_code() is None:
                 cursor.raw_mask()
             if not cursor.push(token):
                 raise ValueError(f"a valid document was rejected at token {len(cursor.tokens)}")

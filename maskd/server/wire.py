@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from maskd.grammar.spec import KeyOrder, Problem, Refused, Spec, Whitespace
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
-from maskd.worker.messages import Draft, Edits, Failure, Fault, Open
+from maskd.worker.messages import ROOT, Draft, Edits, Failure, Fault, Open
 from maskd_client._wire.layout import MAX_MARKER_BYTES, MAX_NAME_CHARS, too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -123,7 +123,7 @@ def read_open(request: pb.Open, width: int) -> Open | Failure:
         message = f"the reasoning marker needs 1 to {MAX_MARKER_BYTES} bytes, or a token"
         return Failure(Fault.INVALID_EDIT, message)
     budget = reasoning.budget if reasoning.HasField("budget") else None
-    return opened._replace(marker=marker, thinking_tokens=budget)
+    return opened._replace(marker=marker, reasoning_budget=budget)
 
 
 def write_problem(problem: Problem) -> pb.Problem:
@@ -153,13 +153,13 @@ def past_limits(edits: Edits, settings: Settings) -> Iterator[tuple[int, Failure
         too_long = Failure(
             Fault.INVALID_EDIT, f"the sequence has over {limit} tokens (--max-tokens)"
         )
-        for row, (keep, append) in enumerate(zip(edits.keep, edits.append, strict=True)):
+        for index, (keep, append) in enumerate(zip(edits.keep, edits.append, strict=True)):
             if keep + len(append) > limit:
-                yield row, too_long
-    for row, (tokens, _) in enumerate(edits.drafts):
+                yield index, too_long
+    for index, (tokens, _) in enumerate(edits.drafts):
         if len(tokens) > settings.max_draft_tokens:
             message = f"the draft has over {settings.max_draft_tokens} tokens (--max-draft-tokens)"
-            yield row, Failure(Fault.INVALID_EDIT, message)
+            yield index, Failure(Fault.INVALID_EDIT, message)
 
 
 def read_edits(step: pb.Step) -> Edits:
@@ -174,7 +174,7 @@ def read_edits(step: pb.Step) -> Edits:
         raise Malformed("each of opens must name another of the step's sequences")
     if len(step.keep) != count or len(step.max_spans) not in (0, count):
         raise Malformed("keep and max_spans must have one entry per sequence")
-    appends = _cut(step.append, step.append_counts, count, "append")
+    appends = _split_column(step.append, step.append_counts, count, "append")
     return Edits(sequences, step.keep[:], appends, step.max_spans[:], _read_drafts(step, count))
 
 
@@ -183,16 +183,16 @@ def _read_drafts(step: pb.Step, count: int) -> list[Draft]:
         return []
     if step.jump:
         raise Malformed("drafts cannot be combined with jump")
-    tokens = _cut(step.draft_tokens, step.draft_counts, count, "draft_tokens")
+    tokens = _split_column(step.draft_tokens, step.draft_counts, count, "draft_tokens")
     if step.draft_parents:
-        parents = _cut(step.draft_parents, step.draft_counts, count, "draft_parents")
+        parents = _split_column(step.draft_parents, step.draft_counts, count, "draft_parents")
     else:
-        parents = [list(range(-1, len(chain) - 1)) for chain in tokens]
+        parents = [list(range(ROOT, len(chain) - 1)) for chain in tokens]
     return list(zip(tokens, parents, strict=True))
 
 
-def _cut(column: Any, counts: Any, rows: int, name: str) -> list[list[int]]:
+def _split_column(column: Any, counts: Any, sequences: int, name: str) -> list[list[int]]:
     values, ends = column[:], [0, *itertools.accumulate(counts[:])]
-    if len(counts) != rows or ends[-1] != len(values):
+    if len(counts) != sequences or ends[-1] != len(values):
         raise Malformed(f"{name} needs one count per sequence, adding up to its length")
     return [values[start:end] for start, end in itertools.pairwise(ends)]

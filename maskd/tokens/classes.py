@@ -18,7 +18,7 @@ from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
 _MAX_REMEMBERED = 4096
-_ROWS_TO_TRY = 6
+_CLASS_ROWS_TO_TRY = 6
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
 _PUNCTUATION = frozenset(b",:]}")
 
@@ -36,7 +36,7 @@ class ClassRow:
 
 
 class Classes(NamedTuple):
-    row: ClassRow
+    class_row: ClassRow
     # For each class of the row, an index into the lists below, whose entry 0 leads nowhere.
     outcomes: NDArray[np.intp]
     examples: list[int]
@@ -49,7 +49,7 @@ class Classifier:
         self._vocab = vocab
         self._walker = Walker(lambda state: state.steps, vocab, math.inf)
         self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
-        self._recent: deque[ClassRow] = deque(maxlen=_ROWS_TO_TRY)
+        self._recent: deque[ClassRow] = deque(maxlen=_CLASS_ROWS_TO_TRY)
         self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
 
     def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
@@ -65,46 +65,46 @@ class Classifier:
             a.cat(a.not_empty(terminal), a.alt(a.literal(chr(256 + n)), past))
             for n, terminal in enumerate(terminals)
         ]
-        states, places = self._walker.walk(a.alt(*marked))
-        places[self._banned] = 0
-        places = places.astype(np.uint32)
-        running_past = np.array([state.nullable for state in states]).take(places)
+        states, state_indexes = self._walker.walk(a.alt(*marked))
+        state_indexes[self._banned] = 0
+        state_indexes = state_indexes.astype(np.uint32)
+        running_past = np.array([state.nullable for state in states]).take(state_indexes)
         ends: dict[object, int] = {}
         for token in np.flatnonzero(running_past).tolist():
             end = tuple(_read(t, self._vocab.tokens[token], following) for t in terminals)
-            places[token] = len(states) + ends.setdefault(end, len(ends))
-        met = np.bincount(places) > 0
+            state_indexes[token] = len(states) + ends.setdefault(end, len(ends))
+        met = np.bincount(state_indexes) > 0
         met[0] = True
-        row = ClassRow((np.cumsum(met) - 1).astype(np.uint32).take(places))
-        examples = row.examples.tolist()
+        class_row = ClassRow((np.cumsum(met) - 1).astype(np.uint32).take(state_indexes))
+        examples = class_row.examples.tolist()
         remains = [
             None if running_past[token] else self._remains(terminals, token) for token in examples
         ]
-        return Classes(*self._shared(row), examples, remains)
+        return Classes(*self._shared(class_row), examples, remains)
 
     def _remains(self, terminals: tuple[Re, ...], token: int) -> tuple[Re, ...]:
         return tuple(_read(t, self._vocab.tokens[token], frozenset())[0] for t in terminals)
 
-    def _shared(self, row: ClassRow) -> tuple[ClassRow, NDArray[np.intp]]:
+    def _shared(self, class_row: ClassRow) -> tuple[ClassRow, NDArray[np.intp]]:
         """An earlier row that tells the same tokens apart, as that of a higher count does."""
         for earlier in self._recent:
-            outcomes = row.classes.take(earlier.examples)
+            outcomes = class_row.classes.take(earlier.examples)
             outcomes[0] = 0
-            is_likely = len(np.unique(outcomes)) == len(row.examples)
-            if is_likely and np.array_equal(outcomes.take(earlier.classes), row.classes):
+            is_likely = len(np.unique(outcomes)) == len(class_row.examples)
+            if is_likely and np.array_equal(outcomes.take(earlier.classes), class_row.classes):
                 self._recent.remove(earlier)
                 self._recent.appendleft(earlier)
                 return earlier, outcomes.astype(np.intp)
-        self._recent.appendleft(row)
-        return row, np.arange(len(row.examples))
+        self._recent.appendleft(class_row)
+        return class_row, np.arange(len(class_row.examples))
 
 
 def _read(terminal: Re, text: bytes, following: frozenset[int]) -> tuple[Re, tuple[bytes, ...]]:
     """What remains of the terminal, and each rest of the text that may lie past its end."""
     rests = []
-    for offset, byte in enumerate(text):
-        if offset and terminal.nullable and byte in following:
-            rests.append(text[offset:])
+    for index, byte in enumerate(text):
+        if index and terminal.nullable and byte in following:
+            rests.append(text[index:])
         if (terminal := terminal.after(byte)) is a.NOTHING:
             break
     return terminal, tuple(rests)

@@ -95,5 +95,7 @@ class Guide:
 
     def _is_guess(self, state: Re) -> bool:
         """Whether the walk has begun a free key after one whose bytes it does not know."""
-        places = memories.open_groups(state) if self._automaton.has_free_keys else ()
-        return any(isinstance(place, groups.KeyEnd) and place.memory.unknown for place in places)
+        open_groups = memories.open_groups(state) if self._automaton.has_free_keys else ()
+        return any(
+            isinstance(group, groups.KeyEnd) and group.memory.unknown for group in open_groups
+        )

@@ -35,7 +35,7 @@ _MAX_VISITS = 4000
 _NONE: Tokens = np.zeros(0, np.intp)
 
 
-class Position(NamedTuple):
+class Readings(NamedTuple):
     loose: Threads
     exact: Threads
 
@@ -72,31 +72,31 @@ class Sieve:
         self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
         self._matching(JSON_TELLTALE, None)
 
-    def verdicts(self, position: Position, raw: bytes, telltale: bytes) -> Verdicts:
+    def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
         """On the tokens of a mask. `telltale` finds any that holds a whole loose entry and more."""
         if self._trie.is_full:
             self._begin()
-        loose, exact = threads.fronts(position.loose, True), threads.fronts(position.exact)
+        loose, exact = threads.fronts(readings.loose, True), threads.fronts(readings.exact)
         if loose.threads == exact.threads:
             # No loose rule has been entered, as in most steps.
             return Verdicts(self._entering(exact.threads, telltale), [])
-        blank = threads.without_text(position.exact)
-        return self._verdicts(Position(position.loose, blank), blank != position.exact, raw)
+        blank = threads.without_text(readings.exact)
+        return self._verdicts(Readings(readings.loose, blank), blank != readings.exact, raw)
 
     def allows(self, exact: Threads, token: int) -> bool:
         return threads.are_live(reduce(threads.step, self._vocab.tokens[token], exact))
 
-    def _find_verdicts(self, position: Position, in_key: bool, raw: bytes) -> Verdicts:
+    def _find_verdicts(self, readings: Readings, in_key: bool, raw: bytes) -> Verdicts:
         allowed = unpack(raw, len(self._vocab.tokens))
-        if (found := self._suspects(position)) is None:
+        if (found := self._suspects(readings)) is None:
             suspects = np.flatnonzero(allowed)
         else:
             suspects = np.unique(np.concatenate(found))
             suspects = suspects[allowed.take(suspects)]
         if len(suspects) > _MAX_SUSPECTS:
-            return self._walk(position.exact, in_key, allowed)
+            return self._walk(readings.exact, in_key, allowed)
         step = threads.guess if in_key else threads.step
-        return self._judge(suspects.tolist(), position.exact, step)
+        return self._judge(suspects.tolist(), readings.exact, step)
 
     def _judge(
         self, suspects: list[int], exact: Threads, step: Callable[[Threads, int], Threads]
@@ -122,17 +122,17 @@ class Sieve:
 
         # A walker only needs its states to be hashable.
         walker: Any = Walker(steps, self._vocab, math.inf)
-        states, places = walker.walk(exact)
+        states, state_indexes = walker.walk(exact)
         kinds = [2 if s is UNSURE else s is NOTHING or not threads.are_live(s) for s in states]
-        kind = np.array(kinds, np.uint8).take(places[: len(allowed)]) * allowed
+        kind = np.array(kinds, np.uint8).take(state_indexes[: len(allowed)]) * allowed
         banned, unsure = (np.flatnonzero(kind == n).tolist() for n in (1, 2))
         if in_key:
             return Verdicts(banned, unsure)
         return Verdicts(banned + self._judge(unsure, exact, threads.step).banned, [])
 
-    def _suspects(self, position: Position) -> list[Tokens] | None:
+    def _suspects(self, readings: Readings) -> list[Tokens] | None:
         """Goes down the vocabulary a terminal at a time. None if there are too many to list."""
-        found, stack, met = [_NONE], [(self._trie.starts, position)], set[object]()
+        found, stack, met = [_NONE], [(self._trie.starts, readings)], set[object]()
         while stack and len(met) < _MAX_VISITS:
             if (visit := stack.pop()) in met:
                 continue
@@ -151,7 +151,7 @@ class Sieve:
                 found += [self._repeating(m, node) for m, _ in alike if isinstance(m, Unseen)]
                 if ends := self._ends(ways, tail):
                     following = tuple((EMPTY, after) for _, after in alike)
-                    stack += [(end, Position(threads.start(tail), following)) for end in ends]
+                    stack += [(end, Readings(threads.start(tail), following)) for end in ends]
         return None if stack else found
 
     def _ends(self, ways: _Ways | None, tail: Re) -> list[Node]:

@@ -78,8 +78,8 @@ class Splitter:
 
     def _settled(self, tokens: tuple[int, ...], forced: bytes) -> int:
         """Holds back every token that overlaps a tail with which some longer token begins."""
-        offsets = range(max(0, len(forced) - self._longest), len(forced))
-        open_from = next((i for i in offsets if self._is_extensible(forced[i:])), len(forced))
+        starts = range(max(0, len(forced) - self._longest), len(forced))
+        open_from = next((i for i in starts if self._is_extensible(forced[i:])), len(forced))
         count, end = len(tokens), len(forced)
         while end > open_from:
             count -= 1

@@ -17,30 +17,32 @@ _END = 256
 class Node:
     """Each place in the vocabulary's text where the node's bytes have just been read."""
 
-    __slots__ = ("_children", "_places", "_trie")
+    __slots__ = ("_byte_indexes", "_children", "_trie")
 
-    def __init__(self, trie: Trie, places: NDArray[np.int32]) -> None:
-        self._trie, self._places = trie, places
+    def __init__(self, trie: Trie, byte_indexes: NDArray[np.int32]) -> None:
+        self._trie, self._byte_indexes = trie, byte_indexes
         self._children: dict[int, Node] | None = None
 
     def children(self) -> dict[int, Node]:
         if self._children is None:
-            following = self._trie.text.take(self._places)
+            following = self._trie.text.take(self._byte_indexes)
             order = np.argsort(following, kind="stable")
             values, firsts = np.unique(following.take(order), return_index=True)
-            groups = np.split(self._places.take(order) + 1, firsts[1:])
+            groups = np.split(self._byte_indexes.take(order) + 1, firsts[1:])
             pairs = zip(values.tolist(), groups, strict=False)
-            self._children = {b: Node(self._trie, places) for b, places in pairs if b != _END}
+            self._children = {
+                b: Node(self._trie, byte_indexes) for b, byte_indexes in pairs if b != _END
+            }
             self._trie.size += len(self._children)
         return self._children
 
     def tokens(self) -> Tokens:
         """All that hold its bytes there."""
-        return self._trie.ends.searchsorted(self._places)
+        return self._trie.ends.searchsorted(self._byte_indexes)
 
     def finished(self) -> Tokens:
         """Those that end with them."""
-        return np.compress(self._trie.text.take(self._places) == _END, self.tokens())
+        return np.compress(self._trie.text.take(self._byte_indexes) == _END, self.tokens())
 
 
 class Trie:
@@ -69,5 +71,5 @@ class Trie:
         text = self.text.astype(np.uint8)
         text[text == ord("\n")] = ord(" ")
         text[self.ends] = ord("\n")
-        places = [found.start() for found in re.finditer(pattern, text.tobytes())]
-        return np.unique(self.ends.searchsorted(np.array(places, np.int32)))
+        byte_indexes = [found.start() for found in re.finditer(pattern, text.tobytes())]
+        return np.unique(self.ends.searchsorted(np.array(byte_indexes, np.int32)))

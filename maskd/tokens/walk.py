@@ -15,7 +15,7 @@ from maskd.tokens.vocab import MatcherGaveUp, Vocab
 class Outcomes(NamedTuple):
     states: list[Re]
     # For each token, the index of the state that it leads to.
-    places: NDArray[np.unsignedinteger]
+    state_indexes: NDArray[np.unsignedinteger]
 
 
 class Walker:
@@ -64,11 +64,11 @@ class Walker:
 
     def _fill(self, number: int) -> None:
         self.check_time()
-        row = np.zeros(256, np.int32)
+        transitions = np.zeros(256, np.int32)
         for start, state in self._steps(self._states[number]):
-            if start < len(row):
-                row[start:] = self._number(state)
-        self._next[number], self._filled[number] = row, True
+            if start < len(transitions):
+                transitions[start:] = self._number(state)
+        self._next[number], self._filled[number] = transitions, True
 
     def check_time(self) -> None:
         if time.thread_time() > self._deadline:

@@ -31,7 +31,7 @@ from maskd.worker.messages import (
     Pipe,
     Progress,
 )
-from maskd.worker.turns import Turns
+from maskd.worker.scheduler import Scheduler
 from maskd.worker.worker import Worker
 
 # Steps come first when cores are scarce.
@@ -117,10 +117,10 @@ def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) ->
     for _ in range(_LOADERS):
         threading.Thread(target=load_grammars, daemon=True).start()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    turns = Turns(worker)
+    scheduler = Scheduler(worker)
     while True:
-        message = pipe.receive(wait=turns.idle)
-        reply = turns.work() if message is None else turns.take(message)
+        message = pipe.receive(wait=scheduler.idle)
+        reply = scheduler.work() if message is None else scheduler.take(message)
         if reply is not None:
             pipe.send(reply)
 

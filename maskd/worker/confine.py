@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 
-def follow_the_server() -> None:
+def die_with_server() -> None:
     """Leaves signals to the server, and dies with it even while native code is running."""
     # A service manager may signal the whole group, and the server needs its workers to drain.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -33,7 +33,7 @@ def run_forker(
     """Sends None over `link` once it is ready, or why it cannot use the tokenizer."""
     from maskd.worker import children
 
-    confine.follow_the_server()
+    confine.die_with_server()
     if quiet:
         confine.silence()
     try:
@@ -52,7 +52,7 @@ def run_forker(
             try:
                 link.close()
                 orders.close()
-                confine.follow_the_server()
+                confine.die_with_server()
                 sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
                 children.run(pickle.loads(order), shared, sockets)
             except BaseException:

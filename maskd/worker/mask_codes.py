@@ -2,7 +2,7 @@
 
 import xxhash
 
-from maskd.worker.messages import NOTHING
+from maskd.worker.messages import NO_TOKENS
 from maskd.worker.sequence.opening import AnyCursor
 
 _MAX_REMEMBERED_BYTES = 128 << 20
@@ -17,7 +17,7 @@ class Outbox:
 
     def mask(self, cursor: AnyCursor) -> bytes | int:
         """The cursor's mask, or its code; NOTHING if it allows no token."""
-        if (code := cursor.code()) is not None:
+        if (code := cursor.mask_code()) is not None:
             return code
         # Look up the raw mask first: a hit skips applying banned and stop tokens.
         raw, can_end = cursor.raw_mask()
@@ -28,7 +28,7 @@ class Outbox:
             return known[1]
         finished = cursor.finish(raw, can_end)
         if not finished.any():
-            return NOTHING
+            return NO_TOKENS
         self._known[key] = raw, (mask := finished.tobytes())
         self._bytes += len(raw) + len(mask)
         return mask

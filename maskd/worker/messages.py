@@ -18,11 +18,15 @@ _READ_SIZE = 1 << 16
 OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
 
 # Masks that need no bytes. The numbers are those of `Masks.positions` in the protocol.
-NOTHING = -1
+NO_TOKENS = -1
 
 
-def only(token: int) -> int:
+def only_token(token: int) -> int:
     return -2 - token
+
+
+# In a draft, the parent of a token that directly follows the log.
+ROOT = -1
 
 
 class Fault(enum.Enum):
@@ -97,7 +101,7 @@ class Open(NamedTuple):
     max_tokens: int | None = None
     # The text or token that ends its reasoning, and the tokens after which that is forced.
     marker: bytes | int | None = None
-    thinking_tokens: int | None = None
+    reasoning_budget: int | None = None
     grammar: int = 0
     parent: int | None = None
     tenant: str = ""
@@ -163,7 +167,7 @@ class Masks(NamedTuple):
     # None if they were sent ahead.
     spans: list[Sequence[int]] | None
     # Per edit: a negative code, or the number of a mask sent now or before. NOTHING if it failed.
-    positions: list[int]
+    codes: list[int]
     # Per edit, if there are drafts: the same after each token, and how many of those are valid.
     drafts: list[tuple[list[int], int]]
     # The positions whose mask a token budget narrowed: the edit, and 0 or 1 + the draft token.

@@ -11,7 +11,8 @@ from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import (
     LOST,
-    NOTHING,
+    NO_TOKENS,
+    ROOT,
     Failed,
     Failure,
     Fault,
@@ -25,7 +26,7 @@ from maskd.worker.messages import (
 )
 from maskd.worker.meter import Meter
 from maskd.worker.sequence.cursor import common_prefix
-from maskd.worker.sequence.opening import AnyCursor, Grammar, Guides
+from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
 
 log = logging.getLogger(__name__)
 
@@ -57,15 +58,15 @@ class Worker:
     def __init__(
         self, vocab: Vocab, splitter: Splitter | None, progress: Progress, is_aside: bool
     ) -> None:
-        self._grammars: dict[int, Grammar] = {}
+        self._grammars: dict[int, WorkerGrammar] = {}
         self._vocab, self._splitter = vocab, splitter
         self._progress, self._is_aside = progress, is_aside
         self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
         self._cursors: dict[int, AnyCursor] = {}
-        self._origins: dict[int, tuple[Open, Grammar]] = {}
+        self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
-        grammar = Grammar(message.compiled, backend, self._vocab, self._splitter)
+        grammar = WorkerGrammar(message.compiled, backend, self._vocab, self._splitter)
         self._grammars[message.grammar] = grammar
 
     def forget(self, message: Forget) -> None:
@@ -124,8 +125,8 @@ class Worker:
     ) -> Iterator[Masks | None]:
         keys, drafts = work.job.edits.sequences, work.job.edits.drafts
         progress, cursors, outbox = self._progress, self._cursors, self._outbox
-        masks: list[bytes | int] = [NOTHING] * len(keys)
-        drafted: list[_Drafted] = [([NOTHING] * len(tokens), 0, []) for tokens, _ in drafts]
+        masks: list[bytes | int] = [NO_TOKENS] * len(keys)
+        drafted: list[_Drafted] = [([NO_TOKENS] * len(tokens), 0, []) for tokens, _ in drafts]
         steered: list[tuple[int, int]] = []
         costs: dict[int, float] = {}
         for index, key in enumerate(keys):
@@ -135,7 +136,7 @@ class Worker:
             progress.sequence, grammar = key, self._origins[key][0].grammar
             try:
                 first = outbox.mask(cursor)
-                if first == NOTHING and not cursor.stopped:
+                if first == NO_TOKENS and not cursor.stopped:
                     raise Failed(Fault.GRAMMAR, _DEAD_END.format(len(cursor.tokens)))
                 if cursor.steered:
                     steered.append((index, 0))
@@ -257,16 +258,16 @@ class Worker:
         self, work: _Work, index: int, cursor: AnyCursor
     ) -> Generator[None, None, _Drafted]:
         tokens, parents = work.job.edits.drafts[index]
-        if not all(-1 <= parent < node for node, parent in enumerate(parents)):
+        if not all(ROOT <= parent < node for node, parent in enumerate(parents)):
             raise Failed(Fault.INVALID_EDIT, "a draft parent must be -1 or an earlier index")
 
         children = defaultdict(list)
         for node, parent in enumerate(parents):
             children[parent].append(node)
-        masks: list[bytes | int] = [NOTHING] * len(tokens)
+        masks: list[bytes | int] = [NO_TOKENS] * len(tokens)
         allowed, steered = [False] * len(tokens), []
         base = len(cursor.tokens)
-        stack = [(node, base) for node in children[-1]]
+        stack = [(node, base) for node in children[ROOT]]
         while stack:
             if time.monotonic() > work.until:
                 yield from self._pause_within(work, index)

@@ -11,7 +11,7 @@ from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import Spec
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.worker.messages import Open
-from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 PIECES = ['"', "a", "b", ",", ", ", ":", "{", "}", "[", "]", "1", "0", ".", '""', '"a"', r"\u0061"]
 STOP = 256
@@ -52,7 +52,7 @@ def check(backends, name, seed, backend, whitespace, spare):
     spec = Spec("json_schema", schema, whitespace=whitespace, backend=backend, **options)
     compiled = compile_spec(spec, *backends, 9)
     opened = Open(frozenset([STOP]), spare and compiled.min_tokens + spare)
-    cursor = Grammar(compiled, backends[1][backend], vocab, None).open(opened, Guides(vocab))
+    cursor = WorkerGrammar(compiled, backends[1][backend], vocab, None).open(opened, Guides(vocab))
     for length in range(12):
         allowed = np.flatnonzero(unpack(cursor.finish(*cursor.raw_mask()), vocab.width)).tolist()
         taken = []

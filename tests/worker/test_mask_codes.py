@@ -1,7 +1,7 @@
 import numpy as np
 
 from maskd.worker import mask_codes
-from maskd.worker.messages import NOTHING
+from maskd.worker.messages import NO_TOKENS
 
 
 class Fixed:
@@ -10,7 +10,7 @@ class Fixed:
     def __init__(self, word):
         self.word = word
 
-    def code(self):
+    def mask_code(self):
         return None
 
     def raw_mask(self):
@@ -26,7 +26,7 @@ def codes(box, *words):
 
 def test_a_mask_crosses_once_until_the_numbering_restarts():
     box = mask_codes.Outbox(max_bytes=16)
-    assert codes(box, 5, 5, 0) == [0, 0, NOTHING]
+    assert codes(box, 5, 5, 0) == [0, 0, NO_TOKENS]
     assert box.take() == (True, [b"\x05\0\0\0"])
     assert codes(box, 6, 5, 7) == [1, 0, 2]
     # Another job has found this one, and answers after the restart.

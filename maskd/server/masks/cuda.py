@@ -48,8 +48,8 @@ class CudaTable:
         """Returns once they have arrived, so the engine's stream never waits for the daemon."""
         with _runtime() as runtime:
             runtime.setDevice(self._device)
-            for row, mask in rows:
-                target = self._pointer + row * self._row_bytes
+            for table_row, mask in rows:
+                target = self._pointer + table_row * self._row_bytes
                 source = np.frombuffer(mask, np.uint8).ctypes.data
                 runtime.memcpy(target, source, len(mask), runtime.memcpyHostToDevice)
             # A copy from pageable memory returns as soon as it is staged.

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _MAX_ROWS = 1 << 16
 
 
-class Rows:
+class MaskDelivery:
     def __init__(self, start: pb.Start, width: int, settings: Settings, access: Access) -> None:
         self._settings, self._row_bytes = settings, mask_bytes(width)
         rows = min(settings.table_bytes // self._row_bytes, _MAX_ROWS)
@@ -49,10 +49,10 @@ class Rows:
 
     def write(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
         """Raises OSError if the GPU could not be written to. The table is then of no use."""
-        positions, writes, overflow = self.table.place(step, masks)
-        hits = sum(position >= 0 for position in set(positions)) - len(writes) - len(overflow)
+        codes, writes, overflow = self.table.assign(step, masks)
+        hits = sum(code >= 0 for code in set(codes)) - len(writes) - len(overflow)
         message.SetInParent()
-        message.positions.extend(positions)
+        message.positions.extend(codes)
         metrics.table["hit"].inc(hits)
         if writes:
             metrics.table["miss"].inc(len(writes))
@@ -64,13 +64,13 @@ class Rows:
             message.overflow.extend(overflow)
         if writes and self._cuda is not None:
             self._cuda.write(writes)
-        for row, mask in writes:
+        for table_row, mask in writes:
             if self._file is None:
-                message.writes.add(row=row, mask=mask)
+                message.writes.add(row=table_row, mask=mask)
             else:
-                message.writes.add(row=row, version=self._file.write(row, mask))
+                message.writes.add(row=table_row, version=self._file.write(table_row, mask))
 
-    def hide(self) -> None:
+    def unlink_file(self) -> None:
         """Once its client has mapped the file, no other process may find it."""
         if self._file is not None:
             self._file.unlink()

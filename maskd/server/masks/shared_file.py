@@ -38,12 +38,12 @@ class TableFile:
             raise
         WORD.pack_into(self._map, 0, self.epoch)
 
-    def write(self, row: int, mask: bytes) -> int:
+    def write(self, table_row: int, mask: bytes) -> int:
         """Returns the row's new version."""
-        version, start = next(self._versions), row_offset(row, self._rows, self._row_bytes)
-        WORD.pack_into(self._map, version_offset(row), 0)
+        version, start = next(self._versions), row_offset(table_row, self._rows, self._row_bytes)
+        WORD.pack_into(self._map, version_offset(table_row), 0)
         self._map[start : start + self._row_bytes] = mask
-        WORD.pack_into(self._map, version_offset(row), version)
+        WORD.pack_into(self._map, version_offset(table_row), version)
         return version
 
     def unlink(self) -> None:

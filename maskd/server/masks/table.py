@@ -7,8 +7,8 @@ from typing import NamedTuple
 _MAX_UNRELEASED_STEPS = 4096
 
 
-class Placement(NamedTuple):
-    positions: list[int]
+class Assignment(NamedTuple):
+    codes: list[int]
     writes: list[tuple[int, bytes]]
     overflow: list[bytes]
 
@@ -22,46 +22,46 @@ class MaskTable:
         self._pins = [0] * rows
         self._pinned_by: dict[int, list[int]] = {}
 
-    def place(self, step: int, masks: Sequence[bytes | int]) -> Placement:
+    def assign(self, step: int, masks: Sequence[bytes | int]) -> Assignment:
         """Gives each mask its position. An int is the code of a mask that needs no row."""
-        result = Placement([], [], [])
+        result = Assignment([], [], [])
         pinned: list[int] = []
-        placed: dict[bytes | int, int] = {}
+        code_of: dict[bytes | int, int] = {}
         # A client that never releases must not make this grow, so it gets no more rows.
         usable = len(self._pinned_by) < _MAX_UNRELEASED_STEPS
         full = not usable
         for mask in dict.fromkeys(masks):
             if isinstance(mask, int):
-                placed[mask] = mask
+                code_of[mask] = mask
                 continue
-            position = self._row_of.get(mask) if usable else None
-            if position is not None:
+            code = self._row_of.get(mask) if usable else None
+            if code is not None:
                 self._row_of.move_to_end(mask)
-            elif not full and (position := self._free_row()) is not None:
-                self._row_of[mask] = position
-                result.writes.append((position, mask))
-            if position is None:
+            elif not full and (code := self._free_row()) is not None:
+                self._row_of[mask] = code
+                result.writes.append((code, mask))
+            if code is None:
                 full = True
-                position = self.rows + len(result.overflow)
+                code = self.rows + len(result.overflow)
                 result.overflow.append(mask)
             else:
-                self._pins[position] += 1
-                pinned.append(position)
-            placed[mask] = position
+                self._pins[code] += 1
+                pinned.append(code)
+            code_of[mask] = code
         if pinned:
             self._pinned_by.setdefault(step, []).extend(pinned)
-        result.positions.extend(map(placed.__getitem__, masks))
+        result.codes.extend(map(code_of.__getitem__, masks))
         return result
 
     def release(self, step: int) -> None:
-        for row in self._pinned_by.pop(step, ()):
-            self._pins[row] -= 1
+        for table_row in self._pinned_by.pop(step, ()):
+            self._pins[table_row] -= 1
 
     def _free_row(self) -> int | None:
         if len(self._row_of) < self.rows:
             return len(self._row_of)
-        for mask, row in self._row_of.items():
-            if not self._pins[row]:
+        for mask, table_row in self._row_of.items():
+            if not self._pins[table_row]:
                 del self._row_of[mask]
-                return row
+                return table_row
         return None

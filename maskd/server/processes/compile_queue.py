@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from maskd.server.wire import Overloaded
 
 
-class Turns:
+class CompileQueue:
     def __init__(self, slots: int, max_queued: int) -> None:
         self._slots, self._max_queued = slots, max_queued
         self._running: Counter[str] = Counter()

@@ -7,7 +7,7 @@ from maskd.backends.base import Compiled
 from maskd.grammar.spec import Refused
 from maskd.server import metrics
 from maskd.server.processes.child import Child, ChildLost
-from maskd.server.processes.compile_queue import Turns
+from maskd.server.processes.compile_queue import CompileQueue
 from maskd.server.processes.forker import Forker
 from maskd.server.settings import Settings
 from maskd.worker.messages import OUT_OF_MEMORY, AsCompiler, Compile
@@ -15,7 +15,7 @@ from maskd.worker.messages import OUT_OF_MEMORY, AsCompiler, Compile
 
 class Compilers:
     def __init__(self, forker: Forker, settings: Settings) -> None:
-        self.turns = Turns(settings.compilers, settings.max_queued_compiles)
+        self.queue = CompileQueue(settings.compilers, settings.max_queued_compiles)
         self._forker, self._settings = forker, settings
         self._idle: list[Child] = []
         self._closed = False
@@ -26,7 +26,7 @@ class Compilers:
     async def compile(self, request: Compile, tenant: str) -> tuple[Compiled, float]:
         """With its seconds. Raises Refused, Overloaded, or ChildLost if no compiler starts."""
         asked = time.monotonic()
-        async with self.turns.take(tenant):
+        async with self.queue.take(tenant):
             began = time.monotonic()
             metrics.compile_queue_time.observe(began - asked)
             try:

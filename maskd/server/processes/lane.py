@@ -58,7 +58,7 @@ class Lane:
         finally:
             self._loads -= 1
 
-    def place(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
+    def pick_worker(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
         """The least busy worker that holds the grammar. Any that lacks it starts to load it."""
         holders = []
         for worker in self.workers:

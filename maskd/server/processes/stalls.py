@@ -11,18 +11,18 @@ _TICK = 0.05
 _MIN_FROZEN_SECONDS = 1.0
 
 
-class Watch:
+class StallWatch:
     """Only CPU time counts against a sequence, so a pause or a busy machine convicts nobody."""
 
     def __init__(
         self,
         pid: int,
-        position: Callable[[], object | None],
+        progress: Callable[[], object | None],
         limit: Callable[[], float],
         on_stall: Callable[[bool], None],
     ) -> None:
         """`position` is None while the worker is idle. `on_stall` is told if it was computing."""
-        self._pid, self._position, self._limit, self._on_stall = pid, position, limit, on_stall
+        self._pid, self._progress, self._limit, self._on_stall = pid, progress, limit, on_stall
         self._timer: asyncio.TimerHandle | None = None
         self._last: object | None = None
         # CPU seconds when it was first seen stuck, and at the last tick.
@@ -34,7 +34,7 @@ class Watch:
             self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
-        self._timer, last, self._last = None, self._last, self._position()
+        self._timer, last, self._last = None, self._last, self._progress()
         if self._last is None:
             return
         if self._last != last:

@@ -11,7 +11,7 @@ from maskd.backends.base import Compiled
 from maskd.server import metrics
 from maskd.server.processes.child import Child, ChildLost
 from maskd.server.processes.forker import Forker
-from maskd.server.processes.stalls import Watch
+from maskd.server.processes.stalls import StallWatch
 from maskd.worker.messages import (
     LOST,
     AsWorker,
@@ -29,7 +29,7 @@ from maskd.worker.messages import (
 log = logging.getLogger(__name__)
 
 # CPU time for one call in a worker that others share. Past it, its sequence is set aside.
-_SHARED_SECONDS = 0.25
+_SHARED_STALL_SECONDS = 0.25
 
 
 class Account(NamedTuple):
@@ -72,7 +72,7 @@ class WorkerHandle:
         self._receivers: dict[int, Receiver] = {}
         self._numbered: list[bytes] = []
         self._failure = Failure(Fault.CRASHED, "the sequence crashed its worker")
-        self._watch = Watch(child.pid, self._position, self._limit, self._end_stall)
+        self._watch = StallWatch(child.pid, self._progress_mark, self._stall_limit, self._end_stall)
 
     @classmethod
     async def start(cls, forker: Forker, order: AsWorker) -> WorkerHandle:
@@ -161,21 +161,21 @@ class WorkerHandle:
         for receiver in receivers.values():
             receiver.on_lost(self._progress.sequence, self._failure)
 
-    def _position(self) -> object | None:
+    def _progress_mark(self) -> object | None:
         return (self._progress.sequence, self._progress.ticks) if self._receivers else None
 
     def _culprit(self) -> tuple[Receiver, Account] | None:
         found = ((r, r.account_of(self._progress.sequence)) for r in self._receivers.values())
         return next(((receiver, account) for receiver, account in found if account), None)
 
-    def _limit(self) -> float:
+    def _stall_limit(self) -> float:
         if (culprit := self._culprit()) is None:
             return min(receiver.stall_timeout for receiver in self._receivers.values())
         limit = culprit[0].stall_timeout
-        return limit if self.is_aside else min(limit, _SHARED_SECONDS)
+        return limit if self.is_aside else min(limit, _SHARED_STALL_SECONDS)
 
     def _end_stall(self, was_computing: bool) -> None:
-        limit, culprit = self._limit(), self._culprit()
+        limit, culprit = self._stall_limit(), self._culprit()
         self._failure = LOST
         if not was_computing or culprit is None:
             log.warning("worker %s is frozen", self._child.pid)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import XGRAMMAR, Refused, Spec
 from maskd.server import logs, metrics
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.registry.quarantine import Quarantine
 from maskd.server.settings import Settings
 from maskd.worker.messages import Compile
@@ -21,12 +21,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     # The hash of what a replay sends, so a replay gets the same id from any daemon.
     id: str
     # Its name in the workers. Never reused, so a late message cannot hit its successor.
     serial: int
-    pool: Pool
+    processes: TokenizerProcesses
     spec: Spec
     compiled: Compiled
     size: int
@@ -39,12 +39,12 @@ class Entry:
     underivable_until: float = 0
 
     @property
-    def is_written(self) -> bool:
-        return _is_written(self.spec, self.compiled)
+    def is_handwritten(self) -> bool:
+        return _is_handwritten(self.spec, self.compiled)
 
     @property
     def step_seconds(self) -> float:
-        return self.pool.step_seconds.get(self.serial, 0)
+        return self.processes.step_seconds.get(self.serial, 0)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class GrammarCache:
         self.quarantine = Quarantine(settings.quarantine)
         self._settings = settings
         # Least recently used first.
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, CacheEntry] = {}
         self._aliases: dict[str, str] = {}
         self._compiling: dict[str, _Compile] = {}
         self._serials = itertools.count(1)
@@ -68,42 +68,46 @@ class GrammarCache:
     def compiling(self) -> bool:
         return bool(self._compiling)
 
-    def find(self, pool: Pool, grammar_id: str) -> Entry | None:
+    def find(self, processes: TokenizerProcesses, grammar_id: str) -> CacheEntry | None:
         entry = self.entries.get(self._aliases.get(grammar_id, grammar_id))
-        if entry is None or entry.pool is not pool:
+        if entry is None or entry.processes is not processes:
             return None
         self.entries[entry.id] = self.entries.pop(entry.id)
         return entry
 
     @contextlib.asynccontextmanager
-    async def get(self, pool: Pool, spec: Spec, tenant: str = "") -> AsyncIterator[Entry]:
+    async def get(
+        self, processes: TokenizerProcesses, spec: Spec, tenant: str = ""
+    ) -> AsyncIterator[CacheEntry]:
         """Yields a grammar that a worker holds. Raises Refused, Overloaded or ChildLost."""
-        key = hash_of(pool, spec)
-        metrics.cache["hit" if self.find(pool, key) else "miss"].inc()
-        while (entry := self.find(pool, key)) is None:
-            await self._wait_for_compile(pool, key, spec, tenant)
+        key = hash_of(processes, spec)
+        metrics.cache["hit" if self.find(processes, key) else "miss"].inc()
+        while (entry := self.find(processes, key)) is None:
+            await self._wait_for_compile(processes, key, spec, tenant)
         entry.users += 1
         try:
             self._evict()
-            pool.step_seconds.setdefault(entry.serial, 0)
-            await pool.lane(entry.is_written).load(entry.serial, entry.compiled)
+            processes.step_seconds.setdefault(entry.serial, 0)
+            await processes.lane(entry.is_handwritten).load(entry.serial, entry.compiled)
             yield entry
         finally:
             self.release(entry)
 
-    def release(self, entry: Entry) -> None:
+    def release(self, entry: CacheEntry) -> None:
         entry.users -= 1
         if not entry.users:
             self._evict()
 
-    def drop_pool(self, pool: Pool) -> None:
-        for entry in [entry for entry in self.entries.values() if entry.pool is pool]:
+    def drop_tokenizer(self, processes: TokenizerProcesses) -> None:
+        for entry in [entry for entry in self.entries.values() if entry.processes is processes]:
             self._remove(entry)
 
-    async def _wait_for_compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
+    async def _wait_for_compile(
+        self, processes: TokenizerProcesses, key: str, spec: Spec, tenant: str
+    ) -> None:
         running = self._compiling.get(key)
         if running is None or running.task.done():
-            task = asyncio.create_task(self._compile(pool, key, spec, tenant))
+            task = asyncio.create_task(self._compile(processes, key, spec, tenant))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             running = self._compiling[key] = _Compile(task)
         running.waiters += 1
@@ -116,21 +120,29 @@ class GrammarCache:
                 if self._compiling.get(key) is running:
                     del self._compiling[key]
 
-    async def _compile(self, pool: Pool, key: str, spec: Spec, tenant: str) -> None:
+    async def _compile(
+        self, processes: TokenizerProcesses, key: str, spec: Spec, tenant: str
+    ) -> None:
         # A worker may fail to load an untried grammar. The full compile then finds out why.
         for may_defer in (True, False):
-            compiled, seconds = await pool.compilers.compile(Compile(spec, may_defer), tenant)
-            serial, lane = next(self._serials), pool.lane(_is_written(spec, compiled))
+            compiled, seconds = await processes.compilers.compile(Compile(spec, may_defer), tenant)
+            serial, lane = next(self._serials), processes.lane(_is_handwritten(spec, compiled))
             try:
                 if not compiled.untried or await lane.try_load(serial, compiled):
-                    self._add(pool, key, spec, serial, compiled, seconds)
+                    self._add(processes, key, spec, serial, compiled, seconds)
                     return
             finally:
-                if (entry := self.find(pool, key)) is None or entry.serial != serial:
-                    pool.unload(serial)
+                if (entry := self.find(processes, key)) is None or entry.serial != serial:
+                    processes.unload(serial)
 
     def _add(
-        self, pool: Pool, key: str, spec: Spec, serial: int, compiled: Compiled, seconds: float
+        self,
+        processes: TokenizerProcesses,
+        key: str,
+        spec: Spec,
+        serial: int,
+        compiled: Compiled,
+        seconds: float,
     ) -> None:
         # The source is kept for the deriver, and the payload for workers that start later.
         size = len(spec.text) + len(compiled.payload) + len(compiled.endings)
@@ -142,12 +154,12 @@ class GrammarCache:
             )
         inexact = bool(compiled.unenforced)
         replayed = dataclasses.replace(spec, backend=compiled.backend, best_effort=inexact)
-        grammar_id = hash_of(pool, replayed)
+        grammar_id = hash_of(processes, replayed)
         entry = self.entries.get(grammar_id)
-        if entry is not None and entry.pool is not pool:
+        if entry is not None and entry.processes is not processes:
             self._remove(entry)
-        if entry is None or entry.pool is not pool:
-            entry = Entry(grammar_id, serial, pool, spec, compiled, size, seconds)
+        if entry is None or entry.processes is not processes:
+            entry = CacheEntry(grammar_id, serial, processes, spec, compiled, size, seconds)
             self.entries[grammar_id] = entry
             self.size += size
         entry.aliases.add(key)
@@ -164,20 +176,20 @@ class GrammarCache:
             self._remove(entry)
             log.info("evicted", extra=logs.about(entry.id))
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: CacheEntry) -> None:
         del self.entries[entry.id]
         for alias in entry.aliases:
             self._aliases.pop(alias, None)
         self.size -= entry.size
-        entry.pool.unload(entry.serial)
+        entry.processes.unload(entry.serial)
 
 
-def _is_written(spec: Spec, compiled: Compiled) -> bool:
+def _is_handwritten(spec: Spec, compiled: Compiled) -> bool:
     """xgrammar's grammars count too, so that no other worker pauses to import it."""
     return spec.kind in ("ebnf", "lark") or compiled.backend == XGRAMMAR
 
 
-def hash_of(pool: Pool, spec: Spec) -> str:
+def hash_of(processes: TokenizerProcesses, spec: Spec) -> str:
     # The repr of a long text takes several times as long as its hash.
     options = dataclasses.replace(spec, text="")
-    return hashlib.sha256(f"{pool.tokenizer_id}{options!r}{spec.text}".encode()).hexdigest()
+    return hashlib.sha256(f"{processes.tokenizer_id}{options!r}{spec.text}".encode()).hexdigest()

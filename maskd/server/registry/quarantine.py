@@ -32,11 +32,11 @@ class Quarantine:
         now = time.monotonic()
         return {key: record for key, record in self._records.copy().items() if record.until > now}
 
-    def refusal(self, account: Account, under_way: bool = False) -> str | None:
+    def refusal(self, account: Account, is_running: bool = False) -> str | None:
         """Sequences that are `under_way` may go on, until a second one offends."""
         record = self._records.get(account)
         left = record.until - time.monotonic() if record else 0
-        if record is None or left <= 0 or (under_way and record.offences == 1):
+        if record is None or left <= 0 or (is_running and record.offences == 1):
             return None
         return (
             f"the grammar is quarantined for another {math.ceil(left)} s, "

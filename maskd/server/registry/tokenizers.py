@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from maskd.server import wire
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.registry.grammars import GrammarCache
 from maskd.server.settings import Settings
 from maskd_client._wire import layout
@@ -23,15 +23,15 @@ class Tokenizers:
     def __init__(self, settings: Settings, cache: GrammarCache) -> None:
         self._settings, self._cache = settings, cache
         # Least recently used first.
-        self.pools: dict[str, Pool] = {}
+        self.by_id: dict[str, TokenizerProcesses] = {}
         self._starting: dict[str, asyncio.Task[None]] = {}
 
-    def get(self, tokenizer_id: str) -> Pool:
-        pool = self.pools.pop(tokenizer_id, None)
-        if pool is None:
+    def get(self, tokenizer_id: str) -> TokenizerProcesses:
+        processes = self.by_id.pop(tokenizer_id, None)
+        if processes is None:
             raise UnknownTokenizer("unknown tokenizer: register it")
-        self.pools[tokenizer_id] = pool
-        return pool
+        self.by_id[tokenizer_id] = processes
+        return processes
 
     async def register(self, tokenizer: pb.Tokenizer) -> str:
         """Raises Malformed, Overloaded, BadTokenizer or ChildLost."""
@@ -41,39 +41,43 @@ class Tokenizers:
                 f"the tokenizer has {size} bytes, over {limit} (--max-tokenizer-bytes)"
             )
         tokenizer_id = await asyncio.to_thread(layout.tokenizer_id, tokenizer)
-        if tokenizer_id not in self.pools:
+        if tokenizer_id not in self.by_id:
             if tokenizer_id not in self._starting:
-                pool = Pool(
+                processes = TokenizerProcesses(
                     tokenizer_id,
                     wire.read_vocab(tokenizer),
                     self._settings,
                     self._cache.quarantine.add,
                 )
                 self._make_room()
-                task = self._starting[tokenizer_id] = asyncio.create_task(self._start(pool))
+                task = self._starting[tokenizer_id] = asyncio.create_task(self._start(processes))
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.shield(self._starting[tokenizer_id])
         return tokenizer_id
 
     def close(self) -> None:
-        for pool in self.pools.values():
-            pool.close()
+        for processes in self.by_id.values():
+            processes.close()
 
     def _make_room(self) -> None:
         limit = self._settings.max_tokenizers
-        if len(self.pools) + len(self._starting) < limit:
+        if len(self.by_id) + len(self._starting) < limit:
             return
-        unused = next((pool for pool in self.pools.values() if not pool.sessions), None)
+        unused = next(
+            (processes for processes in self.by_id.values() if not processes.sessions), None
+        )
         if unused is None:
             raise wire.Overloaded(f"{limit} tokenizers are in use (--max-tokenizers)")
-        del self.pools[unused.tokenizer_id]
-        self._cache.drop_pool(unused)
+        del self.by_id[unused.tokenizer_id]
+        self._cache.drop_tokenizer(unused)
         unused.close()
 
-    async def _start(self, pool: Pool) -> None:
+    async def _start(self, processes: TokenizerProcesses) -> None:
         try:
-            await pool.start()
+            await processes.start()
         finally:
-            del self._starting[pool.tokenizer_id]
-        self.pools[pool.tokenizer_id] = pool
-        log.info("tokenizer %.12s registered, %d wide", pool.tokenizer_id, pool.vocab.width)
+            del self._starting[processes.tokenizer_id]
+        self.by_id[processes.tokenizer_id] = processes
+        log.info(
+            "tokenizer %.12s registered, %d wide", processes.tokenizer_id, processes.vocab.width
+        )

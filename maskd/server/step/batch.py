@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from maskd.server.processes.worker_handle import Account, WorkerHandle
-from maskd.server.step.sequences import Held
-from maskd.worker.messages import LOST, NOTHING, Edits, Failure, Job, Masks, Open
+from maskd.server.step.sequences import HeldSequence
+from maskd.worker.messages import LOST, NO_TOKENS, Edits, Failure, Job, Masks, Open
 
 _job_ids = itertools.count(1)
 
@@ -31,55 +31,61 @@ class Batch:
     def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
         self.done, self.began = False, time.monotonic()
         self.edits, self.jump, self._answer = edits, jump, answer
-        self.places: list[Held | None] = []
+        self.held: list[HeldSequence | None] = []
         self._parts: list[_Part] = []
         self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
-        self._masks: list[bytes | int] = [NOTHING] * len(edits.sequences)
-        self._drafts: list[list[bytes | int]] = [[NOTHING] * len(d[0]) for d in edits.drafts]
+        self._masks: list[bytes | int] = [NO_TOKENS] * len(edits.sequences)
+        self._drafts: list[list[bytes | int]] = [[NO_TOKENS] * len(d[0]) for d in edits.drafts]
         self._valid = [0] * len(edits.drafts)
         self._steered: list[tuple[int, int]] = []
         self._failed: set[int] = set()
         self._unreported: dict[int, Failure] = {}
         self._spans_sent = False
 
-    def fail(self, row: int, failure: Failure) -> None:
-        if row not in self._failed:
-            self._failed.add(row)
-            self._unreported[row] = failure
+    def fail(self, index: int, failure: Failure) -> None:
+        if index not in self._failed:
+            self._failed.add(index)
+            self._unreported[index] = failure
 
     def dispatch(
-        self, places: list[Held | None], opens: dict[int, Open], session: int, stall_timeout: float
+        self,
+        held: list[HeldSequence | None],
+        opens: dict[int, Open],
+        session: int,
+        stall_timeout: float,
     ) -> None:
         """Rows with no place have failed. `opens` is by the client's numbers."""
-        self.places = places
-        rows_of: dict[WorkerHandle, list[int]] = defaultdict(list)
-        keys = [0] * len(places)
-        for row, place in enumerate(places):
-            if place is not None:
-                rows_of[place.worker].append(row)
-                keys[row] = place.key
+        self.held = held
+        indexes_of: dict[WorkerHandle, list[int]] = defaultdict(list)
+        keys = [0] * len(held)
+        for index, sequence in enumerate(held):
+            if sequence is not None:
+                indexes_of[sequence.worker].append(index)
+                keys[index] = sequence.key
         edits, jobs = self.edits._replace(sequences=keys), []
-        for worker, rows in rows_of.items():
+        for worker, indexes in indexes_of.items():
             share = edits
-            if len(rows) < len(places):
-                share = Edits._make(column and [column[row] for row in rows] for column in edits)
+            if len(indexes) < len(held):
+                share = Edits._make(
+                    column and [column[index] for index in indexes] for column in edits
+                )
             numbers = self.edits.sequences
-            opened = opens and {keys[r]: opens[numbers[r]] for r in rows if numbers[r] in opens}
-            first = places[rows[0]]
+            opened = opens and {keys[i]: opens[numbers[i]] for i in indexes if numbers[i] in opens}
+            first = held[indexes[0]]
             assert first is not None
             owner = session, first.account.tenant
             jobs.append(Job(next(_job_ids), owner, opened, share, self.jump, time.monotonic()))
-            self._parts.append(_Part(self, rows, worker, jobs[-1], stall_timeout))
+            self._parts.append(_Part(self, indexes, worker, jobs[-1], stall_timeout))
         for job, part in zip(jobs, self._parts.copy(), strict=True):
             part.worker.submit(job, part)
         self._advance()
 
     def expire(self, failure: Failure) -> None:
         """Answers now. Only the sequences without masks fail."""
-        answered = {row for part in self._parts if part.has_masks for row in part.rows}
-        for row in range(len(self._masks)):
-            if row not in answered:
-                self.fail(row, failure)
+        answered = {index for part in self._parts if part.has_masks for index in part.indexes}
+        for index in range(len(self._masks)):
+            if index not in answered:
+                self.fail(index, failure)
         self._drop_jobs()
         self._advance()
 
@@ -104,13 +110,15 @@ class Batch:
                 pairs = zip(masks, self._drafts, strict=True)
                 masks = [mask for first, drafted in pairs for mask in (first, *drafted)]
             spans = None if self.jump else self._spans
-            self._answer(Reply(spans, masks, self._valid, self._flat(), self._take_failures()))
+            self._answer(
+                Reply(spans, masks, self._valid, self._steered_positions(), self._take_failures())
+            )
 
-    def _flat(self) -> list[int]:
+    def _steered_positions(self) -> list[int]:
         if not self._steered or not self._drafts:
-            return [row for row, _ in self._steered]
+            return [index for index, _ in self._steered]
         starts = [0, *itertools.accumulate(1 + len(drafted) for drafted in self._drafts)]
-        return [starts[row] + offset for row, offset in self._steered]
+        return [starts[index] + nth for index, nth in self._steered]
 
     def _take_failures(self) -> dict[int, Failure]:
         failures, self._unreported = self._unreported, {}
@@ -121,15 +129,20 @@ class _Part:
     """The rows of a batch that one worker holds."""
 
     def __init__(
-        self, batch: Batch, rows: list[int], worker: WorkerHandle, job: Job, stall_timeout: float
+        self, batch: Batch, indexes: list[int], worker: WorkerHandle, job: Job, stall_timeout: float
     ) -> None:
-        self.rows, self.worker, self.job, self.stall_timeout = rows, worker, job.id, stall_timeout
+        self.indexes, self.worker, self.job, self.stall_timeout = (
+            indexes,
+            worker,
+            job.id,
+            stall_timeout,
+        )
         self.has_spans = self.has_masks = False
         self._batch, self._keys = batch, job.edits.sequences
 
     def account_of(self, key: int) -> Account | None:
-        held = key in self._keys and self._batch.places[self.rows[self._keys.index(key)]]
-        return held.account if held else None
+        sequence = key in self._keys and self._batch.held[self.indexes[self._keys.index(key)]]
+        return sequence.account if sequence else None
 
     def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None:
         self._record(spans, failures)
@@ -138,25 +151,25 @@ class _Part:
     def on_masks(self, reply: Masks, numbered: list[bytes]) -> None:
         self._record(reply.spans, reply.failures)
         batch = self._batch
-        for row, position in zip(self.rows, reply.positions, strict=True):
-            batch._masks[row] = position if position < 0 else numbered[position]
-        for row, (positions, valid) in zip(self.rows, reply.drafts, strict=False):
-            batch._drafts[row] = [p if p < 0 else numbered[p] for p in positions]
-            batch._valid[row] = valid
-        batch._steered += [(self.rows[index], offset) for index, offset in reply.steered]
+        for index, code in zip(self.indexes, reply.codes, strict=True):
+            batch._masks[index] = code if code < 0 else numbered[code]
+        for index, (codes, valid) in zip(self.indexes, reply.drafts, strict=False):
+            batch._drafts[index] = [code if code < 0 else numbered[code] for code in codes]
+            batch._valid[index] = valid
+        batch._steered += [(self.indexes[local], nth) for local, nth in reply.steered]
         self.has_masks = True
         batch._advance()
 
     def on_lost(self, culprit: int, failure: Failure) -> None:
-        for row, key in zip(self.rows, self._keys, strict=True):
-            self._batch.fail(row, failure if key == culprit else LOST)
+        for index, key in zip(self.indexes, self._keys, strict=True):
+            self._batch.fail(index, failure if key == culprit else LOST)
         self.has_spans = self.has_masks = True
         self._batch._advance()
 
     def _record(self, spans: list[Sequence[int]] | None, failures: dict[int, Failure]) -> None:
         if spans is not None:
-            for row, span in zip(self.rows, spans, strict=True):
-                self._batch._spans[row] = span
-        for index, failure in failures.items():
-            self._batch.fail(self.rows[index], failure)
+            for index, span in zip(self.indexes, spans, strict=True):
+                self._batch._spans[index] = span
+        for local, failure in failures.items():
+            self._batch.fail(self.indexes[local], failure)
         self.has_spans = True

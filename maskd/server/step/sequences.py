@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from maskd.server import logs, metrics, wire
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account, WorkerHandle
-from maskd.server.registry.grammars import Entry, GrammarCache
+from maskd.server.registry.grammars import CacheEntry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.worker.messages import LOST, Failure, Fault, Open
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -25,24 +25,26 @@ SLOW = Failure(Fault.SLOW, "its grammar is slow, so it needs a step that does no
 _RETRIED = (LOST, SLOW)
 
 
-class Held(NamedTuple):
+class HeldSequence(NamedTuple):
     worker: WorkerHandle
     key: int
-    entry: Entry
+    entry: CacheEntry
     request_id: str
     account: Account
 
 
 class Sequences:
-    def __init__(self, pool: Pool, cache: GrammarCache, settings: Settings) -> None:
-        self.held: dict[int, Held] = {}
+    def __init__(
+        self, processes: TokenizerProcesses, cache: GrammarCache, settings: Settings
+    ) -> None:
+        self.held: dict[int, HeldSequence] = {}
         # Those that a worker was busy with when it died, until their replay has worked.
         self.suspects: set[int] = set()
         # Those that were lost with a worker, and that the client has yet to replay or close.
         self._lost: set[int] = set()
-        self._pool, self._cache, self._limit = pool, cache, settings.max_sequences
+        self._processes, self._cache, self._limit = processes, cache, settings.max_sequences
 
-    def open(self, request: pb.Open, entry: Entry | None, skip_slow: bool) -> Open | Failure:
+    def open(self, request: pb.Open, entry: CacheEntry | None, skip_slow: bool) -> Open | Failure:
         """Assigns a worker, and returns what to tell it."""
         replaced = self.held.pop(request.sequence, None)
         try:
@@ -61,7 +63,7 @@ class Sequences:
 
     def fail(self, failures: dict[int, Failure]) -> dict[int, Failure]:
         """Forgets these sequences, and returns what to tell the client."""
-        told = {sequence: self._judge(sequence, failure) for sequence, failure in failures.items()}
+        told = {sequence: self._blame(sequence, failure) for sequence, failure in failures.items()}
         for sequence, failure in told.items():
             metrics.failures[cause := failure.fault.name.lower()].inc()
             if failure not in _RETRIED and (held := self.held.get(sequence)):
@@ -79,7 +81,7 @@ class Sequences:
         self.suspects -= closed
         self._free([held for sequence in closed if (held := self.held.pop(sequence, None))])
 
-    def _judge(self, sequence: int, failure: Failure) -> Failure:
+    def _blame(self, sequence: int, failure: Failure) -> Failure:
         if failure.fault is Fault.CRASHED and sequence not in self.suspects:
             # The worker may have been killed from outside.
             self.suspects.add(sequence)
@@ -88,8 +90,8 @@ class Sequences:
             self._cache.quarantine.add(self.held[sequence].account)
         return failure
 
-    def _open(self, request: pb.Open, entry: Entry | None, skip_slow: bool) -> Open | Failure:
-        opened = wire.read_open(request, self._pool.vocab.width)
+    def _open(self, request: pb.Open, entry: CacheEntry | None, skip_slow: bool) -> Open | Failure:
+        opened = wire.read_open(request, self._processes.vocab.width)
         if isinstance(opened, Failure):
             return opened
         if len(self.held) >= self._limit:
@@ -100,21 +102,23 @@ class Sequences:
         account = Account(entry.id, opened.tenant)
         if refusal := self._cache.quarantine.refusal(account, request.sequence in self._lost):
             return Failure(Fault.GRAMMAR, refusal)
-        if skip_slow and account in self._pool.aside:
+        if skip_slow and account in self._processes.aside:
             return SLOW
-        lane = self._pool.lane(entry.is_written, account)
+        lane = self._processes.lane(entry.is_handwritten, account)
         parent = self.held.get(request.parent) if request.HasField("parent") else None
         if parent is not None and (parent.entry is not entry or parent.worker not in lane.workers):
             parent = None
-        worker = parent.worker if parent else lane.place(entry.serial, entry.compiled)
+        worker = parent.worker if parent else lane.pick_worker(entry.serial, entry.compiled)
         if worker is None:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
-        self.held[request.sequence] = Held(worker, next(_keys), entry, request.request_id, account)
+        self.held[request.sequence] = HeldSequence(
+            worker, next(_keys), entry, request.request_id, account
+        )
         return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
 
-    def _free(self, sequences: list[Held]) -> None:
+    def _free(self, sequences: list[HeldSequence]) -> None:
         keys = defaultdict(list)
         for held in sequences:
             keys[held.worker].append(held.key)

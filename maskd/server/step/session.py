@@ -9,11 +9,11 @@ from itertools import chain
 
 from maskd.grammar.spec import Refused
 from maskd.server import metrics, tracing, wire
-from maskd.server.masks.delivery import Rows
+from maskd.server.masks.delivery import MaskDelivery
 from maskd.server.processes.child import ChildLost
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account
-from maskd.server.registry.grammars import Entry, GrammarCache
+from maskd.server.registry.grammars import CacheEntry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.server.step.batch import Batch, Reply
 from maskd.server.step.sequences import SLOW, Sequences
@@ -33,7 +33,7 @@ _SLOW_STEP_SECONDS = 0.05
 _MAX_TRACED_REQUESTS = 32
 
 
-class Broken(Exception):
+class Unavailable(Exception):
     """The session cannot go on, through no fault of the client."""
 
 
@@ -41,17 +41,17 @@ class Session:
     def __init__(
         self,
         start: pb.Start,
-        pool: Pool,
+        processes: TokenizerProcesses,
         cache: GrammarCache,
         settings: Settings,
-        rows: Rows,
+        delivery: MaskDelivery,
         send: Callable[[pb.SessionResponse | Exception], None],
     ) -> None:
         """`send` gets the responses until another replaces it, and the error that ends it."""
         self.send: Callable[[pb.SessionResponse], None] = send
-        self.sequences = Sequences(pool, cache, settings)
-        self._end, self._rows = send, rows
-        self._pool, self._cache, self._settings = pool, cache, settings
+        self.sequences = Sequences(processes, cache, settings)
+        self._end, self._delivery = send, delivery
+        self._processes, self._cache, self._settings = processes, cache, settings
         self._timeout = start.step_timeout_ms / 1000
         self._stall_timeout = settings.stall_timeout
         if self._timeout:
@@ -63,7 +63,7 @@ class Session:
         # Steps that wait for a compile, with the sequences closed since they arrived.
         self._compiling: dict[asyncio.Task[None], set[int]] = {}
         self._when_idle: Callable[[], None] | None = None
-        pool.sessions += 1
+        processes.sessions += 1
 
     @property
     def busy(self) -> bool:
@@ -74,11 +74,11 @@ class Session:
         request = wire.parse(pb.SessionRequest, data)
         if request.HasField("start"):
             raise wire.Malformed("only the first request of a session may hold start")
-        self._rows.hide()
+        self._delivery.unlink_file()
         for step in request.release_steps:
-            self._rows.table.release(step)
+            self._delivery.table.release(step)
         if request.HasField("step"):
-            self._take(request.step)
+            self._start_step(request.step)
         if request.close_sequences:
             self.sequences.close(request.close_sequences)
             for closed in self._compiling.values():
@@ -99,10 +99,10 @@ class Session:
                 timer.cancel()
         log.debug("session ended with %d sequences open", len(self.sequences.held))
         self.sequences.close(list(self.sequences.held))
-        self._pool.sessions -= 1
-        self._rows.close()
+        self._processes.sessions -= 1
+        self._delivery.close()
 
-    def _take(self, step: pb.Step) -> None:
+    def _start_step(self, step: pb.Step) -> None:
         edits = wire.read_edits(step)
         if step.id in self._in_flight:
             raise wire.Malformed(f"step {step.id} is still in flight")
@@ -129,13 +129,13 @@ class Session:
     async def _compile_then_dispatch(self, step: pb.Step, batch: Batch, closed: set[int]) -> None:
         async with contextlib.AsyncExitStack() as holds:
 
-            async def compile_source(request: pb.Open) -> Entry | Failure:
+            async def compile_source(request: pb.Open) -> CacheEntry | Failure:
                 try:
                     async with asyncio.timeout(_COMPILE_SHARE * self._timeout or None):
                         spec = wire.read_spec(request.source, self._settings)
-                        held = self._cache.get(self._pool, spec, request.tenant)
-                        entry = await holds.enter_async_context(held)
-                        if self._pool.aside and not step.skip_slow:
+                        lookup = self._cache.get(self._processes, spec, request.tenant)
+                        entry = await holds.enter_async_context(lookup)
+                        if self._processes.aside and not step.skip_slow:
                             await self._load_aside(step, request.sequence, entry)
                         return entry
                 except Refused as refusal:
@@ -153,46 +153,48 @@ class Session:
                 self._dispatch(step, batch, dict(zip(sources, results, strict=True)))
                 self.sequences.close(closed.intersection(r.sequence for r in step.opens))
 
-    async def _load_aside(self, step: pb.Step, source: int, entry: Entry) -> None:
+    async def _load_aside(self, step: pb.Step, source: int, entry: CacheEntry) -> None:
         for tenant in {r.tenant for r in step.opens if source in (r.sequence, r.source_of)}:
-            lane = self._pool.lane(entry.is_written, Account(entry.id, tenant))
+            lane = self._processes.lane(entry.is_handwritten, Account(entry.id, tenant))
             await lane.load(entry.serial, entry.compiled)
 
     def _dispatch(
-        self, step: pb.Step, batch: Batch, compiled: Mapping[int, Entry | Failure]
+        self, step: pb.Step, batch: Batch, compiled: Mapping[int, CacheEntry | Failure]
     ) -> None:
         opens: dict[int, Open | Failure] = {}
         for request in step.opens:
             source = request.source_of if request.HasField("source_of") else request.sequence
-            entry = compiled.get(source) or self._cache.find(self._pool, request.grammar_id)
+            entry = compiled.get(source) or self._cache.find(self._processes, request.grammar_id)
             if isinstance(entry, Failure):
                 opens[request.sequence] = entry
                 self.sequences.close([request.sequence])
             else:
                 opens[request.sequence] = self.sequences.open(request, entry, step.skip_slow)
-        places = list(map(self.sequences.held.get, batch.edits.sequences))
-        for row, failure in wire.past_limits(batch.edits, self._settings):
-            batch.fail(row, failure)
-            places[row] = None
+        held = list(map(self.sequences.held.get, batch.edits.sequences))
+        for index, failure in wire.past_limits(batch.edits, self._settings):
+            batch.fail(index, failure)
+            held[index] = None
         if step.skip_slow:
-            for row, place in enumerate(places):
-                if place is not None and place.worker.is_aside:
-                    batch.fail(row, SLOW)
-                    places[row] = None
-        if None in places:
-            for row, sequence in enumerate(batch.edits.sequences):
-                if places[row] is None:
-                    reason = opens.get(sequence)
-                    batch.fail(row, reason if isinstance(reason, Failure) else _UNKNOWN)
+            for index, sequence in enumerate(held):
+                if sequence is not None and sequence.worker.is_aside:
+                    batch.fail(index, SLOW)
+                    held[index] = None
+        if None in held:
+            for index, number in enumerate(batch.edits.sequences):
+                if held[index] is None:
+                    reason = opens.get(number)
+                    batch.fail(index, reason if isinstance(reason, Failure) else _UNKNOWN)
         opened = {n: o for n, o in opens.items() if isinstance(o, Open)}
-        batch.dispatch(places, opened, id(self), self._stall_timeout)
+        batch.dispatch(held, opened, id(self), self._stall_timeout)
 
     def _answer(self, step: int, edits: Edits, result: Reply) -> None:
         response = pb.SessionResponse()
         reply = response.reply
         reply.step = step
         if result.failures:
-            failures = {edits.sequences[row]: failure for row, failure in result.failures.items()}
+            failures = {
+                edits.sequences[index]: failure for index, failure in result.failures.items()
+            }
             for sequence, failure in self.sequences.fail(failures).items():
                 reply.failures.append(wire.write_failure(sequence, failure))
         if result.spans is not None:
@@ -203,11 +205,11 @@ class Session:
             metrics.tokens["forced"].inc(len(reply.spans.tokens))
         else:
             try:
-                self._rows.write(step, result.masks, reply.masks)
+                self._delivery.write(step, result.masks, reply.masks)
             except OSError as error:
                 # No later reply may name the rows that did not arrive.
                 self.send = lambda _: None
-                self._end(Broken(f"it could not write to the GPU: {error}"))
+                self._end(Unavailable(f"it could not write to the GPU: {error}"))
             if result.valid:
                 reply.masks.valid.extend(result.valid)
             if result.steered:
@@ -231,11 +233,13 @@ class Session:
 
 def _trace(batch: Batch) -> None:
     """Names the sequences that were set aside, if there are any, since they are the cause."""
-    held = [place for place in batch.places if place is not None]
-    named = ([place for place in held if place.worker.is_aside] or held)[:_MAX_TRACED_REQUESTS]
+    held = [sequence for sequence in batch.held if sequence is not None]
+    named = ([sequence for sequence in held if sequence.worker.is_aside] or held)[
+        :_MAX_TRACED_REQUESTS
+    ]
     attributes: dict[str, int | list[str]] = {
         "sequences": len(batch.edits.sequences),
-        "request_id": [place.request_id for place in named],
-        "grammar": [place.entry.id[:12] for place in named],
+        "request_id": [sequence.request_id for sequence in named],
+        "grammar": [sequence.entry.id[:12] for sequence in named],
     }
     tracing.record("maskd.step", batch.began, attributes)

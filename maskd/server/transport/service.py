@@ -13,14 +13,14 @@ import grpc
 from maskd.grammar.spec import Refused, Spec
 from maskd.server import logs, metrics, tracing, wire
 from maskd.server.access import Access
-from maskd.server.masks.delivery import Rows
+from maskd.server.masks.delivery import MaskDelivery
 from maskd.server.processes.child import BadTokenizer, ChildLost
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account
 from maskd.server.registry.grammars import GrammarCache, hash_of
 from maskd.server.registry.tokenizers import Tokenizers, UnknownTokenizer
 from maskd.server.settings import Settings
-from maskd.server.step.session import Broken, Session
+from maskd.server.step.session import Session, Unavailable
 from maskd.server.transport import states
 from maskd.server.transport.local_socket import LocalSocket
 from maskd.server.transport.outlet import Outlet
@@ -51,11 +51,11 @@ _COSTLIEST = 10
 _MAX_ENVELOPE_BYTES = 64 << 10
 
 
-class _OtherProtocol(Exception):
+class _ProtocolMismatch(Exception):
     pass
 
 
-class _Stranger(Exception):
+class _Unauthenticated(Exception):
     pass
 
 
@@ -64,10 +64,10 @@ _STATUS: dict[type[Exception], grpc.StatusCode] = {
     BadTokenizer: grpc.StatusCode.INVALID_ARGUMENT,
     wire.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnknownTokenizer: grpc.StatusCode.NOT_FOUND,
-    Broken: grpc.StatusCode.UNAVAILABLE,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
     ChildLost: grpc.StatusCode.INTERNAL,
-    _OtherProtocol: grpc.StatusCode.FAILED_PRECONDITION,
-    _Stranger: grpc.StatusCode.UNAUTHENTICATED,
+    _ProtocolMismatch: grpc.StatusCode.FAILED_PRECONDITION,
+    _Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
 }
 
 
@@ -85,28 +85,30 @@ class MaskService:
 
     def end_sessions(self) -> None:
         for outlet in self.sessions.values():
-            outlet.end(Broken("it is shutting down"))
+            outlet.end(Unavailable("it is shutting down"))
 
     def status(self, costliest: bool = False) -> pb.StatusResponse:
         """Only reads, and from copies, since the metrics page calls it from its own thread."""
         now, cache = time.monotonic(), self.cache
-        pools, sessions = list(self.tokenizers.pools.values()), list(self.sessions)
+        tokenizers, sessions = list(self.tokenizers.by_id.values()), list(self.sessions)
         status = pb.StatusResponse(
             version=__version__,
             uptime_seconds=now - self.started,
             draining=self.draining,
             connections=len(sessions),
             open_sequences=sum(len(session.sequences.held) for session in sessions),
-            tokenizers=len(pools),
-            workers=sum(len(pool.workers) for pool in pools),
-            queued_compiles=sum(pool.compilers.turns.queued for pool in pools),
+            tokenizers=len(tokenizers),
+            workers=sum(len(processes.workers) for processes in tokenizers),
+            queued_compiles=sum(processes.compilers.queue.queued for processes in tokenizers),
             grammars=len(cache.entries),
             cache_bytes=cache.size,
             cache_limit_bytes=self.settings.cache_bytes,
         )
         for account, record in cache.quarantine.current().items():
             status.quarantined.add(id=account.grammar_id, seconds_left=record.until - now)
-        aside = {account.grammar_id for pool in pools for account in list(pool.aside)}
+        aside = {
+            account.grammar_id for processes in tokenizers for account in list(processes.aside)
+        }
         entries = list(cache.entries.values()) if costliest else []
         for entry in heapq.nlargest(
             _COSTLIEST, entries, key=lambda e: e.compile_seconds + e.step_seconds
@@ -139,12 +141,12 @@ class MaskService:
         async with self._call(context):
             request = wire.parse(pb.HandshakeRequest, data, allow_unknown=True)
             if request.protocol_version != PROTOCOL_VERSION:
-                raise _OtherProtocol(
+                raise _ProtocolMismatch(
                     f"the client speaks protocol {request.protocol_version}, "
                     f"and maskd {__version__} speaks {PROTOCOL_VERSION}"
                 )
             if self.draining:
-                raise Broken("it is draining")
+                raise Unavailable("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
         offered = [SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS]
         offered += [CUDA_IPC] * self.settings.cuda
@@ -175,12 +177,12 @@ class MaskService:
                 if len(data) > self.settings.max_grammar_bytes + _MAX_ENVELOPE_BYTES:
                     wire.check_size(len(data), self.settings)
                 request = wire.parse(pb.CompileRequest, data)
-                pool = self.tokenizers.get(request.tokenizer_id)
+                processes = self.tokenizers.get(request.tokenizer_id)
                 spec = wire.read_spec(request.grammar, self.settings)
                 try:
-                    grammar = await self._compile(pool, spec, request.tenant[:MAX_NAME_CHARS])
+                    grammar = await self._compile(processes, spec, request.tenant[:MAX_NAME_CHARS])
                 except Refused:
-                    grammar_id = hash_of(pool, spec)
+                    grammar_id = hash_of(processes, spec)
                     raise
                 grammar_id, backend = grammar.id, grammar.backend
                 return pb.CompileResponse(grammar=grammar)
@@ -192,8 +194,10 @@ class MaskService:
                 about = logs.about(grammar_id, request.request_id, cause)
                 tracing.record("maskd.compile", began, about | {"backend": backend})
 
-    async def _compile(self, pool: Pool, spec: Spec, tenant: str) -> pb.CompiledGrammar:
-        async with self.cache.get(pool, spec, tenant) as entry:
+    async def _compile(
+        self, processes: TokenizerProcesses, spec: Spec, tenant: str
+    ) -> pb.CompiledGrammar:
+        async with self.cache.get(processes, spec, tenant) as entry:
             if refusal := self.cache.quarantine.refusal(Account(entry.id, tenant)):
                 raise Refused(refusal)
             grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
@@ -204,8 +208,8 @@ class MaskService:
     async def Derive(self, data: bytes, context: Context) -> pb.DeriveResponse:
         async with self._call(context):
             request = wire.parse(pb.DeriveRequest, data)
-            pool = self.tokenizers.get(request.tokenizer_id)
-            return await states.derive(request, pool, self.cache, self.settings)
+            processes = self.tokenizers.get(request.tokenizer_id)
+            return await states.derive(request, processes, self.cache, self.settings)
 
     async def Status(self, data: bytes, context: Context) -> pb.StatusResponse:
         async with self._call(context):
@@ -217,18 +221,18 @@ class MaskService:
             first = wire.parse(pb.SessionRequest, await anext(aiter(requests), b""))
             if not first.HasField("start"):
                 raise wire.Malformed("a session begins with start")
-            pool, limit = (
+            processes, limit = (
                 self.tokenizers.get(first.start.tokenizer_id),
                 self.settings.max_connections,
             )
             if len(self.sessions) >= limit:
                 raise wire.Overloaded(f"it has {limit} connections (--max-connections)")
-            await self._run_session(first.start, pool, requests, context)
+            await self._run_session(first.start, processes, requests, context)
 
     async def _run_session(
         self,
         start: pb.Start,
-        pool: Pool,
+        processes: TokenizerProcesses,
         requests: AsyncIterator[bytes],
         context: Context,
     ) -> None:
@@ -236,20 +240,22 @@ class MaskService:
         await context.send_initial_metadata(())
         max_unread = max(_MIN_UNREAD_BYTES, 2 * self.settings.table_bytes)
         outlet = Outlet(max_unread)
-        rows = Rows(start, pool.vocab.width, self.settings, self._access)
-        session = Session(start, pool, self.cache, self.settings, rows, outlet.put)
+        delivery = MaskDelivery(start, processes.vocab.width, self.settings, self._access)
+        session = Session(start, processes, self.cache, self.settings, delivery, outlet.put)
         local = LocalSocket(session, outlet.end, max_unread, wire.max_bytes(self.settings))
-        if rows.started.table_path:
+        if delivery.started.table_path:
             try:
-                rows.started.socket_path = local.listen(rows.started.table_path, self._access)
+                delivery.started.socket_path = local.listen(
+                    delivery.started.table_path, self._access
+                )
             except OSError as error:
                 log.warning("could not create a socket beside the mask table: %s", error)
 
         async def read() -> None:
             try:
                 if start.HasField("cuda_table"):
-                    await rows.open_on_gpu(start.cuda_table)
-                outlet.put(pb.SessionResponse(started=rows.started))
+                    await delivery.open_on_gpu(start.cuda_table)
+                outlet.put(pb.SessionResponse(started=delivery.started))
                 async for request in requests:
                     session.handle(request)
                 session.when_idle(lambda: outlet.put(None))
@@ -280,7 +286,7 @@ class MaskService:
         """Checks the caller, and turns errors into statuses."""
         try:
             if not self._access.admits(context.peer(), context.invocation_metadata() or ()):
-                raise _Stranger("it needs a valid bearer token")
+                raise _Unauthenticated("it needs a valid bearer token")
             yield
         except tuple(_STATUS) as error:
             code = _STATUS[type(error)]

@@ -5,7 +5,7 @@ import time
 
 from maskd.server import logs, wire
 from maskd.server.processes.child import ChildLost
-from maskd.server.processes.pool import Pool
+from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.registry.grammars import GrammarCache
 from maskd.server.settings import Settings
 from maskd.worker.messages import Derive, Derived, Failure, Open
@@ -17,13 +17,16 @@ _MAX_LOGS = 64
 
 
 async def derive(
-    request: pb.DeriveRequest, pool: Pool, cache: GrammarCache, settings: Settings
+    request: pb.DeriveRequest,
+    processes: TokenizerProcesses,
+    cache: GrammarCache,
+    settings: Settings,
 ) -> pb.DeriveResponse:
     """Raises Malformed."""
-    opened = wire.read_open(request.open, pool.vocab.width)
+    opened = wire.read_open(request.open, processes.vocab.width)
     if isinstance(opened, Failure):
         raise wire.Malformed(opened.message)
-    if (entry := cache.find(pool, request.open.grammar_id)) is None:
+    if (entry := cache.find(processes, request.open.grammar_id)) is None:
         return pb.DeriveResponse(unknown_grammar=True)
     if time.monotonic() < entry.underivable_until:
         return pb.DeriveResponse()
@@ -36,7 +39,7 @@ async def derive(
         request.explore,
     )
     try:
-        response = _write(await pool.deriver.derive(asked, entry.spec, entry.compiled))
+        response = _write(await processes.deriver.derive(asked, entry.spec, entry.compiled))
     except ChildLost:
         log.warning("its states could not be derived", extra=logs.about(entry.id))
         entry.underivable_until = time.monotonic() + settings.quarantine

@@ -20,7 +20,7 @@ from maskd.worker.deriver.graph import Graph
 from maskd.worker.deriver.structure import Prefixes, Structure
 from maskd.worker.messages import Derive, Derived, Failed, Open
 from maskd.worker.sequence.marker import find_marker
-from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.opening import Guides, WorkerGrammar
 from maskd.worker.sequence.state_ids import StateIds
 
 _SLICE_SECONDS = 0.05
@@ -33,7 +33,7 @@ _EXPLORING_SECONDS = 0.75
 
 
 @dataclass
-class _Held:
+class _CachedGraph:
     name: int
     graph: Graph
     exploring_seconds: float = _EXPLORING_SECONDS
@@ -58,7 +58,7 @@ class Deriver:
         self._prefixes = Prefixes(vocab.tokens)
         self._counters = Counters(max(map(len, vocab.tokens)))
         # Least recently used first.
-        self._graphs: dict[Open, _Held] = {}
+        self._graphs: dict[Open, _CachedGraph] = {}
 
     def answer(self, request: Derive) -> Derived | None:
         """None if it needs the grammar's source."""
@@ -69,30 +69,32 @@ class Deriver:
             return Derived(0)
 
     def _answer(self, request: Derive) -> Derived | None:
-        held = self._graphs.pop(request.opened, None)
-        if held is None:
+        cached = self._graphs.pop(request.opened, None)
+        if cached is None:
             if request.source is None:
                 return None
-            held = _Held(1 + secrets.randbits(63), self._graph(request.opened, *request.source))
+            cached = _CachedGraph(
+                1 + secrets.randbits(63), self._graph(request.opened, *request.source)
+            )
         self._make_room()
-        self._graphs[request.opened] = held
-        graph, deadline, detours = held.graph, time.monotonic() + _SLICE_SECONDS, []
+        self._graphs[request.opened] = cached
+        graph, deadline, detours = cached.graph, time.monotonic() + _SLICE_SECONDS, []
         with contextlib.suppress(OutOfTime):
             for log in request.logs:
                 detours.append(follow(graph, log, deadline))
                 if time.monotonic() > deadline:
                     break
-        explores = request.explore and held.explore(deadline)
-        first = request.known if request.graph == held.name else 0
+        explores = request.explore and cached.explore(deadline)
+        first = request.known if request.graph == cached.name else 0
         end = first + _MAX_STATES_PER_REPLY
         return Derived(
-            held.name, graph.states[first:end], detours, end < len(graph.states), explores
+            cached.name, graph.states[first:end], detours, end < len(graph.states), explores
         )
 
     def _graph(self, opened: Open, spec: Spec, compiled: Compiled) -> Graph:
         vocab, marker = self._vocab, None
         automaton = Automaton(build.write(exact_rules(spec, vocab)))
-        grammar = Grammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
+        grammar = WorkerGrammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)
         ids = StateIds(automaton, marker, vocab, self._classifier, self._counters)
@@ -103,6 +105,6 @@ class Deriver:
 
     def _make_room(self) -> None:
         graphs = self._graphs
-        nodes = sum(len(held.graph.nodes) for held in graphs.values())
+        nodes = sum(len(cached.graph.nodes) for cached in graphs.values())
         while len(graphs) >= _MAX_GRAPHS or nodes > _MAX_NODES:
             nodes -= len(graphs.pop(next(iter(graphs))).graph.nodes)

@@ -57,7 +57,7 @@ class _Follower:
         return self._detours
 
     def _arrive(self, offset: int, target: Node) -> Node | None:
-        if target.way is None:
+        if target.path is None:
             self._graph.node(target.key, self._log[:offset], private=True)
         if self._derived(target) is None or (state := target.state) is None:
             return None

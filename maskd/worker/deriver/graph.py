@@ -16,7 +16,7 @@ from maskd.grammar.automaton.counters import slack_of
 from maskd.tokens.classes import ClassRow
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
-from maskd.worker.deriver import tables
+from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
 from maskd.worker.deriver.structure import Structure
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
@@ -39,23 +39,33 @@ _KEY_BYTES = 64
 
 
 class Node:
-    __slots__ = ("distance", "key", "number", "private", "row", "slack", "spent", "state", "way")
+    __slots__ = (
+        "class_row",
+        "distance",
+        "key",
+        "number",
+        "path",
+        "private",
+        "slack",
+        "spent",
+        "state",
+    )
 
     def __init__(self, number: int, key: StateId) -> None:
         self.number, self.key = number, key
         self.slack = math.inf if isinstance(key.rest, bytes) else slack_of(key.rest)
         # Its witness is that of another node, and some more tokens.
-        self.way: tuple[Node | None, Sequence[int]] | None = None
+        self.path: tuple[Node | None, Sequence[int]] | None = None
         # The witness holds a user's text, and has used up this much of the slack.
         self.private, self.spent = False, 0
         self.distance = math.inf
         self.state: State | None = None
-        self.row: ClassRow | None = None
+        self.class_row: ClassRow | None = None
 
     def witness(self) -> list[int]:
         pieces, node = [], self
-        while node.way is not None:
-            parent, tokens = node.way
+        while node.path is not None:
+            parent, tokens = node.path
             pieces.append(tokens)
             if parent is None:
                 break
@@ -66,9 +76,9 @@ class Node:
         assert self.state is not None
         if token in self.state.tokens:
             return self.state.targets[self.state.tokens.index(token)]
-        if self.row is None or token >= len(self.row.classes):
+        if self.class_row is None or token >= len(self.class_row.classes):
             return UNKNOWN
-        return memoryview(self.state.class_targets).cast("H")[int(self.row.classes[token])]
+        return memoryview(self.state.class_targets).cast("H")[int(self.class_row.classes[token])]
 
 
 class Graph:
@@ -99,7 +109,7 @@ class Graph:
         """None if the graph is full."""
         node = self._node(key)
         if node is not None and node.state is None:
-            node.way, node.private, node.spent = (None, witness), private, 0
+            node.path, node.private, node.spent = (None, witness), private, 0
         return node
 
     def nearest(self) -> Node | None:
@@ -122,13 +132,13 @@ class Graph:
 
     def derive(self, node: Node) -> bool:
         """False if it cannot be, and steps in it are left to the workers."""
-        if node.state is None and node.way is not None and len(self.states) < _MAX_STATES:
+        if node.state is None and node.path is not None and len(self.states) < _MAX_STATES:
             try:
                 node.state = self._describe(node)
             except MatcherGaveUp:
                 self._cursor = self._open_cursor()
             if node.state is None:
-                node.way, node.distance = None, math.inf
+                node.path, node.distance = None, math.inf
             else:
                 self.states.append(node.state)
         return node.state is not None
@@ -163,9 +173,9 @@ class Graph:
 
     def _blind(self, node: Node) -> State:
         """The log stays blind until a token that may close an object or an array."""
-        node.row, blobs = tables.closers(self._vocab), list[bytes]()
+        node.class_row, blobs = closers(self._vocab), list[bytes]()
         targets = np.array([UNKNOWN, self._offer(node, (), BLIND, 0)], "<u2").tobytes()
-        classes = self._blob(node.row, blobs)
+        classes = self._blob(node.class_row, blobs)
         return State(node.number, blind=True, classes=classes, class_targets=targets, blobs=blobs)
 
     def _with_span(self, node: Node, state: State, span: tuple[int, ...]) -> State | None:
@@ -180,23 +190,23 @@ class Graph:
 
     def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
         reached: list[StateId | None] = []
-        if (listed := tables.listed(mask)) is not None:
+        if (listed := listed_tokens(mask)) is not None:
             exceptions = dict.fromkeys(listed, True)
             if not listed:
                 return None
         else:
-            row, outcomes, examples, state_of = self.ids.successors(node.key)
-            allowed, exceptions = tables.compare(row, mask)
+            class_row, outcomes, examples, state_of = self.ids.successors(node.key)
+            allowed, exceptions = compare(class_row, mask)
             if len(exceptions) > _MAX_EXCEPTIONS:
                 return None
             targets = np.zeros(len(examples), "<u2")
             for n in np.unique(outcomes[allowed]).tolist():
                 reached.append(key := state_of(n))
                 targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
-            node.row, blobs = row, list[bytes]()
+            node.class_row, blobs = class_row, list[bytes]()
             state = state._replace(
                 mask=self._blob(mask, blobs),
-                classes=self._blob(row, blobs),
+                classes=self._blob(class_row, blobs),
                 class_targets=(targets.take(outcomes) * allowed).tobytes(),
                 blobs=blobs,
             )
@@ -229,7 +239,7 @@ class Graph:
         return int(min(max(needs) + _KEY_BYTES * self.ids.lacks_text(node.key), _NEVER_FITS))
 
     def _offer(
-        self, parent: Node, way: Sequence[int], key: StateId | None, cost: int, relax: bool = True
+        self, parent: Node, path: Sequence[int], key: StateId | None, cost: int, relax: bool = True
     ) -> int:
         """The id of a successor, which takes this way as its witness if it is the nearest."""
         if key is None:
@@ -243,9 +253,9 @@ class Graph:
         if node.state is None and (distance := parent.distance + cost) < node.distance:
             spent = 0
             if parent.slack < math.inf:
-                spent = parent.spent + sum(len(self.tokens[token]) for token in way)
+                spent = parent.spent + sum(len(self.tokens[token]) for token in path)
             if spent <= node.slack:
-                node.way, node.private, node.spent = (parent, way), parent.private, spent
+                node.path, node.private, node.spent = (parent, path), parent.private, spent
                 node.distance = distance
                 heapq.heappush(self._frontier, (distance, node.number))
         return node.number
@@ -256,7 +266,7 @@ class Graph:
         return self._by_key.get(key)
 
     def _blob(self, part: bytes | ClassRow, new: list[bytes]) -> int:
-        if (blob := tables.deflate(part)) not in self._blobs:
+        if (blob := deflate(part)) not in self._blobs:
             self._blobs[blob] = len(self._blobs) + 1
             new.append(blob)
         return self._blobs[blob]

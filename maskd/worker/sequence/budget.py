@@ -53,9 +53,9 @@ class BudgetCursor(Cursor):
         super().truncate(length)
         del self._states[length + 1 :]
 
-    def code(self) -> int | None:
+    def mask_code(self) -> int | None:
         self.steered = False
-        return super().code()
+        return super().mask_code()
 
     def raw_mask(self) -> tuple[bytes, bool]:
         raw, can_end = super().raw_mask()

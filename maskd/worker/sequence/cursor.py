@@ -12,7 +12,7 @@ import numpy as np
 from maskd.backends.base import Matcher
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
 from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of
-from maskd.worker.messages import NOTHING, only
+from maskd.worker.messages import NO_TOKENS, only_token
 from maskd.worker.sequence.narrowed import NarrowedMatcher
 
 _NO_SPAN: tuple[tuple[int, ...], int] = ((), 0)
@@ -123,12 +123,12 @@ class Cursor:
     def mask_depends_on_key(self) -> bool:
         return isinstance(self._matcher, NarrowedMatcher) and self._matcher.mask_depends_on_key()
 
-    def code(self) -> int | None:
+    def mask_code(self) -> int | None:
         """The code of the next position's mask, if that needs no bytes."""
         if self.stopped:
-            return NOTHING
+            return NO_TOKENS
         span, taken = self._spans[-1]
-        return only(span[taken]) if taken < len(span) else None
+        return only_token(span[taken]) if taken < len(span) else None
 
     def raw_mask(self) -> tuple[bytes, bool]:
         """The library's mask, and whether the grammar may end."""

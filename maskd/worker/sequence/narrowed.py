@@ -11,7 +11,7 @@ import numpy as np
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
 from maskd.grammar import cfg
 from maskd.grammar.automaton import stored, threads
-from maskd.tokens.sieve import Position, Verdicts, sieve_of
+from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 
 
@@ -23,24 +23,24 @@ class NarrowedGrammar:
         return NarrowedMatcher(self._grammar.matcher(), self, [self._start])
 
     @cached_property
-    def _start(self) -> Position:
+    def _start(self) -> Readings:
         reader = stored.Reader(partial(cfg.Unordered.is_loose, max_named=self.narrowing.max_named))
         start = threads.start(reader.read(self.narrowing.frame, self.narrowing.parts))
-        return Position(start, start)
+        return Readings(start, start)
 
 
 class NarrowedMatcher:
-    def __init__(self, matcher: Matcher, grammar: NarrowedGrammar, past: list[Position]) -> None:
+    def __init__(self, matcher: Matcher, grammar: NarrowedGrammar, past: list[Readings]) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
         # For each number of tokens taken.
         self._past = past
 
     def accept(self, token: int) -> bool:
-        position = self._after(self._past[-1], token)
-        if position is None or not self._matcher.accept(token):
+        readings = self._after(self._past[-1], token)
+        if readings is None or not self._matcher.accept(token):
             return False
-        self._past.append(position)
+        self._past.append(readings)
         return True
 
     def accept_all(self, tokens: Sequence[int]) -> int:
@@ -76,11 +76,11 @@ class NarrowedMatcher:
     def _verdicts(self, raw: bytes) -> Verdicts:
         return sieve_of(self._vocab).verdicts(self._past[-1], raw, self._grammar.narrowing.telltale)
 
-    def _after(self, position: Position, token: int) -> Position | None:
+    def _after(self, readings: Readings, token: int) -> Readings | None:
         text = self._vocab.tokens[token] if 0 <= token < len(self._vocab.tokens) else b""
-        exact = reduce(threads.step, text, position.exact)
-        loose = reduce(threads.step_loosely, text, position.loose)
+        exact = reduce(threads.step, text, readings.exact)
+        loose = reduce(threads.step_loosely, text, readings.loose)
         # Where they agree, the library knows as well whether the terminal can still end.
         if exact == loose:
-            return Position(exact, exact) if exact else None
-        return Position(loose, exact) if threads.are_live(exact) else None
+            return Readings(exact, exact) if exact else None
+        return Readings(loose, exact) if threads.are_live(exact) else None

@@ -40,7 +40,7 @@ class Guides:
         return guides[grammar]
 
 
-class Grammar:
+class WorkerGrammar:
     def __init__(
         self, compiled: Compiled, backend: Backend, vocab: Vocab, splitter: Splitter | None
     ) -> None:
@@ -70,5 +70,5 @@ class Grammar:
             cursor = self._answers.begin(opened.stop_tokens, budget)
             assert cursor is not None
             return cursor
-        thinking = math.inf if opened.thinking_tokens is None else opened.thinking_tokens
-        return ReasoningCursor(marker, self._answers, budget, thinking, room)
+        reasoning_budget = math.inf if opened.reasoning_budget is None else opened.reasoning_budget
+        return ReasoningCursor(marker, self._answers, budget, reasoning_budget, room)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from maskd.tokens.vocab import Bitmask
-from maskd.worker.messages import only
+from maskd.worker.messages import only_token
 from maskd.worker.sequence.answers import Answers, Budget
 from maskd.worker.sequence.cursor import Cursor
 from maskd.worker.sequence.marker import Marker
@@ -18,12 +18,17 @@ class ReasoningCursor:
     """Has the methods of Cursor. No matcher exists until the marker has ended."""
 
     def __init__(
-        self, marker: Marker, answers: Answers, budget: Budget | None, thinking: float, room: float
+        self,
+        marker: Marker,
+        answers: Answers,
+        budget: Budget | None,
+        reasoning_budget: float,
+        room: float,
     ) -> None:
         """The marker is forced after `thinking` tokens, or after `room` for the answer's sake."""
         self.tokens: list[int] = []
         self._marker, self._answers, self._budget = marker, answers, budget
-        self._forced_at, self._lacks_room = min(thinking, room), room < thinking
+        self._forced_at, self._lacks_room = min(reasoning_budget, room), room < reasoning_budget
         # For each length of the log before the marker's end.
         self._progress = [b""]
         self._answer: Cursor | None = None
@@ -51,7 +56,7 @@ class ReasoningCursor:
         return twin
 
     def push(self, token: int) -> bool:
-        if not (self._think(token) if self._answer is None else self._answer.push(token)):
+        if not (self._push_reasoning(token) if self._answer is None else self._answer.push(token)):
             return False
         self.tokens.append(token)
         return True
@@ -85,10 +90,10 @@ class ReasoningCursor:
     def mask_depends_on_key(self) -> bool:
         return self._answer is not None and self._answer.mask_depends_on_key()
 
-    def code(self) -> int | None:
+    def mask_code(self) -> int | None:
         if self._answer is not None:
-            return self._answer.code()
-        return only(span[0]) if (span := self.span()) else None
+            return self._answer.mask_code()
+        return only_token(span[0]) if (span := self.span()) else None
 
     def raw_mask(self) -> tuple[bytes, bool]:
         if self._answer is not None:
@@ -101,7 +106,7 @@ class ReasoningCursor:
             return self._answer.finish(raw, can_end)
         return np.frombuffer(raw, np.int32)
 
-    def _think(self, token: int) -> bool:
+    def _push_reasoning(self, token: int) -> bool:
         if not self._marker.is_free(token) or self.span()[:1] not in ((), (token,)):
             return False
         progress, rest = self._marker.advance(self._progress[-1], token)

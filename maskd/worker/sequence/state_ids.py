@@ -35,7 +35,7 @@ BLIND = StateId(a.NOTHING)
 
 
 class Successors(NamedTuple):
-    row: ClassRow
+    class_row: ClassRow
     # For each class of the row, its outcome: an index into `examples`.
     outcomes: NDArray[np.intp]
     examples: list[int]
@@ -68,10 +68,10 @@ class StateIds:
 
     def without_keys(self, state: StateId) -> StateId:
         """A first key changes no mask until it has ended, so only its bytes are dropped."""
-        if not (places := self._open_groups(state)):
+        if not (open_groups := self._open_groups(state)):
             return state
         assert isinstance(state.rest, Re)
-        is_blind = any(place.memory.free for place in places)
+        is_blind = any(group.memory.free for group in open_groups)
         return BLIND if is_blind else state._replace(rest=memories.without_text(state.rest))
 
     def lacks_text(self, state: StateId) -> bool:
@@ -87,14 +87,14 @@ class StateIds:
         """`after` for the whole vocabulary, but for special tokens in an answer."""
         if isinstance(state.rest, bytes):
             assert self._marker is not None
-            row = self._marker.classes(state.rest)
-            tokens = row.examples.tolist()
+            class_row = self._marker.classes(state.rest)
+            tokens = class_row.examples.tolist()
             outcomes = np.arange(len(tokens))
-            return Successors(row, outcomes, tokens, lambda n: self.after(state, tokens[n]))
+            return Successors(class_row, outcomes, tokens, lambda n: self.after(state, tokens[n]))
         fronts = self._automaton.terminals(state.rest)
         terminals = tuple(sorted({terminal.parts[0] for terminal, _ in fronts}, key=id))
         following = frozenset().union(*[self._first_bytes(tail) for _, tail in fronts])
-        row, outcomes, examples, remains = self._classifier.classify(terminals, following)
+        class_row, outcomes, examples, remains = self._classifier.classify(terminals, following)
         ways = [(terminals.index(t.parts[0]), t.data, tail) for t, tail in fronts]
 
         def state_of(outcome: int) -> StateId | None:
@@ -105,7 +105,7 @@ class StateIds:
             options = [a.cat(a.terminal(left[n], slack), tail) for n, slack, tail in ways]
             return _moved(state, options[0] if len(ways) == 1 else a.alt(*options))
 
-        return Successors(row, outcomes, examples, state_of)
+        return Successors(class_row, outcomes, examples, state_of)
 
     def ending(self, state: StateId | None) -> float:
         """The bytes of the shortest way to end its answer, of which reasoning has none."""

@@ -1,16 +1,16 @@
 import asyncio
 
-from maskd.server.processes.compile_queue import Turns
+from maskd.server.processes.compile_queue import CompileQueue
 from maskd.server.wire import Overloaded
 
 
 def order_of(tenants, slots, max_queued=99, cancel=()):
     async def main():
-        turns, order = Turns(slots, max_queued), []
+        queue, order = CompileQueue(slots, max_queued), []
 
         async def compile_for(tenant):
             try:
-                async with turns.take(tenant):
+                async with queue.take(tenant):
                     order.append(tenant)
                     await asyncio.sleep(0.001)
             except Overloaded:
@@ -21,7 +21,7 @@ def order_of(tenants, slots, max_queued=99, cancel=()):
         for index in cancel:
             tasks[index].cancel()
         await asyncio.wait(tasks)
-        assert not turns.queued
+        assert not queue.queued
         return "".join(order)
 
     return asyncio.run(main())

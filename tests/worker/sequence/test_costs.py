@@ -11,7 +11,7 @@ from maskd.tokens.guide import Guide
 from maskd.tokens.vocab import Vocab
 from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import Open
-from maskd.worker.sequence.opening import Grammar, Guides
+from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 VOCAB = Vocab(BYTES.tokens, frozenset([256]), 257, "")
 A = BYTES.tokens.index(b"a")
@@ -20,7 +20,7 @@ A = BYTES.tokens.index(b"a")
 def calls(owner, method, steps, **options):
     backends = Backends(VOCAB)
     compiled = compile_spec(Spec("regex", "a*bc", steerable=True), VOCAB, backends, 9)
-    grammar = Grammar(compiled, backends[compiled.backend], VOCAB, None)
+    grammar = WorkerGrammar(compiled, backends[compiled.backend], VOCAB, None)
     with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
         cursor = grammar.open(Open(frozenset([256]), **options), Guides(VOCAB))
         for _ in range(steps):

@@ -20,7 +20,7 @@ from maskd.worker.messages import AsWorker
 
 log = logging.getLogger(__name__)
 
-_MAX_LANES_ASIDE = 8
+_MAX_ASIDE_LANES = 8
 # A grammar comes back once it has not been costly for this long.
 _ASIDE_SECONDS = 60.0
 
@@ -31,7 +31,7 @@ class _Aside:
     until: float = 0
 
 
-class Pool:
+class TokenizerProcesses:
     """A call into a grammar library cannot be interrupted, so lanes keep grammars apart.
 
     Schemas and the like share the first. Grammars written by hand, which can be ambiguous without
@@ -48,7 +48,7 @@ class Pool:
         self.tokenizer_id = tokenizer_id
         self.vocab = vocab
         # Twice the workers, so that one which is dying never shares a slot with its successor.
-        slots = 2 * (2 * settings.workers + _MAX_LANES_ASIDE)
+        slots = 2 * (2 * settings.workers + _MAX_ASIDE_LANES)
         self._forker, self._slots = Forker(vocab, slots), itertools.cycle(range(slots))
         self.compilers = Compilers(self._forker, settings)
         self.deriver = DeriverHandle(self._forker, settings)
@@ -57,12 +57,12 @@ class Pool:
         self.step_seconds: dict[int, float] = {}
         self.aside: dict[Account, _Aside] = {}
         self._settings, self._quarantine = settings, quarantine
-        self._usual, self._written = (self._new_lane(settings.workers, False) for _ in range(2))
-        self._lanes_aside: list[Lane] = []
+        self._usual, self._handwritten = (self._new_lane(settings.workers, False) for _ in range(2))
+        self._aside_lanes: list[Lane] = []
 
     @property
     def workers(self) -> list[WorkerHandle]:
-        lanes = self._usual, self._written, *self._lanes_aside
+        lanes = self._usual, self._handwritten, *self._aside_lanes
         return [worker for lane in lanes for worker in lane.workers]
 
     async def start(self) -> None:
@@ -74,10 +74,10 @@ class Pool:
             self.close()
             raise
 
-    def lane(self, is_written: bool, account: Account | None = None) -> Lane:
+    def lane(self, is_handwritten: bool, account: Account | None = None) -> Lane:
         if account in self.aside:
             return self.aside[account].lane
-        return self._written if is_written else self._usual
+        return self._handwritten if is_handwritten else self._usual
 
     def unload(self, grammar: int) -> None:
         self.step_seconds.pop(grammar, None)
@@ -87,18 +87,18 @@ class Pool:
     def close(self) -> None:
         self.compilers.close()
         self.deriver.close()
-        for lane in (self._usual, self._written, *self._lanes_aside):
+        for lane in (self._usual, self._handwritten, *self._aside_lanes):
             lane.close()
         self._forker.close()
 
     def _set_aside(self, account: Account) -> None:
         if account not in self.aside:
-            if not self._lanes_aside:
+            if not self._aside_lanes:
                 asyncio.get_running_loop().call_later(_ASIDE_SECONDS, self._bring_back)
-            if len(self._lanes_aside) < _MAX_LANES_ASIDE:
-                self._lanes_aside.append(lane := self._new_lane(1, True))
+            if len(self._aside_lanes) < _MAX_ASIDE_LANES:
+                self._aside_lanes.append(lane := self._new_lane(1, True))
             else:
-                lane = min(self._lanes_aside, key=lambda lane: lane.sequences)
+                lane = min(self._aside_lanes, key=lambda lane: lane.sequences)
             self.aside[account] = _Aside(lane)
             metrics.set_aside.inc()
             log.warning("set aside, since its steps are slow", extra=logs.about(account.grammar_id))
@@ -108,10 +108,10 @@ class Pool:
         now = time.monotonic()
         self.aside = {account: a for account, a in self.aside.items() if a.until > now}
         wanted = {aside.lane for aside in self.aside.values()}
-        for lane in [lane for lane in self._lanes_aside if lane.idle and lane not in wanted]:
-            self._lanes_aside.remove(lane)
+        for lane in [lane for lane in self._aside_lanes if lane.idle and lane not in wanted]:
+            self._aside_lanes.remove(lane)
             lane.close()
-        if self._lanes_aside:
+        if self._aside_lanes:
             asyncio.get_running_loop().call_later(_ASIDE_SECONDS / 4, self._bring_back)
 
     def _new_lane(self, size: int, is_aside: bool) -> Lane:

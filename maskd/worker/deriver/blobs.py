@@ -26,21 +26,21 @@ class Agreement(NamedTuple):
     exceptions: dict[int, bool]
 
 
-def listed(mask: bytes) -> list[int] | None:
+def listed_tokens(mask: bytes) -> list[int] | None:
     """Its tokens, if they are few."""
     words = np.frombuffer(mask, np.uint32)
-    if len(places := np.flatnonzero(words)) > MAX_LISTED:
+    if len(nonzero := np.flatnonzero(words)) > MAX_LISTED:
         return None
-    bits = np.flatnonzero(unpack(words[places].tobytes(), 32 * len(places)))
-    return (places[bits >> 5] << 5 | bits & 31).tolist() if len(bits) <= MAX_LISTED else None
+    bits = np.flatnonzero(unpack(words[nonzero].tobytes(), 32 * len(nonzero)))
+    return (nonzero[bits >> 5] << 5 | bits & 31).tolist() if len(bits) <= MAX_LISTED else None
 
 
 @lru_cache(_MAX_REMEMBERED)
-def compare(row: ClassRow, mask: bytes) -> Agreement:
-    tokens, count = unpack(mask, len(row.classes)), len(row.examples)
-    allowed = 2 * np.bincount(row.classes[tokens], minlength=count) >= row.sizes
+def compare(class_row: ClassRow, mask: bytes) -> Agreement:
+    tokens, count = unpack(mask, len(class_row.classes)), len(class_row.examples)
+    allowed = 2 * np.bincount(class_row.classes[tokens], minlength=count) >= class_row.sizes
     allowed[0] = False
-    differing = np.flatnonzero(allowed.take(row.classes) != tokens)
+    differing = np.flatnonzero(allowed.take(class_row.classes) != tokens)
     return Agreement(
         allowed, dict(zip(differing.tolist(), tokens[differing].tolist(), strict=True))
     )

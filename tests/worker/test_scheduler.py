@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from maskd.worker import turns
+from maskd.worker import scheduler
 from maskd.worker.messages import Drop, Forget, Job, Masks
 
 
@@ -27,7 +27,7 @@ class SlicedWorker:
 @pytest.fixture
 def worker(monkeypatch):
     worker = SlicedWorker()
-    monkeypatch.setattr(turns, "time", types.SimpleNamespace(monotonic=lambda: worker.now))
+    monkeypatch.setattr(scheduler, "time", types.SimpleNamespace(monotonic=lambda: worker.now))
     return worker
 
 
@@ -41,7 +41,7 @@ def finish(queue):
 
 
 def test_owners_get_equal_time_however_many_jobs_they_send(worker):
-    queue = turns.Turns(worker)
+    queue = scheduler.Scheduler(worker)
     for number in range(1, 11):
         queue.take(job(number, "many", 10))
     queue.take(job(11, "one", 20))
@@ -51,7 +51,7 @@ def test_owners_get_equal_time_however_many_jobs_they_send(worker):
 
 
 def test_a_short_job_passes_a_long_one_at_once(worker):
-    queue = turns.Turns(worker)
+    queue = scheduler.Scheduler(worker)
     queue.take(job(1, "long", 100))
     for _ in range(50):
         queue.work()
@@ -61,7 +61,7 @@ def test_a_short_job_passes_a_long_one_at_once(worker):
 
 
 def test_a_dropped_job_stops_and_a_forget_waits_for_earlier_jobs(worker):
-    queue, forget = turns.Turns(worker), Forget([7])
+    queue, forget = scheduler.Scheduler(worker), Forget([7])
     queue.take(job(1, "a", 100))
     queue.take(job(2, "a", 2))
     queue.take(forget)

@@ -13,7 +13,7 @@ Reply = Spans | Masks | Drop
 _HEAD_START = 0.003
 
 
-class Turns:
+class Scheduler:
     """The owner that has had the least time runs for a slice. Its own jobs keep their order."""
 
     def __init__(self, worker: Worker) -> None:
