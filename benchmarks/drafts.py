@@ -63,7 +63,7 @@ def main() -> None:
                 continue
             for document, _ in usable[:LEARNED]:
                 replay(client, grammar, document)
-            while not client._dispatcher.learner.idle:
+            while not client._dispatcher.fetcher.idle:
                 time.sleep(0.01)
             for document, passes in usable[LEARNED:]:
                 total += replay(client, grammar, document) + Counter(with_spans=passes)

@@ -85,4 +85,4 @@ def eventually(condition, seconds=30):
 
 def learn(client):
     """Waits until its cache has every state that it has asked for. A busy machine delays them."""
-    eventually(lambda: client._dispatcher.learner.idle, 200)
+    eventually(lambda: client._dispatcher.fetcher.idle, 200)

@@ -30,11 +30,11 @@ class TokenRejected(MaskdError, ValueError):
 
 
 class UsageError(MaskdError, ValueError):
-    """A call made no sense: a closed sequence, a spent step, logits of the wrong shape."""
+    """The API was misused: a closed sequence, a step that is over, logits of the wrong shape."""
 
 
 class TooManyRestarts(MaskdError):
-    """An AlignedSampler gave up on a draw."""
+    """An AlignedSampler found no valid output within `max_restarts`."""
 
 
 class DaemonError(MaskdError):
@@ -63,7 +63,7 @@ _BY_FAILURE: dict[int, type[MaskdError]] = {
 }
 
 
-# Only a daemon that has restarted lacks a tokenizer that was just registered.
+# NOT_FOUND means that the daemon has lost the registered tokenizer, so it must have restarted.
 _RESTARTED = grpc.StatusCode.NOT_FOUND
 
 

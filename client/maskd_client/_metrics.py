@@ -1,6 +1,6 @@
-"""What the client counts. A dead daemon reports nothing, so the engine has to.
+"""The client's metrics. The engine exports them, since a dead daemon reports nothing.
 
-Counting is an addition to a dict. A thread passes the counts on to Prometheus.
+A count is only an addition to a dict. A background thread passes the counts to Prometheus.
 """
 
 from __future__ import annotations
@@ -19,19 +19,18 @@ FLUSH_SECONDS = 1.0
 class _Metric(NamedTuple):
     help: str
     label: str = ""
-    # It may fall too.
     is_gauge: bool = False
 
 
 METRICS = {
-    "steps": _Metric("Steps sent."),
-    "state_cache_hits": _Metric("Steps of a sequence that the state cache answered."),
-    "state_cache_misses": _Metric("Steps of a sequence that were sent to the daemon."),
+    "steps": _Metric("Steps sent to the daemon."),
+    "state_cache_hits": _Metric("Per-sequence steps that the state cache answered."),
+    "state_cache_misses": _Metric("Per-sequence steps that were sent to the daemon."),
     "state_cache_bytes": _Metric("Memory that the state cache takes.", is_gauge=True),
     "wait_seconds": _Metric("Time spent waiting for the daemon.", "for"),
     "span_tokens": _Metric("Forced tokens appended without a forward pass."),
-    "draft_tokens_proposed": _Metric("Tokens of the drafts that sequences went on from."),
-    "draft_tokens_accepted": _Metric("Draft tokens that their sequences then took."),
+    "draft_tokens_proposed": _Metric("Draft tokens proposed to sequences that then advanced."),
+    "draft_tokens_accepted": _Metric("Proposed draft tokens that were accepted."),
     "failures": _Metric("Sequences that failed.", "cause"),
     "refusals": _Metric("Grammars that were refused."),
     "disconnects": _Metric("Connections lost to a dead or frozen daemon."),
@@ -39,10 +38,11 @@ METRICS = {
     "slow_requests": _Metric("Requests that left the batch because their grammar is slow."),
     "unavailable": _Metric("Requests turned away while no daemon answered."),
     "fallbacks": _Metric("Requests left to the engine's own backend while no daemon answered."),
-    "shadowed": _Metric("Requests checked in shadow.", "verdict"),
+    "shadowed": _Metric("Requests checked in shadow mode.", "verdict"),
 }
 
-# By "name" or "name:label value". Threads may rarely lose an increment, which a lock would cost.
+# Keyed by "name" or "name:label value". Unlocked for speed, so concurrent threads occasionally lose
+# an increment.
 counts: Counter[str] = Counter()
 Sink = Callable[[Mapping[str, float]], None]
 
@@ -55,7 +55,7 @@ def count(key: str, amount: float = 1) -> None:
 
 
 def publish(sink: Sink) -> None:
-    """From now on, `sink` gets what was added each second. The first one given stays."""
+    """Calls `sink` each second with the increments. Only a process's first sink is used."""
     with _starting:
         if not _sinks:
             _sinks.append(sink)
@@ -93,10 +93,10 @@ def _flush() -> None:
         sent = now
 
 
-def _start_afresh() -> None:
-    """A forked child has neither its parent's thread nor any share in its counts."""
+def _reset_after_fork() -> None:
+    """A forked child has no flush thread, and must not report its parent's counts again."""
     counts.clear()
     _sinks.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

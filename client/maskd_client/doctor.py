@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Raises DaemonUnavailable."""
     log, working = logging.getLogger("maskd_client"), []
-    # The warning that this vocabulary has no spans would only confuse.
+    # Hides the warning about forced spans, which is only about this test vocabulary.
     level = log.level
     log.setLevel("ERROR")
     try:
@@ -61,12 +61,12 @@ def _try(target: str, transport: Any) -> str:
         if isinstance(logits, np.ndarray):
             step.apply(logits)
         else:
-            # Through the table on the device, as in a CUDA graph.
+            # Uses the mask table on the device, as a CUDA graph would.
             masks = client.device_masks(logits.device, max_rows=1)
             masks.load(step)
             masks.apply(logits)
         if [token for token, logit in enumerate(logits.tolist()) if not logit] != list(b"ab"):
-            raise mc.DaemonError(f"a wrong mask came out on {getattr(logits, 'device', 'cpu')}")
+            raise mc.DaemonError(f"the mask was wrong on {getattr(logits, 'device', 'cpu')}")
         return (
             f"maskd {client._dispatcher.daemon_version}, "
             f"a step in {1000 * statistics.median(times):.2f} ms, "

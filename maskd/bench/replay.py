@@ -88,7 +88,7 @@ def warm_client(workload: Workload) -> None:
             client.step([seq for seq, _ in rows]).wait()
             for seq, tokens in rows:
                 seq.accept(tokens[offset : offset + 1])
-        while not client._dispatcher.learner.idle:
+        while not client._dispatcher.fetcher.idle:
             time.sleep(0.01)
 
 

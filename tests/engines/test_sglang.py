@@ -100,7 +100,7 @@ def test_a_known_grammar_needs_no_queue_and_no_daemon(daemon):
     with rig.manager() as grammars:
         for _ in range(3):
             texts = generate([admit(grammars, regex="[ab]+ and [cd]")])
-            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.learner.idle)
+            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.fetcher.idle)
         grammars.grammar_backend.executor.shutdown()
         with daemon.frozen():
             assert generate([admit(grammars, regex="[ab]+ and [cd]")]) == texts

@@ -50,7 +50,7 @@ def test_learned_structure_is_drafted_without_the_daemon(daemon):
             for token in [*usual, EOS]:
                 rig.masked([request])
                 commit(request, token)
-            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.learner.idle)
+            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.fetcher.idle)
         with daemon.frozen():
             request = admit(grammars, json_schema=schema)
             commit(request, usual[0])

@@ -1,4 +1,4 @@
-"""Sampling from a model as conditioned on a grammar, which plain masking does not do."""
+"""Sampling from the model's distribution conditioned on a grammar, which masking distorts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from maskd_client._masks.pressure import log_probabilities, log_sum
 
 NextLogits = Callable[[list[int]], Any]
 
+_GIVE_UP = -1
+
 
 class _Node:
     """A prefix that an attempt has reached."""
@@ -27,7 +29,7 @@ class _Node:
 
     def __init__(self, is_new: bool = True) -> None:
         self.is_new = is_new
-        # The logarithm of an upper bound on the chance that it ends validly.
+        # The log of an upper bound on the probability that this prefix leads to a valid output.
         self.bound = 0.0
         self.children: dict[int, _Node] = {}
         # If only one token is allowed, the model need not be asked again.
@@ -35,10 +37,10 @@ class _Node:
 
 
 class _Choice(NamedTuple):
-    # -1 if the attempt ends here.
+    # _GIVE_UP if the attempt ends here.
     token: int
-    # Logarithms: the token's probability, and the bound through all other allowed tokens.
-    # Keeping those apart avoids subtracting nearly equal numbers.
+    # The token's log-probability, and the log of the bound summed over all other allowed tokens.
+    # Keeping the two apart avoids subtracting nearly equal numbers.
     score: float
     others: float
 
@@ -75,7 +77,7 @@ class AlignedSampler:
         stops = None if stop_tokens is None else list(stop_tokens)
         self._open = partial(client.open, grammar, stops, max_tokens, reasoning=reasoning)
         self._random = np.random.default_rng(seed)
-        self._root, self._room, self._max_restarts = _Node(False), max_nodes - 1, max_restarts
+        self._root, self._nodes_left, self._max_restarts = _Node(False), max_nodes - 1, max_restarts
         self.restarts = 0
 
     def draw(self, next_logits: NextLogits) -> list[int]:
@@ -105,7 +107,7 @@ class AlignedSampler:
             choice = self._choose(node or _Node(), mask, ask)
             if node is not None:
                 path.append((node, choice))
-            if choice.token < 0:
+            if choice.token == _GIVE_UP:
                 break
             seq.accept([choice.token])
             if seq.error is not None and not isinstance(seq.error, ValidationFailed):
@@ -121,12 +123,12 @@ class AlignedSampler:
         return seq.finished and seq.error is None
 
     def _child(self, node: _Node, token: int) -> _Node | None:
-        if token not in node.children and self._room:
-            node.children[token], self._room = _Node(), self._room - 1
+        if token not in node.children and self._nodes_left:
+            node.children[token], self._nodes_left = _Node(), self._nodes_left - 1
         return node.children.get(token)
 
     def _choose(self, node: _Node, mask: Mask, ask: Callable[[], Any]) -> _Choice:
-        """Drawing unmasked at a new prefix, and giving up on a bad token, is what is exact."""
+        """To be exact, "cars" samples a new prefix unmasked, and gives up on a disallowed token."""
         if node.forced is not None and not node.is_new and node.bound > -math.inf:
             return node.forced
         logits = as_matrix(ask())
@@ -144,4 +146,4 @@ class AlignedSampler:
             if weights[token] > -math.inf:
                 weights[token] = -np.inf
                 return _Choice(token, scores[token], log_sum(weights))
-        return _Choice(-1, -math.inf, log_sum(weights))
+        return _Choice(_GIVE_UP, -math.inf, log_sum(weights))

@@ -24,8 +24,8 @@ from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
 from maskd_client._transport.dispatcher import INHERITED, Dispatcher
 from maskd_client._transport.log import MAX_UINT32, TokenLog
-from maskd_client._transport.reconnect import Keeper
-from maskd_client._transport.trail import Terms
+from maskd_client._transport.reconnect import Reconnector
+from maskd_client._transport.trail import SequenceSettings
 from maskd_client._wire.layout import CUDA_IPC, INLINE, MAX_NAME_CHARS, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -45,7 +45,7 @@ class Client:
         stop_tokens: frozenset[int],
         tokenizer: Any,
     ) -> None:
-        # As it was given: the engine modules encode prompts with it.
+        # The caller's own object, which the engine modules use to encode prompts.
         self._tokenizer = tokenizer
         self._dispatcher = dispatcher
         self._tokenizer_id = tokenizer_id
@@ -122,7 +122,7 @@ class Client:
         except GrammarError as error:
             known.set_exception(error)
             return known
-        if (grammar := compiling.held(self._dispatcher, request, timeout)) is None:
+        if (grammar := compiling.cached(self._dispatcher, request, timeout)) is None:
             return compiling.start(self._dispatcher, request, timeout)
         known.set_result(grammar)
         return known
@@ -138,9 +138,9 @@ class Client:
     ) -> Sequence:
         """Starts a sequence. Its stop tokens are allowed only where the grammar may end.
 
-        With `max_tokens` the output is complete within that many, its reasoning and its stop
-        token included, or GrammarError says that it cannot be. The first such call waits for a
-        compile, unless the grammar was compiled as steerable.
+        With `max_tokens`, the output is steered to be complete within that many tokens, counting
+        its reasoning and its stop token. GrammarError is raised if no output is that short. The
+        first such call waits for a compile, unless the grammar was compiled as steerable.
         """
         self._check_open()
         if not isinstance(grammar, Grammar):
@@ -164,10 +164,10 @@ class Client:
                     f"max_tokens is {limit}, but the shortest output takes {needed} tokens"
                 )
         key, tokens = GraphKey(grammar.id, stops, marker), self._vocabulary.tokens
-        terms = Terms(
+        settings = SequenceSettings(
             key, grammar._source, not grammar.unenforced, tokens, limit, budget, grammar._tenant
         )
-        return Sequence(grammar, TokenLog(self._dispatcher, terms, _name(request_id)))
+        return Sequence(grammar, TokenLog(self._dispatcher, settings, _name(request_id)))
 
     def step(
         self,
@@ -178,12 +178,13 @@ class Client:
         *,
         skip_slow: bool = False,
     ) -> Step:
-        """Begins one step for a batch, and returns at once. None is an unconstrained row.
+        """Begins one step for a batch, and returns at once. None is an unconstrained request.
 
-        With `jump`, each forced span enters its log at the first wait on the step, and the
-        mask is for the position after it. `max_span` caps spans, for all or per sequence.
-        `drafts` holds None, a list of tokens or a Draft per sequence. With `skip_slow`, the step
-        does not wait for sequences whose grammar is slow: see `Step.skipped`.
+        `jump` turns on jump-forward decoding: each forced span is appended to its sequence at the
+        first wait on the step, and the mask is for the position after the span. `max_span` caps the
+        spans' length, for all sequences or for each. `drafts` holds None, a list of tokens or a
+        Draft per sequence. With `skip_slow`, the step does not wait for sequences whose grammar is
+        slow: see `Step.skipped`.
         """
         self._check_open()
         return Step(self._dispatcher, seqs, bool(jump), max_span, drafts, skip_slow)
@@ -191,8 +192,9 @@ class Client:
     def propose(self, seqs: Iterable[Sequence | None], max_tokens: int = 8) -> list[list[int]]:
         """A draft for each sequence: its forced span, then the structure that usually follows.
 
-        It is learned from this client's finished sequences of the same tenant, and never from a
-        free string or a number. It never waits for the daemon, so a draft may be empty.
+        The drafts are for speculative decoding. They are learned from this client's finished
+        sequences of the same tenant, and never from a free string or a number. This call never
+        waits for the daemon, so a draft may be empty.
         """
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:
@@ -237,10 +239,8 @@ class Client:
         return self._compile(request, _COMPILE_TIMEOUT)
 
     def _compile(self, request: pb.CompileRequest, timeout: float) -> Grammar:
-        dispatcher = self._dispatcher
-        return compiling.held(dispatcher, request, timeout) or compiling.run(
-            dispatcher, request, timeout
-        )
+        cached = compiling.cached(self._dispatcher, request, timeout)
+        return cached or compiling.run(self._dispatcher, request, timeout)
 
     def _compile_request(
         self,
@@ -281,9 +281,9 @@ def connect(
 
     In seconds, `timeout` bounds the wait for a first daemon, `step_timeout` each step, and
     `recovery_timeout` the wait for another daemon once one is lost. `table_rows` makes the mask
-    table smaller than the daemon's bound. `cuda_ipc` lets "auto" try that transport, on torch's
-    current device. `credentials` default to the MASKD_*_FILE variables. `state_cache_bytes`
-    bounds the states from which steps are answered without the daemon; 0 turns that off.
+    table smaller than the daemon's limit. `cuda_ipc` lets "auto" try that transport, on torch's
+    current device. `credentials` default to the MASKD_*_FILE variables. `state_cache_bytes` is the
+    size of the state cache, which answers steps without the daemon; 0 turns it off.
 
     Raises DaemonUnavailable if no daemon answers, and UsageError for a bad argument.
     """
@@ -316,7 +316,7 @@ def connect(
         state_cache_bytes,
         credentials or from_environment(),
     )
-    dispatcher = Dispatcher(Keeper(target, described, options), width, options)
+    dispatcher = Dispatcher(Reconnector(target, described, options), width, options)
     if "prometheus_client" in sys.modules:
         _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:

@@ -18,16 +18,16 @@ from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._wire.layout import too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# A grammar that takes the daemon down with it must not do so for ever.
+# Limits the retries of a grammar that crashes every daemon it is sent to.
 _MAX_ATTEMPTS = 4
 
 
-def held(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Grammar | None:
+def cached(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Grammar | None:
     """The grammar, if this client has compiled it on its current daemon."""
-    grammar, is_due = dispatcher.grammars.get(request.grammar.SerializeToString())
+    grammar, needs_refresh = dispatcher.grammars.get(request.grammar.SerializeToString())
     if not isinstance(grammar, Grammar):
         return None
-    if is_due:
+    if needs_refresh:
 
         def forget_if_refused(done: Future[Grammar]) -> None:
             if isinstance(done.exception(), GrammarError):
@@ -40,7 +40,7 @@ def held(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> 
 
 
 def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
-    """Cancelling the future cancels the call, and the daemon stops if nobody else waits."""
+    """Cancelling the future also stops the daemon's compile, unless another caller awaits it."""
     future: Future[Grammar] = Future()
 
     def work() -> None:
@@ -65,11 +65,8 @@ def run(
         connection, attempts = dispatcher.wait_for_connection(deadline), attempts + 1
         method, remaining = connection.stub.Compile, deadline - time.monotonic()
         metadata = connection.metadata()
-        if (
-            0
-            < (limit := connection.daemon.max_grammar_bytes)
-            < (size := request.grammar.ByteSize())
-        ):
+        limit = connection.daemon.max_grammar_bytes
+        if limit and (size := request.grammar.ByteSize()) > limit:
             _metrics.count("refusals")
             raise GrammarError(too_large(size, limit))
         sent = pb.CompileRequest()
@@ -104,7 +101,8 @@ def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
         raise _errors.from_problem(response.refusal)
     compiled, source = response.grammar, request.grammar
     source.backend = compiled.backend
-    # Another version of the daemon may not enforce it exactly, and then has to say so.
+    # A replay may reach another version of the daemon. If that cannot enforce a grammar that was
+    # exact here, it must refuse it.
     source.schema_options.best_effort = bool(compiled.unenforced)
     unenforced = tuple(map(_errors.from_problem, compiled.unenforced))
     min_tokens = compiled.min_tokens if source.steerable else None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from maskd_client._errors import UsageError
 from maskd_client._transport.log import Tree
+from maskd_client._wire.layout import INVALID_TOKEN, ROOT
 
 
 class Draft(NamedTuple):
@@ -25,14 +26,14 @@ def read_draft(draft: Any, width: int) -> Tree:
         return Tree([], [])
     is_pair = isinstance(draft, tuple) and len(draft) == 2 and isinstance(draft[0], Iterable)
     given_tokens, given_parents = draft if is_pair else (draft, None)
-    # A drafter's wrong guess is an invalid token, not an error.
-    tokens = [token if 0 <= token < width else -1 for token in integers(given_tokens)]
+    # A token outside the vocabulary is only a wrong guess by the drafter, so it raises nothing.
+    tokens = [token if 0 <= token < width else INVALID_TOKEN for token in integers(given_tokens)]
     if given_parents is None:
-        return Tree(tokens, list(range(-1, len(tokens) - 1)))
+        return Tree(tokens, list(range(ROOT, len(tokens) - 1)))
     parents = integers(given_parents)
     if len(parents) != len(tokens):
         raise UsageError(f"a draft has {len(tokens)} tokens but {len(parents)} parents")
-    if not all(-1 <= parent < index for index, parent in enumerate(parents)):
+    if not all(ROOT <= parent < index for index, parent in enumerate(parents)):
         raise UsageError("each draft parent must be -1 or the index of an earlier token")
     return Tree(tokens, parents)
 

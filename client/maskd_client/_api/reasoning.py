@@ -43,5 +43,5 @@ class Reasoning:
         if isinstance(self.marker, str):
             return self._text().decode()
         if not 0 <= self.marker < len(vocabulary.tokens) or self.marker in stop_tokens:
-            raise UsageError(f"the reasoning marker {self.marker} is a stop token, or no token")
+            raise UsageError(f"the reasoning marker {self.marker} is a stop token or out of range")
         return self.marker

@@ -31,7 +31,7 @@ class Sequence:
 
     @property
     def finished(self) -> bool:
-        """Whether it took a stop token or failed. Finished with no error means valid."""
+        """Whether it accepted a stop token or failed. If there is no error, the output is valid."""
         if self._log.stop_unchecked:
             self._check_stop()
         return self._log.stopped or self._log.error is not None
@@ -51,21 +51,21 @@ class Sequence:
     def accept(self, tokens: Iterable[int]) -> None:
         """Appends tokens to the log, without a call to the daemon.
 
-        A token that the masks last received disallow fails the sequence and raises
-        TokenRejected. Tokens with no known mask are checked by the next step; if one is
-        a stop token, or the grammar is not exact, reading `finished` or `error` waits for
-        that check. Further stop tokens after the end are padding, and are passed over.
+        A token that the latest masks disallow fails the sequence and raises TokenRejected. Tokens
+        whose mask is not known are checked by the next step. If such a token is a stop token, or if
+        the grammar is best-effort, reading `finished` or `error` after a stop token waits for that
+        check. Further stop tokens after the end count as padding, and are ignored.
         """
         log = self._log
-        # The usual call, made once per sequence and step: one token that the mask allows.
+        # The fast path, taken once per sequence and step: one token that the mask allows.
         if type(tokens) is list and len(tokens) == 1 and type(token := tokens[0]) is int:
             if (state := log.state) is not None:
-                number = state.edges.get(token)
-                if number is None and 0 <= token < log.dispatcher.width:
-                    number = state.targets[state.classes[token]]
-                if number is not None and number >= START:
+                state_id = state.edges.get(token)
+                if state_id is None and 0 <= token < log.dispatcher.width:
+                    state_id = state.targets[state.classes[token]]
+                if state_id is not None and state_id >= START:
                     log.tokens.append(token)
-                    following = log.usual_states.get(number)
+                    following = log.fast_states.get(state_id)
                     if following is not None and following.is_plain:
                         log.visited.append(following)
                         log.state = following
@@ -76,11 +76,11 @@ class Sequence:
                 log.mask is not None
                 and len(log.tokens) == log.mask_at
                 and log.mask.allows(token)
-                and token not in log.terms.key.stop_tokens
+                and token not in log.settings.key.stop_tokens
             ):
                 log.tokens.append(token)
                 return
-        self._settle()
+        self._wait_until_editable()
         if len(taken := integers(tokens)) == 1:
             self._accept(taken[0])
         else:
@@ -88,8 +88,8 @@ class Sequence:
                 self.accept([token])
 
     def rollback(self, n: int) -> None:
-        """Drops the last n tokens, span and stop tokens included. An error stays."""
-        self._settle()
+        """Drops the last n tokens, forced and stop tokens included. It does not clear an error."""
+        self._wait_until_editable()
         if not 0 <= n <= len(self._log.tokens):
             raise UsageError(f"cannot roll back {n} of {len(self._log.tokens)} tokens")
         if n:
@@ -97,7 +97,7 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """An independent sequence with the same log and state."""
-        self._settle()
+        self._wait_until_editable()
         return Sequence(self._grammar, self._log.fork())
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class Sequence:
 
     def _accept(self, token: int) -> None:
         log = self._log
-        is_stop, width = token in log.terms.key.stop_tokens, log.dispatcher.width
+        is_stop, width = token in log.settings.key.stop_tokens, log.dispatcher.width
         if log.stopped or log.stop_unchecked or log.error is not None:
             if is_stop:
                 return
@@ -128,11 +128,11 @@ class Sequence:
         log.state = None
         log.tokens.append(token)
         if is_stop:
-            log.stopped = mask is not None and log.terms.exact
+            log.stopped = mask is not None and log.settings.exact
             log.stop_unchecked = not log.stopped
-            log.teach()
+            log.train_drafter()
 
-    def _settle(self) -> None:
+    def _wait_until_editable(self) -> None:
         if self._log.closed:
             raise UsageError("the sequence is closed")
         if self._log.pending is not None:

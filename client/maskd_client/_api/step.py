@@ -14,13 +14,13 @@ from maskd_client._api.sequence import Sequence
 from maskd_client._errors import UsageError
 from maskd_client._masks.mask import (
     Mask,
-    anything,
+    all_tokens,
     apply_on_host,
     as_matrix,
     check_width,
     is_on_host,
+    read_logits_rows,
     stop_only,
-    target_rows,
     to_bitmask,
 )
 from maskd_client._masks.pressure import Pressure, measure
@@ -29,6 +29,7 @@ from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.exchange import NO_CAP, Exchange
 from maskd_client._transport.log import TokenLog, Tree
 from maskd_client._transport.lookup import Lookup
+from maskd_client._wire.layout import INVALID_TOKEN
 
 MaxSpan = int | Iterable[int | None] | None
 
@@ -50,7 +51,7 @@ class Step:
         drafts: Iterable[Any] | None,
         skip_slow: bool = False,
     ) -> None:
-        # A sequence that nobody else holds must not be closed under its step.
+        # Holding the sequences keeps garbage collection from closing them during the step.
         self._seqs = list(seqs)
         logs = self._logs = check_sequences(self._seqs, dispatcher)
         self._dispatcher, self._width = dispatcher, dispatcher.width
@@ -58,9 +59,9 @@ class Step:
         trees = self._drafts = _read_drafts(drafts, len(logs), jump, dispatcher.width)
         self._released = False
         self._masks: list[Mask] | None = None
-        # Logs point at this token and not at the step, which would be a cycle.
-        self._life = object()
-        self._lookup = Lookup(dispatcher.cache, logs, self._life, jump, caps, trees)
+        # Logs refer to this object instead of the step, which would make a reference cycle.
+        self._identity = object()
+        self._lookup = Lookup(dispatcher.cache, logs, self._identity, jump, caps, trees)
         self._exchange: Exchange | None = None
         self._skipped: list[int] = []
         if skip_slow and self._lookup.missed:
@@ -76,7 +77,7 @@ class Step:
             )
 
     def __await__(self) -> Generator[Any, None, Step]:
-        """As `wait`, but lets the event loop run meanwhile. It gives the step itself."""
+        """As `wait`, but lets the event loop run meanwhile. The result is the step itself."""
         self._check_alive()
         if self._exchange is not None:
             yield from awaiting.masks(self._dispatcher, self._exchange).__await__()
@@ -92,15 +93,18 @@ class Step:
         return self._exchange.has_masks
 
     def skipped(self) -> list[int]:
-        """The indexes of the sequences that `skip_slow` left out. Waits for the masks.
+        """The batch indexes of the sequences that `skip_slow` left out. Waits for the masks.
 
-        They have not failed, but have no mask: their positions allow only stop tokens. Sample
-        nothing for them, and give them a step of their own, which `ready` can watch.
+        Those sequences have not failed, but have no mask: their positions allow only stop tokens.
+        Sample nothing for them. Give them a step of their own, and poll it with `ready`.
         """
         self.wait()
         if self._exchange is None or not self._exchange.skipped:
             return self._skipped.copy()
-        return sorted(self._skipped + [self._lookup.missed[row] for row in self._exchange.skipped])
+        return sorted(
+            self._skipped
+            + [self._lookup.missed[sent_index] for sent_index in self._exchange.skipped]
+        )
 
     def forced(self) -> list[list[int]]:
         """The forced tokens of each sequence. Waits for the spans only."""
@@ -124,7 +128,7 @@ class Step:
             valid[index] = count
         for index, draft in enumerate(self._drafts or ()):
             if self._logs[index] is None:
-                valid[index] = [*draft.tokens, -1].index(-1)
+                valid[index] = [*draft.tokens, INVALID_TOKEN].index(INVALID_TOKEN)
         return valid
 
     def apply(
@@ -139,36 +143,39 @@ class Step:
         """
         masks, logits = self._position_masks(), as_matrix(logits)
         check_width(logits.shape[1], self._width, vocab_start)
-        targets = target_rows(rows, len(masks), len(logits))
+        logits_rows = read_logits_rows(rows, len(masks), len(logits))
         if is_on_host(logits):
-            apply_on_host(logits, targets, masks, vocab_start or 0)
+            apply_on_host(logits, logits_rows, masks, vocab_start or 0)
         else:
-            self._apply_on_device(logits, targets, masks, vocab_start or 0)
+            self._apply_on_device(logits, logits_rows, masks, vocab_start or 0)
 
     def pressure(self, logits: Any, rows: Iterable[int] | None = None) -> list[Pressure]:
-        """What `apply` would take from these logits, per position. It reads them on the CPU."""
+        """How much probability `apply` would remove at each position. Computed on the CPU."""
         masks, logits = self._position_masks(), as_matrix(logits)
         check_width(logits.shape[1], self._width, None)
-        targets = target_rows(rows, len(masks), len(logits))
-        return [measure(logits[n], mask.unpack()) for n, mask in zip(targets, masks, strict=True)]
+        logits_rows = read_logits_rows(rows, len(masks), len(logits))
+        return [
+            measure(logits[logits_row], mask.unpack())
+            for logits_row, mask in zip(logits_rows, masks, strict=True)
+        ]
 
     def bitmask(self) -> NDArray[np.int32]:
         """One row per position; token t is bit t % 32 of word t // 32, as in xgrammar."""
         return to_bitmask(self._position_masks(), self._width)
 
     def release(self) -> None:
-        """Ends the step's life now."""
+        """Frees the step's masks now. Later use raises UsageError."""
         self._released = True
         self._masks = None
         if self._exchange is not None:
             self._exchange.leases = []
 
     def _apply_on_device(
-        self, logits: Any, targets: Iterable[int], masks: list[Mask], start: int
+        self, logits: Any, logits_rows: Iterable[int], masks: list[Mask], start: int
     ) -> None:
         table = self._dispatcher.table.on_device(logits.device, len(logits))
         with table.lock:
-            table.load(targets, masks, self._leases())
+            table.load(logits_rows, masks, self._leases())
             table.apply(logits, start)
 
     def _leases(self) -> list[object]:
@@ -178,13 +185,13 @@ class Step:
         if self._released:
             raise UsageError("the step was released")
         for log in self._logs:
-            if log is not None and log.last_step is self._life:
+            if log is not None and log.last_step is self._identity:
                 return
         if any(self._logs):
             raise UsageError("the step is over: each of its sequences has stepped again or closed")
 
     def _spans(self) -> dict[int, list[int]]:
-        """By batch index. Most of those that are empty are left out."""
+        """The forced spans by batch index. An empty span may be left out."""
         self._check_alive()
         self._lookup.log_spans()
         if self._exchange is None:
@@ -194,11 +201,12 @@ class Step:
         return {index: span for index, span in sent if span} | self._lookup.spans
 
     def _drafted(self) -> dict[int, tuple[list[Mask | None], int]]:
+        """By batch index: the mask after each draft token, and how many tokens are valid."""
         if (exchange := self._exchange) is None:
             return self._lookup.drafted
         return self._lookup.drafted | {
-            self._lookup.missed[place]: (masks, exchange.valid[place])
-            for place, masks in exchange.draft_masks.items()
+            self._lookup.missed[sent_index]: (masks, exchange.valid[sent_index])
+            for sent_index, masks in exchange.draft_masks.items()
         }
 
     def _position_masks(self) -> list[Mask]:
@@ -212,24 +220,24 @@ class Step:
             self._masks = cast("list[Mask]", masks) if is_whole else self._every_position(masks)
         return self._masks
 
-    def _every_position(self, firsts: list[Mask | None]) -> list[Mask]:
+    def _every_position(self, first_masks: list[Mask | None]) -> list[Mask]:
         masks: list[Mask] = []
         drafted, width = self._drafted(), self._width
-        for index, (log, first) in enumerate(zip(self._logs, firsts, strict=True)):
+        for index, (log, first) in enumerate(zip(self._logs, first_masks, strict=True)):
             count = len(self._drafts[index].tokens) if self._drafts else 0
             if first is not None and not count:
                 masks.append(first)
                 continue
             later = drafted[index][0] if index in drafted else [None] * count
-            otherwise = stop_only(log.terms.key.stop_tokens, width) if log else anything(width)
-            masks += [mask or otherwise for mask in (first, *later)]
+            default = stop_only(log.settings.key.stop_tokens, width) if log else all_tokens(width)
+            masks += [mask or default for mask in (first, *later)]
         return masks
 
 
 def check_sequences(
     batch: list[Sequence | None], dispatcher: Dispatcher, waits: bool = True
 ) -> list[TokenLog | None]:
-    """Their logs. With `waits`, once each is free to step."""
+    """Returns the sequences' logs. With `waits`, first waits for their pending steps."""
     logs: list[TokenLog | None] = []
     for seq in batch:
         if type(seq) is not Sequence:

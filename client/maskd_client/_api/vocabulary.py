@@ -78,7 +78,7 @@ def _tekken_inside(tokenizer: Any) -> Any:
 
 
 def _read_tekken(tekken: Any) -> Vocabulary:
-    """Its own pieces are decoded text, which has lost the bytes of partial characters."""
+    """Converts it first: Tekken's pieces are decoded text, without partial characters' bytes."""
     from transformers.integrations.mistral.tokenizer import MistralConverter
 
     converted = MistralConverter(str(tekken.file_path)).converted()
@@ -99,9 +99,9 @@ def describe(vocabulary: Vocabulary, width: int) -> Tokenizer:
 
 
 def _spelling(pieces: Collection[str]) -> tuple[Callable[[str], bytes], Callable[[str], bytes]]:
-    """How ordinary and added pieces spell bytes.
+    """Returns the functions that give the bytes of an ordinary piece and of an added one.
 
-    Judged from the pieces, since a converted tokenizer's decoder may not describe them.
+    The scheme is inferred from the pieces, since a converted tokenizer's decoder may be wrong.
     """
     alphabet = _byte_level_alphabet()
     marked = sum(piece.startswith(_SPACE_MARK) for piece in pieces)

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from maskd_client._errors import UsageError
 from maskd_client._wire.layout import mask_bytes
 
-# Past one token in this many, a list of ids costs more time and memory than the bits.
+# If over one token in this many would be listed, a list of ids costs more time and memory than the
+# bits.
 _SPARSE = 12
 # numpy has no bfloat16, so its -inf is written as the int16 with the same bits.
 _BFLOAT16_MINUS_INFINITY = -128
 
-
-# `Mask.code` of the mask that allows every token.
-ANYTHING = -1
+# The `Mask.code` that allows every token. In the protocol the same number is NO_TOKENS.
+ALL_TOKENS = -1
 
 
 class _Sparse(NamedTuple):
@@ -30,27 +30,27 @@ class _Sparse(NamedTuple):
 class Mask:
     """The tokens allowed at one position. Steps and sequences share these freely."""
 
-    __slots__ = ("_sparse", "_surveyed", "bits", "code", "exported", "key", "width")
+    __slots__ = ("_prepared", "_sparse", "bits", "code", "exported", "key", "width")
 
     def __init__(self, bits: bytes, width: int) -> None:
         self.bits = bits
-        # Equal for equal masks of one kind, and all that another process needs to rebuild it.
+        # Equal for equal masks of the same class. Another process can rebuild the mask from it.
         self.key: bytes | tuple[int, ...] | int = bits
         self.width = width
-        # What a kernel needs, if not the bits: ANYTHING, -2 - t for only the token t, or the
-        # row of the GPU table `exported` that holds it while its step lives.
+        # The mask code, which spares a kernel the bits: ALL_TOKENS, -2 - t for only token t, or the
+        # table row that holds the mask in the GPU table `exported` while its step lives.
         self.code: int | None = None
         self.exported: object = None
         self._sparse: _Sparse | None = None
-        self._surveyed = False
+        self._prepared = False
 
     def allows(self, token: int) -> bool:
         return 0 <= token < self.width and bool(self.bits[token >> 3] >> (token & 7) & 1)
 
     def apply(self, logits: NDArray[Any], start: int, minus_infinity: Any) -> None:
         """Masks one row of logits, whose first column is the token `start`."""
-        if not self._surveyed:
-            self._survey()
+        if not self._prepared:
+            self._prepare()
         if self._sparse is None:
             banned = ~self.unpack()[start : start + len(logits)]
             np.putmask(logits, banned, minus_infinity)
@@ -69,18 +69,18 @@ class Mask:
         packed = np.frombuffer(self.bits, np.uint8)
         return np.unpackbits(packed, count=self.width, bitorder="little").view(np.bool_)
 
-    def _survey(self) -> None:
+    def _prepare(self) -> None:
         allowed = self.unpack()
         count = int(np.count_nonzero(allowed))
         if count * _SPARSE <= self.width:
             self._sparse = _Sparse(True, np.flatnonzero(allowed).astype(np.int32))
         elif (self.width - count) * _SPARSE <= self.width:
             self._sparse = _Sparse(False, np.flatnonzero(~allowed).astype(np.int32))
-        self._surveyed = True
+        self._prepared = True
 
 
 class Only(Mask):
-    """One token. Every forced token has such a mask, so it has bits only when asked."""
+    """Allows one token. Every forced token has such a mask, so its bits are built on demand."""
 
     __slots__ = ("token",)
 
@@ -102,14 +102,14 @@ class Only(Mask):
 
 
 class Listed(Mask):
-    """A few tokens. A cache holds thousands of these, so they too have bits only when asked."""
+    """Allows a few tokens. The state cache holds thousands, so the bits are built on demand."""
 
     __slots__ = ("tokens",)
 
     def __init__(self, tokens: tuple[int, ...], width: int) -> None:
         self.tokens = self.key = tokens
         self.width, self.code = width, None
-        self._sparse, self._surveyed = None, False
+        self._sparse, self._prepared = None, False
 
     @property
     def bits(self) -> bytes:  # type: ignore[override]
@@ -118,8 +118,8 @@ class Listed(Mask):
     def allows(self, token: int) -> bool:
         return token in self.tokens
 
-    def _survey(self) -> None:
-        self._sparse, self._surveyed = _Sparse(True, np.array(self.tokens, np.int32)), True
+    def _prepare(self) -> None:
+        self._sparse, self._prepared = _Sparse(True, np.array(self.tokens, np.int32)), True
 
 
 def to_bitmask(masks: list[Mask], width: int) -> NDArray[np.int32]:
@@ -140,9 +140,9 @@ def stop_only(stop_tokens: frozenset[int], width: int) -> Mask:
 
 
 @lru_cache(maxsize=8)
-def anything(width: int) -> Mask:
+def all_tokens(width: int) -> Mask:
     mask = Mask(b"\xff" * mask_bytes(width), width)
-    mask.code = mask.key = ANYTHING
+    mask.code = mask.key = ALL_TOKENS
     return mask
 
 
@@ -150,7 +150,7 @@ def is_on_host(logits: Any) -> bool:
     return isinstance(logits, np.ndarray) or bool(logits.is_cpu)
 
 
-def apply_on_host(logits: Any, targets: Iterable[int], masks: list[Mask], start: int) -> None:
+def apply_on_host(logits: Any, logits_rows: Iterable[int], masks: list[Mask], start: int) -> None:
     minus_infinity: float = -np.inf
     if not isinstance(logits, np.ndarray):
         import torch
@@ -158,9 +158,9 @@ def apply_on_host(logits: Any, targets: Iterable[int], masks: list[Mask], start:
         if logits.dtype == torch.bfloat16:
             logits, minus_infinity = logits.view(torch.int16), _BFLOAT16_MINUS_INFINITY
         logits = logits.numpy()
-    for row, mask in zip(targets, masks, strict=True):
-        if mask.code != ANYTHING:
-            mask.apply(logits[row], start, minus_infinity)
+    for logits_row, mask in zip(logits_rows, masks, strict=True):
+        if mask.code != ALL_TOKENS:
+            mask.apply(logits[logits_row], start, minus_infinity)
 
 
 def as_matrix(logits: Any) -> Any:
@@ -195,14 +195,14 @@ def check_width(columns: int, width: int, vocab_start: int | None) -> None:
         )
 
 
-def target_rows(rows: Iterable[int] | None, positions: int, height: int) -> Iterable[int]:
+def read_logits_rows(rows: Iterable[int] | None, positions: int, row_count: int) -> Iterable[int]:
     if rows is None:
-        if height != positions:
-            raise UsageError(f"the logits have {height} rows for {positions} positions")
+        if row_count != positions:
+            raise UsageError(f"the logits have {row_count} rows for {positions} positions")
         return range(positions)
-    targets = [operator.index(row) for row in rows]
-    if len(targets) != positions:
-        raise UsageError(f"rows names {len(targets)} rows for {positions} positions")
-    if len(set(targets)) != positions or not all(0 <= row < height for row in targets):
-        raise UsageError(f"rows must be distinct, and within the logits' {height} rows")
-    return targets
+    logits_rows = [operator.index(row) for row in rows]
+    if len(logits_rows) != positions:
+        raise UsageError(f"rows names {len(logits_rows)} rows for {positions} positions")
+    if len(set(logits_rows)) != positions or not all(0 <= row < row_count for row in logits_rows):
+        raise UsageError(f"rows must be distinct, and within the logits' {row_count} rows")
+    return logits_rows

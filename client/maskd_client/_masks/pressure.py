@@ -11,7 +11,7 @@ from maskd_client._errors import UsageError
 
 
 class Pressure(NamedTuple):
-    """At one position, by the model's own probabilities."""
+    """A mask's effect at one position, measured by the model's unmasked probabilities."""
 
     # The mass of the tokens that the mask removed, and the logarithm of the mass that it left.
     removed: float
@@ -21,7 +21,7 @@ class Pressure(NamedTuple):
 
 
 def log_probabilities(logits: Any, temperature: float = 1.0) -> NDArray[np.float64]:
-    """Of one row, from torch or numpy."""
+    """The log-softmax of one logits row, from torch or numpy."""
     on_host = logits.detach().cpu().double().numpy() if hasattr(logits, "detach") else logits
     scores = np.asarray(on_host, np.float64) / temperature
     if not np.isfinite(total := log_sum(scores)):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from maskd_client import _metrics
 from maskd_client._masks import states
-from maskd_client._masks.states import END, ENDED, TAKEN, Blob, State
+from maskd_client._masks.states import END, ENDED, SPAN_STRIDE, Blob, State
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# About what Python needs to hold these. `maskd bench` compares their sum with tracemalloc's.
+# Estimates of Python's memory use. `maskd bench` compares their sum with tracemalloc's.
 _GRAPH_BYTES = 1500
 _ENTRY_BYTES = 120
 _STATE_BYTES = 600
@@ -33,11 +33,11 @@ class GraphKey(NamedTuple):
 
 
 class Graph:
-    """What has arrived of one of the daemon's graphs. Once dropped, it stays empty."""
+    """The states of one grammar that have arrived from the daemon. Once dropped, it stays empty."""
 
     def __init__(self, key: GraphKey) -> None:
         self.key = key
-        # The daemon's name for it. Ids mean nothing in a graph of another name.
+        # The daemon's name for this graph. State ids are valid only within one name.
         self.name = 0
         self.dropped = False
         # How many sequences have been opened on it.
@@ -47,7 +47,8 @@ class Graph:
         self.messages: dict[int, bytes] = {}
         self.states: dict[int, State] = {ENDED: END}
         self.blobs: list[Blob] = []
-        # For a state whose span depends on the last two tokens, and those: the state that holds.
+        # Where a span depends on the last two tokens: (state id, *those tokens) to the id of the
+        # state to use.
         self.contexts: dict[tuple[int, ...], int] = {}
 
 
@@ -56,9 +57,9 @@ class StateCache:
 
     def __init__(self, max_bytes: int, width: int) -> None:
         self.max_bytes, self.size, self._width = max_bytes, 0, width
-        # The daemon's limits, past which a step is its to refuse.
+        # The daemon's limits. A step that exceeds one goes to the daemon, which refuses it.
         self.max_tokens = self.max_draft_tokens = 0
-        # How many times it has got states.
+        # How many times new states have arrived.
         self.arrivals = 0
         self.lock = threading.Lock()
         # Least recently opened first.
@@ -66,41 +67,41 @@ class StateCache:
         self._blobs: dict[bytes, Blob] = {}
 
     def open(self, key: GraphKey) -> Graph:
-        """The graph for one more sequence."""
+        """Returns the graph for a new sequence, and marks it as recently used."""
         with self.lock:
             if (graph := self._graphs.pop(key, None)) is None:
                 graph = self._graphs[key] = Graph(key)
-                self._grow(graph, _GRAPH_BYTES)
+                self._charge(graph, _GRAPH_BYTES)
             else:
                 self._graphs[key] = graph
             graph.sequences += 1
             return graph
 
-    def load(self, graph: Graph, number: int) -> State | None:
-        """A state that is not yet in `graph.states`. None if it has not arrived."""
-        if number not in graph.messages:
+    def load(self, graph: Graph, state_id: int) -> State | None:
+        """Deserializes a state into `graph.states`. Returns None if it has not arrived."""
+        if state_id not in graph.messages:
             return None
         with self.lock:
-            if number in graph.states or graph.dropped:
-                return graph.states.get(number)
-            message = pb.CachedState.FromString(graph.messages[number])
+            if state_id in graph.states or graph.dropped:
+                return graph.states.get(state_id)
+            message = pb.CachedState.FromString(graph.messages[state_id])
             blobs = [graph.blobs[n - 1] for n in (message.mask, message.classes) if n]
             before = sum(blob.size for blob in blobs)
             state = states.read_state(message, graph.blobs, self._width)
             rest = states.read_rest_of_span(state, message, self._width) if state.span else []
-            graph.states.update({number + TAKEN * later.taken: later for later in rest})
-            graph.states[number] = state
+            graph.states.update({state_id + SPAN_STRIDE * later.taken: later for later in rest})
+            graph.states[state_id] = state
             if state.by_context and message.targets:
-                graph.contexts[(number, *message.tokens)] = message.targets[0]
+                graph.contexts[(state_id, *message.tokens)] = message.targets[0]
             self._count(sum(blob.size for blob in blobs) - before)
             size = _STATE_BYTES * (1 + len(rest)) + _EDGE_BYTES * (
                 len(state.edges) + len(state.structure)
             )
-            self._grow(graph, size + len(message.class_targets))
+            self._charge(graph, size + len(message.class_targets))
             return state
 
     def receive(self, graph: Graph, response: pb.DeriveResponse) -> Graph:
-        """Returns the graph that got the states, which is a new one if the daemon's is."""
+        """Stores the states and returns their graph: a new one, if the daemon began a new one."""
         messages = {state.id: state.SerializeToString() for state in response.states}
         with self.lock:
             if graph.dropped:
@@ -112,30 +113,30 @@ class StateCache:
                 graph.sequences, graph.size = old.sequences, _GRAPH_BYTES
                 self._count(_GRAPH_BYTES)
             graph.name = response.graph
-            graph.blobs += map(self._shared, response.blobs)
+            graph.blobs += map(self._intern, response.blobs)
             graph.messages.update(messages)
-            self._grow(graph, sum(map(len, messages.values())) + _ENTRY_BYTES * len(messages))
+            self._charge(graph, sum(map(len, messages.values())) + _ENTRY_BYTES * len(messages))
             return graph
 
-    def add_context(self, graph: Graph, number: int, context: Iterable[int], target: int) -> None:
+    def add_context(self, graph: Graph, state_id: int, context: Iterable[int], target: int) -> None:
         with self.lock:
-            if not graph.dropped and (key := (number, *context)) not in graph.contexts:
+            if not graph.dropped and (key := (state_id, *context)) not in graph.contexts:
                 graph.contexts[key] = target
-                self._grow(graph, 2 * _ENTRY_BYTES)
+                self._charge(graph, 2 * _ENTRY_BYTES)
 
     def clear(self) -> None:
         with self.lock:
             for graph in list(self._graphs.values()):
                 self._drop(graph)
 
-    def _shared(self, data: bytes) -> Blob:
+    def _intern(self, data: bytes) -> Blob:
         if data not in self._blobs:
             self._blobs[data] = Blob(data)
             self._count(len(data))
         self._blobs[data].users += 1
         return self._blobs[data]
 
-    def _grow(self, graph: Graph, size: int) -> None:
+    def _charge(self, graph: Graph, size: int) -> None:
         graph.size += size
         self._count(size)
         while self.size > self.max_bytes:

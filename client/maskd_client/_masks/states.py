@@ -1,6 +1,6 @@
 """The states of one grammar in the client: each one's mask or span, and where each token leads.
 
-They are only numbers. `CachedState` in the protocol says what the numbers mean.
+The client knows no grammar, only integers. `CachedState` in the protocol defines the fields.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from maskd_client._masks.mask import Listed, Mask, Only
 from maskd_client._wire.layout import mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb
 
+# Reserved state ids.
 UNKNOWN, ENDED, START = range(3)
 # Added to a state's id for each token of its span that has been taken.
-TAKEN = 1 << 16
+SPAN_STRIDE = 1 << 16
 
-# A class row with fewer than one live token in this many is searched, not indexed.
+# A class row maps each token to its token class. If under one token in this many has a class other
+# than 0, the row is stored as a sorted list and searched.
 _SPARSE = 32
 # Inside a span, a length limit is counted but not checked.
 _ANY_SLACK = 1 << 62
@@ -39,25 +41,25 @@ class _SparseRow:
         self._tokens, self._classes = array("I", [*tokens, 2**32 - 1]), array("H", classes)
 
     def __getitem__(self, token: int) -> int:
-        place = bisect.bisect_left(self._tokens, token)
-        return self._classes[place] if self._tokens[place] == token else 0
+        found = bisect.bisect_left(self._tokens, token)
+        return self._classes[found] if self._tokens[found] == token else 0
 
 
 _NO_CLASSES = _SparseRow((), ())
 
 
 class State:
-    """Never changed once it is in use. A token leads to `edges`, or else by its class."""
+    """Immutable once in use. Token t leads to `edges[t]`, or else to `targets[classes[t]]`."""
 
     __slots__ = (
         "blind",
         "by_context",
         "classes",
         "edges",
+        "id",
         "is_plain",
         "mask",
         "need",
-        "number",
         "reasoning",
         "slack",
         "span",
@@ -73,19 +75,19 @@ class State:
         self.targets: Sequence[int] = (UNKNOWN,)
         # The tokens from `taken` on are forced.
         self.span: list[int] | None = None
-        self.number = self.taken = self.need = self.slack = self.spent = 0
+        self.id = self.taken = self.need = self.slack = self.spent = 0
         # The tokens that drafts may be learned from.
         self.structure: Sequence[int] = ()
         self.blind = self.by_context = self.reasoning = False
-        # It holds for every log that reaches it, if that has no budget.
+        # The state is usable for any log without a budget, with no further check.
         self.is_plain = False
 
     def having_spent(self, spent: int) -> State:
-        """A copy that counts the bytes which one log has taken from the slack."""
+        """A copy for one log, which has written `spent` bytes of the state's slack."""
         twin = State(self.mask, self.edges)
         twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
-        twin.number, twin.structure = self.number, self.structure
+        twin.id, twin.structure = self.id, self.structure
         return twin
 
 
@@ -95,33 +97,33 @@ END = State(None, {})
 class Blob:
     """A mask or a class row, which stays compressed until a sequence reaches a state with it."""
 
-    __slots__ = ("_mask", "_row", "data", "size", "users")
+    __slots__ = ("_class_row", "_mask", "data", "size", "users")
 
     def __init__(self, data: bytes) -> None:
         self.data, self.size, self.users = data, len(data), 0
         self._mask: Mask | None = None
-        self._row: ClassRow | None = None
+        self._class_row: ClassRow | None = None
 
     def mask(self, width: int) -> Mask:
         if self._mask is None:
             if len(bits := zlib.decompress(self.data)) != mask_bytes(width):
                 raise ValueError(f"a mask has {len(bits)} bytes")
             self._mask = Mask(bits, width)
-            # Applying it on a CPU adds a list of its tokens.
+            # Doubled, since applying the mask on a CPU also caches a list of its tokens.
             self.size += 2 * len(bits)
         return self._mask
 
     def row(self, width: int) -> ClassRow:
-        if self._row is None:
+        if self._class_row is None:
             data = zlib.decompress(self.data)
             classes = np.frombuffer(data, f"<u{len(data) // width}", width)
             if len(live := np.flatnonzero(classes)) * _SPARSE < width:
-                self._row = _SparseRow(live.tolist(), classes[live].tolist())
+                self._class_row = _SparseRow(live.tolist(), classes[live].tolist())
                 self.size += 6 * len(live)
             else:
-                self._row = data if len(data) == width else array("H", data)
+                self._class_row = data if len(data) == width else array("H", data)
                 self.size += len(data)
-        return self._row
+        return self._class_row
 
 
 def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> State:
@@ -145,7 +147,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         mask = Only(tokens[0], width) if len(tokens) == 1 else Listed(tuple(tokens), width)
         state = State(mask, dict(zip(tokens, message.targets, strict=True)))
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
-    state.number, state.structure = message.id, tuple(message.structure)
+    state.id, state.structure = message.id, tuple(message.structure)
     state.is_plain = not (state.slack or state.by_context or state.blind)
     return state
 
@@ -160,7 +162,9 @@ def read_rest_of_span(first: State, message: pb.CachedState, width: int) -> list
 
 
 def _in_span(span: list[int], taken: int, message: pb.CachedState, width: int) -> State:
-    following = message.id + TAKEN * (taken + 1) if taken + 1 < len(span) else message.targets[0]
+    following = (
+        message.id + SPAN_STRIDE * (taken + 1) if taken + 1 < len(span) else message.targets[0]
+    )
     state = State(Only(span[taken], width), {span[taken]: following})
     state.span, state.taken = span, taken
     return state

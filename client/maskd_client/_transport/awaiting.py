@@ -11,7 +11,7 @@ from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.exchange import Exchange
 from maskd_client._transport.links import call_on
 
-# Deadlines, a new connection and a request that was only partly sent are noticed this often.
+# How often to check for deadlines, a new connection, and a request that was only partly sent.
 _TICK_SECONDS = 0.02
 
 
@@ -50,7 +50,7 @@ _readers: dict[tuple[Dispatcher, asyncio.AbstractEventLoop], _Reader] = {}
 
 
 async def masks(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    """A task that is cancelled here leaves the step in flight, to be waited for again."""
+    """Waits for the masks. Cancelling leaves the step in flight, so it can be awaited again."""
     loop, arrived = asyncio.get_running_loop(), asyncio.Event()
     with dispatcher.lock:
         if exchange.has_masks:

@@ -1,4 +1,4 @@
-"""Sending a request to a daemon that may be older than its options."""
+"""Adapting a request to an older daemon, which lacks some of its options."""
 
 import json
 from collections.abc import Container
@@ -9,8 +9,8 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
-    """Without the defaults that this daemon lacks. Raises GrammarError for an explicit option."""
-    if TOOL_FORMATS not in capabilities and (option := _newer_part(source.tools)):
+    """Drops defaults that this daemon lacks. Raises GrammarError if it lacks a chosen option."""
+    if TOOL_FORMATS not in capabilities and (option := _needs_tool_formats(source.tools)):
         raise GrammarError(f"this daemon does not know {option}; upgrade the daemon")
     if SUBSTRING not in capabilities and source.HasField("substring"):
         raise GrammarError("this daemon does not know Substring; upgrade the daemon")
@@ -25,22 +25,22 @@ def for_daemon(source: pb.Grammar, capabilities: Container[str]) -> pb.Grammar:
     return older
 
 
-def for_unfair_daemon(step: pb.Step) -> None:
-    """For one without FAIR_STEPS: it takes tenants as one, and waits for every sequence."""
+def clear_fair_step_fields(step: pb.Step) -> None:
+    """A daemon without FAIR_STEPS treats all tenants as one, and waits for every sequence."""
     step.ClearField("skip_slow")
     for opened in step.opens:
         opened.ClearField("tenant")
 
 
-def _newer_part(tools: pb.Tools) -> str:
+def _needs_tool_formats(tools: pb.Tools) -> str:
     if tools.answer_schema:
         return "tools together with a response_format"
     try:
-        # It would take one for a function without parameters.
+        # An older daemon would mistake a custom tool for a function without parameters.
         has_custom = any(
             tool["type"] == "custom" for tool in json.loads(tools.tools) if "type" in tool
         )
-    # The daemon says what is wrong with it.
+    # Malformed tools are left for the daemon to report.
     except (TypeError, ValueError, RecursionError):
         return ""
     return "custom tools" if has_custom else ""

@@ -40,17 +40,18 @@ log = logging.getLogger("maskd_client")
 _CAPABILITIES = (SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS)
 # A daemon that has just started may still be importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
-_GIVE_BACK_TIMEOUT = 2.0
+_CUDA_CLOSE_TIMEOUT = 2.0
 _MAX_PING_TIMEOUT = 5.0
 _HEALTH = "/grpc.health.v1.Health/Check"
-# A HealthCheckResponse, spelled out to spare a dependency.
+# A serialized HealthCheckResponse with status SERVING, to avoid depending on
+# grpcio-health-checking.
 _SERVING = b"\x08\x01"
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_send_message_length": -1,
     "grpc.max_receive_message_length": -1,
     "grpc.use_local_subchannel_pool": 1,
     "grpc.enable_http_proxy": 0,
-    # A step is never retried by gRPC, and being ready to costs CPU time.
+    # gRPC never retries a step, but with retries on it would spend CPU time preparing to.
     "grpc.enable_retries": 0,
 }
 
@@ -90,7 +91,7 @@ class Connection:
         self._options, self._on_end = options, on_end
         self._width = tokenizer.message.vocab_size
         self._credentials = options.credentials if address.host else None
-        self._patience = 1 + min(options.step_timeout, _MAX_PING_TIMEOUT)
+        self._ping_timeout = 1 + min(options.step_timeout, _MAX_PING_TIMEOUT)
         self._channel = open_channel(address, self._credentials)
         self._health: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             _HEALTH
@@ -121,10 +122,10 @@ class Connection:
             raise self._session.ended
         return self._check_health()
 
-    def close(self, politely: bool) -> None:
-        """A daemon that may be frozen is not waited for."""
-        if politely and self.table.exported is not None:
-            _take_back(self._session, self.table.exported)
+    def close(self, wait: bool) -> None:
+        """With `wait`, lets the daemon close its CUDA IPC handle first. A frozen one cannot."""
+        if wait and self.table.exported is not None:
+            _end_cuda_session(self._session, self.table.exported)
         self.link.close()
         self.table.close()
         self._channel.close()
@@ -135,7 +136,7 @@ class Connection:
             client_version=__version__,
             capabilities=_CAPABILITIES,
         )
-        timeout = min(self._options.timeout, self._patience)
+        timeout = min(self._options.timeout, self._ping_timeout)
         try:
             return self.stub.Handshake(request, timeout=timeout, metadata=self.metadata())
         except grpc.RpcError as error:
@@ -143,7 +144,7 @@ class Connection:
 
     def _check_health(self) -> bool:
         try:
-            return bool(self._health(b"", timeout=self._patience) == _SERVING)
+            return bool(self._health(b"", timeout=self._ping_timeout) == _SERVING)
         except grpc.RpcError as error:
             raise _errors.from_rpc(error, self.target) from None
         except ValueError:
@@ -176,16 +177,16 @@ class Connection:
             try:
                 session, table = self._shared_memory_session()
             except OSError as error:
-                self._do_without(SHARED_MEMORY, "shared memory", error)
+                self._fall_back_from(SHARED_MEMORY, "shared memory", error)
         if session is None:
             self._start.shared_memory = False
-            session = self._begin()
+            session = self._begin_session()
             table = Table(session.started, self._width)
         if self._options.cuda_ipc:
             try:
                 better = self._cuda_ipc_session(session.started.table_rows)
             except OSError as error:
-                self._do_without(CUDA_IPC, "CUDA IPC", error)
+                self._fall_back_from(CUDA_IPC, "CUDA IPC", error)
             else:
                 session.close()
                 table.close()
@@ -197,7 +198,7 @@ class Connection:
             raise OSError("the daemon does not offer it")
         self._start.shared_memory = True
         with contextlib.ExitStack() as undo:
-            session = self._begin()
+            session = self._begin_session()
             undo.callback(session.close)
             if not session.started.table_path:
                 raise OSError("the daemon could not create its table; see its log")
@@ -205,24 +206,24 @@ class Connection:
             undo.pop_all()
         return session, table
 
-    def _cuda_ipc_session(self, rows: int) -> tuple[GrpcLink, Table]:
+    def _cuda_ipc_session(self, table_rows: int) -> tuple[GrpcLink, Table]:
         if CUDA_IPC not in self.daemon.capabilities:
             raise OSError("the daemon was started without --cuda")
         try:
             from maskd_client._masks.device.exported import ExportedTable
         except ImportError as error:
             raise OSError(f"it needs torch: {error}") from None
-        exported = ExportedTable(rows, self._width)
+        exported = ExportedTable(table_rows, self._width)
         self._start.cuda_table.CopyFrom(exported.offer)
         with contextlib.ExitStack() as undo:
-            session = self._begin()
-            undo.callback(_take_back, session, exported)
+            session = self._begin_session()
+            undo.callback(_end_cuda_session, session, exported)
             exported.probe(session.started)
             table = Table(session.started, self._width, exported)
             undo.pop_all()
         return session, table
 
-    def _do_without(self, transport: str, name: str, error: OSError) -> None:
+    def _fall_back_from(self, transport: str, name: str, error: OSError) -> None:
         if isinstance(error, DaemonError):
             raise error
         message = f"{name} does not work with the daemon at {self.target}: {error}"
@@ -230,7 +231,7 @@ class Connection:
             raise DaemonError(message) from None
         log.info("%s", message)
 
-    def _begin(self) -> GrpcLink:
+    def _begin_session(self) -> GrpcLink:
         call = partial(self.stub.Session, metadata=self.metadata())
         return GrpcLink(call, self.target, self._start, self._options.timeout, self._on_end)
 
@@ -247,12 +248,12 @@ def open_channel(address: Address, credentials: Credentials | None) -> grpc.Chan
     options = list(_CHANNEL_OPTIONS.items())
     if credentials is None:
         return grpc.insecure_channel(address.dial, options)
-    # The name was resolved here, but is still what the certificate is checked against.
+    # The client dials an IP address, but the certificate must be checked against the host name.
     options.append(("grpc.ssl_target_name_override", address.host))
     return grpc.secure_channel(address.dial, for_channel(credentials), options)
 
 
-def _take_back(session: GrpcLink, exported: ExportedTable) -> None:
-    if session.finish(_GIVE_BACK_TIMEOUT):
-        exported.given_back()
+def _end_cuda_session(session: GrpcLink, exported: ExportedTable) -> None:
+    if session.finish(_CUDA_CLOSE_TIMEOUT):
+        exported.closed_by_daemon()
     session.close()

@@ -1,4 +1,4 @@
-"""What a client shows to a daemon over TCP."""
+"""The TLS files and bearer token that a client uses over TCP."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A client's steps across its connections: sends each, and hands each reply to its step."""
+"""Sends a client's steps and routes each reply to its step, across reconnections."""
 
 from __future__ import annotations
 
@@ -16,33 +16,33 @@ from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.state_cache import StateCache
-from maskd_client._transport.capabilities import for_unfair_daemon
+from maskd_client._transport.capabilities import clear_fair_step_fields
 from maskd_client._transport.connection import Connection, Options, log
 from maskd_client._transport.drafting import Drafter
-from maskd_client._transport.held import HeldGrammars
-from maskd_client._transport.learner import Learner
-from maskd_client._transport.reconnect import Keeper
+from maskd_client._transport.grammar_cache import GrammarCache
+from maskd_client._transport.reconnect import Reconnector
+from maskd_client._transport.state_fetcher import StateFetcher
 from maskd_client._wire.layout import FAIR_STEPS, STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# How long a close waits for a step to travel with, which saves a message.
+# Closing a sequence waits this long for a step to travel with, which saves a message.
 _CLOSE_DELAY = 0.05
 INHERITED = "this client was made before os.fork(); connect again in the child process"
 
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-_never_closed: list[Connection | None] = []
+_inherited_connections: list[Connection | None] = []
 
 
-def _disown_all() -> None:
+def _detach_all() -> None:
     for dispatcher in list(_dispatchers):
-        dispatcher.disown()
+        dispatcher.detach_after_fork()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_detach_all)
 
 
 class Listener(Protocol):
-    """Its methods are called with the dispatcher's lock held."""
+    """A step that awaits replies. Its methods are called with the dispatcher's lock held."""
 
     deadline: float
     leases: list[object]
@@ -51,14 +51,14 @@ class Listener(Protocol):
         """`masks` is None until the step's last reply."""
 
     def resend(self) -> None:
-        """There is a new connection, which knows nothing of its step."""
+        """Called after a reconnection: the new session knows nothing of this step."""
 
     def abort(self, error: MaskdError) -> None:
         """No more replies will come."""
 
 
 class _Lease:
-    """While it exists, the daemon leaves a step's rows in the GPU table alone."""
+    """While a lease exists, the daemon does not reuse its step's table rows on the GPU."""
 
     def __init__(self, step: int, released: deque[int]) -> None:
         self._step, self._released = step, released
@@ -68,26 +68,26 @@ class _Lease:
 
 
 class Dispatcher:
-    """Whichever thread waits first reads the replies, its own and those of the others.
+    """The first thread to wait reads the replies for all waiting threads.
 
-    While `connection` is None, steps wait for the next one until the recovery deadline, and
-    after that fail at once.
+    While `connection` is None, steps wait for the next one until the recovery deadline, and after
+    that fail at once.
     """
 
-    def __init__(self, keeper: Keeper, width: int, options: Options) -> None:
-        first = keeper.first()
+    def __init__(self, reconnector: Reconnector, width: int, options: Options) -> None:
+        first = reconnector.first()
         self.connection: Connection | None = first
         self.table, self.daemon_version = first.table, first.daemon.daemon_version
         self.width, self.options = width, options
         self.cache = StateCache(options.state_cache_bytes, width)
-        self.learner = Learner(self.cache, lambda: self.connection)
+        self.fetcher = StateFetcher(self.cache, lambda: self.connection)
         self.drafter = Drafter()
-        # Compiled grammars by their source. A new daemon may not hold them.
-        self.grammars = HeldGrammars()
+        # Cleared at each reconnection, since a new daemon may not hold these grammars.
+        self.grammars = GrammarCache()
         self._has_states = STATES in first.daemon.capabilities
         self._has_fair_steps = FAIR_STEPS in first.daemon.capabilities
         self.lock = threading.Lock()
-        self._keeper = keeper
+        self._reconnector = reconnector
         self._changed = threading.Condition(self.lock)
         # The thread that is reading replies.
         self._reader: int | None = None
@@ -99,9 +99,9 @@ class Dispatcher:
         self._released: deque[int] = deque()
         self._closes: deque[int] = deque()
         self._close_due = False
-        self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wake_closer: queue.SimpleQueue[bool] = queue.SimpleQueue()
         threading.Thread(target=self._send_closes, name="maskd-closes", daemon=True).start()
-        keeper.start(self)
+        reconnector.start(self)
         _dispatchers.add(self)
 
     def send(self, request: pb.SessionRequest, listener: Listener) -> None:
@@ -112,11 +112,11 @@ class Dispatcher:
         step = request.step.id = next(self._step_ids)
         self._listeners[step] = listener
         if not self._has_fair_steps:
-            for_unfair_daemon(request.step)
+            clear_fair_step_fields(request.step)
         self._send(request)
 
     def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
-        """Returns once `done`, which an abort also makes true. Call without the lock."""
+        """Returns once `done()` is true, as it is after an abort. Call without the lock."""
         try:
             while not done():
                 self._wait_once(listener, done)
@@ -144,9 +144,10 @@ class Dispatcher:
             return self.connection
 
     def adopt(self, connection: Connection) -> None:
+        """Switches to a new connection, and resends the steps in flight."""
         with self.lock:
             if self._closed:
-                connection.close(politely=True)
+                connection.close(wait=True)
                 return
             old, listeners = self.connection, list(self._listeners.values())
             log.info("moved to the daemon at %s", connection.target)
@@ -164,17 +165,19 @@ class Dispatcher:
                 listener.resend()
             self._changed.notify_all()
         if old is not None:
-            old.close(politely=True)
+            old.close(wait=True)
 
     def expect_connection(self) -> None:
-        """A daemon has answered, and now loads the tokenizer. The recovery deadline starts anew."""
+        """Restarts the recovery deadline: a daemon has answered, and is loading the tokenizer."""
         with self.lock:
-            # Once only, or a daemon that crashes while it loads would be awaited for ever.
+            # Only once per outage, or a daemon that crashes while loading would be awaited for
+            # ever.
             if self.connection is None and self._may_extend and not self._closed:
                 self._may_extend = False
                 self._recover_by = time.monotonic() + self.options.recovery_timeout
 
     def lose(self, connection: Connection, error: MaskdError) -> None:
+        """Drops a failed connection and starts recovery, unless it was already replaced."""
         with self.lock:
             self._lose(connection, error)
 
@@ -184,7 +187,7 @@ class Dispatcher:
             self._closes.append(sequence)
             if not self._close_due:
                 self._close_due = True
-                self._alarm.put(True)
+                self._wake_closer.put(True)
 
     def close(self) -> None:
         if self.is_inherited:
@@ -192,23 +195,23 @@ class Dispatcher:
         with self.lock:
             connection, self.connection, self._closed = self.connection, None, True
             self._outage, self._recover_by = UsageError("the client is closed"), 0.0
-            self._keeper.stop()
-            self.learner.close()
-            self._alarm.put(False)
-            self._give_up()
+            self._reconnector.stop()
+            self.fetcher.close()
+            self._wake_closer.put(False)
+            self._abort_steps()
         if connection is not None:
-            connection.close(politely=True)
+            connection.close(wait=True)
 
-    def disown(self) -> None:
-        """In a forked child. The sockets are the parent's too, so they are never touched."""
-        _never_closed.append(self.connection)
-        # Another of the parent's threads may have held them.
+    def detach_after_fork(self) -> None:
+        """Called in a forked child, which must never use or close its parent's sockets."""
+        _inherited_connections.append(self.connection)
+        # Another thread of the parent may have held these locks during the fork.
         self.lock, self.cache.lock = threading.Lock(), threading.Lock()
         self._changed = threading.Condition(self.lock)
         self.connection, self._closed, self.is_inherited = None, True, True
         self._outage, self._recover_by = UsageError(INHERITED), 0.0
         with self.lock:
-            self._give_up()
+            self._abort_steps()
 
     def _send(self, request: pb.SessionRequest) -> None:
         while self._closes:
@@ -219,7 +222,7 @@ class Dispatcher:
             self.connection.link.send(request)
 
     def _send_closes(self) -> None:
-        while self._alarm.get():
+        while self._wake_closer.get():
             time.sleep(_CLOSE_DELAY)
             self._close_due = False
             with self.lock:
@@ -239,10 +242,10 @@ class Dispatcher:
             else:
                 progressed = self._changed.wait(remaining or _CLOSE_DELAY)
         if is_reader:
-            # A caller that comes late may find its reply waiting, so reading goes first.
+            # Read before checking the deadline: a late caller's reply may already be there.
             progressed = self._read(connection, remaining)
         if not remaining and not progressed and not done():
-            self.lose(connection, self._too_late())
+            self.lose(connection, self._timeout_error())
 
     def _poll_once(self) -> bool:
         with self.lock:
@@ -256,15 +259,17 @@ class Dispatcher:
         with self.lock:
             now = time.monotonic()
             if any(listener.deadline < now for listener in self._listeners.values()):
-                self._lose(connection, self._too_late())
+                self._lose(connection, self._timeout_error())
         return False
 
-    def _too_late(self) -> MaskdError:
+    def _timeout_error(self) -> MaskdError:
         timeout = self.options.step_timeout
         return DeadlineExceeded(f"the daemon did not answer a step in {timeout:g} s")
 
     def _stop_reading(self) -> None:
-        """After an exception. A reply may be half read, and the table then stale."""
+        """Drops the connection if its reader was interrupted: a half-read reply may have left the
+        mask table stale.
+        """
         with self.lock:
             if self._reader == threading.get_ident():
                 self._reader = None
@@ -295,7 +300,7 @@ class Dispatcher:
         if reply.HasField("masks"):
             masks = self.table.read(reply.masks)
             if self.table.exported is None:
-                # The table holds copies, so the daemon may reuse the rows at once.
+                # The client has copied the masks, so the daemon may reuse their table rows.
                 self._released.append(step)
             else:
                 self._listeners[step].leases.append(_Lease(step, self._released))
@@ -310,18 +315,18 @@ class Dispatcher:
             self.connection, self._outage = None, error
             self._recover_by = time.monotonic() + self.options.recovery_timeout
             self._may_extend = True
-            connection.close(politely=False)
-            self._keeper.wake()
+            connection.close(wait=False)
+            self._reconnector.wake()
             self._changed.notify_all()
             if not self.options.recovery_timeout:
-                self._give_up()
+                self._abort_steps()
 
     def _wait_for_recovery(self, deadline: float) -> None:
         self._changed.wait(max(0.0, min(deadline, self._recover_by) - time.monotonic()))
         if self.connection is None and time.monotonic() >= self._recover_by:
-            self._give_up()
+            self._abort_steps()
 
-    def _give_up(self) -> None:
+    def _abort_steps(self) -> None:
         assert self._outage is not None
         while self._listeners:
             self._listeners.popitem()[1].abort(self._outage)

@@ -1,4 +1,4 @@
-"""Drafts: the forced span, and then the structure that has usually followed in each state."""
+"""Drafts for speculative decoding: the forced span, then the structure that usually follows."""
 
 from __future__ import annotations
 
@@ -8,97 +8,101 @@ from typing import NamedTuple
 
 from maskd_client._masks.states import END, State
 from maskd_client._transport.trail import Trail
+from maskd_client._wire.layout import INVALID_TOKEN
 
 # A draft ends before the chance that all of it is right falls below this.
 _MIN_CHANCE = 0.35
 
-# Each takes about 500 bytes.
-_MAX_HABITS = 1 << 15
-_MAX_TOKENS_PER_HABIT = 8
+# The counts of one state take about 500 bytes.
+_MAX_STATES = 1 << 15
+_MAX_TOKENS_PER_STATE = 8
 # Counts are halved at this total, so that they follow a change in the traffic.
 _MAX_TOTAL = 256
-_MAX_UNREAD_LOGS = 256
-_MAX_UNREAD_TOKENS = 2048
+_MAX_DEFERRED_LOGS = 256
+_MAX_DEFERRED_TOKENS = 2048
 
 
-class _Habit:
-    """What came next in one state. Only structure is counted by token."""
+class _NextTokens:
+    """Counts the tokens that followed one state. `token` is the most frequent, with its `share`.
+
+    Tokens that do not write structure count only towards the total, so no user's text is learned.
+    """
 
     __slots__ = ("counts", "share", "token", "total")
 
     def __init__(self) -> None:
         self.counts: dict[int, float] = {}
-        self.total, self.token, self.share = 0.0, -1, 0.0
+        self.total, self.token, self.share = 0.0, INVALID_TOKEN, 0.0
 
     def count(self, token: int | None) -> None:
         counts, self.total = self.counts, self.total + 1
-        if token is not None and (token in counts or len(counts) < _MAX_TOKENS_PER_HABIT):
+        if token is not None and (token in counts or len(counts) < _MAX_TOKENS_PER_STATE):
             counts[token] = counts.get(token, 0) + 1
             if counts[token] > counts.get(self.token, 0):
                 self.token = token
         if self.total >= _MAX_TOTAL:
             kept = {t: n / 2 for t, n in list(counts.items()) if n > 1 or t == self.token}
             counts, self.counts, self.total = kept, kept, self.total / 2
-        # One sighting is not yet a certainty.
+        # The 0.25 keeps a single observation from giving a share of 1.
         self.share = counts.get(self.token, 0) / (self.total + 0.25)
 
 
-class _Unread(NamedTuple):
+class _Deferred(NamedTuple):
     trail: Trail
     tokens: list[int]
     start: int
 
 
 class Drafter:
-    """It takes no lock, since a finalizer may call `learn`. Threads may rarely lose a count."""
+    """Unlocked, since a finalizer may call `learn`. Threads occasionally lose a count."""
 
     def __init__(self) -> None:
-        # By tenant, graph and state. The oldest are dropped first.
-        self._habits: dict[tuple[str, int, int], _Habit] = {}
+        # Keyed by tenant, graph name and state id. The oldest entries are dropped first.
+        self._next_tokens: dict[tuple[str, int, int], _NextTokens] = {}
         # Logs that ended before their states had arrived.
-        self._unread: deque[_Unread] = deque(maxlen=_MAX_UNREAD_LOGS)
+        self._deferred: deque[_Deferred] = deque(maxlen=_MAX_DEFERRED_LOGS)
         self._arrivals = 0
 
     def learn(self, trail: Trail, tokens: list[int], start: int) -> None:
-        """From the log's tokens after its first `start`."""
-        known, tenant, name = len(trail.states), trail.terms.tenant, trail.graph.name
-        habits = self._habits
+        """Counts the log's tokens from offset `start` on."""
+        known, tenant, name = len(trail.states), trail.settings.tenant, trail.graph.name
+        by_state = self._next_tokens
         for state, token in zip(trail.states[start:], tokens[start:], strict=False):
             if state.structure:
-                if (habit := habits.get(key := (tenant, name, state.number))) is None:
-                    habit = habits[key] = _Habit()
-                habit.count(token if token in state.structure else None)
-        if len(habits) > _MAX_HABITS:
-            self._habits = dict(list(habits.items())[_MAX_HABITS // 4 :])
-        if (start := max(start, known)) < min(len(tokens), _MAX_UNREAD_TOKENS):
-            self._unread.append(_Unread(trail.copy(), tokens[:_MAX_UNREAD_TOKENS], start))
+                if (seen := by_state.get(key := (tenant, name, state.id))) is None:
+                    seen = by_state[key] = _NextTokens()
+                seen.count(token if token in state.structure else None)
+        if len(by_state) > _MAX_STATES:
+            self._next_tokens = dict(list(by_state.items())[_MAX_STATES // 4 :])
+        if (start := max(start, known)) < min(len(tokens), _MAX_DEFERRED_TOKENS):
+            self._deferred.append(_Deferred(trail.copy(), tokens[:_MAX_DEFERRED_TOKENS], start))
 
     def catch_up(self, arrivals: int) -> None:
-        """`arrivals` counts the times that the cache has got states."""
+        """Learns from the deferred logs, if `StateCache.arrivals` says that new states came."""
         if arrivals != self._arrivals:
             self._arrivals = arrivals
-            for _ in range(len(self._unread)):
+            for _ in range(len(self._deferred)):
                 try:
-                    trail, tokens, start = self._unread.popleft()
+                    trail, tokens, start = self._deferred.popleft()
                 except IndexError:
                     return
                 trail.follow(tokens, len(tokens), may_ask=False)
                 self.learn(trail, tokens, start)
 
     def draft(self, trail: Trail, state: State, tokens: list[int], limit: int) -> list[int]:
-        """For a log in this state."""
+        """At most `limit` draft tokens for the log `tokens`, which ends in `state`."""
         draft: list[int] = []
-        terms, name, chance, offset = trail.terms, trail.graph.name, 1.0, len(tokens)
-        has_budget = terms.max_tokens != math.inf
+        settings, name, chance, offset = trail.settings, trail.graph.name, 1.0, len(tokens)
+        has_budget = settings.max_tokens != math.inf
         while len(draft) < limit:
             if state.span is not None:
                 token = state.span[state.taken]
             elif state.structure and (
-                habit := self._habits.get((terms.tenant, name, state.number))
+                seen := self._next_tokens.get((settings.tenant, name, state.id))
             ):
-                if (chance := chance * habit.share) < _MIN_CHANCE:
+                if (chance := chance * seen.share) < _MIN_CHANCE:
                     break
-                token = habit.token
+                token = seen.token
             else:
                 break
             following = None if has_budget else trail.graph.states.get(state.edges.get(token, 0))

@@ -25,21 +25,21 @@ if TYPE_CHECKING:
 Callback = Callable[[], None]
 
 _READ_SIZE = 1 << 16
-# A waiting reader looks this often for what another thread could not send.
+# How often a waiting reader checks for bytes that another thread could not send.
 _POLL_SECONDS = 0.05
 
 
 class Link(Protocol):
-    """One thread at a time sends, and one receives."""
+    """One thread at a time may send, and one at a time may receive."""
 
     def send(self, request: pb.SessionRequest) -> None:
         """Never blocks or raises; a broken link shows in `receive`."""
 
     def receive(self, timeout: float) -> list[pb.SessionResponse]:
-        """What has arrived, which may be nothing even before the timeout. Raises MaskdError."""
+        """Returns what has arrived; it may return nothing before the timeout. Raises MaskdError."""
 
     def watch(self, loop: AbstractEventLoop, callback: Callback) -> Callback:
-        """Calls back on the loop when there is more to receive. Returns the way to stop that."""
+        """Runs `callback` on the loop when data arrives. Returns a function that stops this."""
 
     def close(self) -> None: ...
 
@@ -90,7 +90,7 @@ class GrpcLink:
         return partial(self._watchers.remove, watcher)
 
     def finish(self, timeout: float) -> bool:
-        """Ends the session in good order. True once the daemon has let go of all that it held."""
+        """Ends the session cleanly. True if the daemon has released all of its resources."""
         self._outbox.put(None)
         self._reader.join(timeout)
         return not self._reader.is_alive() and self._call.code() == grpc.StatusCode.OK
@@ -154,7 +154,7 @@ class SocketLink:
 
     def watch(self, loop: AbstractEventLoop, callback: Callback) -> Callback:
         try:
-            # A copy, since another thread may close the socket while the loop still has it.
+            # A duplicate, since another thread may close the socket while the loop watches it.
             descriptor = os.dup(self._socket.fileno())
         except OSError:
             return lambda: None
@@ -176,7 +176,7 @@ class SocketLink:
     def _flush(self, data: bytes) -> None:
         with self._sending:
             self._unsent += data
-            # A full socket keeps the rest for later; a broken one shows in `receive`.
+            # If the socket is full, the rest is sent later. `receive` reports a broken one.
             try:  # noqa: SIM105 (a context manager is slow for every step)
                 del self._unsent[: self._socket.send(self._unsent)]
             except OSError:
@@ -184,6 +184,6 @@ class SocketLink:
 
 
 def call_on(loop: AbstractEventLoop, callback: Callback) -> None:
-    """From any thread. A loop that has closed has nobody left to call."""
+    """Schedules the callback from any thread. Does nothing if the loop has closed."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback)

@@ -12,7 +12,8 @@ from maskd_client._errors import GrammarError, MaskdError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.states import END, State
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.trail import Terms, Trail, common_prefix
+from maskd_client._transport.trail import SequenceSettings, Trail, common_prefix
+from maskd_client._wire.layout import ROOT
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 MAX_UINT32 = 2**32 - 1
@@ -22,12 +23,14 @@ _NO_STATES: Mapping[int, State] = {}
 
 
 class Tree(NamedTuple):
+    """A checked draft. Each parent is ROOT or the index of an earlier token."""
+
     tokens: list[int]
     parents: list[int]
 
 
 class Drafted(NamedTuple):
-    """The daemon's answer to a draft: a mask after each token, and which a budget narrowed."""
+    """A draft, the mask after each of its tokens, and the nodes where steering narrowed it."""
 
     tree: Tree
     masks: list[Mask | None]
@@ -35,11 +38,14 @@ class Drafted(NamedTuple):
 
 
 class TokenLog:
+    """The record of a sequence. The daemon's copy can always be rebuilt from it by a replay."""
+
     __slots__ = (
         "closed",
         "dispatcher",
         "draft",
         "error",
+        "fast_states",
         "id",
         "is_slow",
         "last_step",
@@ -51,22 +57,25 @@ class TokenLog:
         "pending",
         "proposal",
         "request_id",
+        "settings",
         "state",
         "steered_at",
         "stop_unchecked",
         "stopped",
         "synced",
-        "terms",
         "tokens",
         "trail",
-        "usual_states",
         "visited",
     )
 
     def __init__(
-        self, dispatcher: Dispatcher, terms: Terms, request_id: str, trail: Trail | None = None
+        self,
+        dispatcher: Dispatcher,
+        settings: SequenceSettings,
+        request_id: str,
+        trail: Trail | None = None,
     ) -> None:
-        self.id, self.dispatcher, self.terms = next(_ids), dispatcher, terms
+        self.id, self.dispatcher, self.settings = next(_ids), dispatcher, settings
         self.request_id = request_id
         self.tokens: list[int] = []
         self.error: MaskdError | None = None
@@ -78,9 +87,9 @@ class TokenLog:
         self.opened = False
         self.synced = 0
         self.parent: int | None = None
-        # The daemon has set its grammar aside, so steps that skip slow sequences leave it out.
+        # The daemon found its grammar slow, so steps with `skip_slow` leave it out.
         self.is_slow = False
-        # Stands for the step that it was last in, and waits for that if it is not over.
+        # The identity of its latest step, and while that is unfinished, a call that waits for it.
         self.last_step: object = None
         self.pending: Callable[[], None] | None = None
         # The masks last received: after `mask_at` tokens, and after each draft token.
@@ -90,21 +99,23 @@ class TokenLog:
         # The first offset in the log, or just after it, whose mask `max_tokens` narrowed.
         self.steered_at: int | None = None
         if trail is None and dispatcher.cache.max_bytes:
-            trail = Trail(dispatcher.learner, terms)
+            trail = Trail(dispatcher.fetcher, settings)
         self.trail = trail
-        # The cached state at the log's end, if it is known and the log is free to go on.
+        # The cached state at the log's end. None if it is unknown, a step is pending, or the
+        # sequence has ended.
         self.state: State | None = None
-        # From the trail, for the quickest way on: its states, and those that need no budget check.
+        # Shortcuts for the fast paths: the trail's list of states, and the graph's states by id.
+        # The latter stays empty if the sequence has a budget, which those paths do not check.
         self.visited: list[State] = [] if trail is None else trail.states
-        self.usual_states: Mapping[int, State] = _NO_STATES
+        self.fast_states: Mapping[int, State] = _NO_STATES
         # The drafter has seen this many of its tokens.
         self.learned = 0
-        # The draft last proposed, after the offset that it was for.
+        # The offset and the tokens of the draft last proposed.
         self.proposal: tuple[int, list[int]] | None = None
 
     def fork(self) -> TokenLog:
         trail = self.trail and self.trail.fork()
-        twin = TokenLog(self.dispatcher, self.terms, self.request_id, trail)
+        twin = TokenLog(self.dispatcher, self.settings, self.request_id, trail)
         twin.steered_at, twin.learned = self.steered_at, len(self.tokens)
         twin.tokens, twin.error = self.tokens.copy(), self.error
         twin.stopped, twin.stop_unchecked = self.stopped, self.stop_unchecked
@@ -125,19 +136,19 @@ class TokenLog:
             self.mask, self.mask_at, self.draft = None, length, None
 
     def find_state(self) -> State | None:
-        """Looks the log's end up in the cache. An unchecked stop token may be found valid."""
-        trail, terms = self.trail, self.terms
+        """Finds the cached state at the log's end. This may also confirm a final stop token."""
+        trail, settings = self.trail, self.settings
         if trail is None or self.stopped or self.error is not None:
             return None
         state = trail.follow(self.tokens, self.synced)
         if state is None or len(self.tokens) > self.dispatcher.cache.max_tokens:
             return None
         if state is END:
-            if terms.exact:
+            if settings.exact:
                 self.stopped, self.stop_unchecked = True, False
             return None
-        if terms.max_tokens == terms.reasoning_budget == math.inf:
-            self.usual_states = trail.graph.states
+        if settings.max_tokens == settings.reasoning_budget == math.inf:
+            self.fast_states = trail.graph.states
         self.state = state
         return state
 
@@ -150,22 +161,22 @@ class TokenLog:
             self.proposal = len(self.tokens), draft.copy()
         return draft
 
-    def teach(self) -> None:
-        """Once its output has ended."""
+    def train_drafter(self) -> None:
+        """Lets the drafter learn from this log. Call it once the output has ended."""
         self._score_proposal()
         if self.trail is not None and self.learned < len(self.tokens):
             start, self.learned = self.learned, len(self.tokens)
             self.dispatcher.drafter.learn(self.trail, self.tokens, start)
 
     def next_mask(self) -> Mask | None:
-        """For the token after the log, if a step has brought it."""
+        """The mask for the next token, if a step has supplied it."""
         if len(self.tokens) == self.mask_at:
             return self.mask
         if self.draft is None:
             return None
         draft, masks, steered = self.draft
         edges = list(zip(draft.parents, draft.tokens, strict=True))
-        node = -1
+        node = ROOT
         for token in self.tokens[self.mask_at :]:
             if (node, token) not in edges:
                 return None
@@ -175,7 +186,10 @@ class TokenLog:
         return masks[node]
 
     def take_edit(self, step: pb.Step) -> int:
-        """Returns how many tokens the daemon keeps. It is sent the rest, and an Open if needed."""
+        """Returns how many tokens the daemon keeps; the caller sends the rest.
+
+        Adds an `Open` message to the step if the daemon does not know the sequence yet.
+        """
         kept, self.synced = self.synced, len(self.tokens)
         self.state = self.mask = self.draft = None
         self.mask_at = self.synced
@@ -188,23 +202,26 @@ class TokenLog:
 
     def add_open(self, step: pb.Step) -> pb.Open:
         """Adds this sequence's `Open` message, which names its grammar by id."""
-        opened, terms = step.opens.add(sequence=self.id, request_id=self.request_id), self.terms
-        terms.key.write(opened)
-        opened.tenant = terms.tenant
-        if terms.max_tokens < math.inf:
-            opened.max_tokens = int(min(terms.max_tokens, MAX_UINT32))
-        if terms.reasoning_budget < math.inf:
-            opened.reasoning.budget = int(min(terms.reasoning_budget, MAX_UINT32))
+        opened, settings = (
+            step.opens.add(sequence=self.id, request_id=self.request_id),
+            self.settings,
+        )
+        settings.key.write(opened)
+        opened.tenant = settings.tenant
+        if settings.max_tokens < math.inf:
+            opened.max_tokens = int(min(settings.max_tokens, MAX_UINT32))
+        if settings.reasoning_budget < math.inf:
+            opened.reasoning.budget = int(min(settings.reasoning_budget, MAX_UINT32))
         return opened
 
     def put_span(self, start: int, span: list[int]) -> None:
-        """One that the daemon has appended to its copy."""
+        """Appends a forced span that the daemon has already appended to its copy."""
         self.tokens[start:] = span
         self.mask_at = self.synced = len(self.tokens)
         _metrics.count("span_tokens", len(span))
 
     def settle(self, mask: Mask | None) -> None:
-        """Ends its part in a step."""
+        """Records a step's result, and makes the log editable again."""
         if self.stop_unchecked:
             self.stopped, self.stop_unchecked = True, False
         elif self.error is None and not self.closed:
@@ -221,22 +238,22 @@ class TokenLog:
             self.error, self.stop_unchecked = error, False
             self.state = self.mask = None
             if isinstance(error, GrammarError):
-                # It may be in quarantine now, which the next compile should say.
-                self.dispatcher.grammars.forget(self.terms.key.grammar_id)
+                # The grammar may be quarantined now, so its next compile must ask the daemon.
+                self.dispatcher.grammars.forget(self.settings.key.grammar_id)
             _metrics.count(f"failures:{type(error).__name__}")
             if self.opened:
                 self.dispatcher.close_sequence(self.id)
 
     def close(self) -> None:
         if not self.closed:
-            self.teach()
-            self.closed, self.usual_states = True, _NO_STATES
+            self.train_drafter()
+            self.closed, self.fast_states = True, _NO_STATES
             self.state = self.mask = self.last_step = None
             if self.opened:
                 self.dispatcher.close_sequence(self.id)
 
     def _score_proposal(self) -> None:
-        """A draft that the log has not moved on from is not counted, since it may come again."""
+        """Counts the last draft only if the log has advanced, since it may be proposed again."""
         if self.proposal is not None:
             (offset, draft), self.proposal = self.proposal, None
             if taken := self.tokens[offset : offset + len(draft)]:

@@ -10,7 +10,7 @@ from maskd_client._transport.log import Drafted, TokenLog, Tree
 
 
 class Lookup:
-    """Its results are by batch index. The logs at `missed` are left to the daemon."""
+    """Holds its results by batch index. The indexes in `missed` must go to the daemon."""
 
     __slots__ = ("_cache", "_jumps", "drafted", "masks", "missed", "spans")
 
@@ -57,14 +57,14 @@ class Lookup:
             _metrics.count("state_cache_misses", len(self.missed))
 
     def leave_out_slow(self, logs: list[TokenLog | None]) -> list[int]:
-        """Takes the logs that are known to be slow from `missed`, and returns their indexes."""
+        """Removes the logs that are known to be slow from `missed`, and returns their indexes."""
         slow = [index for index in self.missed if (log := logs[index]) and log.is_slow]
         if slow:
             self.missed = sorted(set(self.missed).difference(slow))
         return slow
 
     def log_spans(self) -> None:
-        """A log moves only when its step is waited for, as it does on a miss."""
+        """Appends the forced spans. As on a miss, logs change only when the step is waited for."""
         if self._jumps:
             with self._cache.lock:
                 for log, span, states in self._jumps:
@@ -80,17 +80,18 @@ class Lookup:
     def _take_span(
         self, log: TokenLog, state: State, jump: bool, caps: list[int] | None
     ) -> State | None:
-        """Returns the state that gives the mask."""
+        """Records the span. Returns the state that gives the mask, or None for a miss."""
         index, start = len(self.masks), state.taken
         assert state.span is not None
         span = state.span[start : start + caps[index]] if caps else state.span[start:]
         if jump and span:
-            states, usual, offset = list[State](), log.usual_states, len(log.tokens)
+            states, fast_states, offset = list[State](), log.fast_states, len(log.tokens)
             for token in span:
-                following = usual.get(state.edges[token])
+                following = fast_states.get(state.edges[token])
                 if following is None or not following.is_plain:
                     assert log.trail is not None
-                    # No state within a span, or at its end, depends on the token before.
+                    # One token of context is enough: no state inside a span or at its end depends
+                    # on the token before.
                     following = log.trail.after(state, [token], offset + len(states) + 1)
                     if following is None or following.blind:
                         return None
@@ -101,11 +102,12 @@ class Lookup:
         return state
 
     def _check_draft(self, log: TokenLog, first: State, draft: Tree) -> State | None:
-        """Returns the log's own state if that of every valid draft token is known too."""
+        """Returns `first` if every valid draft token leads to a cached state, and else None."""
         trail, length = log.trail, len(log.tokens)
         if trail is None or len(draft.tokens) > self._cache.max_draft_tokens:
             return None
-        # By draft index, with the log's end last: the state, the token before it, and its offset.
+        # By draft node: the state after it, its token, and that state's offset. The log's end comes
+        # last, so that ROOT indexes it.
         reached: list[tuple[State, list[int], int] | None] = [None] * len(draft.tokens)
         reached.append((first, log.tokens[-1:], length))
         for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):

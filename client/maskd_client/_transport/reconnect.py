@@ -20,8 +20,8 @@ REBALANCE_SECONDS = 30.0
 Choose = Callable[[list[targets.Address]], list[targets.Address]]
 
 
-class Holder(Protocol):
-    """Uses the connections. Its methods take its own lock."""
+class ConnectionUser(Protocol):
+    """The dispatcher, as the reconnector sees it. Its methods take its own lock."""
 
     connection: Connection | None
 
@@ -32,7 +32,9 @@ class Holder(Protocol):
     def expect_connection(self) -> None: ...
 
 
-class Keeper:
+class Reconnector:
+    """Pings the daemon on a thread. Moves to another if it dies, drains or is outranked."""
+
     def __init__(self, target: str, tokenizer: Tokenizer, options: Options) -> None:
         self.target = target
         self._names, self._salt = targets.split(target), os.urandom(8)
@@ -56,8 +58,8 @@ class Keeper:
             time.sleep(_backoff(attempt))
         raise AssertionError
 
-    def start(self, holder: Holder) -> None:
-        threading.Thread(target=self._keep, args=[holder], name="maskd-keeper", daemon=True).start()
+    def start(self, user: ConnectionUser) -> None:
+        threading.Thread(target=self._watch, args=[user], name="maskd-keeper", daemon=True).start()
 
     def wake(self) -> None:
         self._wake.set()
@@ -66,37 +68,37 @@ class Keeper:
         self._stopped = True
         self._wake.set()
 
-    def _keep(self, holder: Holder) -> None:
-        failures, rebalanced, complaint = 0, time.monotonic(), ""
+    def _watch(self, user: ConnectionUser) -> None:
+        failures, rebalanced, last_warning = 0, time.monotonic(), ""
         while True:
             self._wake.wait(_backoff(failures - 1) if failures else _PING_SECONDS)
             self._wake.clear()
             if self._stopped:
                 return
-            current, wanted = holder.connection, cast(Choose, list)
+            current, wanted = user.connection, cast(Choose, list)
             if current is not None:
                 failures = 0
                 try:
                     serving = current.ping()
                 except MaskdError as error:
-                    holder.lose(current, error)
+                    user.lose(current, error)
                     continue
                 if serving and time.monotonic() < rebalanced + REBALANCE_SECONDS:
                     continue
                 rebalanced = time.monotonic()
                 wanted = _ranked_above(current) if serving else _other_than(current)
             try:
-                holder.adopt(self._dial(wanted, holder.expect_connection))
-                failures, complaint = 0, ""
+                user.adopt(self._dial(wanted, user.expect_connection))
+                failures, last_warning = 0, ""
             except Exception as error:
                 failures += current is None
-                if not isinstance(error, DaemonUnavailable) and complaint != str(error):
-                    log.warning("could not connect to maskd: %s", complaint := str(error))
+                if not isinstance(error, DaemonUnavailable) and last_warning != str(error):
+                    log.warning("could not connect to maskd: %s", last_warning := str(error))
 
     def _dial(
         self, wanted: Choose = list, on_answer: Callable[[], None] = lambda: None
     ) -> Connection:
-        error: MaskdError = DaemonUnavailable("the name has no address")
+        error: MaskdError = DaemonUnavailable("the target resolves to no address")
         for address in wanted(targets.resolve(self._names, self._salt)):
             try:
                 return Connection(address, self._tokenizer, self._options, on_answer, self.wake)

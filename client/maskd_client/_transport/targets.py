@@ -11,7 +11,7 @@ from maskd_client._errors import UsageError
 
 class Address(NamedTuple):
     dial: str
-    # The name that a certificate has to hold. Empty for a Unix socket.
+    # The host name that the daemon's certificate must match. Empty for a Unix socket.
     host: str
 
 
@@ -37,7 +37,10 @@ def split(target: str) -> list[str]:
 
 
 def resolve(names: list[str], salt: bytes) -> list[Address]:
-    """Each client ranks by its own hash, so they spread, and a new daemon draws only its share."""
+    """The addresses in this client's order of preference, by rendezvous hashing.
+
+    Clients thus spread over a pool, and a new daemon attracts only its share of them.
+    """
     found = set()
     for name in names:
         if name.startswith("unix:"):
@@ -53,5 +56,5 @@ def _lookup(host: str) -> list[str]:
     try:
         return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
     except (OSError, UnicodeError):
-        # A headless Service has no record while none of its pods is ready.
+        # A headless Kubernetes Service has no DNS record while none of its pods is ready.
         return []

@@ -8,7 +8,7 @@ HANDLE_BYTES = 64
 
 
 def allocate(size: int) -> int:
-    """An allocation of its own: an IPC handle opens at the base of one, and pools hide that."""
+    """Bypasses memory pools, since a CUDA IPC handle always opens at its allocation's base."""
     pointer = ctypes.c_uint64()
     _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
     return pointer.value
@@ -31,7 +31,7 @@ def allocation_size(pointer: int) -> int:
 
 
 def uuids() -> list[bytes]:
-    """By device number. The numbers differ between processes; these do not."""
+    """Each device's UUID, by device number. Unlike the numbers, all processes agree on these."""
     count, device, found = ctypes.c_int(), ctypes.c_int(), []
     _call("cuInit", 0)
     _call("cuDeviceGetCount", ctypes.byref(count))

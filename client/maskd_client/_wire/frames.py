@@ -1,4 +1,4 @@
-"""Messages on the local socket: each follows its length."""
+"""Framing on the local socket: each message is prefixed with its length."""
 
 import struct
 

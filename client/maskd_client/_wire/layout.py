@@ -1,4 +1,4 @@
-"""What the client and the server have to compute alike."""
+"""Constants and formulas that the client and the server must agree on."""
 
 import hashlib
 import struct
@@ -6,24 +6,32 @@ import struct
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 MAX_MARKER_BYTES = 256
-# Of a tenant or a request id.
+# The longest tenant or request id.
 MAX_NAME_CHARS = 200
-# A step's deadline is later by this for each token that it appends, so that a replay fits.
+# Each token that a step appends extends its deadline by this, so that a long replay has time.
 SECONDS_PER_TOKEN = 20e-6
 
+# The mask code of a position where no token is allowed. Code -2 - t allows only token t.
+NO_TOKENS = -1
+# The parent of a draft token that directly follows its sequence.
+ROOT = -1
+# A draft token that is outside the vocabulary.
+INVALID_TOKEN = -1
+
+# The capabilities that a handshake exchanges, starting with the transports.
 CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
-# The capability of a daemon that derives states for the client's cache.
+# The daemon derives states for the client's state cache.
 STATES = "states"
-# That of one which takes SchemaOptions.key_order.
+# It accepts SchemaOptions.key_order.
 KEY_ORDER = "key_order"
-# That of one which takes Tools.answer_schema, and enforces custom tools.
+# It accepts Tools.answer_schema, and enforces custom tools.
 TOOL_FORMATS = "tool_formats"
-# That of one which takes Grammar.substring.
+# It accepts Grammar.substring.
 SUBSTRING = "substring"
-# That of one which takes Open.tenant and Step.skip_slow.
+# It accepts Open.tenant and Step.skip_slow.
 FAIR_STEPS = "fair_steps"
 
-# The shared file's layout, as written out at `Started` in the protocol.
+# The shared-memory file's layout is described at `Started` in the protocol.
 WORD = struct.Struct("<Q")
 
 
@@ -39,9 +47,9 @@ def mask_bytes(width: int) -> int:
     return (width + 31) // 32 * 4
 
 
-def version_offset(row: int) -> int:
-    return WORD.size * (1 + row)
+def version_offset(table_row: int) -> int:
+    return WORD.size * (1 + table_row)
 
 
-def row_offset(row: int, rows: int, row_bytes: int) -> int:
-    return (version_offset(rows) + 63) // 64 * 64 + row * row_bytes
+def row_offset(table_row: int, table_rows: int, row_bytes: int) -> int:
+    return (version_offset(table_rows) + 63) // 64 * 64 + table_row * row_bytes

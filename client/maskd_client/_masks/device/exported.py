@@ -10,8 +10,9 @@ from maskd_client._wire import cuda
 from maskd_client._wire.layout import mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# Freeing memory that another process has open is undefined, so these stay until it has let go.
-_lent: set[_Allocation] = set()
+# Freeing memory that another process has open is undefined behaviour, so allocations stay here
+# until the daemon has closed its handle.
+_open_in_daemon: set[_Allocation] = set()
 
 
 class _Allocation:
@@ -38,7 +39,7 @@ class ExportedTable:
             device_uuid=cuda.uuids()[device.index or 0],
             ipc_handle=cuda.ipc_handle(self._allocation.pointer),
         )
-        _lent.add(self._allocation)
+        _open_in_daemon.add(self._allocation)
 
     def probe(self, started: pb.Started) -> None:
         """Raises OSError unless the daemon's write has really arrived."""
@@ -47,9 +48,9 @@ class ExportedTable:
         if self.rows[0, 0].item() != started.cuda_probe:
             raise OSError("what the daemon wrote to the GPU did not arrive")
 
-    def given_back(self) -> None:
-        """The daemon has closed its handle, so the memory may go with its last user."""
-        _lent.discard(self._allocation)
+    def closed_by_daemon(self) -> None:
+        """The daemon has closed its handle, so the memory may be freed with its last reference."""
+        _open_in_daemon.discard(self._allocation)
 
 
 def _free(pointer: int) -> None:

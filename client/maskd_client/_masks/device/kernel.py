@@ -27,8 +27,9 @@ def mask_logits(  # type: ignore[no-untyped-def]
     block: tl.constexpr,
 ):
     # A large batch of logits has more elements than 32 bits can count.
-    row = tl.program_id(0).to(tl.int64)
-    code = tl.load(codes + row)
+    logits_row = tl.program_id(0).to(tl.int64)
+    code = tl.load(codes + logits_row)
+    # -1 is ALL_TOKENS. A Triton kernel cannot read an ordinary global.
     if code != -1:
         column = tl.program_id(1) * block + tl.arange(0, block)
         inside = column < columns
@@ -42,7 +43,7 @@ def mask_logits(  # type: ignore[no-untyped-def]
                 mask = own + (code - exported_rows).to(tl.int64) * words
             word = tl.load(mask + (token >> 5), mask=inside, other=0)
             banned = (word >> (token & 31)) & 1 == 0
-        target = logits + row * row_stride + column.to(tl.int64) * column_stride
+        target = logits + logits_row * row_stride + column.to(tl.int64) * column_stride
         tl.store(target, float("-inf"), mask=inside & banned)
 
 
@@ -54,8 +55,8 @@ def launch(
     start: int,
 ) -> None:
     """Queues the kernel on the current device's current stream."""
-    height, columns = logits.shape
-    mask_logits[height, -(-columns // BLOCK)](
+    row_count, columns = logits.shape
+    mask_logits[row_count, -(-columns // BLOCK)](
         logits,
         codes,
         own if exported is None else exported,

@@ -1,4 +1,4 @@
-"""The mask table on a device, and which of its rows each row of the logits gets."""
+"""The mask table on a device, and the mask code of each logits row."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 from maskd_client._errors import UsageError
 from maskd_client._masks.device import gpu
-from maskd_client._masks.mask import ANYTHING, Mask
+from maskd_client._masks.mask import ALL_TOKENS, Mask
 from maskd_client._wire.layout import mask_bytes
 
 if TYPE_CHECKING:
@@ -23,38 +23,41 @@ if TYPE_CHECKING:
 class DeviceTable:
     """Its tensors never move, so a CUDA graph may hold their addresses.
 
-    A code below the exported table's size names a row that the daemon wrote. Higher ones name
-    rows of its own, which it uploads on the stream that reads them, and so may reuse at once.
+    Mask codes below the exported table's size name table rows that the daemon wrote by CUDA IPC.
+    Higher codes name this table's own rows. Those are uploaded on the CUDA stream that reads them,
+    so they can be reused at once.
     """
 
     def __init__(
         self,
         device: torch.device,
         width: int,
-        height: int,
-        rows: int,
+        max_logits_rows: int,
+        table_rows: int,
         exported: ExportedTable | None = None,
     ) -> None:
         # A tensor made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self._codes = torch.full((height,), ANYTHING, dtype=torch.int32, device=device)
-            self.device, self.height = self._codes.device, height
+            self._codes = torch.full(
+                (max_logits_rows,), ALL_TOKENS, dtype=torch.int32, device=device
+            )
+            self.device, self.max_logits_rows = self._codes.device, max_logits_rows
             if exported is not None and exported.rows.device != self.device:
                 exported = None
-            shape = max(height, rows), mask_bytes(width) // 4
+            shape = max(max_logits_rows, table_rows), mask_bytes(width) // 4
             self._own = torch.empty(shape, dtype=torch.int32, device=device)
         self.lock = threading.Lock()
         self._exported = exported
         self._first_own = len(exported.rows) if exported else 0
         self._has_kernel = gpu.has_kernel(self.device)
         self._stream = gpu.stream(self.device)
-        # Least recently used first.
-        self._slots: OrderedDict[object, int] = OrderedDict()
+        # The own table row of each `Mask.key`, least recently used first.
+        self._own_rows: OrderedDict[object, int] = OrderedDict()
         self._leases = _Leases(self.device)
         weakref.finalize(self, self._leases.drain).atexit = False
 
-    def load(self, targets: Iterable[int], masks: list[Mask], leases: list[object]) -> None:
-        """Uploads the masks that it lacks, without waiting. Other rows are left unconstrained."""
+    def load(self, logits_rows: Iterable[int], masks: list[Mask], leases: list[object]) -> None:
+        """Queues the upload of new masks. Logits rows that are not named become unconstrained."""
         if gpu.is_capturing(self.device):
             raise UsageError(
                 "a CUDA graph would replay this one step's masks; capture DeviceMasks.apply, "
@@ -63,16 +66,16 @@ class DeviceTable:
         self._follow_stream()
         if self._exported is not None:
             self._leases.replace(leases)
-        codes, new = [ANYTHING] * self.height, dict[int, bytes]()
-        for target, mask in zip(targets, masks, strict=True):
+        codes, new = [ALL_TOKENS] * self.max_logits_rows, dict[int, bytes]()
+        for logits_row, mask in zip(logits_rows, masks, strict=True):
             code = mask.code
             if code is None or (code >= 0 and mask.exported is not self._exported):
-                code = self._first_own + self._slot(mask, new)
-            codes[target] = code
+                code = self._first_own + self._own_row(mask, new)
+            codes[logits_row] = code
         try:
             self._upload(codes, new)
         except BaseException:
-            self._slots.clear()
+            self._own_rows.clear()
             raise
 
     def apply(self, logits: torch.Tensor, start: int) -> None:
@@ -93,18 +96,20 @@ class DeviceTable:
             words = torch.where(code < self._first_own, theirs, words)
         bits = words[:, token >> 5] >> (token & 31).int() & 1
         banned = torch.where(code < 0, token != -2 - code, bits == 0)
-        logits.masked_fill_(banned & (code != ANYTHING), -torch.inf)
+        logits.masked_fill_(banned & (code != ALL_TOKENS), -torch.inf)
 
-    def _slot(self, mask: Mask, new: dict[int, bytes]) -> int:
-        """There are at least `height` slots, so the oldest is never one of this batch."""
-        slots = self._slots
-        slot = slots.get(mask.key)
-        if slot is None:
-            slot = len(slots) if len(slots) < len(self._own) else slots.popitem(last=False)[1]
-            slots[mask.key], new[slot] = slot, mask.bits
+    def _own_row(self, mask: Mask, new: dict[int, bytes]) -> int:
+        """The table has a row per logits row or more, so eviction never hits the current batch."""
+        own_rows = self._own_rows
+        table_row = own_rows.get(mask.key)
+        if table_row is None:
+            table_row = (
+                len(own_rows) if len(own_rows) < len(self._own) else own_rows.popitem(last=False)[1]
+            )
+            own_rows[mask.key], new[table_row] = table_row, mask.bits
         else:
-            slots.move_to_end(mask.key)
-        return slot
+            own_rows.move_to_end(mask.key)
+        return table_row
 
     def _upload(self, codes: list[int], new: dict[int, bytes]) -> None:
         head, words = len(codes) + len(new), self._own.shape[1]
@@ -116,8 +121,8 @@ class DeviceTable:
         if new:
             host[head:] = np.frombuffer(b"".join(new.values()), np.int32)
             staged = staged.to(self.device, non_blocking=pinned)
-            slots = staged[len(codes) : head].long()
-            self._own.index_copy_(0, slots, staged[head:].view(-1, words))
+            own_rows = staged[len(codes) : head].long()
+            self._own.index_copy_(0, own_rows, staged[head:].view(-1, words))
         self._codes.copy_(staged[: len(codes)], non_blocking=pinned)
 
     def _follow_stream(self) -> None:
@@ -130,7 +135,7 @@ class DeviceTable:
 
 
 class _Leases:
-    """Keeps the daemon from reusing rows until the work that reads them has ended."""
+    """Keeps the daemon from reusing table rows until the GPU work that reads them has ended."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

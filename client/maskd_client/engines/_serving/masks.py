@@ -11,7 +11,7 @@ from maskd_client._masks.mask import (
     Listed,
     Mask,
     Only,
-    anything,
+    all_tokens,
     apply_on_host,
     as_matrix,
     is_on_host,
@@ -36,7 +36,7 @@ def apply(logits: Any, targets: Iterable[int], masks: list[Mask], width: int) ->
     from maskd_client._masks.device.table import DeviceTable
 
     table = _tables.get((logits.device, width))
-    if table is None or table.height < len(logits):
+    if table is None or table.max_logits_rows < len(logits):
         rows = _TABLE_BYTES // mask_bytes(width)
         table = DeviceTable(logits.device, width, max(64, 2 * len(logits)), rows)
         _tables[logits.device, width] = table
@@ -76,4 +76,4 @@ def _mask(item: Packed, width: int) -> Mask:
         return Mask(item, width)
     if isinstance(item, tuple):
         return Listed(item, width)
-    return anything(width) if item == -1 else Only(-2 - item, width)
+    return all_tokens(width) if item == -1 else Only(-2 - item, width)

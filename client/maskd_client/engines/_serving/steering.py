@@ -17,12 +17,12 @@ def refit(client: mc.Client, seq: mc.Sequence, limit: int, used: int) -> mc.Sequ
     """
     log, grammar = seq._log, seq._grammar
     room = limit - used + len(log.tokens)
-    if grammar.min_tokens is None or log.terms.max_tokens == room:
+    if grammar.min_tokens is None or log.settings.max_tokens == room:
         return seq
     is_under_way = log.last_step is not None and log.tokens
     if seq.error is not None or is_under_way or room < grammar.min_tokens:
         return seq
-    twin = client.open(grammar, log.terms.key.stop_tokens, room, request_id=log.request_id)
+    twin = client.open(grammar, log.settings.key.stop_tokens, room, request_id=log.request_id)
     with contextlib.suppress(mc.TokenRejected):
         twin.accept(seq.tokens)
     seq.close()

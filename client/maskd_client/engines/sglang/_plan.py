@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import maskd_client as mc
-from maskd_client._masks.mask import Mask, anything, stop_only
+from maskd_client._masks.mask import Mask, all_tokens, stop_only
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang._ranks import Ranks
@@ -36,7 +36,7 @@ class Constraint(Protocol):
 class Plan:
     def __init__(self, service: Service, ranks: Ranks, height: int) -> None:
         self._service, self._ranks = service, ranks
-        self._masks = [anything(service.width)] * height
+        self._masks = [all_tokens(service.width)] * height
         self._wanted: dict[int, tuple[Constraint, Path]] = {}
         self._filters: dict[int, list[tuple[tuple[int, ...], bool]]] = defaultdict(list)
         self._positions: dict[int, int] = {}
@@ -54,7 +54,7 @@ class Plan:
     def filter(self, row: int, tokens: tuple[int, ...], allowed: bool, reset: bool) -> None:
         if reset:
             width = self._service.width
-            self.set(row, stop_only(frozenset(), width) if allowed else anything(width))
+            self.set(row, stop_only(frozenset(), width) if allowed else all_tokens(width))
         self._filters[row].append((tokens, allowed))
 
     def __getitem__(self, place: tuple[int, int]) -> int:

@@ -10,7 +10,7 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._masks.mask import Mask, anything
+from maskd_client._masks.mask import Mask, all_tokens
 from maskd_client.engines._serving import masks as mask_rows
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
@@ -228,7 +228,7 @@ class Masking(_Base):  # type: ignore[misc]
         start, masked_from = manager._get_constraint_bounds(request, draft)
         if not masked_from:
             return constraint.masks(draft)
-        free = anything(self._width)
+        free = all_tokens(self._width)
         if _versions.MASKS_REASONING_ENDS and (banned := manager._masked_reasoning_ends(request)):
             free = mask_rows.edited(free, banned, False)
         if masked_from > len(draft):

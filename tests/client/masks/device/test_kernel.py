@@ -8,7 +8,7 @@ from support import masked
 
 import maskd_client as mc
 from maskd_client._masks.device.table import DeviceTable
-from maskd_client._masks.mask import Mask, Only, anything
+from maskd_client._masks.mask import Mask, Only, all_tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -54,7 +54,7 @@ def test_padding_past_the_tokenizer_is_masked(daemon, vocabulary, device):
 def test_a_small_table_evicts_and_never_gives_a_stale_row(device):
     rng, width = random.Random(0), 77
     known = [Mask(rng.randbytes(12), width) for _ in range(9)]
-    known += [Only(0, width), Only(76, width), anything(width)]
+    known += [Only(0, width), Only(76, width), all_tokens(width)]
     table = DeviceTable(device, width, height=4, rows=0)
     for _ in range(40):
         masks, logits = rng.choices(known, k=4), torch.zeros(4, width, device=device)

@@ -1,4 +1,4 @@
-"""Fetching the states that sequences have missed, on a thread that no step waits for."""
+"""Fetches states from the daemon's deriver after cache misses, on a background thread."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ _CALL_TIMEOUT = 120.0
 _MAX_GRAPHS = 256
 _MAX_LOGS = 16
 _TOKENS_PER_CALL = 1 << 16
-# Between calls, each of which takes the interpreter from the engine for a moment.
+# The pause between calls, each of which briefly takes the GIL from the engine.
 _PAUSE_SECONDS = 0.002
 _RETRY_SECONDS = 0.5
-# For a grammar that the daemon has no states for.
-_REST_SECONDS = 300.0
-# For a graph that was evicted as it arrived, so that a small cache is not filled over and over.
+# How long not to ask again about a grammar that the daemon has no states for.
+_NO_STATES_SECONDS = 300.0
+# The same for a graph that was evicted on arrival, so that a small cache does not thrash.
 _EVICTED_SECONDS = 10.0
-# A grammar with one sequence so far may never come again. Such grammars wait until their first
-# steps are over, and together get a small share of the deriver's time.
+# A newcomer is a grammar with only one sequence so far, which may never be used again. Newcomers
+# wait until their first steps are over, and together get a small share of the deriver's time.
 _NEWCOMER_DELAY = 0.05
 _NEWCOMER_SHARE = 0.05
 _MAX_NEWCOMERS = 8
@@ -36,13 +36,14 @@ _MAX_NEWCOMERS = 8
 
 class Answer(NamedTuple):
     graph: Graph
-    # The log as it was sent, and by offset its states that the graph alone does not give.
+    # The log as it was sent, and by offset the ids of its states that the graph's edges do not lead
+    # to.
     tokens: list[int]
     detours: dict[int, int]
 
 
 class Question:
-    """A log whose states are wanted. It is read when the call is made, to have the latest."""
+    """A log whose states are wanted. `tokens` is the live list, copied only at the call."""
 
     __slots__ = ("answer", "queued", "tokens")
 
@@ -59,13 +60,13 @@ class _Work:
     questions: list[Question] = field(default_factory=list)
 
 
-class Learner:
+class StateFetcher:
     def __init__(self, cache: StateCache, connection: Callable[[], Connection | None]) -> None:
         self.cache, self._connection = cache, connection
         self._lock, self._wake = threading.Lock(), threading.Event()
-        # Longest waiting first. Work with no question is left to explore.
+        # Oldest first. Work with no questions asks the deriver to explore likely states.
         self._queue: dict[GraphKey, _Work] = {}
-        self._resting: dict[GraphKey, float] = {}
+        self._paused_until: dict[GraphKey, float] = {}
         self._newcomers_after = 0.0
         self._thread: threading.Thread | None = None
         self._calling = self._closed = False
@@ -75,11 +76,11 @@ class Learner:
         return not self._queue and not self._calling
 
     def ask(self, graph: Graph, source: pb.Grammar, question: Question) -> None:
-        """Never waits for the daemon."""
+        """Queues the question. Never waits for the daemon."""
         now, connection = time.monotonic(), self._connection()
         if connection is None or STATES not in connection.daemon.capabilities:
             return
-        if graph.dropped or now < self._resting.get(graph.key, 0):
+        if graph.dropped or now < self._paused_until.get(graph.key, 0):
             return
         with self._lock:
             self._enqueue(_Work(graph, source, now, [question]))
@@ -104,9 +105,9 @@ class Learner:
             question.queued = True
         if len(self._queue) > _MAX_GRAPHS:
             works = self._queue.values()
-            self._take(next((w for w in works if w.graph.sequences == 1), next(iter(works))))
+            self._dequeue(next((w for w in works if w.graph.sequences == 1), next(iter(works))))
 
-    def _take(self, work: _Work) -> _Work:
+    def _dequeue(self, work: _Work) -> _Work:
         del self._queue[work.graph.key]
         for question in work.questions:
             question.queued = False
@@ -136,13 +137,15 @@ class Learner:
         """The most useful work, or else how long to wait for some."""
         regular = [work for work in self._queue.values() if work.graph.sequences > 1]
         if regular:
-            return self._take(next((work for work in regular if work.questions), regular[0])), None
+            return self._dequeue(
+                next((work for work in regular if work.questions), regular[0])
+            ), None
         for work in list(self._queue.values())[:-_MAX_NEWCOMERS]:
-            self._take(work)
+            self._dequeue(work)
         if (first := next(iter(self._queue.values()), None)) is None:
             return None, None
         delay = max(self._newcomers_after, first.since + _NEWCOMER_DELAY) - time.monotonic()
-        return (None, delay) if delay > 0 else (self._take(first), None)
+        return (None, delay) if delay > 0 else (self._dequeue(first), None)
 
     def _fetch(self, work: _Work) -> None:
         connection, graph, cache = self._connection(), work.graph, self.cache
@@ -164,7 +167,7 @@ class Learner:
             connection.stub.Compile(compiling, _CALL_TIMEOUT, connection.metadata())
             response = self._call(connection, request, graph)
         if not response.graph:
-            self._rest(graph.key, _REST_SECONDS)
+            self._pause(graph.key, _NO_STATES_SECONDS)
             return
         first, graph = response, cache.receive(graph, response)
         del request.logs[:]
@@ -174,7 +177,7 @@ class Learner:
                 return
             cache.receive(graph, response)
         if graph.dropped:
-            self._rest(graph.key, _EVICTED_SECONDS)
+            self._pause(graph.key, _EVICTED_SECONDS)
             return
         self._answer(graph, work.questions, logs[: first.logs_followed], first)
         left = work.questions[first.logs_followed :]
@@ -206,6 +209,6 @@ class Learner:
             question.answer = answer
         self.cache.arrivals += 1
 
-    def _rest(self, key: GraphKey, seconds: float) -> None:
-        recent = list(self._resting.items())[-_MAX_GRAPHS:]
-        self._resting = {**dict(recent), key: time.monotonic() + seconds}
+    def _pause(self, key: GraphKey, seconds: float) -> None:
+        recent = list(self._paused_until.items())[-_MAX_GRAPHS:]
+        self._paused_until = {**dict(recent), key: time.monotonic() + seconds}

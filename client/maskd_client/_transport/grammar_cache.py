@@ -8,19 +8,20 @@ from dataclasses import dataclass
 
 _MAX_BYTES = 32 << 20
 _ENTRY_BYTES = 2048
-# Cached steps never reach the daemon, so it has to be reminded of the grammars that are in use.
-_REMINDER_SECONDS = 300.0
+# Cached steps never reach the daemon, so a grammar in use is recompiled this often to keep the
+# daemon from evicting it.
+_REFRESH_SECONDS = 300.0
 
 
 @dataclass
 class _Entry:
     grammar_id: str
     grammar: object
-    remind_at: float
+    refresh_at: float
 
 
-class HeldGrammars:
-    """By serialized source, and bounded in bytes."""
+class GrammarCache:
+    """An LRU cache, keyed by serialized spec and bounded in bytes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -34,16 +35,14 @@ class HeldGrammars:
             if (entry := self._entries.pop(source, None)) is None:
                 return None, True
             self._entries[source], now = entry, time.monotonic()
-            if is_due := now >= entry.remind_at:
-                entry.remind_at = now + _REMINDER_SECONDS
+            if is_due := now >= entry.refresh_at:
+                entry.refresh_at = now + _REFRESH_SECONDS
             return entry.grammar, is_due
 
     def put(self, source: bytes, grammar_id: str, grammar: object) -> None:
         with self._lock:
             self._remove(source)
-            self._entries[source] = _Entry(
-                grammar_id, grammar, time.monotonic() + _REMINDER_SECONDS
-            )
+            self._entries[source] = _Entry(grammar_id, grammar, time.monotonic() + _REFRESH_SECONDS)
             self._bytes += _size(source)
             while self._bytes > _MAX_BYTES:
                 self._remove(next(iter(self._entries)))
