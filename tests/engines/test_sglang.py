@@ -207,7 +207,7 @@ def test_without_a_daemon_constrained_requests_get_a_server_error(daemon, monkey
         for request in (running, late):
             assert request.finished_reason.status_code == 500
             assert "did not answer" in request.finished_reason.message
-        eventually(lambda: grammars.grammar_backend.service.answers)
+        eventually(lambda: grammars.grammar_backend.service.is_connected)
         assert re.fullmatch("[ab]{3}", generate([admit(grammars, regex="[ab]{3}")])[0])
 
 
@@ -217,9 +217,9 @@ def test_the_fallback_shares_a_batch_with_maskd(daemon, monkeypatch):
     with rig.manager() as grammars:
         service = grammars.grammar_backend.service
         with daemon.frozen():
-            eventually(lambda: not service.answers)
+            eventually(lambda: not service.is_connected)
             stock = admit(grammars, regex="[ab]{3}")
-        eventually(lambda: service.answers)
+        eventually(lambda: service.is_connected)
         assert re.fullmatch(
             r"[ab]{3}\d{3}", "".join(generate([stock, admit(grammars, regex=r"\d{3}")]))
         )

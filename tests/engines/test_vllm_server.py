@@ -145,7 +145,7 @@ def test_spans_halve_the_passes_and_change_no_token(server):
     assert len(set(jumped)) == len(PROMPTS)
     assert few <= many / 2
     assert [len(r.choices[0].logprobs.content) for r in responses] == [count for _, count in plain]
-    assert server.log().count("no forced spans to requests with log-probabilities") == 1
+    assert server.log().count("no jump-forward decoding for requests with log-probabilities") == 1
     batched = together(*(lambda p=prompt: text(server.chat(p, PERSON)) for prompt in PROMPTS))
     assert batched == [content for content, _ in plain]
 

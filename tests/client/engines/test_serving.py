@@ -12,7 +12,7 @@ from support import BYTES, masked
 
 import maskd_client as mc
 from maskd_client.engines._serving import hooks
-from maskd_client.engines._serving import masks as mask_rows
+from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service, _steerable_or_not
 
@@ -68,7 +68,7 @@ def test_an_engine_starts_before_its_daemon(daemon, tmp_path, monkeypatch):
     service = Service(Options(f"unix:{tmp_path}/s", backend="xgrammar"), BYTES, 257)
     assert isinstance(compiling(service, mc.Json()).exception(), mc.DaemonUnavailable)
     (tmp_path / "s").symlink_to(daemon.target.removeprefix("unix:"))
-    eventually(lambda: service.answers)
+    eventually(lambda: service.is_connected)
     assert compiling(service, mc.Json()).result().backend == "xgrammar"
     service.close()
 
@@ -89,11 +89,13 @@ def test_cancelling_a_steerable_compile_cancels_its_call():
 
 def test_a_shared_mask_travels_once_and_fits_a_wider_head(client, step):
     masks, width = step._position_masks() * 50, client.vocab_size
-    message = pickle.dumps(mask_rows.pack(masks))
+    message = pickle.dumps(engine_masks.pack(masks))
     assert len(message) < 3 * width // 8
     logits = torch.randn(4, width + 64)
     want = masked(step, logits[:, :width])
-    mask_rows.apply(logits, range(4), mask_rows.unpack(pickle.loads(message), width)[:4], width)
+    engine_masks.apply(
+        logits, range(4), engine_masks.unpack(pickle.loads(message), width)[:4], width
+    )
     assert torch.equal(logits[:, :width], want)
     assert logits[:, width:].isinf().all()
 

@@ -10,7 +10,7 @@ from maskd_client._transport.connection import log
 
 
 def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[str, str]) -> None:
-    """`hooks` holds, by module, the dotted names in it, with spaces between.
+    """`hooks` maps each module to the dotted names that it must have, separated by spaces.
 
     `name(a,b)` is a callable whose parameters begin with a and b. Any further ones need defaults,
     unless the list ends in `...`.
@@ -25,7 +25,9 @@ def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[s
     if lacking:
         raise UsageError(f"{known}, and cannot serve {version}: {'; '.join(lacking)}")
     if ".".join(version.split(".")[:2]) not in tested:
-        log.warning("%s, not %s. This version has every hook that it needs", known, version)
+        log.warning(
+            "%s, not %s. Continuing, since it has every hook that is needed", known, version
+        )
 
 
 def _problem(module: str, hook: str) -> str | None:

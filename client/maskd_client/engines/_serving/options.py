@@ -1,4 +1,4 @@
-"""An operator's choices for a serving engine, from MASKD_* variables, and a request's own."""
+"""A serving engine's options: the MASKD_* variables, and a request's overrides."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from maskd_client._api.client import STATE_CACHE_BYTES
 from maskd_client._api.specs import ANY_IF_POSSIBLE
 
 _PREFIX = "maskd_"
-_USUAL_FOR_REQUESTS = ("whitespace", "extra_properties", "best_effort", "key_order", "steer")
+_DEFAULT_FOR_REQUESTS = ("whitespace", "extra_properties", "best_effort", "key_order", "steer")
 # A compile on xgrammar can take a thousand times as long, so the operator has to allow it.
-_FOR_REQUESTS = (*_USUAL_FOR_REQUESTS, "backend")
+_FOR_REQUESTS = (*_DEFAULT_FOR_REQUESTS, "backend")
 
 _Value = TypeVar("_Value")
 
@@ -65,7 +65,7 @@ class Options:
     step_timeout: float = _option(2.0, _seconds)
     recovery_timeout: float = _option(2.0, _seconds)
     backend: str = _option("auto", _one_of("auto", "xgrammar", "llguidance"))
-    # Empty follows the engine's own setting.
+    # If empty, the engine's own whitespace setting decides.
     whitespace: str = _option("", _one_of("spaced", "compact", "flexible"))
     extra_properties: bool = _option(False, _boolean)
     best_effort: bool = _option(True, _boolean)
@@ -74,9 +74,9 @@ class Options:
     shadow: bool = _option(False, _boolean)
     steer: bool = _option(False, _boolean)
     state_cache_bytes: int = _option(STATE_CACHE_BYTES, read_size)
-    # Empty is any order for tool calls, and the schema's order elsewhere.
+    # If empty, tool calls take keys in any order, and other JSON in the schema's order.
     key_order: str = _option("", _one_of("schema", "any"))
-    request_options: tuple[str, ...] = _option(_USUAL_FOR_REQUESTS, _names)
+    request_options: tuple[str, ...] = _option(_DEFAULT_FOR_REQUESTS, _names)
     drafts: bool = _option(True, _boolean)
 
     @classmethod
@@ -97,7 +97,7 @@ class Options:
         return cls(**values)
 
     def for_request(self, given: Mapping[str, Any] | None) -> Options:
-        """With the `maskd_*` entries of a request's extra arguments. Raises UsageError."""
+        """These options with a request's `maskd_*` overrides applied. Raises UsageError."""
         values = {}
         for key, value in (given or {}).items():
             if not key.startswith(_PREFIX) or (name := key.removeprefix(_PREFIX)) == "tenant":
@@ -120,7 +120,10 @@ class Options:
         }
 
     def explain(self, error: BaseException, field: str) -> str:
-        """A refusal advises an argument in Python. Over HTTP it goes in the request's `field`."""
+        """The error's message, with advice for Python callers reworded for HTTP callers.
+
+        `field` is the part of the request that holds its overrides.
+        """
 
         def advice(match: re.Match[str]) -> str:
             name, value = match[1], match[2].lower()

@@ -1,4 +1,4 @@
-"""A serving engine's client, which may come before its daemon does."""
+"""A serving engine's client. The engine may start before its daemon does."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Service:
         stop_tokens: Iterable[int] | None = None,
         compiles_only: bool = False,
     ) -> None:
-        """Raises what waiting cannot mend, such as a bad setting, but not for an absent daemon."""
+        """Raises for a bad setting. If no daemon answers, keeps connecting in the background."""
         self.options, self.width = options, width
         self.client: mc.Client | None = None
         self._closed = False
@@ -47,11 +47,11 @@ class Service:
         try:
             self.client = self._connect()
         except (mc.DaemonUnavailable, mc.Overloaded) as error:
-            log.warning("%s. Constrained requests are not served by maskd until one does", error)
+            log.warning("maskd serves no constrained requests until it can connect: %s", error)
             threading.Thread(target=self._keep_trying, name="maskd-connect", daemon=True).start()
 
     @property
-    def answers(self) -> bool:
+    def is_connected(self) -> bool:
         return self.client is not None and self.client.address is not None
 
     def compile(
@@ -64,8 +64,8 @@ class Service:
         failed: Future[mc.Grammar] = Future()
         try:
             options = self.options.for_request(extra)
-            # With a fallback at hand, a request does not wait for a daemon to come back.
-            if self.client is None or (options.fallback and not self.answers):
+            # With MASKD_FALLBACK, a request does not wait for a daemon to come back.
+            if self.client is None or (options.fallback and not self.is_connected):
                 raise mc.DaemonUnavailable(f"no daemon answers at {options.target}")
             names = {"tenant": (extra or {}).get("maskd_tenant", ""), "request_id": request_id}
             start = partial(self.client.compile_async, spec_for(options), options.backend, **names)
@@ -75,8 +75,8 @@ class Service:
             return failed
 
     def may_fall_back(self, error: BaseException | None) -> bool:
-        """Not for a refusal, which the engine's own backend would only ignore."""
-        return self.options.fallback and isinstance(error, mc.DaemonError) and not self.answers
+        """Never for a refused grammar, which the engine's backend would silently under-enforce."""
+        return self.options.fallback and isinstance(error, mc.DaemonError) and not self.is_connected
 
     def close(self) -> None:
         self._closed = True
@@ -97,7 +97,7 @@ class Service:
 
 
 def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Grammar]:
-    """A grammar that cannot be steered is served without. Its cut-off output still says so."""
+    """Compiles a grammar as steerable, or else plainly. Its output may then be cut off as usual."""
     result: Future[mc.Grammar] = Future()
 
     def follow(compiling: Future[mc.Grammar], is_last: bool) -> None:

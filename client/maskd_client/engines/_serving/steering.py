@@ -1,4 +1,4 @@
-"""Token budgets in a serving engine, where the engine's own parser decides how long it reasons."""
+"""Token budgets in a serving engine, whose own parser tracks the reasoning before the answer."""
 
 import contextlib
 
@@ -10,10 +10,11 @@ def limit_for(grammar: mc.Grammar, limit: int) -> int | None:
     return None if grammar.min_tokens is None else limit
 
 
-def refit(client: mc.Client, seq: mc.Sequence, limit: int, used: int) -> mc.Sequence:
-    """Before its answer is under way: the sequence with the budget that reasoning has left it.
+def update_budget(client: mc.Client, seq: mc.Sequence, limit: int, used: int) -> mc.Sequence:
+    """Reopens the sequence with the token budget that is left after the reasoning.
 
-    `used` counts all of the request's tokens. If too few are left, it runs into the limit.
+    `used` counts all of the request's output tokens. The sequence is returned unchanged once its
+    answer has begun, or if no answer fits; it then runs into the token limit.
     """
     log, grammar = seq._log, seq._grammar
     room = limit - used + len(log.tokens)

@@ -12,13 +12,13 @@ from maskd_client.engines._serving.service import Service
 
 
 class Source(str):
-    """A grammar's text, which is all that SGLang hands on to a backend, with its compile."""
+    """A grammar's text that carries its compile, since SGLang gives a backend only the text."""
 
     compiling: Future[mc.Grammar]
 
 
 class Admission:
-    """Takes the place of a backend's look-up in its cache."""
+    """Replaces a backend's cache look-up, and starts the request's compile there."""
 
     def __init__(self, service: Service, backend: Any) -> None:
         self._service, self._backend = service, backend
@@ -33,11 +33,11 @@ class Admission:
         spec_for = partial(_spec, key[0].partition(":")[0], key[1])
         extra = request.sampling_params.custom_params
         source.compiling = self._service.compile(spec_for, extra, request.rid)
-        # A grammar that the client holds needs no thread. But ranks must admit a request in the
-        # same step, and only SGLang's queue sees to that.
-        # The queue also catches whatever SGLang's own checks raise for a bad grammar.
-        is_held = source.compiling.done() and source.compiling.exception() is None
-        if is_held and self.is_only_rank:
+        # A cached grammar skips SGLang's compile queue, but only with a single rank: the queue is
+        # what makes tensor-parallel ranks admit a request in the same step. A failed compile is
+        # queued too, since the queue catches what SGLang's own checks raise.
+        is_cached = source.compiling.done() and source.compiling.exception() is None
+        if is_cached and self.is_only_rank:
             return self._backend._init_value_dispatch((key[0], source), reasoning), True
         queued: tuple[Any, bool] = self._stock((key[0], source), reasoning)
         return queued

@@ -20,7 +20,7 @@ from maskd_client.engines.sglang._admission import Admission, Source
 from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 from maskd_client.engines.sglang._ranks import Ranks
-from maskd_client.engines.sglang._tiktoken import readable
+from maskd_client.engines.sglang._tiktoken import as_vocabulary
 
 
 def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
@@ -28,14 +28,16 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     if options.shadow:
         raise mc.UsageError("MASKD_SHADOW is for vLLM only")
     if options.fallback and ranks.are_several:
-        raise mc.UsageError("MASKD_FALLBACK could part tensor-parallel ranks, so it needs --tp 1")
+        raise mc.UsageError(
+            "MASKD_FALLBACK needs --tp 1, since tensor-parallel ranks could diverge"
+        )
     if options.fallback:
         _versions.check(_versions.FOR_THE_FALLBACK)
     if serving.constrained_json_whitespace_pattern:
         raise mc.UsageError("maskd takes no whitespace pattern; set MASKD_WHITESPACE")
     stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
     stops |= {tokenizer.eos_token_id} - {None}
-    service = Service(options, readable(tokenizer), width, stops)
+    service = Service(options, as_vocabulary(tokenizer), width, stops)
     backend = Backend(service, tokenizer, frozenset(stops), ranks)
     grammar_mask._generate_token_bitmask = plan_trees
     if serving.reasoning_parser:
@@ -46,7 +48,8 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
         if parser.detector.get_think_end_token_ids(tokenizer):
             strict = serving.enable_strict_thinking
             backend = ReasonerGrammarBackend(backend, parser, tokenizer, strict)
-    # The daemon has the cache. One here would keep a passing failure, on some ranks only.
+    # Turn SGLang's grammar cache off: it would keep a transient failure, on some ranks only. maskd
+    # caches grammars itself.
     backend.set_cache = lambda key, value: None
     backend.maskd_admission = Admission(service, backend)
     return backend
@@ -95,7 +98,8 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
             return InvalidGrammarObject(self.service.options.explain(error, "custom_params"))
         except mc.MaskdError as error:
             if not self.service.may_fall_back(error):
-                # SGLang would blame a failed compile on the caller, so it fails at its first token.
+                # SGLang reports a failed compile as the caller's fault, so fail the request at its
+                # first token instead.
                 _metrics.count("unavailable")
                 return Constraint(self._shared, error)
         _metrics.count("fallbacks")

@@ -11,11 +11,11 @@ from maskd_client.engines.sglang._trees import NoCorpus, graft
 
 
 def drafting(worker: Any, has_corpus: bool) -> Any:
-    """The worker's class, with each request's draft as the first branch of its tree."""
+    """Subclasses SGLang's worker to put each request's draft in its tree's first branch."""
 
     class Worker(worker):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            # The worker would compile its corpus from C++, and reserve its memory.
+            # Without a corpus, spare the worker compiling its C++ and reserving its memory.
             stock = ngram_worker.NgramCorpus
             ngram_worker.NgramCorpus = stock if has_corpus else NoCorpus
             try:
@@ -28,30 +28,31 @@ def drafting(worker: Any, has_corpus: bool) -> Any:
             width = self.draft_token_num
             trees = zip(tokens.reshape(-1, width), ancestors.reshape(-1, width, width), strict=True)
             drafts = propose(batch.reqs, width - 1)
-            for row, tree in enumerate(trees):
-                if row in drafts:
-                    # No mask is needed after a stop token. With one branch, some attention
-                    # kernels do not read the matrix.
-                    stop = min(_constraint(batch.reqs[row]).shared.stop_tokens)
-                    graft(drafts[row], *tree, stop, may_branch=self.topk > 1)
+            for index, tree in enumerate(trees):
+                if index in drafts:
+                    # Pad with a stop token, which needs no mask after it. With topk 1 the tree must
+                    # stay a chain, since some attention kernels then ignore the ancestor matrix.
+                    stop = min(_constraint(batch.reqs[index]).shared.stop_tokens)
+                    graft(drafts[index], *tree, stop, may_branch=self.topk > 1)
             return tokens, ancestors
 
     return Worker
 
 
 def propose(requests: list[Any], limit: int) -> dict[int, list[int]]:
-    """By row, for the requests whose grammar is in force. Every rank gets the same.
+    """Drafts by batch index, for the requests that are past any reasoning. Equal on all ranks.
 
-    With this worker, SGLang gives a grammar the tokens of one pass before it begins the next.
+    The logs are up to date: with this worker, SGLang gives a grammar the tokens of one forward pass
+    before it begins the next.
     """
-    rows = [row for row, request in enumerate(requests) if _is_in_force(request)]
-    if not rows or not limit:
+    indexes = [index for index, request in enumerate(requests) if _is_in_force(request)]
+    if not indexes or not limit:
         return {}
-    constraints = [_constraint(requests[row]) for row in rows]
+    constraints = [_constraint(requests[index]) for index in indexes]
     ranks, client = constraints[0].shared.ranks, constraints[0].shared.service.client
-    drafts: list[list[int]] = [[] for _ in rows]
+    drafts: list[list[int]] = [[] for _ in indexes]
     if ranks.is_first and client is not None:
-        seqs = [constraint.fitted() for constraint in constraints]
+        seqs = [constraint.seq_with_budget() for constraint in constraints]
         drafts = client.propose(seqs, limit)
         unknown = {i: seq for i, seq in enumerate(seqs) if seq and seq._log.state is None}
         if unknown:
@@ -62,12 +63,15 @@ def propose(requests: list[Any], limit: int) -> dict[int, list[int]]:
     rooms = [
         request.sampling_params.max_new_tokens - len(request.output_ids) for request in requests
     ]
-    drafts = ranks.from_first(drafts, limit)
-    return {row: draft[: max(0, rooms[row] - 1)] for row, draft in zip(rows, drafts, strict=True)}
+    drafts = ranks.broadcast_drafts(drafts, limit)
+    return {
+        index: draft[: max(0, rooms[index] - 1)]
+        for index, draft in zip(indexes, drafts, strict=True)
+    }
 
 
 def _constraint(request: Any) -> Any:
-    """A reasoning parser wraps it."""
+    """The request's grammar object, without the reasoning parser's wrapper."""
     return getattr(request.grammar, "grammar", request.grammar)
 
 

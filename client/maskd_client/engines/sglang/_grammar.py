@@ -30,7 +30,7 @@ class Shared(NamedTuple):
 
 
 class Steered(FINISH_MATCHED_TOKEN):  # type: ignore[misc]
-    """It keeps `matched`, by which SGLang leaves the stop token out of the text."""
+    """Reports "length", but keeps `matched`, which makes SGLang drop the stop token's text."""
 
     def __init__(self, matched: int, length: int) -> None:
         super().__init__(matched)
@@ -57,7 +57,7 @@ class Constraint(_Object):
         # Opening is local, so a copy that is never used costs the daemon nothing.
         self.seq = client.open(grammar) if client and isinstance(grammar, mc.Grammar) else None
         self.when_failed = stop_only(shared.stop_tokens, shared.service.width)
-        # The way into a draft tree, while one is being walked.
+        # The tokens from a draft tree's root to the current node, while the tree is walked.
         self._path: list[int] = []
         self._request: Any = None
         self._is_steered = False
@@ -82,13 +82,14 @@ class Constraint(_Object):
 
     @finished.setter
     def finished(self, finished: bool) -> None:
-        """It is the only word that SGLang gives of a request's end, and it may take it back."""
+        """SGLang's only signal that a request has ended. SGLang may later reset it."""
         self._finished, request = finished, self._request
         if finished and request is not None and request.to_finish and self.error is not None:
-            # SGLang ends a request at its first token before the grammar has seen that token.
-            # A failed one would seem to have stopped, with an empty answer.
+            # If the first token is a stop token, SGLang ends the request before the grammar sees
+            # it. A failed request would then look like a normal stop with an empty answer.
             request.finished_reason, request.to_finish = request.to_finish, None
         if finished and self.seq is not None:
+            # Free the daemon's matcher, but keep a fork in case the request goes on.
             closing, self.seq = self.seq, self.seq.fork()
             closing.close()
             was_steered = self._is_steered and self.seq.steered and self.seq.finished
@@ -104,7 +105,7 @@ class Constraint(_Object):
         if self.seq is not None and self.error is None:
             self.seq.accept([token])
         if self.error is not None:
-            # SGLang catches nothing else.
+            # SGLang catches only ValueError here.
             raise ValueError(str(self.error))
 
     def try_accept_tokens(self, tokens: list[int]) -> bool:
@@ -115,7 +116,8 @@ class Constraint(_Object):
                 if not is_valid and probe.error is None:
                     return False
                 self.failure = probe.error
-        # After a no, SGLang would leave the rest free. A failure shows in the next mask instead.
+        # Return True even after a failure, since on False SGLang would leave the rest
+        # unconstrained. The next mask shows the failure.
         if _plan.walking or self.error is None:
             for token in tokens:
                 self.accept_token(token)
@@ -133,17 +135,17 @@ class Constraint(_Object):
         return self.seq is not None and self.seq.finished and self.error is None
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
-        self.fitted()
+        self.seq_with_budget()
         vocab_mask.want(idx, self, tuple(self._path))
 
-    def fitted(self) -> mc.Sequence | None:
-        """Its sequence, ready to step: with the budget that reasoning has left it."""
+    def seq_with_budget(self) -> mc.Sequence | None:
+        """The sequence, with the token budget that is left after the request's reasoning."""
         client, request = self.shared.service.client, self._request
         if self._is_steered and client is not None and self.seq is not None:
-            # The reasoning parser's count includes the way into a draft tree.
+            # The reasoning parser also counts the draft tokens in `_path`.
             used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)
             limit, used = request.sampling_params.max_new_tokens, max(used, len(request.output_ids))
-            self.seq = steering.refit(client, self.seq, limit, used)
+            self.seq = steering.update_budget(client, self.seq, limit, used)
         return self.seq
 
     def copy(self) -> Constraint:
@@ -168,9 +170,9 @@ class Stock(_Object):
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
         width = self.shared.service.width
-        row = torch.full((1, mask_bytes(width) // 4), -1, dtype=torch.int32)
-        self._stock.fill_vocab_mask(row, 0)
-        vocab_mask.set(idx, Mask(row.numpy().tobytes(), width))
+        words = torch.full((1, mask_bytes(width) // 4), -1, dtype=torch.int32)
+        self._stock.fill_vocab_mask(words, 0)
+        vocab_mask.set(idx, Mask(words.numpy().tobytes(), width))
 
     def copy(self) -> Stock:
         return Stock(self.shared, self._stock.copy())

@@ -1,4 +1,4 @@
-"""What the plug-in wraps in SGLang. With another grammar backend, each does as the stock one."""
+"""The plug-in's hooks in SGLang. They change nothing when another grammar backend is chosen."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def register() -> None:
     calls = "function_call.function_call_parser.FunctionCallParser"
     chat = "entrypoints.openai.serving_chat.OpenAIServingChat"
     for target, hook in {
-        f"{manager}.process_req_with_grammar": _note_the_request,
+        f"{manager}.process_req_with_grammar": _pass_request_to_admission,
         # Called once a request has its grammar.
-        f"{manager}._apply_request_reasoning_config": _show_the_request,
+        f"{manager}._apply_request_reasoning_config": _pass_request_to_grammar,
         f"{calls}.get_structure_constraint": _constrain_calls,
         f"{chat}._template_turn_grammar": _constrain_turns,
         "speculative.spec_info.SpeculativeAlgorithm.create_worker": _add_drafts,
@@ -39,7 +39,7 @@ def _is_chosen() -> bool:
 
 
 def _drafts_alone(server_args: Any) -> bool:
-    """The arguments keep the name as it was given."""
+    """Whether the user passed MASKD. `server_args` keeps that name after it resolves to NGRAM."""
     return bool((server_args.speculative_algorithm or "").lower() == NAME)
 
 
@@ -71,7 +71,7 @@ def _add_drafts(stock: Any, algorithm: Any, server_args: Any) -> Any:
     return drafting(worker, has_corpus=not _drafts_alone(server_args))
 
 
-def _note_the_request(stock: Any, manager: Any, request: Any) -> Any:
+def _pass_request_to_admission(stock: Any, manager: Any, request: Any) -> Any:
     """SGLang shows a backend only the grammar's text, but a request may set options too."""
     if admission := getattr(manager.grammar_backend, "maskd_admission", None):
         admission.request = request
@@ -79,7 +79,7 @@ def _note_the_request(stock: Any, manager: Any, request: Any) -> Any:
     return stock(manager, request)
 
 
-def _show_the_request(stock: Any, manager: Any, request: Any) -> None:
+def _pass_request_to_grammar(stock: Any, manager: Any, request: Any) -> None:
     stock(manager, request)
     # A reasoning parser wraps the grammar.
     grammar = getattr(request.grammar, "grammar", request.grammar)
@@ -94,7 +94,7 @@ def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kw
         # SGLang gives tool_choice="auto" a grammar only if the backend is called xgrammar.
         if "allow_auto_structural_tag" in kwargs:
             kwargs["allow_auto_structural_tag"] = True
-        # It leaves the arguments of a required call free unless its tool is `strict`.
+        # SGLang leaves the arguments of a required call free unless its tool is `strict`.
         if tool_choice not in ("auto", "none"):
             parser = copy.copy(parser)
             parser.tool_strict_level = ToolStrictLevel.PARAMETER
@@ -102,7 +102,7 @@ def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kw
 
 
 def _constrain_turns(stock: Any, chat: Any) -> Any:
-    """Some models' every turn has a grammar, again only if the backend is called xgrammar."""
+    """Some models have a grammar for every turn, but SGLang applies it only under xgrammar."""
     if chat.tokenizer_manager.config_value("grammar_backend") == NAME:
         chat = copy.copy(chat)
         chat.tokenizer_manager = _AsXgrammar(chat.tokenizer_manager)

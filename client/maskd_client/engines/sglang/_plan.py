@@ -1,7 +1,7 @@
-"""What stands in for SGLang's vocabulary mask.
+"""A plan replaces SGLang's vocabulary mask tensor.
 
-SGLang fills it row by row, also through its reasoning wrapper. Here a fill only notes what the
-row needs, and one step fetches all of it.
+SGLang fills its mask one logits row at a time, also through its reasoning wrapper. Here a fill only
+records what the logits row needs, and one step then fetches every mask.
 """
 
 from __future__ import annotations
@@ -14,13 +14,15 @@ import torch
 
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, all_tokens, stop_only
-from maskd_client.engines._serving import masks as mask_rows
+from maskd_client._wire.layout import ROOT
+from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang._ranks import Ranks
 
 Path = tuple[int, ...]
 
-# While a draft tree is walked, accepted tokens are only guesses. One thread schedules.
+# True while a draft tree is walked, when accepted tokens are only speculative. A global is safe,
+# since SGLang schedules on one thread.
 walking = False
 
 
@@ -34,44 +36,44 @@ class Constraint(Protocol):
 
 
 class Plan:
-    def __init__(self, service: Service, ranks: Ranks, height: int) -> None:
+    def __init__(self, service: Service, ranks: Ranks, row_count: int) -> None:
         self._service, self._ranks = service, ranks
-        self._masks = [all_tokens(service.width)] * height
+        self._masks = [all_tokens(service.width)] * row_count
         self._wanted: dict[int, tuple[Constraint, Path]] = {}
         self._filters: dict[int, list[tuple[tuple[int, ...], bool]]] = defaultdict(list)
         self._positions: dict[int, int] = {}
         self._step: mc.Step | None = None
 
-    def want(self, row: int, constraint: Constraint, path: Path) -> None:
-        self.set(row, constraint.when_failed)
-        self._wanted[row] = constraint, path
+    def want(self, logits_row: int, constraint: Constraint, path: Path) -> None:
+        self.set(logits_row, constraint.when_failed)
+        self._wanted[logits_row] = constraint, path
 
-    def set(self, row: int, mask: Mask) -> None:
-        self._masks[row] = mask
-        self._wanted.pop(row, None)
-        self._filters.pop(row, None)
+    def set(self, logits_row: int, mask: Mask) -> None:
+        self._masks[logits_row] = mask
+        self._wanted.pop(logits_row, None)
+        self._filters.pop(logits_row, None)
 
-    def filter(self, row: int, tokens: tuple[int, ...], allowed: bool, reset: bool) -> None:
+    def filter(self, logits_row: int, tokens: tuple[int, ...], allowed: bool, reset: bool) -> None:
         if reset:
             width = self._service.width
-            self.set(row, stop_only(frozenset(), width) if allowed else all_tokens(width))
-        self._filters[row].append((tokens, allowed))
+            self.set(logits_row, stop_only(frozenset(), width) if allowed else all_tokens(width))
+        self._filters[logits_row].append((tokens, allowed))
 
-    def __getitem__(self, place: tuple[int, int]) -> int:
-        """A word of a row, which the wrapper reads when a thinking budget runs out."""
-        row, word = place
+    def __getitem__(self, item: tuple[int, int]) -> int:
+        """One int32 of a mask. SGLang's reasoning wrapper reads it when its budget runs out."""
+        logits_row, word = item
         single = Plan(self._service, self._ranks, 1)
-        single.set(0, self._masks[row])
-        if row in self._wanted:
-            single.want(0, *self._wanted[row])
+        single.set(0, self._masks[logits_row])
+        if logits_row in self._wanted:
+            single.want(0, *self._wanted[logits_row])
         return int(np.frombuffer(single.to()._resolve()[0].bits, np.int32)[word])
 
     def to(self, *_: Any, **__: Any) -> Plan:
-        """Sends the step."""
+        """Sends the step. SGLang calls this to move its mask tensor to the device."""
         trees: dict[Constraint, dict[Path, int]] = {}
         for constraint, path in self._wanted.values():
             if constraint.seq is not None and constraint.failure is None:
-                nodes = trees.setdefault(constraint, {(): -1})
+                nodes = trees.setdefault(constraint, {(): ROOT})
                 for length in range(1, len(path) + 1):
                     nodes.setdefault(path[:length], len(nodes) - 1)
         client, first, drafts, start = self._service.client, {}, [], 0
@@ -80,8 +82,8 @@ class Plan:
             drafts.append(mc.Draft([p[-1] for p in paths], [nodes[p[:-1]] for p in paths]))
             first[constraint], start = start, start + len(nodes)
         self._positions = {
-            row: first[constraint] + 1 + trees[constraint][path]
-            for row, (constraint, path) in self._wanted.items()
+            logits_row: first[constraint] + 1 + trees[constraint][path]
+            for logits_row, (constraint, path) in self._wanted.items()
             if constraint in trees
         }
         if client is not None and trees:
@@ -92,32 +94,36 @@ class Plan:
     def apply(self, logits: torch.Tensor) -> None:
         masks, width = self._resolve(), self._service.width
         if self._step is None or logits.is_cpu:
-            mask_rows.apply(logits, range(len(masks)), masks, width)
+            engine_masks.apply(logits, range(len(masks)), masks, width)
             return
         # The client's own table, which the daemon may be writing to by CUDA IPC.
-        self._step._apply_on_device(mask_rows.fitted(logits, width), range(len(masks)), masks, 0)
+        self._step._apply_on_device(
+            engine_masks.trim_to_vocab(logits, width), range(len(masks)), masks, 0
+        )
 
     def _resolve(self) -> list[Mask]:
         masks = self._masks.copy()
         fetched = self._step._position_masks() if self._step else []
-        self._agree()
-        for row, position in self._positions.items():
-            if self._wanted[row][0].failure is None:
-                masks[row] = fetched[position]
-        for row, filters in self._filters.items():
+        self._share_failures()
+        for logits_row, position in self._positions.items():
+            if self._wanted[logits_row][0].failure is None:
+                masks[logits_row] = fetched[position]
+        for logits_row, filters in self._filters.items():
             for tokens, allowed in filters:
-                masks[row] = mask_rows.edited(masks[row], tokens, allowed)
+                masks[logits_row] = engine_masks.edited(masks[logits_row], tokens, allowed)
         return masks
 
-    def _agree(self) -> None:
-        """Ranks must end a request in the same step, or their batches part and they hang."""
+    def _share_failures(self) -> None:
+        """Tensor-parallel ranks share their failures, or their batches would diverge and hang."""
         if not self._ranks.are_several:
             return
-        # By row, since the batch's height is all that every rank is sure to share.
-        failed = [row for row, (wanting, _) in self._wanted.items() if wanting.error]
-        for row in self._wanted.keys() & self._ranks.on_any(failed, len(self._masks)):
-            constraint = self._wanted[row][0]
-            constraint.failure = constraint.error or mc.DaemonError("it failed on another rank")
+        # By logits row, since the number of those is all that the ranks are sure to agree on.
+        failed = [logits_row for logits_row, (wanting, _) in self._wanted.items() if wanting.error]
+        for logits_row in self._wanted.keys() & self._ranks.union(failed, len(self._masks)):
+            constraint = self._wanted[logits_row][0]
+            constraint.failure = constraint.error or mc.DaemonError(
+                "the request failed on another rank"
+            )
 
 
 class Planning:
@@ -158,11 +164,13 @@ def plan_trees(
     return plan, first
 
 
-def _walk(plan: Plan, first_row: int, grammar: Any, tree: list[list[int]], node: int) -> None:
+def _walk(
+    plan: Plan, first_logits_row: int, grammar: Any, tree: list[list[int]], node: int
+) -> None:
     if grammar.is_terminated():
         return
     children, siblings, tokens = tree
-    grammar.fill_vocab_mask(plan, first_row + node)
+    grammar.fill_vocab_mask(plan, first_logits_row + node)
     child = children[node]
     while child != -1:
         try:
@@ -170,6 +178,6 @@ def _walk(plan: Plan, first_row: int, grammar: Any, tree: list[list[int]], node:
         except ValueError:
             pass
         else:
-            _walk(plan, first_row, grammar, tree, child)
+            _walk(plan, first_logits_row, grammar, tree, child)
             grammar.rollback(1)
         child = siblings[child]

@@ -8,7 +8,7 @@ from typing import Any
 from maskd_client._api.vocabulary import Vocabulary, _byte_level_alphabet
 
 
-def readable(tokenizer: Any) -> Any:
+def as_vocabulary(tokenizer: Any) -> Any:
     """Any other tokenizer is returned as it is."""
     encoding = getattr(tokenizer, "tokenizer", None)
     if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
@@ -22,7 +22,11 @@ def readable(tokenizer: Any) -> Any:
 
 
 def _encoder(ranks: dict[bytes, int], special: dict[str, int], pattern: str) -> str:
-    """tiktoken joins the two neighbours that make the lowest token, so each cut is a merge."""
+    """Builds a tokenizer.json that encodes as tiktoken does.
+
+    tiktoken merges the adjacent pair whose result has the lowest rank, so every split of a token
+    into two tokens is a BPE merge.
+    """
     letters = {byte: letter for letter, byte in _byte_level_alphabet().items()}
     vocab = {piece.decode("latin-1").translate(letters): rank for piece, rank in ranks.items()}
     merges = [

@@ -18,7 +18,7 @@ def graft(
     Node 0 is the request's last token, and every node follows its parent.
     """
     width = len(tokens)
-    # By parent and token, so that no token is offered twice in one place.
+    # Keyed by parent and token, so that no node has the same child token twice.
     nodes = {(parent, token): parent + 1 for parent, token in enumerate(draft)}
     moved = {0: 0}
     for old, token in enumerate(tokens[1:].tolist(), 1):

@@ -12,7 +12,7 @@ _registered = False
 def _register() -> None:
     """vLLM calls it in every process, whether or not maskd is wanted."""
     global _registered
-    _offer_the_speculative_method()
+    _register_speculative_method()
     if os.environ.get("MASKD_TARGET") and not _registered:
         from vllm.ray import ray_env
 
@@ -29,8 +29,8 @@ def _register() -> None:
         _registered = True
 
 
-def _offer_the_speculative_method() -> None:
-    """A worker needs it too, and may lack maskd's variables. This imports nothing of maskd's."""
+def _register_speculative_method() -> None:
+    """Runs without MASKD_TARGET too, which GPU workers may lack. Imports nothing of maskd's."""
     with contextlib.suppress(ImportError):
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
@@ -48,7 +48,7 @@ def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 
     options = Options.from_environment()
     if not _registered:
-        raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset that")
+        raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset it")
     from maskd_client.engines.vllm import _scheduler, _shadow, _versions
 
     _versions.check(with_workers=True)

@@ -18,7 +18,7 @@ _NO_DRAFT: list[int] = []
 
 
 class Fetch:
-    """One step, for some constraints."""
+    """One maskd step for a group of constraints, which share its masks."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Fetch:
         jump: bool = False,
         skip_slow: bool = True,
     ) -> None:
-        """With `jump`, a log takes its span at once, and its request catches up with it."""
+        """With `jump`, each log gets its forced span at once, and vLLM's request lags behind."""
         client, self._constraints = constraints[0].client, constraints
         assert client is not None
         self._step = client.step(
@@ -65,12 +65,12 @@ class Fetch:
 
 
 class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
-    """With no `seq`, it has failed from the start, and ends its request at the first token."""
+    """If `seq` is None, the grammar failed to compile or open: the first token ends the request."""
 
     def __init__(
         self,
         request: Any,
-        context: int,
+        max_model_len: int,
         service: Service,
         grammar: mc.Grammar | BaseException,
         skipped: dict[Constraint, Fetch],
@@ -79,28 +79,33 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         self._width, self._options = service.width, service.options
         self.request: Any = request
         self.stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
-        self.limit = min(request.max_tokens, context - request.num_prompt_tokens)
+        self.limit = min(request.max_tokens, max_model_len - request.num_prompt_tokens)
         self.seq: mc.Sequence | None = None
         self._failure = grammar if isinstance(grammar, BaseException) else None
         if client is not None and isinstance(grammar, mc.Grammar):
             try:
-                limit, key = steering.limit_for(grammar, self.limit), request.request_id
-                self.seq = client.open(grammar, self.stop_tokens, limit, request_id=key)
+                limit, request_id = steering.limit_for(grammar, self.limit), request.request_id
+                self.seq = client.open(grammar, self.stop_tokens, limit, request_id=request_id)
             except mc.MaskdError as error:
                 self._failure = error
-        # The step with the masks for the log as it stands, its first position there, and its draft.
+        # The step that holds this log's current masks, the log's first position in that step, and
+        # the draft that was sent with it.
         self.fetch: Fetch | None = None
         self.position, self.draft = 0, _NO_DRAFT
-        # The scheduler's list of the constraints that a step has left out as slow.
+        # Shared with the scheduler: the constraints that a step has skipped as slow.
         self.skipped = skipped
-        # The log's last tokens that vLLM has yet to hand over: those just sampled, and then a span.
+        # Tokens that are in the log but that vLLM has not yet passed to `accept_tokens`: those just
+        # sampled, and then the forced span by which the log is ahead of the request.
         self.sampled: list[int] | None = None
         self.ahead: list[int] = []
 
-    def refit(self, drafted_reasoning: int) -> None:
+    def update_budget(self, drafted_reasoning: int) -> None:
         if self.seq is not None and self.client is not None:
             used = self.request.num_output_tokens + len(self.ahead) + drafted_reasoning
-            seq, self.seq = self.seq, steering.refit(self.client, self.seq, self.limit, used)
+            seq, self.seq = (
+                self.seq,
+                steering.update_budget(self.client, self.seq, self.limit, used),
+            )
             if seq is not self.seq:
                 self.fetch = None
 
@@ -109,7 +114,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         return self.seq is not None and self.seq._log.state is not None
 
     def unfetched(self, draft: list[int]) -> list[int] | None:
-        """The part of the draft past its span, if that needs a step."""
+        """The draft's tokens after the forced span if they need a new step, and else None."""
         if self.seq is None:
             return None
         if (draft := self._until_stop(draft)) and self.fetch is not None:
@@ -125,7 +130,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         return Only(self.ahead[0], self._width) if self.ahead else mask
 
     def masks_along_span(self, count: int) -> list[Mask]:
-        """As `masks`, for a draft that is the span's first tokens, once it has had its step."""
+        """As `masks`, for a draft of the span's first `count` tokens. `fetch` must be set."""
         assert self.fetch is not None
         masks: list[Mask] = [Only(token, self._width) for token in self.ahead[: count + 1]]
         return masks if count < len(masks) else [*masks, self.fetch.masks()[self.position]]
@@ -144,6 +149,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         return masks
 
     def take(self, tokens: list[int]) -> None:
+        """Advances by tokens that vLLM has accepted, skipping those already logged as a span."""
         if ahead := self.ahead:
             if tokens == ahead[: len(tokens)]:
                 del ahead[: len(tokens)]
@@ -151,7 +157,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             if tokens[: len(ahead)] == ahead:
                 tokens, self.ahead = tokens[len(ahead) :], []
             else:
-                self._fall_in_step()
+                self._roll_back_span()
         self.fetch = None
         if self.seq is not None:
             try:  # noqa: SIM105 (a context manager is slow for every token)
@@ -160,7 +166,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 pass
 
     def close(self) -> None:
-        # The request points back here, and a cycle for each would bring on long collections.
+        # Break the cycle with the request: one per request would cause long garbage collections.
         self.fetch = self.request = None
         if self.seq is not None:
             self.seq.close()
@@ -170,8 +176,8 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             return draft
         return draft[: min(map(draft.index, self.stop_tokens.intersection(draft)))]
 
-    def _fall_in_step(self) -> None:
-        """Takes back the span that the request has not caught up with."""
+    def _roll_back_span(self) -> None:
+        """Removes from the log the part of the span that vLLM's request does not have."""
         if self.fetch is not None:
             self.fetch.spans()
         if self.ahead and self.seq is not None:
@@ -188,7 +194,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             if tokens:
                 self.take(tokens)
         elif tokens != sampled[: len(tokens)]:
-            self._failure = mc.DaemonError("the request's tokens parted from its grammar's")
+            self._failure = mc.DaemonError("vLLM's tokens differ from those that the grammar saw")
         error = self._failure or (self.seq.error if self.seq else None)
         if error is not None:
             self.request.stop_reason = _requests.stop_reason(error, self._options)
@@ -218,7 +224,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
 
 def fetch(wanted: list[tuple[Constraint, list[int]]]) -> None:
-    """One step for all that lack the masks for their drafts."""
+    """Sends one step for all the constraints that lack the masks for their drafts."""
     lacking = [(c, rest) for c, draft in wanted if (rest := c.unfetched(draft)) is not None]
     if lacking:
         drafts = [rest for _, rest in lacking]

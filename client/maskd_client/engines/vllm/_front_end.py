@@ -1,4 +1,4 @@
-"""The process that takes requests: maskd's compile replaces its grammar check."""
+"""Hooks in vLLM's API server process, where maskd's compile replaces vLLM's grammar check."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ stock_check = backend_xgrammar.validate_xgrammar_grammar
 
 
 def install(is_ours: Callable[[object], bool]) -> None:
-    """maskd is on in an engine whose scheduler class `is_ours` takes."""
+    """The hooks act only in an engine whose scheduler class satisfies `is_ours`."""
     prepare, generate, add = InputProcessor.__init__, AsyncLLM.generate, LLMEngine.add_request
 
     @functools.wraps(prepare)
@@ -50,7 +50,7 @@ def install(is_ours: Callable[[object], bool]) -> None:
             with contextlib.suppress(mc.MaskdError):
                 await asyncio.wrap_future(compiling)
             _admit(self, compiling, sampling_params)
-        # Closing it aborts the request's other choices.
+        # Closing the generator aborts the request's other choices (n > 1).
         async with contextlib.aclosing(
             generate(self, prompt, sampling_params, request_id, *args, **kwargs)
         ) as outputs:
@@ -72,7 +72,7 @@ def install(is_ours: Callable[[object], bool]) -> None:
 
     @functools.wraps(complete)
     def complete_with_maskd(self: Any, token_ids: Any, finish_reason: Any, stop_reason: Any) -> Any:
-        """Only here, since the detokenizer leaves the stop token out for "stop" alone."""
+        """Reports a steered output as "length". Any earlier, its stop token would be printed."""
         if stop_reason == _requests.STEERED:
             finish_reason = FinishReason.LENGTH
         return complete(self, token_ids, finish_reason, stop_reason)
@@ -84,7 +84,7 @@ def install(is_ours: Callable[[object], bool]) -> None:
 
 
 def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
-    """Before the engine's other processes start. None if this process is to compile nothing."""
+    """Runs before vLLM starts its other processes. None if maskd compiles nothing here."""
     if not is_ours(config.scheduler_config.scheduler_cls):
         log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
         return None
@@ -99,7 +99,7 @@ def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
 
 
 def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
-    """Not sooner, since vLLM may fork its other processes, and gRPC does not survive a fork."""
+    """Connects after the engine has started: vLLM may fork, and gRPC does not survive a fork."""
 
     @functools.wraps(start)
     def start_with_maskd(self: Any, *args: Any, **kwargs: Any) -> None:

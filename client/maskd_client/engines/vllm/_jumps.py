@@ -1,4 +1,4 @@
-"""Appending forced spans to vLLM's requests, so that one forward pass takes a whole span."""
+"""Jump-forward decoding in vLLM: a span is appended to its request, and takes one forward pass."""
 
 from __future__ import annotations
 
@@ -19,67 +19,73 @@ class Jumps:
         self._scheduler = scheduler
         reason = _unsafe_for_all(scheduler) if wanted else None
         if reason:
-            log.info("maskd gives masks but no forced spans, because of %s", reason)
+            log.info("maskd masks tokens but does no jump-forward decoding, because of %s", reason)
         self.on = wanted and not reason
-        # Requests with tokens that their workers have never seen.
-        self._untold: set[str] = set()
+        # The ids of requests with appended tokens that the GPU workers have not been sent.
+        self._unsent: set[str] = set()
 
     def append(self, constraint: Constraint, emitted: list[int]) -> None:
-        """Appends its span to its request, and to the tokens that vLLM is about to send out."""
+        """Appends the span to the request, and to the tokens that vLLM is about to stream."""
         request, span = constraint.request, constraint.ahead
         # The last token is left to be sampled, so that vLLM ends the request itself.
         count = min(len(span), constraint.limit - request.num_output_tokens - 1)
-        # Under async scheduling a pass is under way that can only yield the span's first token.
+        # Under async scheduling, the pass in flight will sample the span's first token anyway, so a
+        # span of one token gains nothing.
         in_flight = request.num_in_flight_tokens
         if count <= bool(in_flight) or not _may_jump(request):
             return
         tokens, constraint.ahead = span[:count], span[count:]
         request.append_output_token_ids(tokens)
         emitted += tokens
-        self._untold.add(request.request_id)
+        self._unsent.add(request.request_id)
         if in_flight:
             request.num_stale_output_tokens, request.drop_stale_output = in_flight, True
             request.num_output_placeholders = request.num_output_placeholder_steps = 0
 
     def drop_stale_drafts(self, drafted: Any) -> None:
-        """They were made to follow the sampled token, and not the span."""
-        for index, key in enumerate(drafted.req_ids):
-            if key in self._untold:
+        """Drops the drafts of requests that jumped: they follow the sampled token, not the span."""
+        for index, request_id in enumerate(drafted.req_ids):
+            if request_id in self._unsent:
                 drafted.draft_token_ids[index] = []
 
     def tell_workers(self, output: Any) -> None:
-        """A worker that is not told computes on other tokens, and yields well-formed nonsense."""
-        due = self._untold.intersection(output.num_scheduled_tokens)
+        """Sends appended spans to the GPU workers.
+
+        Otherwise the model would compute on other tokens, and write well-formed nonsense.
+        """
+        due = self._unsent.intersection(output.num_scheduled_tokens)
         if not due:
             return
-        self._untold -= due
+        self._unsent -= due
         scheduler, cached = self._scheduler, output.scheduled_cached_reqs
-        requests = [scheduler.requests[key] for key in cached.req_ids if key in due]
+        requests = [
+            scheduler.requests[request_id] for request_id in cached.req_ids if request_id in due
+        ]
         if not getattr(scheduler, "use_v2_model_runner", True):
-            output.maskd_outputs = _worker.Outputs(
+            output.maskd_outputs = _worker.OutputTokens(
                 {r.request_id: r.output_token_ids[:] for r in requests}
             )
             cached.all_token_ids |= {r.request_id: r.all_token_ids[:] for r in requests}
             return
-        # The newer runner takes a running request as a new one, and its KV cache stays.
+        # The V2 model runner accepts a running request as a new one, and keeps its KV cache.
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for request in requests:
             blocks = scheduler.kv_cache_manager.get_block_ids(request.request_id)
             data = NewRequestData.from_request(request, blocks, list(request.all_token_ids))
             data.num_computed_tokens = computed[request.request_id]
             output.scheduled_new_reqs.append(data)
-        kept = [index for index, key in enumerate(cached.req_ids) if key not in due]
+        kept = [index for index, request_id in enumerate(cached.req_ids) if request_id not in due]
         for name in ("req_ids", "new_block_ids", "num_computed_tokens", "num_output_tokens"):
             column = getattr(cached, name)
             setattr(cached, name, [column[index] for index in kept])
 
     def forget(self, request: Any) -> None:
-        self._untold.discard(request.request_id)
+        self._unsent.discard(request.request_id)
 
 
 def _may_jump(request: Any) -> bool:
     if reason := _unsafe_for(request):
-        log.info_once(f"maskd gives masks but no forced spans to requests with {reason}")
+        log.info_once(f"maskd does no jump-forward decoding for requests with {reason}")
     return not reason and request.status == RequestStatus.RUNNING
 
 
@@ -103,9 +109,9 @@ def _unsafe_for_all(scheduler: Any) -> str | None:
         "pipeline parallelism": scheduler.use_pp,
         "a model with recurrent state": scheduler.has_mamba_layers,
         "a KV connector": scheduler.connector is not None,
-        "outputs for each token": scheduler.return_sampling_mask or scheduler.aux_output_connector,
+        "per-token outputs": scheduler.return_sampling_mask or scheduler.aux_output_connector,
         "speculative decoding other than ngram with --no-async-scheduling": speculation is not None
         and (speculation.method != "ngram" or config.scheduler_config.async_scheduling),
-        "this platform's own workers": not _worker.is_known(config),
+        "a custom worker class": not _worker.is_known(config),
     }
     return next((reason for reason, found in reasons.items() if found), None)

@@ -21,7 +21,8 @@ class Method(SpeculatorConfig):  # type: ignore[misc]
     @classmethod
     def configure(cls, spec: Any) -> None:
         super().configure(spec)
-        # vLLM captures a decode graph for each length here, so a batch with no draft keeps its own.
+        # vLLM captures a CUDA graph for each draft length listed here, so batches with no draft
+        # keep theirs.
         spec.num_speculative_tokens_per_batch_size = [
             (1, MAX_PADDED_REQUESTS, spec.num_speculative_tokens),
             (MAX_PADDED_REQUESTS + 1, _ANY_BATCH, 0),

@@ -34,7 +34,10 @@ def listen() -> None:
 
 
 def send() -> None:
-    """With several API servers there is no relay, and vLLM gathers every process's counters."""
+    """Publishes the scheduler's counts.
+
+    With several API servers there is no relay, and vLLM gathers every process's counters.
+    """
     address = os.environ.get(_VARIABLE)
     sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 

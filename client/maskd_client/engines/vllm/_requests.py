@@ -14,7 +14,8 @@ import maskd_client as mc
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 
-# Only `stop_reason` carries text from the scheduler to the front end in both versions.
+# `stop_reason` is the only field that carries text from the scheduler to the API server in every
+# supported version of vLLM.
 _REASON = "maskd {}: "
 STEERED = "maskd: complete, but steered to fit max_tokens"
 _CALLERS_FAULT = (mc.GrammarError, mc.UsageError)

@@ -11,7 +11,7 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client._masks.mask import Mask, all_tokens
-from maskd_client.engines._serving import masks as mask_rows
+from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, _worker
@@ -40,15 +40,15 @@ class Masking(_Base):  # type: ignore[misc]
         _relay.send()
         self._width = config.model_config.get_vocab_size()
         self._maskd = Service(options, manager.tokenizer, self._width)
-        # By request id, those whose every next token is the grammar's: they are past any reasoning.
-        self._answering: dict[str, Constraint] = {}
-        self._drafts = Drafts(self, self._answering, options.spans and options.drafts)
-        self._jumps = Jumps(self, options.spans and not self._drafts.alone)
-        self._slow = SlowRequests(self, self._answering)
+        # By request id, the constraints that apply to every further token: any reasoning is over.
+        self._enforcing: dict[str, Constraint] = {}
+        self._drafts = Drafts(self, self._enforcing, options.spans and options.drafts)
+        self._jumps = Jumps(self, options.spans and not self._drafts.is_only_drafter)
+        self._slow = SlowRequests(self, self._enforcing)
         speculation = config.speculative_config
-        self._has_fixed_rows = not (speculation and speculation.enable_adaptive_verification)
-        self._sends_rows = _worker.is_known(config)
-        if self._sends_rows:
+        self._has_fixed_logits_rows = not (speculation and speculation.enable_adaptive_verification)
+        self._sends_masks = _worker.is_known(config)
+        if self._sends_masks:
             _worker.install()
         self._stock_grammar_init, manager.grammar_init = manager.grammar_init, self._grammar_init
 
@@ -66,7 +66,7 @@ class Masking(_Base):  # type: ignore[misc]
         return output
 
     def should_schedule(self) -> bool:
-        return not self._drafts.are_worth_a_wait() and super().should_schedule()
+        return not self._drafts.should_wait_for_pass() and super().should_schedule()
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         if not scheduler_output.has_structured_output_requests:
@@ -76,19 +76,19 @@ class Masking(_Base):  # type: ignore[misc]
         masks: list[Mask] = []
         counts: list[int] = []
         others = []
-        for key in scheduler_output.num_scheduled_tokens:
-            constraint, draft = self._answering.get(key), drafts.get(key)
+        for request_id in scheduler_output.num_scheduled_tokens:
+            constraint, draft = self._enforcing.get(request_id), drafts.get(request_id)
             if constraint is None or constraint.fetch is None:
-                if (request := self.requests.get(key)) and request.use_structured_output:
+                if (request := self.requests.get(request_id)) and request.use_structured_output:
                     others += [request] * (not request.is_prefill_chunk)
             elif constraint.request.is_prefill_chunk:
                 continue
             elif not draft:
-                ids.append(key)
+                ids.append(request_id)
                 masks.append(constraint.next_mask())
                 counts.append(1)
             elif draft == constraint.ahead[: len(draft)]:
-                ids.append(key)
+                ids.append(request_id)
                 masks += constraint.masks_along_span(len(draft))
                 counts.append(1 + len(draft))
             else:
@@ -102,20 +102,20 @@ class Masking(_Base):  # type: ignore[misc]
             masks += found + found[-1:] * (1 + len(draft) - len(found))
             counts.append(1 + len(draft))
             ids.append(request.request_id)
-        self._slow.take_out(ids)
+        self._slow.preempt_skipped(ids)
         stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 0
-        rows = _worker.Rows(masks, counts, stride, self._has_fixed_rows)
-        bitmask = rows if self._sends_rows else rows.array
+        batch_masks = _worker.BatchMasks(masks, counts, stride, self._has_fixed_logits_rows)
+        bitmask = batch_masks if self._sends_masks else batch_masks.array
         if _versions.FIXED_STRIDE:
             return GrammarOutput(ids, bitmask)
-        valid = [len(strip_speculative_padding(drafts.get(key, []))) for key in ids]
+        valid = [len(strip_speculative_padding(drafts.get(request_id, []))) for request_id in ids]
         return GrammarOutput(ids, bitmask, valid)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        """The next step begins first, so that the daemon works on its misses beside vLLM."""
+        """Starts maskd's next step first, so that the daemon works during vLLM's bookkeeping."""
         stepping = None
-        # A drafter's tokens come later, and take a step of their own.
-        if self._answering and (self._jumps.on or self._drafts.on or not self.num_spec_tokens):
+        # With only vLLM's own drafter, the step has to wait for its drafts, which come later.
+        if self._enforcing and (self._jumps.on or self._drafts.on or not self.num_spec_tokens):
             stepping = self._take_sampled(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._drafts.after_pass(scheduler_output)
@@ -128,7 +128,7 @@ class Masking(_Base):  # type: ignore[misc]
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        if not self._drafts.alone:
+        if not self._drafts.is_only_drafter:
             self._jumps.drop_stale_drafts(draft_token_ids)
             self._fetch_for_drafts(draft_token_ids)
             super().update_draft_token_ids(draft_token_ids)
@@ -138,12 +138,17 @@ class Masking(_Base):  # type: ignore[misc]
         super().update_draft_token_ids_in_output(draft_token_ids, scheduler_output)
 
     def _take_sampled(self, scheduled: Any, output: Any) -> Fetch | None:
-        answering, stepping = self._answering, []
-        for key, sampled in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
-            constraint = answering.get(key)
-            if constraint is None or not sampled or key not in scheduled.num_scheduled_tokens:
+        enforcing, stepping = self._enforcing, []
+        all_sampled = output.sampled_token_ids or ()
+        for request_id, sampled in zip(output.req_ids, all_sampled, strict=False):
+            constraint = enforcing.get(request_id)
+            if (
+                constraint is None
+                or not sampled
+                or request_id not in scheduled.num_scheduled_tokens
+            ):
                 continue
-            # vLLM may drop what a preempted request or one that has jumped still yields.
+            # vLLM may discard the in-flight tokens of a request that was preempted or has jumped.
             if not constraint.request.num_stale_output_tokens:
                 constraint.take(sampled)
                 constraint.sampled = sampled
@@ -156,7 +161,7 @@ class Masking(_Base):  # type: ignore[misc]
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self._jumps.forget(request)
-        self._answering.pop(request.request_id, None)
+        self._enforcing.pop(request.request_id, None)
         self._slow.constraints.pop(request.request_id, None)
         if constraint := constraint_of(request):
             constraint.close()
@@ -175,8 +180,9 @@ class Masking(_Base):  # type: ignore[misc]
                 outcome = error or compiled.result()
                 ready.set_result(self._constraint(request, outcome))
 
-        params, key = request.sampling_params, request.request_id
-        _requests.compile_for(self._maskd, self.vllm_config, params, key).add_done_callback(finish)
+        params, request_id = request.sampling_params, request.request_id
+        compiling = _requests.compile_for(self._maskd, self.vllm_config, params, request_id)
+        compiling.add_done_callback(finish)
 
     def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:
         return Constraint(request, self.max_model_len, self._maskd, grammar, self._slow.skipped)
@@ -184,7 +190,7 @@ class Masking(_Base):  # type: ignore[misc]
     def _fall_back(self, request: Any, ready: Future[Any]) -> None:
         _metrics.count("fallbacks")
         try:
-            # The front end skipped it if a daemon still answered then.
+            # The API server skipped this check if a daemon was still answering then.
             _front_end.stock_check(request.sampling_params)
             self._stock_grammar_init(request)
         except Exception as error:
@@ -207,30 +213,30 @@ class Masking(_Base):  # type: ignore[misc]
                 start, masked_from = self.structured_output_manager._get_constraint_bounds(
                     request, draft
                 )
-                # Reasoning costs no step.
+                # A request that is still reasoning needs no step.
                 if (masked_from <= len(draft)) if for_masks else (start < len(draft)):
-                    constraint.refit(start)
+                    constraint.update_budget(start)
                     wanted.append((constraint, draft[start:]))
                     is_usual = (
                         not request.resumable and request.request_id not in self._slow.constraints
                     )
                     if not masked_from and constraint.seq is not None and is_usual:
-                        self._answering[request.request_id] = constraint
+                        self._enforcing[request.request_id] = constraint
         fetch(wanted)
 
     def _masks(self, request: Any, padded: list[int]) -> list[Mask]:
         manager, constraint = self.structured_output_manager, constraint_of(request)
         if constraint is None:
-            key = request.request_id
-            bitmask = manager.grammar_bitmask(self.requests, [key], {key: padded})
-            return [Mask(row.tobytes(), self._width) for row in bitmask[: 1 + len(padded)]]
+            request_id = request.request_id
+            bitmask = manager.grammar_bitmask(self.requests, [request_id], {request_id: padded})
+            return [Mask(words.tobytes(), self._width) for words in bitmask[: 1 + len(padded)]]
         draft = strip_speculative_padding(padded)
         start, masked_from = manager._get_constraint_bounds(request, draft)
         if not masked_from:
             return constraint.masks(draft)
         free = all_tokens(self._width)
         if _versions.MASKS_REASONING_ENDS and (banned := manager._masked_reasoning_ends(request)):
-            free = mask_rows.edited(free, banned, False)
+            free = engine_masks.edited(free, banned, False)
         if masked_from > len(draft):
             return [free] * (1 + len(draft))
         return [free] * masked_from + constraint.masks(draft[start:])[masked_from - start :]

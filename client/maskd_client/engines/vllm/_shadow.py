@@ -56,18 +56,20 @@ class Shadow(_Base):  # type: ignore[misc]
 
     def _check_all(self) -> None:
         while True:
-            key, params, tokens = self._finished.get()
-            verdict = self._verdict(key, params, tokens)
+            request_id, params, tokens = self._finished.get()
+            verdict = self._verdict(request_id, params, tokens)
             _metrics.count(f"shadowed:{verdict}")
             if verdict in ("refused", "masked"):
-                log.info("maskd would have %s request %s", verdict, key)
+                log.info("maskd would have %s request %s", verdict, request_id)
 
-    def _verdict(self, key: str, params: Any, tokens: list[int]) -> str:
-        compiling = _requests.compile_for(self._maskd, self.vllm_config, params, key)
+    def _verdict(self, request_id: str, params: Any, tokens: list[int]) -> str:
+        compiling = _requests.compile_for(self._maskd, self.vllm_config, params, request_id)
         client, error = self._maskd.client, compiling.exception()
         if error is not None or client is None:
             return "refused" if isinstance(error, mc.GrammarError) else "unchecked"
-        with client.open(compiling.result(), params.all_stop_token_ids, request_id=key) as seq:
+        with client.open(
+            compiling.result(), params.all_stop_token_ids, request_id=request_id
+        ) as seq:
             with contextlib.suppress(mc.TokenRejected):
                 seq.accept(tokens)
             client.step([seq]).wait()

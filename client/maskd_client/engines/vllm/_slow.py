@@ -1,4 +1,4 @@
-"""Requests whose grammar is slow sit out passes, so that the batch never waits for them."""
+"""Requests with a slow grammar skip forward passes, so that the batch never waits for them."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from maskd_client.engines.vllm._constraint import Constraint, Fetch
 
 
 class SlowRequests:
-    def __init__(self, scheduler: Any, answering: dict[str, Constraint]) -> None:
-        self._scheduler, self._answering = scheduler, answering
+    def __init__(self, scheduler: Any, enforcing: dict[str, Constraint]) -> None:
+        self._scheduler, self._enforcing = scheduler, enforcing
         self.constraints: dict[str, Constraint] = {}
-        # Those that a step has just left out, each with that step.
+        # The constraints that a step has just skipped, each with that step.
         self.skipped: dict[Constraint, Fetch] = {}
 
-    def take_out(self, sampled: list[str]) -> None:
-        """Once a pass has its masks. A skipped request got none, so its token is dropped."""
+    def preempt_skipped(self, sampled: list[str]) -> None:
+        """Preempts the requests that a step skipped: they got no mask, so their tokens are void."""
         while self.skipped:
             constraint, step = self.skipped.popitem()
             if constraint.fetch is not step:
                 continue
             request, constraint.fetch = constraint.request, None
-            self._answering.pop(request.request_id, None)
+            self._enforcing.pop(request.request_id, None)
             self.constraints[request.request_id] = constraint
             _metrics.count("slow_requests")
             if request.request_id not in sampled:
@@ -37,7 +37,7 @@ class SlowRequests:
                 request.drop_stale_output = True
 
     def hold_back(self) -> None:
-        """Before a pass is scheduled."""
+        """Keeps each request whose mask has not arrived out of the next forward pass."""
         for constraint in self.constraints.values():
             request = constraint.request
             # A draft would need another step.
@@ -49,14 +49,14 @@ class SlowRequests:
                 )
 
     def may_run(self, request: Any) -> bool:
-        """Whether its next mask has arrived. It is asked for in a step of its own."""
+        """Whether the request's next mask has arrived. Starts a separate step for it if needed."""
         if (constraint := self.constraints.get(request.request_id)) is None:
             return True
-        # Its workers must hear of a preemption before the request comes back.
+        # The GPU workers must learn of a preemption before the request is scheduled again.
         if (
             request.num_in_flight_tokens
             or request.request_id in self._scheduler.reset_preempted_req_ids
         ):
             return False
-        constraint.refit(0)
+        constraint.update_budget(0)
         return (constraint.fetch or Fetch([constraint], None, skip_slow=False)).ready()

@@ -47,7 +47,7 @@ def install(is_ours: Callable[[Any], bool]) -> None:
             vars(self).update(vars(drafting), speculative_config=None)
             return config
         config = create(self, *args, **kwargs)
-        log.info("maskd gives no drafts, because of %s", reason)
+        log.info("maskd leaves speculative decoding off, because of %s", reason)
         return config
 
     EngineArgs.create_engine_config = create_with_drafts
@@ -61,11 +61,11 @@ def _ruled_out(config: Any) -> str | None:
     model, parallel = config.model_config, config.parallel_config
     reasons = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        # Ranks that share their experts would all have to draft alike.
+        # Data-parallel ranks that share experts would all need the same draft lengths.
         "data parallelism over experts": parallel.data_parallel_size > 1 and model.is_moe,
-        # Each draft position takes a whole copy of that state, for every request.
+        # Each draft position needs a full copy of the recurrent state, for every request.
         "a model with recurrent state": model.is_hybrid or model.is_attention_free,
         "a model that does not generate": model.runner_type != "generate",
-        "this platform's own workers": not _worker.is_known(config),
+        "a custom worker class": not _worker.is_known(config),
     }
     return next((reason for reason, found in reasons.items() if found), None)

@@ -1,4 +1,4 @@
-"""The constraints that vLLM's tool parsers derive from a request, made as strict as it asks."""
+"""Tightens the constraints that vLLM's tool parsers derive from a request."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def install() -> None:
         if request.tool_choice == "auto" and request.extract_structured_outputs() is not None:
             # Otherwise only the answer's format would apply, and no tool could be called.
             self.tool_strict_level = ToolStrictLevel.PARAMETER
-        # vLLM takes the `$defs` out of each schema as it joins them.
+        # Copy the schemas first: vLLM removes the `$defs` from each as it joins them.
         functions = [tool.function for tool in request.tools if hasattr(tool, "function")]
         schemas = {each.name: {"type": "object", **(each.parameters or {})} for each in functions}
         given = request.structured_outputs
@@ -50,7 +50,8 @@ def install() -> None:
 def _calls_as_json(request: Any, schemas: dict[str, Any]) -> dict[str, Any] | None:
     """For a parser with no format of its own, vLLM asks for plain JSON, by one joined schema.
 
-    As a tag, the same text has each tool's name first and its arguments in any order.
+    maskd rewrites that schema as a structural tag for the same text, so that each tool's name comes
+    first and its arguments may come in any order.
     """
     arguments = {name: {"type": "json_schema", "json_schema": s} for name, s in schemas.items()}
     if (named := getattr(request.tool_choice, "function", None)) is not None:

@@ -17,7 +17,7 @@ from maskd_client.engines._serving import hooks
 from maskd_client.engines._serving.options import Options
 
 TESTED = ("0.32", "0.35")
-# 0.35 gives every request as many mask rows as the longest draft needs. 0.32 packs them.
+# vLLM 0.35 pads each request's bitmask rows to the longest draft, and 0.32 packs them.
 FIXED_STRIDE = "num_acceptable_drafts" not in {f.name for f in dataclasses.fields(GrammarOutput)}
 HAS_CUSTOM_SPECULATORS = find_spec("vllm.v1.worker.gpu.spec_decode.speculator_config") is not None
 HAS_OLDER_RUNNER = find_spec("vllm.v1.worker.gpu_model_runner") is not None
@@ -65,7 +65,7 @@ _HOOKS = {
     "vllm.exceptions": "GracefulHTTPError VLLMValidationError",
     "vllm.ray.ray_env": "DEFAULT_ENV_VAR_PREFIXES",
 }
-# These import the GPU's code, so only the scheduler's process checks them.
+# These import GPU code, so only the scheduler's process checks them.
 _WORKER_HOOKS = {
     "vllm.v1.worker.gpu.structured_outputs": (
         "StructuredOutputsWorker.apply_grammar_bitmask"
@@ -96,7 +96,7 @@ def check_config(config: Any, options: Options) -> None:
         f"leave the structured outputs backend at auto or xgrammar, not {backend}": (
             backend not in ("auto", "xgrammar") and not options.shadow
         ),
-        "external_launcher runs a scheduler per rank, and a lost daemon would part them": (
+        "external_launcher runs a scheduler per rank, and a lost daemon would make them diverge": (
             config.parallel_config.distributed_executor_backend == "external_launcher"
         ),
         "MASKD_TRANSPORT=cuda_ipc needs the GPU in the scheduler's process": (
