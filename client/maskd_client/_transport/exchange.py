@@ -144,7 +144,10 @@ class Exchange:
         self._read_spans()
         self._lost = {index for index in self._asked if index not in self._errors}
         self._lost.difference_update(self.skipped)
-        self._replay()
+        if self._lost or self._queued:
+            self._replay()
+        else:
+            self._end()
 
     def abort(self, error: MaskdError) -> None:
         if not self._has_masks:

@@ -193,3 +193,20 @@ def test_a_long_replay_goes_in_parts_and_changes_nothing(pair, monkeypatch, jump
             worker.kill()
         assert walk(client, seqs, 2, jump) == want
         assert [(seq.tokens, seq.error) for seq in seqs] == [(twin.tokens, None) for twin in twins]
+
+
+def test_a_step_whose_sequences_have_all_failed_survives_a_lost_connection(pair, monkeypatch):
+    on_reply = exchange.Exchange.on_reply
+
+    def lose_the_masks(self, reply, masks):
+        if not reply.failures:
+            return on_reply(self, reply, masks)
+        on_reply(self, reply, None)
+        raise mc.DaemonUnavailable("lost between the failures and the masks")
+
+    monkeypatch.setattr(exchange.Exchange, "on_reply", lose_the_masks)
+    with connect(pair) as client:
+        seq = client.open(client.compile(mc.Regex("a+")))
+        seq.accept([BYTES.tokens.index(b"b")])
+        assert allowed(client, seq) == STOP
+        assert isinstance(seq.error, mc.TokenRejected)
