@@ -114,4 +114,4 @@ def test_what_is_learned_is_bounded(client, write, monkeypatch):
     monkeypatch.setattr(drafting, "_MAX_STATES", 8)
     for tenant in range(12):
         write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant)), "left")
-    assert 0 < len(client._dispatcher.drafter._habits) <= 8
+    assert 0 < len(client._dispatcher.drafter._next_tokens) <= 8

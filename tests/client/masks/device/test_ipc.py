@@ -93,7 +93,7 @@ def test_the_daemon_writes_the_rows_that_the_kernel_reads(sidecar, interpreted):
         assert client.transport == "cuda_ipc"
         masks = client.device_masks("cpu", 3)
         generate(client, masks, seed=0)
-        assert not masks._table._slots
+        assert not masks._table._own_rows
 
 
 @pytest.mark.parametrize("seed", range(3))

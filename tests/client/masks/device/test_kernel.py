@@ -55,7 +55,7 @@ def test_a_small_table_evicts_and_never_gives_a_stale_row(device):
     rng, width = random.Random(0), 77
     known = [Mask(rng.randbytes(12), width) for _ in range(9)]
     known += [Only(0, width), Only(76, width), all_tokens(width)]
-    table = DeviceTable(device, width, height=4, rows=0)
+    table = DeviceTable(device, width, max_logits_rows=4, table_rows=0)
     for _ in range(40):
         masks, logits = rng.choices(known, k=4), torch.zeros(4, width, device=device)
         table.load(range(4), masks, [])
