@@ -189,7 +189,8 @@ def then(first: Re, second: Re) -> Re:
     *before, last = a.sequence(first)
     head, rest = second.parts if second.op is Op.CAT else (second, a.EMPTY)
     (item, low, high), (other, more_low, more_high) = _counted(last), _counted(head)
-    if item is not other or Op.REPEAT not in (last.op, head.op):
+    is_literal = item.op is Op.CHARS and item.data[-1][1] - item.data[0][0] == 1
+    if item is not other or (is_literal and Op.REPEAT not in (last.op, head.op)):
         return a.cat(first, second)
     most = None if high is None or more_high is None else high + more_high
     return a.cat(*before, a.repeat(item, low + more_low, most), rest)

@@ -66,7 +66,10 @@ class Places:
                 self._origins.setdefault(end, token)
             if not self._variants[key] and context != FREE and context in self._origins:
                 self.clash = self.clash or (token, self._origins[context])
-        return dict(self._variants[key])
+            return dict(self._variants[key])
+        # As a rule, so that a parser follows one gap where many alternatives begin with it.
+        gaps_by_end = self._variants[key].items()
+        return {end: text if text is a.EMPTY else cfg.Rule([(text,)]) for end, text in gaps_by_end}
 
     def _may_be_empty(self, symbol: cfg.Symbol) -> bool | None:
         if isinstance(symbol, Use):

@@ -9,7 +9,7 @@ from lark.grammar import Symbol
 from maskd.grammar import cfg
 from maskd.grammar.parts import Part, Slot
 from maskd.grammar.readers import source
-from maskd.grammar.readers.lark import contexts, definitions, dialect, gaps, regexes
+from maskd.grammar.readers.lark import contexts, definitions, dialect, gaps, merge, regexes
 from maskd.grammar.readers.lark.matching import Gap, Terminal
 from maskd.grammar.readers.lark.places import Places, Use, too_complex
 from maskd.grammar.readers.lark.threads import Ends
@@ -62,6 +62,7 @@ class _Writer:
             raise Mistake(line, "its terminals run into each other in too many ways") from None
         if not source.drop_dead_ends(root):
             raise _no_text(places, line)
+        merge.merge(root, set(filter(places.is_leaf, cfg.reachable(root))))
         return Read(root, "\n".join(self._mentions), self._slots, bool(self._defined.ignored))
 
     def _check_endings(self, root: cfg.Rule) -> None:
