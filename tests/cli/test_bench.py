@@ -40,6 +40,7 @@ def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_pat
         "Wait left",
         "Applying",
         "Growth",
+        "Grammar files",
         "100 tools",
         "bare loop",
     )

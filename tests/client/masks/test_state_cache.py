@@ -33,6 +33,11 @@ SMALL = [
 OPENINGS = {
     "small": SMALL,
     "real": [(mc.JsonSchema(case.schema), "auto", {}) for case in corpus.built_in()[:3]],
+    "files": [
+        (mc.Ebnf('root ::= "(" root ")" | "if" [a-z]+ | [a-z]+ "!"'), "auto", {}),
+        (mc.Lark('start: /[a-z]+/ | "[" start ("," start)* "]"\n%ignore " "'), "auto", {}),
+        (mc.Substring("The größe of a quote is the size of a quote."), "auto", {}),
+    ],
     "counters": [(mc.JsonSchema(LIMITED, whitespace="flexible"), "auto", {})],
     "tools": [(mc.Tools(TOOLS, choice), "auto", {}) for choice in ("auto", "required")],
     "reasoning": [
