@@ -38,7 +38,7 @@ def _addresses(text: str) -> list[str]:
     return [address.strip() for address in text.split(",")]
 
 
-# By a setting's metavar. Any other is a plain string.
+# The parser for each metavar. Settings with any other metavar are plain strings.
 _READERS: dict[str, Callable[[str], Any]] = {
     "": _boolean,
     "ADDRESS": _addresses,
@@ -47,12 +47,15 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "SECONDS": positive_float,
     "SIZE": _size,
 }
-# Each section of the help starts at this flag.
+# The flag at which each section of the help starts, and that section's title.
 _SECTIONS = {"group": "access", "compile_timeout": "limits"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Each flag is also a variable, such as MASKD_CACHE_BYTES. A flag wins."
+    parser.epilog = (
+        "Each flag can also be set by an environment variable, such as MASKD_CACHE_BYTES. "
+        "The flag takes precedence."
+    )
     defaults = Settings()
     add = parser.add_argument
     for setting in fields(Settings):

@@ -1,4 +1,4 @@
-"""Show a running daemon at a glance, or each of a pool."""
+"""Show the status of a running daemon, or of each daemon in a pool."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plain(message: Any) -> dict[str, Any]:
-    """protobuf's own conversion would write 64-bit numbers as strings."""
+    """Converts a message to a dict. protobuf's own converter writes 64-bit numbers as strings."""
     values = {field: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     return {f.name: list(map(_plain, v)) if f.message_type else v for f, v in values.items()}
 

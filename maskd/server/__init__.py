@@ -1,1 +1,1 @@
-"""The process that speaks gRPC. It loads no grammar library."""
+"""The daemon's main process. It speaks gRPC, and loads no grammar library that could crash it."""

@@ -1,4 +1,4 @@
-"""Who may use the daemon: TLS, tokens, and the group that owns its files."""
+"""Who may use the daemon: TLS, bearer tokens, and the group that owns its files."""
 
 import contextlib
 import grp
@@ -23,7 +23,7 @@ class BadAccess(Exception):
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        """Raises BadAccess, so that nothing is served on a setting that cannot work."""
+        """Raises BadAccess if the settings cannot work, so that the daemon does not start."""
         self._settings = settings
         self._gid = _group_id(settings.group)
         self.has_tls = settings.tls_cert is not None
@@ -32,7 +32,9 @@ class Access:
         if settings.tls_client_ca and not self.has_tls:
             raise BadAccess("--tls-client-ca needs --tls-cert and --tls-key")
         if settings.token_file and not self.has_tls:
-            raise BadAccess("--token-file needs --tls-cert and --tls-key, or it travels in clear")
+            raise BadAccess(
+                "--token-file needs --tls-cert and --tls-key, or tokens travel in clear text"
+            )
         self.may_leave_loopback = bool(
             settings.insecure or settings.token_file or settings.tls_client_ca
         )
@@ -44,7 +46,7 @@ class Access:
             raise BadAccess(f"cannot use the TLS or token files: {error}") from None
 
     def credentials(self) -> grpc.ServerCredentials:
-        """For one address. gRPC asks for the certificates at each new connection."""
+        """Credentials for one address. The certificate files are reread for each new connection."""
         in_use = self._pems
 
         def reload() -> Any:
@@ -52,7 +54,9 @@ class Access:
             try:
                 pems = self._read_pems()
             except OSError as error:
-                log.warning("keeping the old certificates, since the new do not load: %s", error)
+                log.warning(
+                    "keeping the old certificates, since the new ones do not load: %s", error
+                )
                 return None
             if pems == in_use:
                 return None
@@ -64,7 +68,10 @@ class Access:
         return grpc.dynamic_ssl_server_credentials(_configuration(*in_use), reload, mutual)
 
     def admits(self, peer: str, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
-        """A Unix socket's permissions are its check. The token file is read at each call."""
+        """Checks the bearer token against the token file, which is reread at each call.
+
+        Callers on a Unix socket need no token, because its file permissions control access.
+        """
         if not self._settings.token_file or peer.startswith("unix:"):
             return True
         shown = str(dict(metadata).get("authorization", "")).encode()
@@ -73,7 +80,7 @@ class Access:
         return False
 
     def share(self, path: str, mode: int) -> None:
-        """Gives the named group, if any, these permissions on a private file. Raises OSError."""
+        """Grants `mode` on a private file to the --group, if there is one. Raises OSError."""
         if self._gid is not None:
             os.chown(path, -1, self._gid)
             os.chmod(path, 0o600 | mode)
@@ -90,7 +97,8 @@ class Access:
             self._settings.tls_client_ca,
         )
         pems = tuple(Path(path).read_bytes() for path in (key, cert, ca) if path)
-        # gRPC would only log a pair that does not match, as one does halfway through a renewal.
+        # Check that the key matches the certificate, which it does not halfway through a renewal.
+        # gRPC would only log the mismatch.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(cert or "", key, password="")
         if ca:

@@ -1,4 +1,4 @@
-"""How many cores this process may use, which in a container is not how many it sees."""
+"""How many cores this process may use. A container's CPU quota can be less than it sees."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ def available(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> list[float]:
-    """A limit on any enclosing control group counts."""
+    """The CPU quotas, in cores, of this process's cgroups and of all their ancestors."""
     mount, quotas = root / "sys/fs/cgroup", []
     own = [Path()]
     with contextlib.suppress(OSError):

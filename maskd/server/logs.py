@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-# They hold names and hashes, never a grammar or an output.
+# These fields hold only ids and hashes, never the text of a grammar or an output.
 _FIELDS = ("request_id", "grammar", "cause")
 _MAX_ID_CHARS = 200
 
@@ -28,7 +28,7 @@ class _Json(logging.Formatter):
 
 
 def about(grammar_id: str, request_id: str = "", cause: str = "") -> dict[str, str]:
-    """A log call's `extra`."""
+    """The fields to pass as a log call's `extra`."""
     return dict(zip(_FIELDS, (request_id[:_MAX_ID_CHARS], grammar_id[:12], cause), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""The daemon's metrics. Every label has a fixed set of values, none of them a client's."""
+"""The daemon's metrics. Every label has a fixed set of values; none comes from a client."""
 
 import re
 from collections.abc import Callable
@@ -50,19 +50,41 @@ def _seconds(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> 
     return Histogram(f"maskd_{name}_seconds", text, labels, registry=registry, buckets=buckets)
 
 
-step_time = _seconds("step_duration", "From a step's arrival to its masks.", _STEP_BUCKETS)
-step_queue_time = _seconds("step_queue_duration", "A step's wait for a worker.", _STEP_BUCKETS)
-compile_time = _seconds("compile_duration", "Compiles that worked.", _COMPILE_BUCKETS, "backend")
-compile_queue_time = _seconds(
-    "compile_queue_duration", "The wait for a compiler.", _COMPILE_BUCKETS
+step_time = _seconds("step_duration", "Time from a step's arrival to its masks.", _STEP_BUCKETS)
+step_queue_time = _seconds(
+    "step_queue_duration", "Time that a step waited for a worker.", _STEP_BUCKETS
 )
-cache = _counters("cache_lookups", "Grammars asked for.", "result", "hit", "miss")
-table = _counters("table_lookups", "Distinct masks per step.", "result", "hit", "miss", "overflow")
+compile_time = _seconds(
+    "compile_duration", "Time taken by successful compiles.", _COMPILE_BUCKETS, "backend"
+)
+compile_queue_time = _seconds(
+    "compile_queue_duration", "Time that a compile waited for a compiler process.", _COMPILE_BUCKETS
+)
+cache = _counters(
+    "cache_lookups", "Lookups in the cache of compiled grammars.", "result", "hit", "miss"
+)
+table = _counters(
+    "table_lookups",
+    "Mask table lookups, one per distinct mask in a step.",
+    "result",
+    "hit",
+    "miss",
+    "overflow",
+)
 tokens = _counters(
-    "tokens", "Tokens appended by a jump, or by a client.", "kind", "forced", "sampled"
+    "tokens",
+    "Tokens appended by jump-forward (forced) or by a client (sampled).",
+    "kind",
+    "forced",
+    "sampled",
 )
 mask_bytes = _counters(
-    "mask_bytes", "New masks sent.", "transport", CUDA_IPC, SHARED_MEMORY, INLINE
+    "mask_bytes",
+    "Bytes of new masks sent to clients.",
+    "transport",
+    CUDA_IPC,
+    SHARED_MEMORY,
+    INLINE,
 )
 refusals = _counters(
     "refusals",
@@ -77,14 +99,16 @@ failures = _counters(
 )
 rejections = _counters(
     "rejected_calls",
-    "Calls turned away.",
+    "gRPC calls rejected, by status code.",
     "code",
     "invalid_argument",
     "resource_exhausted",
     "unauthenticated",
 )
 worker_restarts = _counter("worker_restarts", "Workers that ended and were replaced.")
-set_aside = _counter("grammars_set_aside", "Grammars given a worker apart, for their slow steps.")
+set_aside = _counter(
+    "grammars_set_aside", "Grammars moved to a separate worker because their steps were slow."
+)
 quarantines = _counter("quarantines", "Times that a grammar was put in quarantine.")
 replays = _counter("replays", "Sequences that a client sent again from its log.")
 
@@ -96,8 +120,8 @@ _GAUGES = {
     "open_sequences": "Sequences that workers hold.",
     "workers": "Worker processes.",
     "queued_compiles": "Compiles that wait for a compiler.",
-    "cache_bytes": "Compiled grammars held.",
-    "cache_limit_bytes": "The bound on compiled grammars.",
+    "cache_bytes": "Bytes of compiled grammars in the cache.",
+    "cache_limit_bytes": "The limit on the cache of compiled grammars (--cache-bytes).",
 }
 
 

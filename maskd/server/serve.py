@@ -1,4 +1,4 @@
-"""The daemon's life: bind, serve, stop."""
+"""Running the daemon: it binds its addresses, serves, drains and stops."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _SERVICE = SERVICE.full_name
 _STOP_GRACE = 1.0
-# Between two requests a client holds no sequence, and that is not yet the end of its work.
+# A client holds no sequence between two requests, so a drain ends only after this long idle.
 _QUIET_SECONDS = 0.5
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -85,7 +85,7 @@ async def serve(settings: Settings) -> None:
 
 
 async def _drain(service: MaskService, seconds: float, hurry: asyncio.Event) -> None:
-    """Returns once the clients have moved or finished."""
+    """Returns once the clients have moved to another daemon or finished, or time is up."""
     began = last_busy = time.monotonic()
     while service.sessions and not hurry.is_set() and (now := time.monotonic()) < began + seconds:
         if service.busy:

@@ -46,7 +46,7 @@ def set_up() -> None:
 
 
 def record(name: str, began: float, attributes: Mapping[str, str | int | Sequence[str]]) -> None:
-    """A span that ends now. `began` is by time.monotonic."""
+    """Records a trace span from `began`, a time.monotonic() value, until now."""
     if _provider is not None:
         start = time.time_ns() - round((time.monotonic() - began) * 1e9)
         named = {f"maskd.{key}": value for key, value in attributes.items() if value != ""}
@@ -54,7 +54,7 @@ def record(name: str, began: float, attributes: Mapping[str, str | int | Sequenc
 
 
 def shut_down() -> None:
-    """Sends the spans that are left."""
+    """Exports the trace spans that are still buffered."""
     if _provider is not None:
         _provider.shutdown()
 

@@ -41,7 +41,11 @@ class Overloaded(Exception):
 
 
 def max_bytes(settings: Settings) -> int:
-    """Well above the limits on what is in a message, so that those give their own reasons."""
+    """The limit on a message's size.
+
+    It is well above the limits on grammars and tokenizers, so that an oversized one gets an error
+    that names its flag.
+    """
     largest = max(settings.max_tokenizer_bytes, settings.max_grammar_bytes)
     return min(2**31 - 1, max(_MIN_MESSAGE_BYTES, 2 * largest))
 
@@ -50,7 +54,7 @@ def parse(kind: type[M], data: bytes, allow_unknown: bool = False) -> M:
     try:
         message = kind.FromString(data)
     except DecodeError:
-        raise Malformed(f"the bytes are no {kind.DESCRIPTOR.name}") from None
+        raise Malformed(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size and not allow_unknown:
@@ -66,7 +70,9 @@ def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
     if not any(tokens):
         raise Malformed("the tokenizer has no tokens")
     if not len(tokens) <= width <= MAX_VOCAB_SIZE:
-        raise Malformed(f"vocab_size is {width}, not from {len(tokens)} to {MAX_VOCAB_SIZE}")
+        raise Malformed(
+            f"vocab_size is {width}, but must be from {len(tokens)} to {MAX_VOCAB_SIZE}"
+        )
     special = frozenset(tokenizer.special_tokens)
     if special and max(special) >= len(tokens):
         raise Malformed(f"special token {max(special)} is out of range for {len(tokens)} tokens")
@@ -91,7 +97,7 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
     text = ""
     if kind == "tools":
         tools = grammar.tools
-        # Parsed by a compiler, since it may be large.
+        # The tools may be large, so a compiler process parses them and the server does not.
         options_of_calls = tools.parallel_tool_calls, tools.format, tools.answer_schema
         text = json.dumps([tools.tools, tools.tool_choice, *options_of_calls])
     elif kind != "choice":
@@ -110,10 +116,12 @@ def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
 
 
 def read_open(request: pb.Open, width: int) -> Open | Failure:
-    """All but its grammar and its parent."""
+    """Builds the worker's Open message. The caller sets its grammar and its parent."""
     stop_tokens, reasoning = frozenset(request.stop_tokens), request.reasoning
     if not stop_tokens or max(stop_tokens) >= width:
-        return Failure(Fault.INVALID_EDIT, f"stop_tokens needs ids below {width}, at least one")
+        return Failure(
+            Fault.INVALID_EDIT, f"stop_tokens needs at least one id, and all below {width}"
+        )
     max_tokens = request.max_tokens if request.HasField("max_tokens") else None
     opened = Open(stop_tokens, max_tokens, tenant=request.tenant[:MAX_NAME_CHARS])
     if not request.HasField("reasoning"):
@@ -140,7 +148,7 @@ def write_problem(problem: Problem) -> pb.Problem:
 
 
 def write_failure(sequence: int, failure: Failure) -> pb.Failure:
-    # A grammar that takes a worker down is at fault, and sending it again will not help.
+    # A crash or a stall is the grammar's fault, so the code tells the client not to replay.
     name = "GRAMMAR" if failure.fault in (Fault.CRASHED, Fault.STALLED) else failure.fault.name
     message = failure.message.encode(errors="backslashreplace").decode()
     code = pb.FailureCode.Value(f"FAILURE_CODE_{name}")
@@ -148,6 +156,7 @@ def write_failure(sequence: int, failure: Failure) -> pb.Failure:
 
 
 def past_limits(edits: Edits, settings: Settings) -> Iterator[tuple[int, Failure]]:
+    """Yields the batch index and the failure of each sequence that is over a limit."""
     limit = settings.max_tokens
     if max(edits.keep, default=0) + max(map(len, edits.append), default=0) > limit:
         too_long = Failure(
@@ -163,7 +172,7 @@ def past_limits(edits: Edits, settings: Settings) -> Iterator[tuple[int, Failure
 
 
 def read_edits(step: pb.Step) -> Edits:
-    """Its sequences are the client's numbers."""
+    """Checks the step's columns. The result names sequences by the client's numbers."""
     sequences = step.sequences[:]
     count = len(sequences)
     named = set(sequences)
@@ -171,7 +180,7 @@ def read_edits(step: pb.Step) -> Edits:
         raise Malformed("a sequence appears twice in the step")
     opened = {entry.sequence for entry in step.opens}
     if len(opened) != len(step.opens) or not opened <= named:
-        raise Malformed("each of opens must name another of the step's sequences")
+        raise Malformed("each entry of opens must name a different one of the step's sequences")
     if len(step.keep) != count or len(step.max_spans) not in (0, count):
         raise Malformed("keep and max_spans must have one entry per sequence")
     appends = _split_column(step.append, step.append_counts, count, "append")

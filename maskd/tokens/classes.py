@@ -24,7 +24,7 @@ _PUNCTUATION = frozenset(b",:]}")
 
 
 class ClassRow:
-    """The class of each token. Class 0 holds those that lead nowhere."""
+    """The class of each token in the vocabulary. Class 0 holds the tokens that are rejected."""
 
     def __init__(self, classes: NDArray[np.unsignedinteger]) -> None:
         self.classes = classes.astype(np.min_scalar_type(classes.max()))
@@ -37,10 +37,10 @@ class ClassRow:
 
 class Classes(NamedTuple):
     class_row: ClassRow
-    # For each class of the row, an index into the lists below, whose entry 0 leads nowhere.
+    # For each class, its outcome: an index into the lists below. Outcome 0 is a rejection.
     outcomes: NDArray[np.intp]
     examples: list[int]
-    # What remains of each terminal. None if the tokens run past the end of one.
+    # Per outcome, what remains of each terminal. None if its tokens run past a terminal's end.
     remains: list[tuple[Re, ...] | None]
 
 
@@ -54,12 +54,13 @@ class Classifier:
 
     def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
         """`following` holds the bytes that may come after any of the terminals."""
-        # Where JSON's punctuation follows, one result serves for all of it.
+        # Treat all of JSON's punctuation alike, so that one cached result serves for any of it.
         wider = following | _PUNCTUATION if following & _PUNCTUATION else following
         return self._classify(terminals, wider)
 
     def _find(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
-        # Code points that are no bytes keep the terminals apart, and mark what has run past one.
+        # Each terminal ends in its own code point above 255, which no byte matches. That keeps the
+        # terminals apart, and only a token that runs past one reaches an accepting state.
         past = a.cat(a.chars(a.ranges_of("".join(map(chr, following)))), _ANY_BYTES)
         marked = [
             a.cat(a.not_empty(terminal), a.alt(a.literal(chr(256 + n)), past))
@@ -86,7 +87,10 @@ class Classifier:
         return tuple(_read(t, self._vocab.tokens[token], frozenset())[0] for t in terminals)
 
     def _shared(self, class_row: ClassRow) -> tuple[ClassRow, NDArray[np.intp]]:
-        """An earlier row that tells the same tokens apart, as that of a higher count does."""
+        """Reuses a recent class row if it separates the same tokens, to save sending another.
+
+        That is common: the row for a higher length count also serves for a lower one.
+        """
         for earlier in self._recent:
             outcomes = class_row.classes.take(earlier.examples)
             outcomes[0] = 0
@@ -100,7 +104,7 @@ class Classifier:
 
 
 def _read(terminal: Re, text: bytes, following: frozenset[int]) -> tuple[Re, tuple[bytes, ...]]:
-    """What remains of the terminal, and each rest of the text that may lie past its end."""
+    """What remains of the terminal after the text, and each suffix that may lie past its end."""
     rests = []
     for index, byte in enumerate(text):
         if index and terminal.nullable and byte in following:

@@ -1,4 +1,4 @@
-"""Which tokens leave room to end an output in time. It works beside either backend."""
+"""Finds the tokens after which an output can still end within its token budget, on any backend."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ from maskd.tokens.walk import Walker
 
 _MAX_OUTCOMES = 16
 _MAX_SURVEYS = 256
-# Of CPU time for one mask, while the worker's other sequences wait.
+# The CPU time that one mask may take, since the worker's other sequences wait for it.
 _MAX_SECONDS = 1.0
-# What a free key that begins and ends inside one token may add to an ending.
+# The most bytes that an undeclared key, written inside one token, may add to an ending.
 _NEW_KEY_BYTES = 16
 
 
 class Survey(NamedTuple):
-    # The tokens after which the output can still end, and the most bytes that this then takes.
+    # The tokens after which the output can still end, and the longest of those endings in bytes.
     live: Bitmask
     longest: int
 
 
 class Guide:
+    """Follows a grammar's byte automaton. A state's *ending* is its shortest way to finish."""
+
     def __init__(self, table: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
         self.longest_ending = table.longest_ending
         self._automaton, self._vocab = Automaton(table), vocab
@@ -55,7 +57,7 @@ class Guide:
         return len(text) <= tokens or speller.count(text) <= tokens
 
     def fitting(self, state: Re, tokens: int, speller: Speller) -> Bitmask:
-        """The tokens after which it can."""
+        """The mask of the tokens after which the output can end within `tokens` more."""
         states, index = self._outcomes(self._general(state))
         fitting = np.array([self.fits(to, tokens, speller) for to in states]).take(index)
         for token in np.flatnonzero(np.array(list(map(self._is_guess, states))).take(index)):
@@ -65,12 +67,16 @@ class Guide:
     def survey(self, state: Re) -> Survey:
         if not self._automaton.has_free_keys:
             return self._surveys(state)
-        # Each list of keys has its own states. Only near the limit are those walked.
+        # Each set of used keys has its own states, too many to walk. So survey the state without
+        # its keys and add a bound for them; `fitting` walks the real states near the limit.
         live, longest = self._surveys(memories.without_keys(state))
         return Survey(live, longest + memories.cost_of_keys(state))
 
     def fewest(self, speller: Speller, usable: Bitmask) -> float:
-        """The tokens of a short whole output. The first need not be that of the shortest text."""
+        """How many tokens a short complete output takes.
+
+        Every first token is tried, since the shortest text need not take the fewest tokens.
+        """
         if self.start.nullable:
             return 0
         states, index = self._outcomes(self.start)
@@ -94,7 +100,7 @@ class Guide:
         return memories.without_text(state) if self._automaton.has_free_keys else state
 
     def _is_guess(self, state: Re) -> bool:
-        """Whether the walk has begun a free key after one whose bytes it does not know."""
+        """Whether the state is in an undeclared key that follows one whose bytes are unknown."""
         open_groups = memories.open_groups(state) if self._automaton.has_free_keys else ()
         return any(
             isinstance(group, groups.KeyEnd) and group.memory.unknown for group in open_groups

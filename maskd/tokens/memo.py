@@ -9,6 +9,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def remembering(method: F, size: int) -> F:
-    """For its own object to keep. A plain cache would be a cycle, and free large arrays late."""
+    """An LRU cache of a bound method, to be stored on the method's own object.
+
+    It refers to the object weakly. A plain cache would form a reference cycle, and so free large
+    arrays late.
+    """
     weak: Any = weakref.WeakMethod(method)
     return lru_cache(size)(lambda *arguments: weak()(*arguments))  # type: ignore[return-value]

@@ -22,14 +22,15 @@ from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
-# An item, or a key's colon and its value, and then a comma or a closing bracket.
+# Matches a token that may hold a whole entry: an array item, or a key's colon and its value, and
+# then a comma or a closing bracket.
 JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
 
 _MAX_REMEMBERED = 4096
 _MAX_VERDICTS = 256
-# A terminal that can go on with more bytes than this is not followed through the vocabulary.
+# A terminal that allows more next bytes than this is not followed through the trie.
 _WIDE = 24
-# Past either, it is quicker to take the whole vocabulary through at once.
+# Past either limit, it is quicker to walk the whole vocabulary at once.
 _MAX_SUSPECTS = 2000
 _MAX_VISITS = 4000
 _NONE: Tokens = np.zeros(0, np.intp)
@@ -42,21 +43,21 @@ class Readings(NamedTuple):
 
 class Verdicts(NamedTuple):
     banned: list[int]
-    # These depend on the key that is being written.
+    # Tokens whose verdict depends on the bytes of the key that is being written.
     unsure: list[int]
 
 
 class _Ways(NamedTuple):
-    """Of one terminal, below one node of the vocabulary."""
+    """How the tokens below one node of the trie match one terminal."""
 
-    # All that begin in it.
+    # All the tokens that begin by matching the terminal.
     tokens: Tokens
-    # Where it may end, by each byte with which some token goes on from there.
+    # The nodes where the terminal may end, keyed by each byte that some token has next.
     ends: dict[int, list[Node]]
 
 
 class Sieve:
-    """One for a vocabulary, since grammars share their terminals."""
+    """Shared by all grammars of one vocabulary, since they have many terminals in common."""
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
@@ -73,7 +74,10 @@ class Sieve:
         self._matching(JSON_TELLTALE, None)
 
     def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
-        """On the tokens of a mask. `telltale` finds any that holds a whole loose entry and more."""
+        """Finds the tokens in the library's mask that the exact reading rejects.
+
+        `telltale` is a regex that matches any token which holds a whole loose entry and more.
+        """
         if self._trie.is_full:
             self._begin()
         loose, exact = threads.fronts(readings.loose, True), threads.fronts(readings.exact)
@@ -131,7 +135,10 @@ class Sieve:
         return Verdicts(banned + self._judge(unsure, exact, threads.step).banned, [])
 
     def _suspects(self, readings: Readings) -> list[Tokens] | None:
-        """Goes down the vocabulary a terminal at a time. None if there are too many to list."""
+        """Lists the suspects by walking the trie a terminal at a time.
+
+        None if there are too many.
+        """
         found, stack, met = [_NONE], [(self._trie.starts, readings)], set[object]()
         while stack and len(met) < _MAX_VISITS:
             if (visit := stack.pop()) in met:
@@ -157,14 +164,14 @@ class Sieve:
     def _ends(self, ways: _Ways | None, tail: Re) -> list[Node]:
         """Where a token may go on from a terminal into this tail."""
         if ways is None:
-            # One that takes much of the vocabulary may end anywhere.
+            # A terminal that matches much of the vocabulary may end anywhere inside a token.
             return [self._trie.middles]
         following = threads.fronts(threads.start(tail), True).threads if ways.ends else ()
         firsts = {byte for rest, _ in following for byte in ways.ends.keys() & _first_bytes(rest)}
         return [node for byte in firsts for node in ways.ends[byte]]
 
     def _find_ways(self, rest: Re, node: Node) -> _Ways | None:
-        """None if it takes too many tokens."""
+        """None if the terminal matches too many tokens to list."""
         if node in (self._trie.starts, self._trie.middles) and len(_first_bytes(rest)) > _WIDE:
             return None
         found, ends, stack = [_NONE], defaultdict(list), [(node, rest)]
@@ -231,5 +238,5 @@ def _bytes_in(ranges: Ranges) -> frozenset[int]:
 
 @lru_cache(4)
 def sieve_of(vocab: Vocab) -> Sieve:
-    """A worker calls it as it starts, so that no step waits for it."""
+    """The forker calls this before it forks any worker, so that no step waits for it."""
     return Sieve(vocab)

@@ -1,4 +1,4 @@
-"""A vocabulary as a way to spell bytes."""
+"""Spelling a text with as few tokens as possible."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from maskd.grammar.automaton.shortest import RESERVED
 
 _MAX_NODES = 50_000
-# In a node of the trie: the tokens that its text takes, and the length of the first.
+# Keys in a trie node: how many tokens its text takes, and the byte length of the first one.
 _COUNT, _FIRST = -1, -2
 
 
@@ -38,7 +38,7 @@ class Speller:
         return tokens
 
     def _path(self, text: bytes) -> list[dict[int, Any]]:
-        """A node for each suffix, by its length."""
+        """The trie node of each suffix of the text, indexed by the suffix's length."""
         if self._size > _MAX_NODES:
             self._trie, self._size = {_COUNT: 0}, 0
         path = [node := self._trie]

@@ -14,14 +14,15 @@ CONTEXT_TOKENS = 2
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # Longer texts are rare, and would make the cache's memory unbounded.
 _MAX_CACHED_BYTES = 256
-# One text for each way in which tokenizers begin a word: the characters of each kind, and
-# digits in each place of a group. Rare ones, since a merge with the forced bytes would hide it.
+# Contexts that test whether a split depends on the text before it. There is one for each way in
+# which tokenizers start a word: each kind of character, and each digit of a group. Rare characters
+# are preferred, since a merge with the forced bytes would hide the dependence.
 _PROBES = tuple(text.encode() for text in ("ǂ", "q", "Q", "7", "77", "¦", " ¦", "'", " ", "\n"))
 
 
 class Split(NamedTuple):
     tokens: tuple[int, ...]
-    # How many of them stay the same whatever text comes next.
+    # How many leading tokens stay the same whatever text comes next.
     settled: int
 
 
@@ -39,7 +40,10 @@ class Splitter:
         self._depends = lru_cache(maxsize=1 << 13)(self._depends_on_context)
 
     def split(self, recent: Sequence[int], forced: bytes) -> Split:
-        """No tokens if the tokenizer cannot spell exactly these bytes."""
+        """Tokenizes `forced` as it would be after the tokens `recent`.
+
+        The result is empty if the tokenizer cannot spell exactly these bytes.
+        """
         forced = _whole_characters(forced)
         split = self._split_after if len(forced) <= _MAX_CACHED_BYTES else self._split
         found = split(b"".join([self._tokens[token] for token in recent]), forced)
@@ -47,7 +51,10 @@ class Splitter:
         return found if found == alone or self.depends_on_context(forced) else alone
 
     def depends_on_context(self, forced: bytes) -> bool:
-        """If not, `split` ignores the recent tokens, so one cached state serves for them all."""
+        """Whether the preceding text can change the split.
+
+        If it cannot, `split` ignores the recent tokens, so one cached state serves every context.
+        """
         forced = _whole_characters(forced)
         is_short = len(forced) <= _MAX_CACHED_BYTES
         return self._depends(forced) if is_short else self._depends_on_context(forced)
@@ -77,7 +84,11 @@ class Splitter:
         return () if end else tuple(ids[start:])
 
     def _settled(self, tokens: tuple[int, ...], forced: bytes) -> int:
-        """Holds back every token that overlaps a tail with which some longer token begins."""
+        """Counts the leading tokens that later text cannot change.
+
+        If a longer token begins with some suffix of the bytes, later text could merge with that
+        suffix, so every token that overlaps it is held back.
+        """
         starts = range(max(0, len(forced) - self._longest), len(forced))
         open_from = next((i for i in starts if self._is_extensible(forced[i:])), len(forced))
         count, end = len(tokens), len(forced)

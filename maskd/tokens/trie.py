@@ -1,4 +1,4 @@
-"""A vocabulary as a trie of its tokens and one of their later parts, built as far as walked."""
+"""Two tries, of a vocabulary's tokens and of their suffixes. Nodes are built on first use."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _END = 256
 
 
 class Node:
-    """Each place in the vocabulary's text where the node's bytes have just been read."""
+    """Holds the index just past each occurrence of the node's bytes in the joined token texts."""
 
     __slots__ = ("_byte_indexes", "_children", "_trie")
 
@@ -37,11 +37,11 @@ class Node:
         return self._children
 
     def tokens(self) -> Tokens:
-        """All that hold its bytes there."""
+        """The tokens that contain those occurrences."""
         return self._trie.ends.searchsorted(self._byte_indexes)
 
     def finished(self) -> Tokens:
-        """Those that end with them."""
+        """The tokens that end with one of those occurrences."""
         return np.compress(self._trie.text.take(self._byte_indexes) == _END, self.tokens())
 
 
@@ -63,11 +63,11 @@ class Trie:
 
     @cached_property
     def middles(self) -> Node:
-        """Every token from its second byte on, from its third, and so forth."""
+        """The root for suffixes: every token from its second byte on, from its third, and so on."""
         return Node(self, (np.flatnonzero(self.text[:-1] != _END) + 1).astype(np.int32))
 
     def matching(self, pattern: bytes) -> Tokens:
-        """The tokens in which it is found. Its dot matches any byte."""
+        """The tokens in which the regex is found. Its dot matches any byte."""
         text = self.text.astype(np.uint8)
         text[text == ord("\n")] = ord(" ")
         text[self.ends] = ord("\n")

@@ -17,7 +17,7 @@ _MAX_SPELLERS = 8
 
 class Ban(NamedTuple):
     tokens: frozenset[int]
-    # Every other token.
+    # The mask of all the other tokens.
     usable: Bitmask
 
 
@@ -34,19 +34,22 @@ class Vocab:
         return frozenset(t for t in self.special if self.tokens[t] and self.tokens[t] in data)
 
     def ban(self, named_special: frozenset[int]) -> Ban:
-        """The libraries take a special token for its text, so those not named are banned."""
+        """Bans the special tokens that the grammar does not name.
+
+        The libraries would otherwise allow a special token wherever its text is allowed.
+        """
         return (
             self._ban(self._plain_ban.tokens - named_special) if named_special else self._plain_ban
         )
 
     @cached_property
     def speller(self) -> Callable[[frozenset[int]], Speller]:
-        """Takes the tokens to do without."""
+        """A cached function from a set of tokens to a Speller that avoids them."""
         return lru_cache(_MAX_SPELLERS)(lambda without: Speller(self.tokens, without))
 
     @cached_property
     def columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
-        """The tokens from longest to shortest, and in that order each one's nth byte."""
+        """The token ids from longest to shortest, and for each n their nth bytes in that order."""
         lengths = np.array(list(map(len, self.tokens)))
         order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
         data = np.frombuffer(b"".join(self.tokens), np.uint8)

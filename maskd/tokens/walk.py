@@ -22,7 +22,7 @@ class Walker:
     def __init__(self, steps: Callable[[Re], Steps], vocab: Vocab, max_seconds: float) -> None:
         self._steps, self._vocab = steps, vocab
         self._max_seconds, self._deadline = max_seconds, math.inf
-        # The automaton again, as an array for the states that tokens have led through.
+        # A transition matrix, filled in only for the states that tokens have reached.
         self._states, self._numbers = [NOTHING], {NOTHING: 0}
         self._next = np.zeros((64, 256), np.int32)
         self._filled = np.arange(64) == 0
@@ -40,7 +40,7 @@ class Walker:
         self.start_clock()
         self._fill(start := self._number(state))
         first = self._next[start].take(columns[0])
-        # Most states take few tokens, so only those are touched. The longest come first.
+        # Most states accept few tokens, so only those are followed. The longest come first.
         begun = np.flatnonzero(first)
         reached = first.take(begun)
         going, states = np.arange(len(begun)), reached.copy()
@@ -72,7 +72,7 @@ class Walker:
 
     def check_time(self) -> None:
         if time.thread_time() > self._deadline:
-            raise MatcherGaveUp("it can be read in too many ways to keep to a token budget")
+            raise MatcherGaveUp("it is too ambiguous to steer within a token budget")
 
     def _number(self, state: Re) -> int:
         if state not in self._numbers:

@@ -1,1 +1,1 @@
-"""The child processes: workers, which hold matchers, and compilers."""
+"""The code of the daemon's child processes: the forker, workers, compilers and the deriver."""

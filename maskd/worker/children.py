@@ -34,29 +34,32 @@ from maskd.worker.messages import (
 from maskd.worker.scheduler import Scheduler
 from maskd.worker.worker import Worker
 
-# Steps come first when cores are scarce.
+# Compilers, the deriver and set-aside workers run at this niceness, so that steps come first.
 _NICENESS = 10
-# A compiler is replaced once it has kept this much, so that a limit means the same for all.
+# A compiler is replaced once it has grown by this much, so that --compile-memory means about the
+# same for every compile.
 _MAX_KEPT_BYTES = 256 << 20
-# So is the deriver. Its graphs are then derived again as clients ask for them.
+# The deriver is replaced at this growth. Its graphs are derived again as clients ask for them.
 _MAX_DERIVER_BYTES = 768 << 20
 _COMPILER_GC_THRESHOLD = 100_000
-# Any value of each type, and the formats that are both common and slow to set up.
-_VALUES: dict[str, Any] = {
+# For warming up a compiler: each type of value, and the common formats that are slow to set up.
+_WARM_UP_VALUES: dict[str, Any] = {
     "any": {},
     "whole": {"type": "integer"},
     "short": {"type": "string", "maxLength": 99},
 }
-_VALUES |= {name: {"type": "string", "format": name} for name in ("uri", "uuid", "date-time")}
-_TOOL = {"name": "f", "parameters": {"properties": _VALUES}}
-_SOME_TOOLS = json.dumps([json.dumps([_TOOL]), "", True, "hermes", ""])
+_WARM_UP_VALUES |= {
+    name: {"type": "string", "format": name} for name in ("uri", "uuid", "date-time")
+}
+_WARM_UP_TOOL = {"name": "f", "parameters": {"properties": _WARM_UP_VALUES}}
+_WARM_UP_TOOLS = json.dumps([json.dumps([_WARM_UP_TOOL]), "", True, "hermes", ""])
 _QUIET_SECONDS = 0.2
 _LOADERS = 16
-# How long a loader may keep the interpreter from a step.
+# How long a thread that loads a grammar may hold the GIL while a step waits.
 _SWITCH_SECONDS = 0.0005
 # Lowering takes some ten frames for each level of a schema.
 _RECURSION_LIMIT = 10_000
-# llguidance recurses once per member of an object. Only what is touched takes memory.
+# llguidance recurses once per member of an object. Only the stack that is used takes memory.
 _STACK_BYTES = 256 << 20
 
 
@@ -113,7 +116,7 @@ def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) ->
                     load = load_pipe.receive()
                 load_grammar(load)
 
-    # A socket and threads of their own keep loads off the step path, and off each other's.
+    # Loads have their own socket and threads, so they block neither steps nor each other.
     for _ in range(_LOADERS):
         threading.Thread(target=load_grammars, daemon=True).start()
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -141,18 +144,18 @@ def _run_compiler(limits: AsCompiler, shared: Shared, pipe: Pipe) -> None:
         except Exception as error:
             return Refused(f"the compiler failed on this grammar: {error!r:.300}")
 
-    # A compile makes many objects that live to its end, and each collection would walk them.
+    # Collect rarely: most of a compile's objects live until it ends, so walking them is wasted.
     gc.set_threshold(_COMPILER_GC_THRESHOLD)
-    # Whatever is set up on first use should not fall on a user's grammar. But after a restart,
-    # requests are waiting already.
+    # Warm up, so that no user's grammar pays for lazy initialization. Skip that if requests are
+    # already waiting, as they are after a restart.
     if not pipe.has_input(_QUIET_SECONDS):
         answer(Compile(Spec("json_schema", '{"type": "string"}'), may_defer=False))
-        answer(Compile(Spec("tools", _SOME_TOOLS, key_order="any"), may_defer=False))
+        answer(Compile(Spec("tools", _WARM_UP_TOOLS, key_order="any"), may_defer=False))
     _answer_all(pipe, answer, limits.memory, min(_MAX_KEPT_BYTES, limits.memory // 4))
 
 
 def _run_deriver(order: AsDeriver, shared: Shared, pipe: Pipe) -> None:
-    # No step waits for this import here, as it would in the fork server.
+    # Imported here, where no step waits for it. In the fork server it would delay every worker.
     from maskd.worker.deriver.deriver import Deriver
 
     deriver = Deriver(shared.vocab, shared.backends, shared.splitter)

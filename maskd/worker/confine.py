@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def die_with_server() -> None:
-    """Leaves signals to the server, and dies with it even while native code is running."""
+    """Ignores SIGINT and SIGTERM, and exits when the server does, even from inside native code."""
     # A service manager may signal the whole group, and the server needs its workers to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

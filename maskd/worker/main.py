@@ -1,6 +1,7 @@
 """The forker: it loads one tokenizer, and forks that tokenizer's other processes from itself.
 
-The server imports this module to name its function, so the libraries are imported inside.
+The server imports this module to refer to `run_forker`, but must load no grammar library. So the
+libraries are imported inside that function.
 """
 
 import gc
@@ -41,9 +42,10 @@ def run_forker(
     except Exception as error:
         Pipe(link).send(f"bad tokenizer: {error}")
         return
-    # A collection that walked the vocabulary's objects would stall a step, and copy their pages.
+    # Otherwise a garbage collection in a child would walk the vocabulary's objects, which would
+    # stall a step and copy their shared pages.
     gc.freeze()
-    # The system then reaps the children.
+    # With SIGCHLD ignored, the kernel reaps the children that end.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     Pipe(link).send(None)
     while True:

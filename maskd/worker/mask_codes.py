@@ -1,4 +1,4 @@
-"""Numbering masks, so that each crosses to the server once."""
+"""Numbering masks, so that a worker sends the bytes of each to the server only once."""
 
 import xxhash
 
@@ -16,7 +16,7 @@ class Outbox:
         self._unsent: list[bytes] = []
 
     def mask(self, cursor: AnyCursor) -> bytes | int:
-        """The cursor's mask, or its code; NOTHING if it allows no token."""
+        """The cursor's mask, or its mask code if it needs no bytes, such as NO_TOKENS."""
         if (code := cursor.mask_code()) is not None:
             return code
         # Look up the raw mask first: a hit skips applying banned and stop tokens.
@@ -34,7 +34,7 @@ class Outbox:
         return mask
 
     def number(self, masks: list[bytes | int]) -> list[int]:
-        """Call `take` before any other job's masks are numbered."""
+        """Replaces each mask by its number. Call `take` before numbering another job's masks."""
         numbers, codes = self._numbers, []
         for mask in masks:
             if isinstance(mask, int):
@@ -47,7 +47,7 @@ class Outbox:
         return codes
 
     def take(self) -> tuple[bool, list[bytes]]:
-        """Whether the numbering began again, and the masks numbered since the last call."""
+        """Whether the numbering restarted from 0, and the masks numbered since the last call."""
         new, self._unsent = self._unsent, []
         began_again = len(new) == len(self._numbers)
         if self._bytes > self._max_bytes:

@@ -17,11 +17,12 @@ _READ_SIZE = 1 << 16
 
 OUT_OF_MEMORY = "compiling ran out of memory (--compile-memory)"
 
-# Masks that need no bytes. The numbers are those of `Masks.positions` in the protocol.
+# Negative mask codes name the masks that need no bytes, as in the protocol's `Masks.positions`.
 NO_TOKENS = -1
 
 
 def only_token(token: int) -> int:
+    """The mask code that allows only this token."""
     return -2 - token
 
 
@@ -30,7 +31,7 @@ ROOT = -1
 
 
 class Fault(enum.Enum):
-    """Named after the protocol's failure codes, but for the last two."""
+    """The protocol's failure codes, plus CRASHED and STALLED, which clients see as GRAMMAR."""
 
     TOKEN_REJECTED = enum.auto()
     UNKNOWN_SEQUENCE = enum.auto()
@@ -61,15 +62,16 @@ class Failed(Exception):
 
 class Compile(NamedTuple):
     spec: Spec
+    # Whether a small grammar may skip its trial in the compiler, and first be tried in a worker.
     may_defer: bool
 
 
 class AsWorker(NamedTuple):
-    """This and the next two order a process from the forker. It first sends its process id."""
+    """Orders a worker from the forker. Every child starts by sending its pid."""
 
-    # Which Progress it writes to.
+    # The index of the shared Progress that the worker writes to.
     slot: int
-    # It serves costly grammars, at a low priority.
+    # Whether it serves the grammars that were set aside as slow, at a low priority.
     is_aside: bool
 
 
@@ -86,10 +88,15 @@ Order = AsWorker | AsCompiler | AsDeriver
 
 
 class Progress(ctypes.Structure):
-    """Shared with the server, which reads it to notice a stall, and to blame that or a crash."""
+    """What a worker is doing, in shared memory.
+
+    The server reads it to notice a stall, and to find the sequence behind a stall or a crash.
+    """
 
     _fields_ = (
+        # The key of the sequence being worked on, or 0.
         ("sequence", ctypes.c_uint64),
+        # Counts time slices.
         ("ticks", ctypes.c_uint64),
         # A slow validation is the fault of one output, and not of its grammar.
         ("validating", ctypes.c_bool),
@@ -99,7 +106,7 @@ class Progress(ctypes.Structure):
 class Open(NamedTuple):
     stop_tokens: frozenset[int]
     max_tokens: int | None = None
-    # The text or token that ends its reasoning, and the tokens after which that is forced.
+    # The text or token that ends the reasoning, and after how many tokens it is forced.
     marker: bytes | int | None = None
     reasoning_budget: int | None = None
     grammar: int = 0
@@ -112,7 +119,10 @@ Draft = tuple[list[int], list[int]]
 
 
 class Edits(NamedTuple):
-    """In columns, which are cheap to build and to pickle. The last two may be empty."""
+    """A batch's edits, in columns, which are cheap to build and to pickle.
+
+    `max_spans` and `drafts` may be empty.
+    """
 
     sequences: list[int]
     keep: list[int]
@@ -122,9 +132,9 @@ class Edits(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One worker's share of a step. It gets Spans if it jumps, and always Masks."""
+    """One worker's share of a step. It is answered with Masks, after Spans if `jump` is set."""
 
-    # Each is higher than the one before.
+    # Ids increase in the order in which jobs are sent.
     id: int
     # Its connection and tenant. Owners share a worker's time equally.
     owner: Hashable
@@ -136,7 +146,7 @@ class Job(NamedTuple):
 
 
 class Drop(NamedTuple):
-    """Nobody waits for this job any more. It is sent back in place of the job's Masks."""
+    """Cancels a job. Unless the job has ended, the worker echoes this in place of its Masks."""
 
     job: int
 
@@ -149,7 +159,7 @@ class Forget(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Answered, in any order, with the grammar and None or the reason why it failed."""
+    """Loads a grammar. Answered, in any order, with (grammar, None) or (grammar, why it failed)."""
 
     grammar: int
     compiled: Compiled
@@ -164,19 +174,22 @@ class Spans(NamedTuple):
 
 class Masks(NamedTuple):
     job: int
-    # None if they were sent ahead.
+    # None if the spans were already sent in a Spans message.
     spans: list[Sequence[int]] | None
-    # Per edit: a negative code, or the number of a mask sent now or before. NOTHING if it failed.
+    # Per sequence: a negative mask code, or the number of a mask sent in this reply or an earlier
+    # one. NO_TOKENS for a sequence that failed.
     codes: list[int]
-    # Per edit, if there are drafts: the same after each token, and how many of those are valid.
+    # Per sequence, if the job has drafts: such a code after each draft token, and how many leading
+    # draft tokens are valid.
     drafts: list[tuple[list[int], int]]
-    # The positions whose mask a token budget narrowed: the edit, and 0 or 1 + the draft token.
+    # The positions whose mask a token budget narrowed, as (index in the job, nth position).
+    # Position 0 follows the log, and position n + 1 follows draft token n.
     steered: list[tuple[int, int]]
     failures: dict[int, Failure]
-    # Seconds that the job waited, and that each grammar then took.
+    # The seconds that the job waited to start, and the seconds then spent on each grammar.
     queued: float
     costs: dict[int, float]
-    # A sequence of each grammar and tenant that has been holding the worker up.
+    # The key of a sequence for each grammar and tenant that the Meter found too slow.
     costly: list[int]
     # Masks are numbered in the order sent, from 0 again after a reset.
     reset: bool
@@ -184,12 +197,15 @@ class Masks(NamedTuple):
 
 
 class Derive(NamedTuple):
-    """Asks the deriver for a grammar's states. Answered with Derived, or with None for `source`."""
+    """Asks the deriver for a grammar's states.
 
-    # Its grammar, its stop tokens and its reasoning marker name a graph.
+    The answer is Derived, or None if the request must be sent again with `source`.
+    """
+
+    # Each combination of grammar, stop tokens and reasoning marker has its own graph.
     opened: Open
     source: tuple[Spec, Compiled] | None
-    # The graph that the client has, and how many of its states.
+    # The id of the client's graph, and how many of its states the client has.
     graph: int
     known: int
     logs: list[list[int]]
@@ -222,7 +238,7 @@ class Detour(NamedTuple):
 
 
 class Derived(NamedTuple):
-    # 0 if the grammar has no exact states.
+    # The graph's id, or 0 if the grammar has no states that a client can cache.
     graph: int
     states: Sequence[State] = ()
     # For each log that was followed, in order.

@@ -1,30 +1,34 @@
-"""Finding the grammars whose masks keep holding a worker up.
+"""Finding the grammars whose masks repeatedly block a worker.
 
-One call into a grammar library cannot be interrupted, so all other sequences wait for its end.
+A call into a grammar library cannot be interrupted, so all other sequences wait until it returns.
 """
 
 import time
 from collections.abc import Hashable
 
-# A call that is shorter than this holds nobody up for long.
+# This much of each call is free, since it delays the other sequences very little.
 _FREE_SECONDS = 0.002
-# Beyond that, a grammar may take this much at once, and this share of the time in the long run.
+# For the time beyond that, each account has a leaky bucket: it may take this many seconds in a
+# burst, and this share of the worker's time in the long run.
 _BURST_SECONDS = 0.2
 _SHARE = 0.05
 
 
 class Meter:
     def __init__(self) -> None:
-        # When each account's excess will have been paid off.
+        # The time at which each account's bucket will be empty again.
         self._clear_at: dict[Hashable, float] = {}
         self._cpu = 0.0
 
     def start(self) -> None:
-        """As a slice begins."""
+        """Call this at the start of each time slice."""
         self._cpu = time.thread_time()
 
     def is_over(self, account: Hashable, seconds: float) -> bool:
-        """Charges the call that has ended the slice. A pause of the worker is free."""
+        """Charges the call that ended the slice, and returns whether the account is over its limit.
+
+        Only CPU time is charged, so no grammar is blamed for a paused worker.
+        """
         if seconds <= _FREE_SECONDS:
             return False
         excess = max(0.0, min(seconds, time.thread_time() - self._cpu) - _FREE_SECONDS)

@@ -2,8 +2,8 @@
 
 import sys
 
-# Each takes from a tenth of a second to several, and no child needs any. They would come in with
-# xgrammar and jsonschema. None makes importing them fail.
+# xgrammar and jsonschema would import these, at 0.1 s to several seconds each, and no child needs
+# them. A None in sys.modules makes the import fail.
 for _name in ("torch", "transformers", "sentencepiece", "tiktoken", "rfc3987_syntax"):
     sys.modules[_name] = None  # type: ignore[assignment]
 

@@ -9,12 +9,15 @@ from maskd.worker.worker import Worker
 
 Reply = Spans | Masks | Drop
 
-# An owner that has been idle goes first for this long, which is all that most jobs take.
+# An owner that was idle runs first for up to this long, which is enough for most jobs.
 _HEAD_START = 0.003
 
 
 class Scheduler:
-    """The owner that has had the least time runs for a slice. Its own jobs keep their order."""
+    """Gives each time slice to the owner that has had the least time.
+
+    An owner is a connection and a tenant. Each owner's jobs run in the order of their arrival.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -23,7 +26,8 @@ class Scheduler:
         self._jobs: dict[int, tuple[Hashable, Iterator[Spans | Masks | None]]] = {}
         self._used: dict[Hashable, float] = {}
         self._least_used = 0.0
-        # Each waits for the jobs that came before it, of which this is the last.
+        # Each Forget, with the id of the last job before it. It waits until all jobs up to that one
+        # have ended.
         self._forgets: deque[tuple[int, Forget]] = deque()
         self._last_job = 0
 
@@ -46,7 +50,7 @@ class Scheduler:
         return None
 
     def work(self) -> Reply | None:
-        """For one slice, or until a reply is ready."""
+        """Runs one job for one time slice, or until it has a reply."""
         owner = min(self._queues, key=self._used.__getitem__)
         job, self._least_used = self._queues[owner][0], max(self._least_used, self._used[owner])
         began = time.monotonic()

@@ -35,21 +35,23 @@ _DEAD_END = (
     "lacks, or that only a stop token spells"
 )
 
-# The mask after each draft token, how many are valid, and those after which a budget steers.
+# The mask after each draft token, how many leading tokens are valid, and the indexes of the tokens
+# whose mask a token budget narrowed.
 _Drafted = tuple[list[bytes | int], int, list[int]]
-# After this long, a job lets another have its turn.
+# After this long a job yields, so that the scheduler can run another.
 _SLICE_SECONDS = 0.0005
 
 
 class _Work:
-    """A job under way."""
+    """The progress and timing of a running job."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        # The seconds spent on each sequence so far.
         self.spent = [0.0] * len(job.edits.sequences)
         self.failures: dict[int, Failure] = {}
         self.costly: list[int] = []
-        # The grammars, each with its tenant, whose sequences this job has sent away.
+        # The (grammar, tenant) pairs whose sequences this job has evicted for being slow.
         self.evicted: set[tuple[int, str]] = set()
         self.began = self.clock = self.until = 0.0
 
@@ -77,7 +79,10 @@ class Worker:
             self._grammars.pop(grammar, None)
 
     def run(self, job: Job) -> Iterator[Spans | Masks | None]:
-        """Yields None after each slice. A sequence that fails is forgotten; the others go on."""
+        """Yields the job's replies, and None after each time slice.
+
+        A sequence that fails is forgotten; the others continue.
+        """
         work = _Work(job)
         self._resume(work)
         work.began = work.clock
@@ -187,13 +192,19 @@ class Worker:
         self._resume(work)
 
     def _pause_within(self, work: _Work, index: int) -> Iterator[None]:
-        """In the middle of one sequence's edit or draft."""
+        """Yields in the middle of one sequence's edit or draft.
+
+        Fails it if it is evicted meanwhile.
+        """
         yield from self._end_slice(work, index, time.monotonic())
         if work.job.edits.sequences[index] not in self._cursors:
             raise Failed(*LOST)
 
     def _evict(self, work: _Work, account: tuple[int, str]) -> None:
-        """Their clients replay them, and the server then places them where they delay nobody."""
+        """Forgets the sequences of a slow grammar and tenant.
+
+        Their clients replay them, and the server then sets them aside on a separate worker.
+        """
         work.evicted.add(account)
         origins = self._origins.items()
         self.forget(Forget([key for key, (o, _) in origins if (o.grammar, o.tenant) == account]))
@@ -201,13 +212,13 @@ class Worker:
     def _rewind(
         self, work: _Work, key: int, keep: int, append: list[int]
     ) -> tuple[AnyCursor, list[int]]:
-        """The cursor with the tokens that it keeps, and those that it has yet to take."""
+        """Opens or rolls back the sequence. Returns its cursor and the tokens still to push."""
         cursor, opened = self._cursors.get(key), work.job.opens.get(key)
         if (opened.grammar, opened.tenant) in work.evicted if opened else cursor is None:
             raise Failed(*LOST)
         held = len(cursor.tokens) if cursor else 0
         if keep > held:
-            raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens of {held}")
+            raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens: the log has only {held}")
         if opened is not None:
             cursor = self._open(key, opened)
             keep = common_prefix(cursor.tokens, append)

@@ -143,7 +143,7 @@ def test_grammars_and_outputs_stay_out_of_the_log(guarded):
             ["--listen=0.0.0.0:0", "--tls-cert={}/client.crt", "--tls-key={}/client.key"],
             "--token-file",
         ),
-        (["--token-file={}/token"], "travels in clear"),
+        (["--token-file={}/token"], "in clear text"),
         (["--tls-cert={}/client.crt"], "go together"),
         (["--tls-cert={}/client.crt", "--tls-key={}/stranger.key"], "cannot use the TLS"),
         (["--group=no-such-group"], "no group"),

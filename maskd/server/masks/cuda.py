@@ -1,6 +1,7 @@
-"""Writing mask rows into an engine's GPU memory, by CUDA IPC.
+"""Writing table rows into an engine's GPU memory, by CUDA IPC.
 
-The server only copies. Kernels of a second context would take turns with the model's.
+The server only copies and runs no kernels: those of a second CUDA context would be time-sliced with
+the model's.
 """
 
 import contextlib
@@ -24,7 +25,10 @@ def check() -> None:
 
 class CudaTable:
     def __init__(self, offer: pb.CudaTable, rows: int, row_bytes: int) -> None:
-        """Writes `probe` for the client to find. Slow the first time per GPU. Raises OSError."""
+        """Opens the engine's table, and writes `probe` there for the client to verify.
+
+        The first call for each GPU is slow. Raises OSError.
+        """
         if len(offer.ipc_handle) != cuda.HANDLE_BYTES:
             raise OSError(f"an IPC handle has {cuda.HANDLE_BYTES} bytes")
         uuids = cuda.uuids()
@@ -45,7 +49,7 @@ class CudaTable:
             raise
 
     def write(self, rows: Iterable[tuple[int, bytes]]) -> None:
-        """Returns once they have arrived, so the engine's stream never waits for the daemon."""
+        """Blocks until the masks are on the GPU, so the engine's CUDA stream never has to wait."""
         with _runtime() as runtime:
             runtime.setDevice(self._device)
             for table_row, mask in rows:

@@ -1,4 +1,4 @@
-"""How a session's new mask rows reach its client: inline, in a file, and on its GPU."""
+"""How new table rows reach a client: inline in the reply, in a shared file, or on its GPU."""
 
 import asyncio
 import logging
@@ -48,7 +48,10 @@ class MaskDelivery:
             self.started.cuda_error = str(error)
 
     def write(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:
-        """Raises OSError if the GPU could not be written to. The table is then of no use."""
+        """Assigns table rows to a step's masks, delivers the new ones, and fills in `message`.
+
+        Raises OSError if the write to the GPU fails, which leaves the table unusable.
+        """
         codes, writes, overflow = self.table.assign(step, masks)
         hits = sum(code >= 0 for code in set(codes)) - len(writes) - len(overflow)
         message.SetInParent()
@@ -71,7 +74,7 @@ class MaskDelivery:
                 message.writes.add(row=table_row, version=self._file.write(table_row, mask))
 
     def unlink_file(self) -> None:
-        """Once its client has mapped the file, no other process may find it."""
+        """Called once the client has mapped the file, so that no other process can open it."""
         if self._file is not None:
             self._file.unlink()
 

@@ -1,4 +1,4 @@
-"""The file through which a client on the same machine reads new rows."""
+"""The shared-memory file from which a client on the same machine reads new table rows."""
 
 import contextlib
 import fcntl
@@ -29,7 +29,7 @@ class TableFile:
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX)
             os.ftruncate(self._fd, size)
-            # Touching a page that a full file system cannot back would kill the server.
+            # Reserve the pages now: touching one on a full file system would crash the server.
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._fd, 0, size)
             self._map = mmap.mmap(self._fd, size)
@@ -61,10 +61,10 @@ class TableFile:
 
 
 def sweep(folder: str) -> None:
-    """Removes the tables of daemons that were killed."""
+    """Removes the table files that killed daemons left behind."""
     for path in Path(folder).glob(f"{_PREFIX}*{_SUFFIX}"):
         with contextlib.suppress(OSError):
-            # A new table is empty until it has been locked.
+            # Skip empty files: a live daemon may have created one and not locked it yet.
             if path.is_file() and path.stat().st_size:
                 with path.open("rb") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,7 +14,10 @@ class Assignment(NamedTuple):
 
 
 class MaskTable:
-    """Addressed by content. A row is reused, oldest first, once no unreleased step names it."""
+    """Equal masks share a table row.
+
+    The least recently used row is reused first, but never while an unreleased step refers to it.
+    """
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
@@ -23,11 +26,11 @@ class MaskTable:
         self._pinned_by: dict[int, list[int]] = {}
 
     def assign(self, step: int, masks: Sequence[bytes | int]) -> Assignment:
-        """Gives each mask its position. An int is the code of a mask that needs no row."""
+        """Gives each mask its mask code. An int in `masks` already is one, and needs no row."""
         result = Assignment([], [], [])
         pinned: list[int] = []
         code_of: dict[bytes | int, int] = {}
-        # A client that never releases must not make this grow, so it gets no more rows.
+        # Bounds `_pinned_by`: a client that never releases steps gets its masks as overflow.
         usable = len(self._pinned_by) < _MAX_UNRELEASED_STEPS
         full = not usable
         for mask in dict.fromkeys(masks):

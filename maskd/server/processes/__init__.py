@@ -1,1 +1,1 @@
-"""The worker and compiler processes of each tokenizer."""
+"""Each tokenizer's child processes: its workers, its compilers and its deriver."""

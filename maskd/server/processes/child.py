@@ -21,7 +21,10 @@ class BadTokenizer(Exception):
 
 
 class Link(asyncio.Protocol):
-    """The server's end of a socket to a child. By default, replies answer `ask` in order."""
+    """The server's end of a socket to a child process.
+
+    Replies resolve the futures of `ask` in order, unless `on_message` is replaced.
+    """
 
     def __init__(self) -> None:
         self.on_message: Callable[[Any], None] = self._answer
@@ -32,7 +35,7 @@ class Link(asyncio.Protocol):
 
     @classmethod
     async def pair(cls) -> tuple["Link", socket.socket]:
-        """A link, and its other end."""
+        """Returns a new link, and the socket to hand to the child."""
         ours, theirs = socket.socketpair()
         return (await asyncio.get_running_loop().create_connection(cls, sock=ours))[1], theirs
 
@@ -41,7 +44,7 @@ class Link(asyncio.Protocol):
             self._transport.write(frame(message))
 
     def expect(self) -> asyncio.Future[Any]:
-        """The next reply that nobody else awaits. The future raises ChildLost."""
+        """A future for the next unclaimed reply. It raises ChildLost if the child ends first."""
         answer = asyncio.get_running_loop().create_future()
         if self.lost:
             answer.set_exception(ChildLost())
@@ -85,7 +88,7 @@ class Child:
         self._killed = False
 
     def kill(self) -> None:
-        # Once it has ended, its id may be another process's.
+        # A child that has ended is not signalled, since its pid may have been reused.
         if not self._killed and not self.links[0].lost:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)

@@ -21,14 +21,16 @@ class CompileQueue:
 
     @contextlib.asynccontextmanager
     async def take(self, tenant: str) -> AsyncIterator[None]:
-        """Raises Overloaded."""
+        """Waits for a free compiler slot and holds it. Raises Overloaded if the queue is full."""
         turn = asyncio.get_running_loop().create_future()
         self._queues.setdefault(tenant, deque()).append(turn)
         self._grant()
         if self.queued > self._max_queued:
-            # The longest queue gives way, so a flood costs only the tenant that sent it.
+            # Refuse from the longest queue, so that a flood hurts only the tenant that sent it.
             longest = max([tenant, *self._queues], key=lambda name: len(self._queues.get(name, ())))
-            refusal = Overloaded(f"{self._max_queued} compiles are queued (--max-queued-compiles)")
+            refusal = Overloaded(
+                f"{self._max_queued} compiles are already queued (--max-queued-compiles)"
+            )
             dropped = self._queues[longest][-1]
             self._leave(longest, dropped)
             if not dropped.done():
@@ -45,7 +47,7 @@ class CompileQueue:
 
     def _grant(self) -> None:
         while self._running.total() < self._slots:
-            # A named tenant leaves a slot free, since its compiles may all be slow ones.
+            # No named tenant may take every slot, since all of its compiles may be slow.
             share = max(1, self._slots - 1)
             waiting = [name for name in self._queues if not name or self._running[name] < share]
             if not waiting:

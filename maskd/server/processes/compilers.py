@@ -1,4 +1,4 @@
-"""Compiler processes: a grammar's first compile runs where it can be killed."""
+"""Compiler processes. A grammar is first compiled in one, so that a runaway can be killed."""
 
 import asyncio
 import time
@@ -24,7 +24,10 @@ class Compilers:
         self._idle.append(await self._take())
 
     async def compile(self, request: Compile, tenant: str) -> tuple[Compiled, float]:
-        """With its seconds. Raises Refused, Overloaded, or ChildLost if no compiler starts."""
+        """Returns the compiled grammar and the seconds that compiling took.
+
+        Raises Refused, Overloaded, or ChildLost if no compiler process starts.
+        """
         asked = time.monotonic()
         async with self.queue.take(tenant):
             began = time.monotonic()
@@ -32,7 +35,8 @@ class Compilers:
             try:
                 result = await self._ask(request)
             except _Crashed:
-                # The first may have been killed from outside, or have been short of memory.
+                # Retry in a new process: the crashed one may have been killed from outside, or have
+                # had little memory left.
                 self._drop_idle()
                 try:
                     result = await self._ask(request)
@@ -81,4 +85,4 @@ class Compilers:
 
 
 class _Crashed(Exception):
-    pass
+    """The compiler process ended before it answered."""

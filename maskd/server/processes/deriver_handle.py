@@ -1,4 +1,4 @@
-"""The server's handle on the process that derives states."""
+"""The server's handle on the deriver, which computes the states of clients' state caches."""
 
 import asyncio
 import logging
@@ -12,22 +12,22 @@ from maskd.worker.messages import AsDeriver, Derive, Derived
 
 log = logging.getLogger(__name__)
 
-# A request takes a twentieth of a second, unless a single state or grammar is very costly.
+# A request normally takes 50 ms. Only a very costly state or grammar comes near this.
 _TIMEOUT = 20.0
 
 
 class DeriverHandle:
-    """Requests take turns. Steps never wait for it, so its failures cost only cache hits."""
+    """Sends one request at a time. No step waits for the deriver, so a failure only costs hits."""
 
     def __init__(self, forker: Forker, settings: Settings) -> None:
         self._forker, self._settings = forker, settings
         self._child: Child | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
 
     async def derive(self, request: Derive, spec: Spec, compiled: Compiled) -> Derived:
-        """Raises ChildLost if the request ended the process."""
-        # A client that hangs up must not take the time limit with it.
+        """Raises ChildLost if the request crashed the deriver or timed out."""
+        # Shielded, so that the timeout still kills a stuck deriver after the client hangs up.
         task = asyncio.create_task(self._derive(request, spec, compiled))
         self._keep(task)
         return await asyncio.shield(task)
@@ -38,7 +38,7 @@ class DeriverHandle:
         self._kill()
 
     async def _derive(self, request: Derive, spec: Spec, compiled: Compiled) -> Derived:
-        async with self._turn:
+        async with self._lock:
             link = (await self._started()).links[0]
             try:
                 async with asyncio.timeout(_TIMEOUT):

@@ -1,4 +1,7 @@
-"""Starting the fork server. This imports little, so that both processes can import at once."""
+"""Starts the fork server, which imports the grammar libraries once for all child processes.
+
+This module imports little, so that the fork server's imports run in parallel with the server's.
+"""
 
 from multiprocessing import forkserver
 

@@ -15,14 +15,14 @@ from maskd.worker.messages import Order, Progress
 
 log = logging.getLogger(__name__)
 
-# A process that has used gRPC must not fork, so forkers come from a clean helper.
+# A process that has used gRPC must not fork, so forkers are started by the fork server.
 _context = multiprocessing.get_context("forkserver")
 # A fork takes milliseconds, so a forker that takes this long is frozen.
 _FORK_TIMEOUT = 5.0
 
 
 class Forker:
-    """Loading a tokenizer takes up to a second. It is done once, and the children share it."""
+    """Loading a tokenizer takes up to a second, so the forker does it once for all its children."""
 
     def __init__(self, vocab: Vocab, slots: int) -> None:
         self.progress = _context.RawArray(Progress, slots)
@@ -32,11 +32,11 @@ class Forker:
         self._closed = False
 
     async def fork(self, order: Order, sockets: int = 1) -> Child:
-        """Raises BadTokenizer or ChildLost."""
+        """Starts a child process with this many links to it. Raises BadTokenizer or ChildLost."""
         try:
             return await self._fork(order, sockets)
         except ChildLost:
-            # It may have been killed just now.
+            # The forker may just have been killed. The second attempt starts a new one.
             return await self._fork(order, sockets)
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class Forker:
                         raise ChildLost(f"could not start a process: {error}") from error
                     raise
             if self._running is None:
-                raise ChildLost("the tokenizer was dropped")
+                raise ChildLost("the daemon has unloaded this tokenizer")
             return self._running[2]
 
     async def _start(self) -> None:
@@ -113,7 +113,7 @@ class Forker:
 
 
 def kill_all() -> None:
-    """They ignore SIGTERM, which is all that multiprocessing sends at exit before it waits."""
+    """Kills the forkers. They ignore SIGTERM, so multiprocessing would wait for them at exit."""
     for process in multiprocessing.active_children():
         process.kill()
 

@@ -1,4 +1,4 @@
-"""Workers that serve the same kind of grammars, and are replaced when they end."""
+"""A lane: a group of workers that serve one kind of grammar. Workers that end are replaced."""
 
 import asyncio
 import logging
@@ -32,7 +32,10 @@ class Lane:
         return not (self._loads or self._starts or any(w.sequences or w.busy for w in self.workers))
 
     async def start(self) -> None:
-        """Raises BadTokenizer or ChildLost. A lane that is not started starts at its first load."""
+        """Starts the workers now, rather than at the first load.
+
+        Raises BadTokenizer or ChildLost.
+        """
         for _ in range(self._size):
             await self._add_worker()
 
@@ -44,6 +47,7 @@ class Lane:
         raise ChildLost("no worker could load the grammar")
 
     async def try_load(self, grammar: int, compiled: Compiled) -> bool:
+        """One attempt at `load`. Returns whether any worker holds the grammar."""
         self._loads += 1
         try:
             self._fill()
@@ -59,7 +63,7 @@ class Lane:
             self._loads -= 1
 
     def pick_worker(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
-        """The least busy worker that holds the grammar. Any that lacks it starts to load it."""
+        """The least busy worker that holds the grammar. Workers that lack it start loading it."""
         holders = []
         for worker in self.workers:
             if grammar in worker.grammars:

@@ -7,12 +7,15 @@ from collections.abc import Callable
 import psutil
 
 _TICK = 0.05
-# A worker that has had no CPU time at all is given at least this long.
+# A worker that uses no CPU time at all counts as frozen only after at least this long.
 _MIN_FROZEN_SECONDS = 1.0
 
 
 class StallWatch:
-    """Only CPU time counts against a sequence, so a pause or a busy machine convicts nobody."""
+    """Polls one worker while it has jobs.
+
+    Only CPU time counts against a sequence, so none is blamed for a paused or overloaded machine.
+    """
 
     def __init__(
         self,
@@ -21,11 +24,15 @@ class StallWatch:
         limit: Callable[[], float],
         on_stall: Callable[[bool], None],
     ) -> None:
-        """`position` is None while the worker is idle. `on_stall` is told if it was computing."""
+        """`progress` returns a value that changes as the worker advances, or None if it is idle.
+
+        `limit` returns the CPU seconds that one call may take. `on_stall` gets True if the worker
+        computed for that long, and False if it is frozen.
+        """
         self._pid, self._progress, self._limit, self._on_stall = pid, progress, limit, on_stall
         self._timer: asyncio.TimerHandle | None = None
         self._last: object | None = None
-        # CPU seconds when it was first seen stuck, and at the last tick.
+        # The worker's CPU seconds when it was first seen stuck, and at the last tick.
         self._cpu: tuple[float, float] | None = None
         self._frozen_ticks = 0
 
@@ -43,7 +50,7 @@ class StallWatch:
             return
         cpu, limit = self._cpu_seconds(), self._limit()
         first, previous = self._cpu or (cpu, cpu)
-        # Counting ticks, not seconds, forgives a pause of the whole machine.
+        # Frozen time is counted in ticks, so a pause that also stops the server adds nothing.
         self._cpu, self._frozen_ticks = (first, cpu), (self._frozen_ticks + 1) * (cpu == previous)
         if cpu - first >= limit:
             self._on_stall(True)
@@ -53,7 +60,7 @@ class StallWatch:
             self.arm()
 
     def _cpu_seconds(self) -> float:
-        """Of the thread that runs steps. Other threads load grammars."""
+        """The CPU time of the thread that runs steps. The other threads load grammars."""
         with contextlib.suppress(psutil.Error):
             threads = psutil.Process(self._pid).threads()
             main = next((thread for thread in threads if thread.id == self._pid), threads[0])

@@ -21,7 +21,7 @@ from maskd.worker.messages import AsWorker
 log = logging.getLogger(__name__)
 
 _MAX_ASIDE_LANES = 8
-# A grammar comes back once it has not been costly for this long.
+# A grammar that was set aside returns to its shared lane after this long without a slow step.
 _ASIDE_SECONDS = 60.0
 
 
@@ -32,10 +32,12 @@ class _Aside:
 
 
 class TokenizerProcesses:
-    """A call into a grammar library cannot be interrupted, so lanes keep grammars apart.
+    """One tokenizer's workers, compilers and deriver.
 
-    Schemas and the like share the first. Grammars written by hand, which can be ambiguous without
-    bound, share the second. One that proves costly is set aside, in a lane of its own.
+    A call into a grammar library cannot be interrupted, so the workers are split into lanes.
+    Schemas, regexes and the like share one lane. Handwritten grammars (EBNF and Lark), whose
+    ambiguity has no bound, share a second. A grammar whose steps prove slow is *set aside*: it
+    moves to a lane with one low-priority worker, where it delays no well-behaved grammar.
     """
 
     def __init__(
@@ -47,13 +49,13 @@ class TokenizerProcesses:
     ) -> None:
         self.tokenizer_id = tokenizer_id
         self.vocab = vocab
-        # Twice the workers, so that one which is dying never shares a slot with its successor.
+        # Two Progress slots per worker, so that a dying worker never shares one with its successor.
         slots = 2 * (2 * settings.workers + _MAX_ASIDE_LANES)
         self._forker, self._slots = Forker(vocab, slots), itertools.cycle(range(slots))
         self.compilers = Compilers(self._forker, settings)
         self.deriver = DeriverHandle(self._forker, settings)
         self.sessions = 0
-        # Worker time by grammar, for as long as the cache holds it.
+        # The seconds that workers have spent on each cached grammar, by its serial.
         self.step_seconds: dict[int, float] = {}
         self.aside: dict[Account, _Aside] = {}
         self._settings, self._quarantine = settings, quarantine
@@ -101,10 +103,14 @@ class TokenizerProcesses:
                 lane = min(self._aside_lanes, key=lambda lane: lane.sequences)
             self.aside[account] = _Aside(lane)
             metrics.set_aside.inc()
-            log.warning("set aside, since its steps are slow", extra=logs.about(account.grammar_id))
+            log.warning(
+                "grammar set aside on a separate worker, because its steps are slow",
+                extra=logs.about(account.grammar_id),
+            )
         self.aside[account].until = time.monotonic() + _ASIDE_SECONDS
 
     def _bring_back(self) -> None:
+        """Returns grammars that are no longer slow to their shared lanes. Stops unused lanes."""
         now = time.monotonic()
         self.aside = {account: a for account, a in self.aside.items() if a.until > now}
         wanted = {aside.lane for aside in self.aside.values()}

@@ -28,30 +28,36 @@ from maskd.worker.messages import (
 
 log = logging.getLogger(__name__)
 
-# CPU time for one call in a worker that others share. Past it, its sequence is set aside.
+# The CPU time that one library call may take in a shared worker. Past it, the worker is killed and
+# the grammar is set aside.
 _SHARED_STALL_SECONDS = 0.25
 
 
 class Account(NamedTuple):
-    """Whom the cost of a sequence is charged to."""
+    """A grammar as used by one tenant. Slow steps, stalls and crashes are charged to this pair."""
 
     grammar_id: str
     tenant: str
 
 
 class Receiver(Protocol):
-    # The CPU time after which one call of its job counts as a stall.
+    """Gets a worker's replies to one job."""
+
+    # The CPU seconds after which one library call in the job counts as a stall.
     stall_timeout: float
 
     def account_of(self, key: int) -> Account | None:
-        """None if that sequence is not in its job."""
+        """The sequence's account, or None if the sequence is not in this job."""
 
     def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None: ...
 
     def on_masks(self, reply: Masks, numbered: list[bytes]) -> None: ...
 
     def on_lost(self, culprit: int, failure: Failure) -> None:
-        """The worker is gone. `failure` is for the sequence that it was busy with."""
+        """The worker has ended. `culprit` is the key of the sequence that it was busy with, or 0.
+
+        `failure` applies to that sequence only; the others are merely lost.
+        """
 
 
 class WorkerHandle:
@@ -97,12 +103,12 @@ class WorkerHandle:
             receiver.on_lost(0, LOST)
 
     def drop(self, job: int) -> None:
-        """Its receiver is kept until the worker answers, since the job may yet stall."""
+        """Cancels a job. Its receiver stays until the worker confirms, since it may still stall."""
         if job in self._receivers:
             self._steps.send(Drop(job))
 
     def load(self, grammar: int, compiled: Compiled) -> asyncio.Future[bool]:
-        """Whether the worker holds the grammar in the end."""
+        """Sends the grammar unless already sent. The future says whether the worker loaded it."""
         if grammar not in self._loading:
             answer = asyncio.get_running_loop().create_future()
             self._loading[grammar] = self._unanswered[grammar] = answer
@@ -118,7 +124,7 @@ class WorkerHandle:
             self.grammars.discard(grammar)
             self._steps.send(Forget(grammars=[grammar]))
 
-        # Loads travel on another socket, so a Forget could overtake one.
+        # Wait for the load to finish: it uses another socket, so a Forget could overtake it.
         if loading := self._loading.pop(grammar, None):
             loading.add_done_callback(forget)
 
@@ -178,9 +184,11 @@ class WorkerHandle:
         limit, culprit = self._stall_limit(), self._culprit()
         self._failure = LOST
         if not was_computing or culprit is None:
-            log.warning("worker %s is frozen", self._child.pid)
+            log.warning("worker %s is frozen; killing it", self._child.pid)
         else:
-            log.warning("worker %s spent %g s on one call", self._child.pid, limit)
+            log.warning("worker %s spent %g s on one call; killing it", self._child.pid, limit)
+            # A stall in a shared worker only sets the grammar aside, and the sequence is replayed
+            # there. It fails if it stalls that worker too.
             self.on_costly(culprit[1])
             if self.is_aside and self._progress.validating:
                 message = f"validating the output took over {limit:g} s (--stall-timeout)"

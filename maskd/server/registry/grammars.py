@@ -1,4 +1,4 @@
-"""The compiled grammars of all clients, bounded in bytes."""
+"""The cache of compiled grammars that all clients share, bounded in bytes."""
 
 import asyncio
 import contextlib
@@ -22,20 +22,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class CacheEntry:
-    # The hash of what a replay sends, so a replay gets the same id from any daemon.
+    # The hash of the spec as a replay sends it, so every daemon gives a replay the same id.
     id: str
-    # Its name in the workers. Never reused, so a late message cannot hit its successor.
+    # The grammar's number in the workers. Never reused, so a late message cannot affect another.
     serial: int
     processes: TokenizerProcesses
     spec: Spec
     compiled: Compiled
     size: int
     compile_seconds: float
-    # The hashes of the requests that led to it.
+    # The hashes of the requested specs that compiled to this grammar.
     aliases: set[str] = field(default_factory=set)
-    # Open sequences and callers that wait for it. Evicting it then would free no memory.
+    # Its open sequences and waiting callers. While it has any, evicting it would free no memory.
     users: int = 0
-    # By time.monotonic: until when it is kept from the deriver, which it has taken down.
+    # After the grammar crashes or stalls the deriver, no states are derived for it until this
+    # time.monotonic().
     underivable_until: float = 0
 
     @property
@@ -123,7 +124,8 @@ class GrammarCache:
     async def _compile(
         self, processes: TokenizerProcesses, key: str, spec: Spec, tenant: str
     ) -> None:
-        # A worker may fail to load an untried grammar. The full compile then finds out why.
+        # A small grammar is first loaded in a worker untried, to save time. If that fails, the
+        # second round compiles it in full, which finds the reason.
         for may_defer in (True, False):
             compiled, seconds = await processes.compilers.compile(Compile(spec, may_defer), tenant)
             serial, lane = next(self._serials), processes.lane(_is_handwritten(spec, compiled))
@@ -164,7 +166,7 @@ class GrammarCache:
             self.size += size
         entry.aliases.add(key)
         self._aliases[key] = grammar_id
-        # Later, so that those who wait for it can claim it first.
+        # Evict after a delay, so that the callers waiting for this grammar can claim it first.
         asyncio.get_running_loop().call_later(1, self._evict)
         log.info("compiled in %.3f s, %d bytes", seconds, size, extra=logs.about(grammar_id))
 
@@ -185,11 +187,14 @@ class GrammarCache:
 
 
 def _is_handwritten(spec: Spec, compiled: Compiled) -> bool:
-    """xgrammar's grammars count too, so that no other worker pauses to import it."""
+    """Whether the grammar runs in the lane for handwritten grammars.
+
+    All of xgrammar's grammars do, so that the other lane's workers never pause to import it.
+    """
     return spec.kind in ("ebnf", "lark") or compiled.backend == XGRAMMAR
 
 
 def hash_of(processes: TokenizerProcesses, spec: Spec) -> str:
-    # The repr of a long text takes several times as long as its hash.
+    # The text is hashed directly: its repr would take several times as long as the hash.
     options = dataclasses.replace(spec, text="")
     return hashlib.sha256(f"{processes.tokenizer_id}{options!r}{spec.text}".encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Grammars whose sequences have crashed or stalled a worker, each for the tenant that sent them."""
+"""Refusing a grammar that crashed or stalled a worker, only for the tenant that sent it."""
 
 import logging
 import math
@@ -33,12 +33,15 @@ class Quarantine:
         return {key: record for key, record in self._records.copy().items() if record.until > now}
 
     def refusal(self, account: Account, is_running: bool = False) -> str | None:
-        """Sequences that are `under_way` may go on, until a second one offends."""
+        """Why the grammar is refused, or None if it is not.
+
+        Running sequences may continue until a second one crashes or stalls a worker.
+        """
         record = self._records.get(account)
         left = record.until - time.monotonic() if record else 0
         if record is None or left <= 0 or (is_running and record.offences == 1):
             return None
         return (
             f"the grammar is quarantined for another {math.ceil(left)} s, "
-            "since a sequence of it crashed or stalled a worker (--quarantine)"
+            "because one of its sequences crashed or stalled a worker (--quarantine)"
         )

@@ -1,4 +1,4 @@
-"""The registered tokenizers, each with its pool of processes."""
+"""The registered tokenizers, each with its own child processes."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ class UnknownTokenizer(Exception):
 
 
 class Tokenizers:
-    """Unused ones stay until their place is needed, so a restarted engine finds its grammars."""
+    """An unused tokenizer stays until room is needed, so a restarted engine finds its grammars."""
 
     def __init__(self, settings: Settings, cache: GrammarCache) -> None:
         self._settings, self._cache = settings, cache
@@ -79,5 +79,7 @@ class Tokenizers:
             del self._starting[processes.tokenizer_id]
         self.by_id[processes.tokenizer_id] = processes
         log.info(
-            "tokenizer %.12s registered, %d wide", processes.tokenizer_id, processes.vocab.width
+            "tokenizer %.12s registered, with vocab_size %d",
+            processes.tokenizer_id,
+            processes.vocab.width,
         )

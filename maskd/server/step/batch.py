@@ -1,4 +1,4 @@
-"""One step in the server: split among the workers, then put together again."""
+"""One step in the server: its batch is split among the workers, and their replies are joined."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ _job_ids = itertools.count(1)
 
 class Reply(NamedTuple):
     spans: list[Sequence[int]] | None
-    # Flat, one per position: a mask, or the code of one. None until the last reply.
+    # One per position: the mask, or its mask code if it needs no bytes. None in a reply that has
+    # only the spans.
     masks: list[bytes | int] | None
     valid: list[int]
-    # Indexes into `masks`.
+    # The positions whose mask a token budget narrowed, as indexes into `masks`.
     steered: list[int]
+    # By batch index.
     failures: dict[int, Failure]
 
 
 class Batch:
-    """Calls `answer` with the last reply, and before that with the spans if it jumps."""
+    """Calls `answer` with the masks. With jump-forward, it first calls it with the spans."""
 
     def __init__(self, edits: Edits, jump: bool, answer: Callable[[Reply], None]) -> None:
         self.done, self.began = False, time.monotonic()
@@ -54,7 +56,11 @@ class Batch:
         session: int,
         stall_timeout: float,
     ) -> None:
-        """Rows with no place have failed. `opens` is by the client's numbers."""
+        """Sends each worker its job.
+
+        `held` is by batch index, with None for a sequence that has already failed. `opens` is keyed
+        by the client's sequence numbers.
+        """
         self.held = held
         indexes_of: dict[WorkerHandle, list[int]] = defaultdict(list)
         keys = [0] * len(held)
@@ -81,7 +87,7 @@ class Batch:
         self._advance()
 
     def expire(self, failure: Failure) -> None:
-        """Answers now. Only the sequences without masks fail."""
+        """Answers at the deadline. Only the sequences that have no masks yet fail."""
         answered = {index for part in self._parts if part.has_masks for index in part.indexes}
         for index in range(len(self._masks)):
             if index not in answered:
@@ -126,7 +132,7 @@ class Batch:
 
 
 class _Part:
-    """The rows of a batch that one worker holds."""
+    """One worker's share of a batch. `indexes` maps the job's local indexes to batch indexes."""
 
     def __init__(
         self, batch: Batch, indexes: list[int], worker: WorkerHandle, job: Job, stall_timeout: float

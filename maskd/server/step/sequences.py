@@ -16,12 +16,13 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# Unique across sessions, so no client can name another's sequence. 0 means none.
+# A key names a sequence in the workers. Keys are unique across sessions, so no client can name
+# another client's sequence. 0 means no sequence.
 _keys = itertools.count(1)
 
 _NO_GRAMMAR = Failure(Fault.UNKNOWN_GRAMMAR, "unknown grammar: send its source, or compile it")
-SLOW = Failure(Fault.SLOW, "its grammar is slow, so it needs a step that does not skip it")
-# The client will open these again.
+SLOW = Failure(Fault.SLOW, "the sequence's grammar is slow; send it in a step without skip_slow")
+# After these failures the client replays the sequence.
 _RETRIED = (LOST, SLOW)
 
 
@@ -38,14 +39,14 @@ class Sequences:
         self, processes: TokenizerProcesses, cache: GrammarCache, settings: Settings
     ) -> None:
         self.held: dict[int, HeldSequence] = {}
-        # Those that a worker was busy with when it died, until their replay has worked.
+        # Sequences that a worker was busy with when it died. A successful replay clears them.
         self.suspects: set[int] = set()
-        # Those that were lost with a worker, and that the client has yet to replay or close.
+        # Sequences lost with a worker, which the client has not yet replayed or closed.
         self._lost: set[int] = set()
         self._processes, self._cache, self._limit = processes, cache, settings.max_sequences
 
     def open(self, request: pb.Open, entry: CacheEntry | None, skip_slow: bool) -> Open | Failure:
-        """Assigns a worker, and returns what to tell it."""
+        """Assigns the sequence to a worker, and returns the Open message for that worker."""
         replaced = self.held.pop(request.sequence, None)
         try:
             opened = self._open(request, entry, skip_slow)
@@ -57,7 +58,7 @@ class Sequences:
             return opened
         finally:
             self._lost.discard(request.sequence)
-            # Only now, or the cache might evict the very grammar that is being opened.
+            # Free the old sequence last, or the cache might evict the grammar being opened.
             if replaced is not None:
                 self._free([replaced])
 
@@ -83,7 +84,7 @@ class Sequences:
 
     def _blame(self, sequence: int, failure: Failure) -> Failure:
         if failure.fault is Fault.CRASHED and sequence not in self.suspects:
-            # The worker may have been killed from outside.
+            # Blame a sequence only at its second crash: the first may be a kill from outside.
             self.suspects.add(sequence)
             return LOST
         if failure.fault is Fault.CRASHED and sequence in self.held:

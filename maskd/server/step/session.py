@@ -1,4 +1,4 @@
-"""One client's stream: steps in, spans and mask rows out."""
+"""One client's session: it takes steps, and answers with forced spans and masks."""
 
 import asyncio
 import contextlib
@@ -24,17 +24,20 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 log = logging.getLogger(__name__)
 
 _UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in this session")
-_SLOW_COMPILE = Failure(Fault.DEADLINE_EXCEEDED, "its grammar was not compiled again in time")
-# The rest of a step's time is for the sequences whose grammars are ready.
+_SLOW_COMPILE = Failure(
+    Fault.DEADLINE_EXCEEDED, "the sequence's grammar could not be recompiled before the deadline"
+)
+# The share of a step's timeout that recompiling may take. The rest is left for the sequences whose
+# grammars are ready.
 _COMPILE_SHARE = 0.8
-# However short a client's timeout, less CPU time than this convicts no grammar.
+# However short the client's timeout, a grammar is never quarantined for less CPU time than this.
 _MIN_STALL_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 0.05
 _MAX_TRACED_REQUESTS = 32
 
 
 class Unavailable(Exception):
-    """The session cannot go on, through no fault of the client."""
+    """The daemon cannot serve this call or session, through no fault of the client."""
 
 
 class Session:
@@ -47,7 +50,10 @@ class Session:
         delivery: MaskDelivery,
         send: Callable[[pb.SessionResponse | Exception], None],
     ) -> None:
-        """`send` gets the responses until another replaces it, and the error that ends it."""
+        """`send` gets the responses, and the error that ends the session.
+
+        A local socket takes over the responses by replacing `self.send`.
+        """
         self.send: Callable[[pb.SessionResponse], None] = send
         self.sequences = Sequences(processes, cache, settings)
         self._end, self._delivery = send, delivery
@@ -55,12 +61,12 @@ class Session:
         self._timeout = start.step_timeout_ms / 1000
         self._stall_timeout = settings.stall_timeout
         if self._timeout:
-            # So that a stall is found, and its neighbours replayed, before their deadline.
+            # Find a stall early enough to replay the worker's other sequences by their deadline.
             in_time = max(_MIN_STALL_SECONDS, self._timeout / 2)
             self._stall_timeout = min(settings.stall_timeout, in_time)
         self._in_flight: dict[int, tuple[Batch, asyncio.TimerHandle | None]] = {}
         self._stepping: set[int] = set()
-        # Steps that wait for a compile, with the sequences closed since they arrived.
+        # Each step that waits for a compile, and the sequences closed since that step arrived.
         self._compiling: dict[asyncio.Task[None], set[int]] = {}
         self._when_idle: Callable[[], None] | None = None
         processes.sessions += 1
@@ -70,7 +76,7 @@ class Session:
         return bool(self.sequences.held or self._in_flight)
 
     def handle(self, data: bytes) -> None:
-        """Never waits. Raises Malformed."""
+        """Handles one request without blocking. Raises Malformed."""
         request = wire.parse(pb.SessionRequest, data)
         if request.HasField("start"):
             raise wire.Malformed("only the first request of a session may hold start")
@@ -154,6 +160,7 @@ class Session:
                 self.sequences.close(closed.intersection(r.sequence for r in step.opens))
 
     async def _load_aside(self, step: pb.Step, source: int, entry: CacheEntry) -> None:
+        """Loads the grammar in each tenant's lane, which differs for one that is set aside."""
         for tenant in {r.tenant for r in step.opens if source in (r.sequence, r.source_of)}:
             lane = self._processes.lane(entry.is_handwritten, Account(entry.id, tenant))
             await lane.load(entry.serial, entry.compiled)
@@ -207,9 +214,9 @@ class Session:
             try:
                 self._delivery.write(step, result.masks, reply.masks)
             except OSError as error:
-                # No later reply may name the rows that did not arrive.
+                # Send nothing more: later replies could name table rows that never arrived.
                 self.send = lambda _: None
-                self._end(Unavailable(f"it could not write to the GPU: {error}"))
+                self._end(Unavailable(f"the daemon could not write to the GPU: {error}"))
             if result.valid:
                 reply.masks.valid.extend(result.valid)
             if result.steered:
@@ -232,7 +239,7 @@ class Session:
 
 
 def _trace(batch: Batch) -> None:
-    """Names the sequences that were set aside, if there are any, since they are the cause."""
+    """Traces a slow step. If any sequences are set aside, only they are named, as its cause."""
     held = [sequence for sequence in batch.held if sequence is not None]
     named = ([sequence for sequence in held if sequence.worker.is_aside] or held)[
         :_MAX_TRACED_REQUESTS

@@ -29,7 +29,7 @@ def bind(server: grpc.aio.Server, address: str, access: Access) -> str:
             f"{address} is not a loopback address, so it needs --tls-cert and --tls-key with "
             "--token-file or --tls-client-ca; or --insecure"
         )
-    # Whoever can connect can use the daemon, so the socket is private from its first moment.
+    # Anyone who can connect can use the daemon, so the socket must be private from its creation.
     umask = os.umask(0o177)
     try:
         if path is None and access.has_tls:
@@ -55,7 +55,7 @@ def bind_metrics(address: str, status: Callable[[], pb.StatusResponse]) -> str:
 
 def _check_socket(path: str) -> None:
     if not 0 < len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
-        raise CannotListen(f"a socket's path takes 1 to {_MAX_SOCKET_PATH} bytes: {path!r}")
+        raise CannotListen(f"a socket's path must have 1 to {_MAX_SOCKET_PATH} bytes: {path!r}")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise CannotListen(f"cannot listen on {path}: its folder does not exist")
     if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""The socket beside a shared table, which carries a session's messages without gRPC."""
+"""A Unix socket next to the shared mask table, which carries a session's messages without gRPC."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 
 
 class LocalSocket(asyncio.Protocol):
-    """Takes one connection, and from then on gets the session's responses."""
+    """Accepts one connection, which from then on carries the session's responses."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class LocalSocket(asyncio.Protocol):
 
         try:
             listener.bind(path)
-            # Nobody can connect before `listen`.
+            # Setting the mode after `bind` is safe, since nobody can connect before `listen`.
             os.chmod(path, 0o600)
             access.share(path, 0o060)
             listener.listen()

@@ -1,4 +1,4 @@
-"""A session's responses on their way to the gRPC stream, and then how the session ended."""
+"""The bounded queue of a session's responses to its gRPC stream, and how the session ended."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,7 @@ from collections import deque
 from maskd.server.wire import Overloaded
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-# What Python needs to hold a response, however small.
+# The memory that Python needs to hold even an empty response.
 _OVERHEAD_BYTES = 1024
 
 

@@ -1,4 +1,4 @@
-"""The calls of the protocol."""
+"""The gRPC service: one method for each call of the protocol."""
 
 import asyncio
 import contextlib
@@ -47,7 +47,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _MAX_STATUS_CHARS = 600
 _MIN_UNREAD_BYTES = 16 << 20
 _COSTLIEST = 10
-# A compile request holds little beside its grammar.
+# The most that a compile request may hold besides its grammar.
 _MAX_ENVELOPE_BYTES = 64 << 10
 
 
@@ -88,7 +88,7 @@ class MaskService:
             outlet.end(Unavailable("it is shutting down"))
 
     def status(self, costliest: bool = False) -> pb.StatusResponse:
-        """Only reads, and from copies, since the metrics page calls it from its own thread."""
+        """Also runs on the metrics thread, so it changes nothing and iterates only over copies."""
         now, cache = time.monotonic(), self.cache
         tokenizers, sessions = list(self.tokenizers.by_id.values()), list(self.sessions)
         status = pb.StatusResponse(
@@ -124,7 +124,7 @@ class MaskService:
         return status
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Requests arrive as bytes, so that a stranger's are never parsed."""
+        """Requests arrive as bytes, so that an unauthenticated caller's are never parsed."""
         handlers = {}
         for method in SERVICE.methods:
             streams = method.client_streaming
@@ -173,7 +173,7 @@ class MaskService:
             request, began = pb.CompileRequest(), time.monotonic()
             grammar_id = backend = cause = ""
             try:
-                # Parsing would copy it twice more.
+                # Refuse an oversized grammar before parsing, which would copy it twice more.
                 if len(data) > self.settings.max_grammar_bytes + _MAX_ENVELOPE_BYTES:
                     wire.check_size(len(data), self.settings)
                 request = wire.parse(pb.CompileRequest, data)
@@ -236,7 +236,8 @@ class MaskService:
         requests: AsyncIterator[bytes],
         context: Context,
     ) -> None:
-        # Otherwise the first write sends it, and gRPC fails an abort that meets that write.
+        # Send the metadata now. If the first write sent it, gRPC would fail an abort that raced
+        # with that write.
         await context.send_initial_metadata(())
         max_unread = max(_MIN_UNREAD_BYTES, 2 * self.settings.table_bytes)
         outlet = Outlet(max_unread)

@@ -41,7 +41,10 @@ async def derive(
     try:
         response = _write(await processes.deriver.derive(asked, entry.spec, entry.compiled))
     except ChildLost:
-        log.warning("its states could not be derived", extra=logs.about(entry.id))
+        log.warning(
+            "the deriver crashed or timed out on a grammar; workers will answer its steps",
+            extra=logs.about(entry.id),
+        )
         entry.underivable_until = time.monotonic() + settings.quarantine
         return pb.DeriveResponse()
     response.max_tokens = min(settings.max_tokens, 2**32 - 1)

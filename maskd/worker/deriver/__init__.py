@@ -1,1 +1,1 @@
-"""The process that derives states for clients' caches, off the path of steps."""
+"""The deriver: the process that computes states for clients' state caches. No step waits for it."""

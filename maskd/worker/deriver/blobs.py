@@ -1,4 +1,4 @@
-"""The large parts of a state, which many states and grammars share: masks and class rows."""
+"""Blobs: the large parts of a state (masks and class rows), which states and grammars share."""
 
 import zlib
 from functools import lru_cache
@@ -18,7 +18,7 @@ _CLOSERS = frozenset(b"]}>")
 
 
 class Agreement(NamedTuple):
-    """Between a class row and the library's mask, which has the last word."""
+    """How a class row compares with the library's mask. Where they differ, the mask is right."""
 
     # For each class, whether most of its tokens are allowed.
     allowed: NDArray[np.bool_]
@@ -27,7 +27,7 @@ class Agreement(NamedTuple):
 
 
 def listed_tokens(mask: bytes) -> list[int] | None:
-    """Its tokens, if they are few."""
+    """The tokens that the mask allows, or None if there are more than MAX_LISTED."""
     words = np.frombuffer(mask, np.uint32)
     if len(nonzero := np.flatnonzero(words)) > MAX_LISTED:
         return None

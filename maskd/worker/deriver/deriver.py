@@ -1,4 +1,4 @@
-"""Answering requests for states, a slice of time each, from a bounded set of graphs."""
+"""Answers each request for states within a time slice, from a bounded cache of graphs."""
 
 import contextlib
 import secrets
@@ -25,10 +25,10 @@ from maskd.worker.sequence.state_ids import StateIds
 
 _SLICE_SECONDS = 0.05
 _MAX_STATES_PER_REPLY = 256
-# Of all graphs together. Each takes about a kilobyte.
+# The limit for all graphs together. A node takes about a kilobyte.
 _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
-# For each graph, on states that no log has reached yet.
+# The CPU time that each graph may spend on states that no log has reached yet.
 _EXPLORING_SECONDS = 0.75
 
 
@@ -61,7 +61,7 @@ class Deriver:
         self._graphs: dict[Open, _CachedGraph] = {}
 
     def answer(self, request: Derive) -> Derived | None:
-        """None if it needs the grammar's source."""
+        """Returns None if the request must be sent again with the grammar's source."""
         try:
             return self._answer(request)
         except (Refused, Failed, MatcherGaveUp, RecursionError):

@@ -7,18 +7,21 @@ from maskd.worker.deriver.graph import ENDED, UNKNOWN, Graph, Node
 from maskd.worker.messages import Detour
 from maskd.worker.sequence.state_ids import BLIND, StateId
 
-# Each exact count takes about a tenth of a millisecond to reach.
+# Counting exactly takes about 0.1 ms per token.
 _MAX_COUNTED_TOKENS = 4096
-# Every question reads these again, so a log with more stays with the workers.
+# Every request rereads a log's tokens in blind states, so logs with more are left to the workers.
 _MAX_BLIND_TOKENS = 1024
 
 
 class OutOfTime(Exception):
-    """What was derived stays, so the next attempt gets further."""
+    """The time slice ended. The states derived so far are kept, so a retry gets further."""
 
 
 def follow(graph: Graph, log: list[int], deadline: float) -> list[Detour]:
-    """Takes the same way as the client's `Trail`, and returns where that needs help."""
+    """Walks the log as the client's `Trail` does.
+
+    Returns a detour wherever that would get stuck.
+    """
     return _Follower(graph, log, deadline).run()
 
 
@@ -26,7 +29,7 @@ class _Follower:
     def __init__(self, graph: Graph, log: list[int], deadline: float) -> None:
         self._graph, self._log, self._deadline = graph, log, deadline
         self._detours: list[Detour] = []
-        # The last state whose counts were all exact, and its offset.
+        # The last state id whose length counts were all exact, and its offset in the log.
         self._exact = graph.ids.start, 0
 
     def run(self) -> list[Detour]:
@@ -71,7 +74,7 @@ class _Follower:
     def _detour(
         self, offset: int, key: StateId | None, context_of: Node | None = None
     ) -> Node | None:
-        """The state of this very log, with the span that a cursor finds there."""
+        """Records this log's exact state at `offset`, with the span that a cursor finds there."""
         log = self._log[:offset]
         if key is None:
             return None

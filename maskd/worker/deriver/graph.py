@@ -23,7 +23,7 @@ from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor
 from maskd.worker.sequence.state_ids import BLIND, StateId, StateIds
 
-# The ids of the protocol: no state, the one after a stop token, and the first.
+# The protocol's fixed ids: an unknown state, the state after a stop token, and the empty log's.
 UNKNOWN, ENDED, START = range(3)
 
 _MAX_IDS = 1 << 16
@@ -31,10 +31,10 @@ _MAX_STATES = 16_384
 _MAX_SPAN = 4096
 _MAX_EXCEPTIONS = 4096
 _NEVER_FITS = 2**32 - 1
-# What a token that models seldom write adds to a state's distance from the traffic.
+# Exploring visits the nearest states first. A token that models seldom write adds this distance.
 _UNLIKELY = 1000
 _LONG_TOKEN = 16
-# What keeping clear of a key whose bytes a state lacks may add to an ending.
+# The most bytes that an ending may need to avoid repeating a key that the state id omits.
 _KEY_BYTES = 64
 
 
@@ -54,9 +54,9 @@ class Node:
     def __init__(self, number: int, key: StateId) -> None:
         self.number, self.key = number, key
         self.slack = math.inf if isinstance(key.rest, bytes) else slack_of(key.rest)
-        # Its witness is that of another node, and some more tokens.
+        # The node's witness: a parent's witness (if it has a parent), followed by these tokens.
         self.path: tuple[Node | None, Sequence[int]] | None = None
-        # The witness holds a user's text, and has used up this much of the slack.
+        # Whether the witness holds a user's text, and how many bytes of the slack it has used.
         self.private, self.spent = False, 0
         self.distance = math.inf
         self.state: State | None = None
@@ -94,7 +94,7 @@ class Graph:
         """`reasoning_need` is None if the grammar takes no token budget."""
         self.ids, self.tokens, self._structure = ids, vocab.tokens, structure
         self._vocab = vocab
-        # In the order in which clients get them.
+        # The derived states, in the order in which clients receive them.
         self.states: list[State] = []
         self.nodes: dict[int, Node] = {}
         self._by_key: dict[StateId, Node] = {}
@@ -106,14 +106,17 @@ class Graph:
         self.start = self.node(ids.start, (), private=False)
 
     def node(self, key: StateId, witness: Sequence[int], private: bool) -> Node | None:
-        """None if the graph is full."""
+        """Finds or adds the node, and sets its witness unless it is derived.
+
+        None if the graph is full.
+        """
         node = self._node(key)
         if node is not None and node.state is None:
             node.path, node.private, node.spent = (None, witness), private, 0
         return node
 
     def nearest(self) -> Node | None:
-        """Takes the underived state that traffic is most likely to reach."""
+        """Pops the underived node that traffic is most likely to reach."""
         while self._frontier:
             distance, number = heapq.heappop(self._frontier)
             if (node := self.nodes[number]).state is None and node.distance == distance:
@@ -121,7 +124,7 @@ class Graph:
         return None
 
     def cursor_at(self, tokens: list[int]) -> AnyCursor | None:
-        """None if the library does not take these tokens."""
+        """The shared cursor, moved to this log. None if the library rejects the tokens."""
         cursor = self._cursor
         try:
             cursor.truncate(kept := common_prefix(cursor.tokens, tokens))
@@ -131,7 +134,7 @@ class Graph:
             return None
 
     def derive(self, node: Node) -> bool:
-        """False if it cannot be, and steps in it are left to the workers."""
+        """Derives the node's state. False if that is impossible; workers then answer its steps."""
         if node.state is None and node.path is not None and len(self.states) < _MAX_STATES:
             try:
                 node.state = self._describe(node)
@@ -172,7 +175,7 @@ class Graph:
         return self._with_mask(node, state._replace(structure=structure), mask)
 
     def _blind(self, node: Node) -> State:
-        """The log stays blind until a token that may close an object or an array."""
+        """A blind state has no cached mask. It lasts until a token may close an object or array."""
         node.class_row, blobs = closers(self._vocab), list[bytes]()
         targets = np.array([UNKNOWN, self._offer(node, (), BLIND, 0)], "<u2").tobytes()
         classes = self._blob(node.class_row, blobs)
@@ -229,7 +232,10 @@ class Graph:
         return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
-        """The tokens that must be left for no budget to narrow it. A token has a byte or more."""
+        """How many tokens must be left so that a token budget cannot narrow this state's mask.
+
+        Endings are measured in bytes, which is safe because a token has at least one.
+        """
         if self._reasoning_need is None:
             return 0
         ending = self.ids.ending
@@ -241,7 +247,7 @@ class Graph:
     def _offer(
         self, parent: Node, path: Sequence[int], key: StateId | None, cost: int, relax: bool = True
     ) -> int:
-        """The id of a successor, which takes this way as its witness if it is the nearest."""
+        """Returns a successor's id. `path` becomes its witness if no nearer one is known."""
         if key is None:
             return UNKNOWN
         key = self.ids.without_keys(key)

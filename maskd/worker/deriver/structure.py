@@ -1,6 +1,7 @@
 """Telling the tokens that write structure from those that write a user's text or number.
 
-A client learns its drafts only from structure: keys, punctuation, listed values and whitespace.
+Structure is keys, punctuation, listed values and whitespace. A client learns drafts for speculative
+decoding only from those, so that one user's text cannot show in another's timing.
 """
 
 import bisect
@@ -29,7 +30,7 @@ class Prefixes:
 
 
 class Structure:
-    """A byte is structure if a terminal that may match it leaves no choice, or lists its texts."""
+    """A byte is structure if its terminal allows no other, or is a list of fixed texts."""
 
     def __init__(self, automaton: Automaton, prefixes: Prefixes) -> None:
         self._automaton, self._prefixes = automaton, prefixes
@@ -62,7 +63,7 @@ def _fixed_bytes(language: Re) -> set[int]:
     first = {byte for start, end in ranges for byte in range(start, end)}
     if (len(first) == 1 and not language.nullable) or first <= _WHITESPACE:
         return first
-    # What is left of a bounded number or a date may look like a list too.
+    # Digits never count, since the rest of a bounded number or a date can look like a list too.
     return first - _DIGITS if _is_listed(language) else set()
 
 

@@ -1,4 +1,7 @@
-"""Starting the constrained part of a sequence, perhaps from the middle of a token."""
+"""Starting a sequence's *answer*: its constrained part, which follows any reasoning.
+
+The token that ends the reasoning marker may run over into the answer's first bytes.
+"""
 
 from typing import NamedTuple
 
@@ -21,13 +24,17 @@ class Budget(NamedTuple):
 
 
 class _Starts(NamedTuple):
-    # The mask that keeps only those tokens that run over the marker with an allowed start.
+    # The reasoning mask, without the tokens that run over the marker into an invalid answer.
     mask: bytes
+    # The valid beginnings of an answer among those that such tokens spell.
     allowed: frozenset[bytes]
 
 
 class Answers:
-    """For one grammar. `used` counts the sequence's tokens up to and with the marker's last."""
+    """Starts answers for one grammar.
+
+    In each method, `used` counts the sequence's tokens up to and including the marker's last.
+    """
 
     def __init__(
         self, grammar: LoadedGrammar, ban: Ban, vocab: Vocab, splitter: Splitter | None
@@ -38,9 +45,9 @@ class Answers:
     def begin(
         self, stop_tokens: frozenset[int], budget: Budget | None, used: int = 0, start: bytes = b""
     ) -> Cursor | None:
-        """None if the answer cannot begin with these bytes."""
+        """A cursor that has read the bytes `start`, or None if no answer can begin with them."""
         matcher = self._grammar.matcher()
-        # The matcher takes tokens, so the end of the marker's last one is spelled anew.
+        # The matcher takes only whole tokens, so the bytes after the marker are tokenized again.
         tokens = self._speller(stop_tokens).spell(start) if start else []
         if tokens is None or (tokens and matcher.accept_all(tokens) < len(tokens)):
             return None
@@ -54,6 +61,7 @@ class Answers:
         return BudgetCursor(*common, max_tokens=limit, guide=budget.guide, speller=speller)
 
     def free_mask(self, marker: Marker, progress: bytes, budget: Budget | None, used: int) -> bytes:
+        """The mask during reasoning, when `progress` is the part of the marker written so far."""
         if not (running_over := marker.running_over(progress)):
             return marker.free_mask
         mask, allowed = self._starts(marker, progress)

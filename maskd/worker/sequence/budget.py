@@ -1,4 +1,4 @@
-"""A sequence that has to end within a number of tokens."""
+"""A sequence with a token budget: it is steered to end within `max_tokens`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from maskd.worker.sequence.cursor import Cursor
 class BudgetCursor(Cursor):
     """Allows a token only if the shortest ending after it, and a stop token, still fit.
 
-    The first token of that ending fits again, so no mask is ever empty.
+    The first token of that ending always fits in turn, so no mask is ever empty.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class BudgetCursor(Cursor):
         speller: Speller,
     ) -> None:
         self._max_tokens, self._guide, self._speller = max_tokens, guide, speller
-        # For each length of the log, as far as it was needed.
+        # The automaton's state for each length of the log, computed only when it is needed.
         self._states = [guide.start]
         super().__init__(matcher, splitter, stop_tokens, width, start)
 
@@ -72,7 +72,7 @@ class BudgetCursor(Cursor):
         return mask.tobytes(), can_end
 
     def _room(self) -> int:
-        """The tokens left after the next one, without the stop token."""
+        """How many tokens may follow the next one, not counting the stop token."""
         return self._max_tokens - len(self.tokens) - 2
 
     def _state(self) -> Re:
@@ -92,7 +92,7 @@ class BudgetCursor(Cursor):
         return len(tokens)
 
     def _find_span(self) -> tuple[tuple[int, ...], int]:
-        """The tokenizer's split may take more tokens than are left."""
+        """Shortens the span if the tokenizer's split of it would not fit the token budget."""
         span, _ = super()._find_span()
         if span and (count := self._fitting_prefix(span)) < len(span):
             self._matcher.rollback(len(span) - count)

@@ -27,10 +27,10 @@ class Checker:
         text = b"".join([self._vocab.tokens[token] for token in tokens])
         captures: Sequence[tuple[str, bytes]] = ()
         if "" not in self._validators:
-            # A new matcher, whose captures no draft or rollback has touched.
+            # Use a new matcher, since drafts and rollbacks leave stale captures in the old one.
             matcher = self._grammar.matcher()
             if not all(map(matcher.accept, tokens)):
-                return "the output could not be read again"
+                return "the output could not be parsed again for validation"
             captures = matcher.captures()
         for capture, document in [("", text), *captures]:
             if capture not in self._validators:
@@ -40,7 +40,7 @@ class Checker:
             try:
                 value = reading.read(style, document.decode(), schema)
                 error = jsonschema.exceptions.best_match(validator.iter_errors(value))
-            # What cannot be checked does not pass.
+            # Fail closed: an output that cannot be validated counts as invalid.
             except Exception as failure:
                 return f"{where} could not be validated: {failure!r}"[:_MAX_MESSAGE]
             if error is not None:

@@ -21,10 +21,11 @@ _MAX_SPAN_BYTES = 4096
 
 
 class Cursor:
-    """The span at a position depends on the log alone, never on how it was reached.
+    """A sequence's token log, and the matcher that follows it.
 
-    A span is found once, where it starts, and followed from there. Finding it again at each
-    token would split differently, and find nothing inside a multi-byte character.
+    The forced span at a position depends on the log alone, never on how the log was reached. A span
+    is found once, where it starts, and then followed to its end. Finding it again at each token
+    would split the text differently, and would find nothing inside a multi-byte character.
     """
 
     # Whether a token budget narrowed the mask that was last asked for.
@@ -38,21 +39,25 @@ class Cursor:
         width: int,
         start: list[int],
     ) -> None:
-        """The matcher has taken the tokens in `start`, which are never rolled back."""
+        """The matcher must already have accepted the tokens in `start`.
+
+        They are never rolled back.
+        """
         self.tokens = start
         self._matcher, self._splitter = matcher, splitter
         self._stop_tokens, self._width = stop_tokens, width
         self.stopped = False
-        # All that `finish` depends on, besides its arguments.
+        # Everything that `finish` depends on besides its arguments, for use in a cache key.
         self.bans = matcher.ban.tokens, stop_tokens
-        # Finding a span walks the matcher to its end, where it waits for the log to follow.
+        # How many tokens the matcher is ahead of the log. Finding a span advances the matcher to
+        # the span's end, and it stays there while the log catches up.
         self._ahead = 0
         # For each length of the log: a span, and how much of it has been taken.
         self._spans = [_NO_SPAN] * len(start)
         self._spans.append(self._find_span())
 
     def answer(self) -> list[int]:
-        """The tokens that the grammar has seen."""
+        """The tokens that the grammar constrains: the log without its stop token."""
         return self.tokens[: len(self.tokens) - self.stopped]
 
     def fork(self) -> Self:
@@ -62,7 +67,7 @@ class Cursor:
         return twin
 
     def push(self, token: int) -> bool:
-        """Appends a token if the grammar allows it, even one that leaves the span."""
+        """Appends a token if the grammar allows it, even if it departs from the forced span."""
         if self.stopped or not 0 <= token < self._width:
             return False
         span, taken = self._spans[-1]
@@ -86,18 +91,18 @@ class Cursor:
         return True
 
     def skip(self, count: int) -> None:
-        """Appends the span's first tokens."""
+        """Jumps forward: appends the first `count` tokens of the forced span."""
         span, taken = self._spans[-1]
         tokens = span[taken : taken + count]
         if self._ahead:
             self._ahead -= count
         elif self._matcher.accept_all(tokens) < count:
-            raise MatcherGaveUp("it refused its own forced tokens")
+            raise MatcherGaveUp("the matcher refused its own forced tokens")
         self.tokens += tokens
         self._spans += [(span, taken + n) for n in range(1, count + 1)]
 
     def push_sampled(self, token: int) -> bool:
-        """Appends a token if the mask allows it."""
+        """Appends a token if the mask allows it. Inside a span, only the span's next token is."""
         span, taken = self._spans[-1]
         return (taken == len(span) or span[taken] == token) and self.push(token)
 
@@ -113,7 +118,7 @@ class Cursor:
         return span[taken:]
 
     def span_depends_on_context(self) -> bool:
-        """Where a span starts: whether other tokens before it could give another."""
+        """At the start of a span: whether other preceding tokens could give a different span."""
         if self._ahead:
             self._matcher.rollback(self._ahead)
             self._ahead = 0
@@ -124,7 +129,7 @@ class Cursor:
         return isinstance(self._matcher, NarrowedMatcher) and self._matcher.mask_depends_on_key()
 
     def mask_code(self) -> int | None:
-        """The code of the next position's mask, if that needs no bytes."""
+        """The next position's mask code, or None if that mask needs bytes."""
         if self.stopped:
             return NO_TOKENS
         span, taken = self._spans[-1]
@@ -135,6 +140,7 @@ class Cursor:
         return self._matcher.raw_mask(), self._matcher.can_end()
 
     def finish(self, raw: bytes, can_end: bool) -> Bitmask:
+        """Turns a raw mask into the final one, by applying the banned and stop tokens."""
         stop, others = _stop_masks(self._stop_tokens, self._width)
         mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
         return mask | stop if can_end else mask & others
@@ -159,6 +165,7 @@ class Cursor:
         return tokens[: self._ahead], 0
 
     def _must_end(self) -> bool:
+        """Whether only a stop token can follow, so that no later text can merge with a span."""
         return self._matcher.can_end() and not self.finish(self._matcher.raw_mask(), False).any()
 
 

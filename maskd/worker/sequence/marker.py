@@ -15,10 +15,14 @@ _MAX_REMEMBERED = 32
 
 
 class Marker:
-    """A text, or one token. Progress is the end of the output so far that may begin the text."""
+    """A reasoning marker, such as </think>: either a text or one token.
+
+    *Progress* is the longest suffix of the output so far that is a prefix of the text. A *free*
+    token is one that reasoning may use: any in the vocabulary but a stop token.
+    """
 
     def __init__(self, marker: bytes | int, vocab: Vocab, stop_tokens: frozenset[int]) -> None:
-        """Raises Failed if no output can hold it."""
+        """Raises Failed if free tokens cannot spell the marker."""
         self._token = marker if isinstance(marker, int) else None
         self._text = b"" if isinstance(marker, int) else marker
         self._vocab, self.stop_tokens = vocab, stop_tokens
@@ -31,7 +35,7 @@ class Marker:
         else:
             most = 1 if self.is_free(self._token) else np.inf
         if most == np.inf:
-            message = "the reasoning marker takes a stop token, or one that does not exist"
+            message = "the reasoning marker needs a stop token or a token that does not exist"
             raise Failed(Fault.INVALID_EDIT, message)
         self.most_tokens = int(most)
         last = self._text[-1:]
@@ -45,7 +49,7 @@ class Marker:
         return 0 <= token < len(self._free) and bool(self._free[token])
 
     def advance(self, progress: bytes, token: int) -> tuple[bytes, bytes | None]:
-        """The progress after a token, and if that ends the marker, the token's bytes after it."""
+        """Returns the new progress, and the token's bytes after the marker (None until it ends)."""
         if self._token is not None:
             return b"", b"" if token == self._token else None
         text = progress + self._vocab.tokens[token]
@@ -79,7 +83,7 @@ class Marker:
         return bitmask_of(free).tobytes()
 
     def _running_over(self, progress: bytes) -> dict[bytes, list[int]]:
-        """The tokens that end the marker and go on, by what they add to the answer."""
+        """The tokens that run over the marker's end, by the bytes they add to the answer."""
         found: dict[bytes, list[int]] = {}
         for token in self._may_run_over:
             if rest := self.advance(progress, token)[1]:

@@ -1,4 +1,8 @@
-"""A library's matcher, held to the rules that the library itself can only read loosely."""
+"""Wraps a library's matcher to enforce the rules that the library can only read loosely.
+
+Those rules forbid repeated keys and repeated items. The loose reading allows repeats, so the
+wrapper takes the tokens that would make one out of the library's mask.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ class NarrowedMatcher:
     def __init__(self, matcher: Matcher, grammar: NarrowedGrammar, past: list[Readings]) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
-        # For each number of tokens taken.
+        # The loose and exact readings after each number of accepted tokens.
         self._past = past
 
     def accept(self, token: int) -> bool:
@@ -64,7 +68,7 @@ class NarrowedMatcher:
         return np.packbits(bits, bitorder="little").tobytes()
 
     def mask_depends_on_key(self) -> bool:
-        """Whether other bytes in the free key that is being written could give another mask."""
+        """Whether the mask depends on the bytes of the undeclared key that is being written."""
         return bool(self._verdicts(self._matcher.raw_mask()).unsure)
 
     def forced_bytes(self) -> bytes:
@@ -80,7 +84,7 @@ class NarrowedMatcher:
         text = self._vocab.tokens[token] if 0 <= token < len(self._vocab.tokens) else b""
         exact = reduce(threads.step, text, readings.exact)
         loose = reduce(threads.step_loosely, text, readings.loose)
-        # Where they agree, the library knows as well whether the terminal can still end.
+        # If the readings agree, the library's own check covers whether the terminal can end.
         if exact == loose:
             return Readings(exact, exact) if exact else None
         return Readings(loose, exact) if threads.are_live(exact) else None

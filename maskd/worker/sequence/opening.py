@@ -19,12 +19,12 @@ from maskd.worker.sequence.reasoning import ReasoningCursor
 AnyCursor = Cursor | ReasoningCursor
 
 _MAX_GUIDES = 32
-# Their objects also lengthen every garbage collection.
+# Guides' states take memory, and also lengthen every garbage collection.
 _MAX_GUIDE_STATES = 10_000
 
 
 class Guides:
-    """Those of the grammars last opened. A dropped one is left to the sequences that use it."""
+    """The guides of recently opened grammars. An evicted guide lives on in its open sequences."""
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab, self._guides = vocab, dict[int, Guide]()
@@ -41,6 +41,8 @@ class Guides:
 
 
 class WorkerGrammar:
+    """A worker's loaded copy of a compiled grammar."""
+
     def __init__(
         self, compiled: Compiled, backend: Backend, vocab: Vocab, splitter: Splitter | None
     ) -> None:

@@ -1,4 +1,4 @@
-"""A sequence that runs free until a marker, and follows its grammar after it."""
+"""A sequence that reasons unconstrained until a marker, and follows its grammar after it."""
 
 from __future__ import annotations
 
@@ -25,11 +25,14 @@ class ReasoningCursor:
         reasoning_budget: float,
         room: float,
     ) -> None:
-        """The marker is forced after `thinking` tokens, or after `room` for the answer's sake."""
+        """The marker is forced after `reasoning_budget` tokens or `room` tokens, whichever is less.
+
+        `room` is the most reasoning after which an answer still fits the token budget.
+        """
         self.tokens: list[int] = []
         self._marker, self._answers, self._budget = marker, answers, budget
         self._forced_at, self._lacks_room = min(reasoning_budget, room), room < reasoning_budget
-        # For each length of the log before the marker's end.
+        # The progress through the marker for each length of the log, until the marker ends.
         self._progress = [b""]
         self._answer: Cursor | None = None
 

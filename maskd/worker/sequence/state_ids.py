@@ -1,4 +1,4 @@
-"""State ids: all that decides a sequence's masks and spans, and where each token leads."""
+"""State ids: everything that determines a sequence's masks, its spans and its next states."""
 
 import math
 from collections.abc import Callable
@@ -19,24 +19,26 @@ from maskd.worker.sequence.marker import Marker
 
 
 class StateId(NamedTuple):
-    """For one grammar, with one set of stop tokens and one reasoning marker."""
+    """Comparable only within one grammar, one set of stop tokens and one reasoning marker."""
 
-    # What may still follow. During reasoning, the part of the marker that has been written.
+    # The automaton's state: the text that may still follow. During reasoning, the part of the
+    # marker that has been written.
     rest: Re | bytes
-    # The span that is left to write. None where one is yet to be looked for.
+    # The rest of the forced span, or None if no span has been looked for yet.
     span: tuple[int, ...] | None = None
-    # At the answer's start, where the log's last tokens are not a span's context: the answer's
-    # bytes in the marker's last token, and the tokens since.
+    # Set only for the answer's first tokens, where a span's context is not the log's last tokens.
+    # Holds the answer's bytes in the marker's last token, and the count of tokens since.
     opening: tuple[bytes, int] | None = None
 
 
-# Stands for every state whose masks depend on free keys. No id holds a user's text.
+# Stands for every state whose mask depends on undeclared keys that were written earlier. They are
+# merged so that no state id holds a user's text.
 BLIND = StateId(a.NOTHING)
 
 
 class Successors(NamedTuple):
     class_row: ClassRow
-    # For each class of the row, its outcome: an index into `examples`.
+    # For each token class, its outcome: an index into `examples`, which has a token for each.
     outcomes: NDArray[np.intp]
     examples: list[int]
     state_of: Callable[[int], StateId | None]
@@ -56,7 +58,7 @@ class StateIds:
         self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
 
     def after(self, state: StateId, token: int) -> StateId | None:
-        """With every count and key exact. None if the automaton does not take the token."""
+        """The exact state id after a token, or None if the automaton rejects the token."""
         if isinstance(state.rest, Re):
             return _moved(state, self._automaton.after(state.rest, self._tokens[token]))
         assert self._marker is not None
@@ -67,7 +69,11 @@ class StateIds:
         return None if rest is a.NOTHING else StateId(rest, None, (answer, 0))
 
     def without_keys(self, state: StateId) -> StateId:
-        """A first key changes no mask until it has ended, so only its bytes are dropped."""
+        """Removes the user's undeclared keys from a state id.
+
+        The first such key affects no mask until it ends, so only its bytes are dropped. Once one
+        has ended, the state is BLIND.
+        """
         if not (open_groups := self._open_groups(state)):
             return state
         assert isinstance(state.rest, Re)
@@ -75,16 +81,17 @@ class StateIds:
         return BLIND if is_blind else state._replace(rest=memories.without_text(state.rest))
 
     def lacks_text(self, state: StateId) -> bool:
-        """Whether `without_keys` may have given it for other states too."""
+        """Whether `without_keys` may have merged several states into this one."""
         return state is BLIND or any(type(p) is groups.KeyEnd for p in self._open_groups(state))
 
     def relax(self, state: StateId) -> StateId:
+        """Merges the states that differ only in a length count that is far from its limit."""
         if isinstance(state.rest, bytes):
             return state
         return StateId(self._counters.relax(state.rest), state.span, state.opening)
 
     def successors(self, state: StateId) -> Successors:
-        """`after` for the whole vocabulary, but for special tokens in an answer."""
+        """`after` for every token at once, except for special tokens inside the answer."""
         if isinstance(state.rest, bytes):
             assert self._marker is not None
             class_row = self._marker.classes(state.rest)
@@ -108,7 +115,7 @@ class StateIds:
         return Successors(class_row, outcomes, examples, state_of)
 
     def ending(self, state: StateId | None) -> float:
-        """The bytes of the shortest way to end its answer, of which reasoning has none."""
+        """The length in bytes of the shortest way to finish the answer. 0 during reasoning."""
         if state is None:
             return math.inf
         return self._automaton.endings.length(state.rest) if isinstance(state.rest, Re) else 0

@@ -55,8 +55,8 @@ class _KeyOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     KEY_ORDER_ANY: _KeyOrder.ValueType  # 1
     """Each key at most once, in any order."""
     KEY_ORDER_ANY_IF_POSSIBLE: _KeyOrder.ValueType  # 2
-    """The same to a daemon. It marks a default, which a client leaves out, and does not
-    refuse, when it meets a daemon without the capability.
+    """A daemon treats this as KEY_ORDER_ANY. It tells a client that the order is only a default:
+    if the daemon lacks the capability, the client omits the option instead of failing.
     """
 
 class KeyOrder(_KeyOrder, metaclass=_KeyOrderEnumTypeWrapper): ...
@@ -66,8 +66,8 @@ KEY_ORDER_UNSPECIFIED: KeyOrder.ValueType  # 0
 KEY_ORDER_ANY: KeyOrder.ValueType  # 1
 """Each key at most once, in any order."""
 KEY_ORDER_ANY_IF_POSSIBLE: KeyOrder.ValueType  # 2
-"""The same to a daemon. It marks a default, which a client leaves out, and does not
-refuse, when it meets a daemon without the capability.
+"""A daemon treats this as KEY_ORDER_ANY. It tells a client that the order is only a default:
+if the daemon lacks the capability, the client omits the option instead of failing.
 """
 global___KeyOrder = KeyOrder
 
@@ -85,7 +85,7 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_CODE_UNKNOWN_GRAMMAR: _FailureCode.ValueType  # 3
     """Never compiled for this tokenizer, or no longer in the cache."""
     FAILURE_CODE_INVALID_EDIT: _FailureCode.ValueType  # 4
-    """The edit, the draft or the Open makes no sense."""
+    """The edit, the draft or the Open is invalid."""
     FAILURE_CODE_GRAMMAR: _FailureCode.ValueType  # 5
     """The grammar was refused or is quarantined, no token can continue it, or the
     sequence crashed or stalled its worker.
@@ -98,7 +98,9 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_CODE_OVERLOADED: _FailureCode.ValueType  # 9
     """The daemon is at a limit that is no fault of this sequence."""
     FAILURE_CODE_SLOW: _FailureCode.ValueType  # 10
-    """Only with Step.skip_slow. Replay it in a step without, which no other sequence waits for."""
+    """Only with Step.skip_slow. Replay the sequence in a separate step without skip_slow, so that
+    no other sequence waits for it.
+    """
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -110,7 +112,7 @@ FAILURE_CODE_UNKNOWN_SEQUENCE: FailureCode.ValueType  # 2
 FAILURE_CODE_UNKNOWN_GRAMMAR: FailureCode.ValueType  # 3
 """Never compiled for this tokenizer, or no longer in the cache."""
 FAILURE_CODE_INVALID_EDIT: FailureCode.ValueType  # 4
-"""The edit, the draft or the Open makes no sense."""
+"""The edit, the draft or the Open is invalid."""
 FAILURE_CODE_GRAMMAR: FailureCode.ValueType  # 5
 """The grammar was refused or is quarantined, no token can continue it, or the
 sequence crashed or stalled its worker.
@@ -123,7 +125,9 @@ FAILURE_CODE_VALIDATION: FailureCode.ValueType  # 8
 FAILURE_CODE_OVERLOADED: FailureCode.ValueType  # 9
 """The daemon is at a limit that is no fault of this sequence."""
 FAILURE_CODE_SLOW: FailureCode.ValueType  # 10
-"""Only with Step.skip_slow. Replay it in a step without, which no other sequence waits for."""
+"""Only with Step.skip_slow. Replay the sequence in a separate step without skip_slow, so that
+no other sequence waits for it.
+"""
 global___FailureCode = FailureCode
 
 @typing.final
@@ -134,7 +138,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     CLIENT_VERSION_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
-    """1. Within a version, fields and capabilities are only added."""
+    """Currently 1. Within a version, fields and capabilities are only ever added."""
     client_version: builtins.str
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -162,7 +166,7 @@ class HandshakeResponse(google.protobuf.message.Message):
     MAX_GRAMMAR_BYTES_FIELD_NUMBER: builtins.int
     daemon_version: builtins.str
     max_grammar_bytes: builtins.int
-    """A larger Grammar is refused, so there is no use in sending it. 0 is unknown."""
+    """The daemon refuses a larger Grammar, so a client need not send it. 0 means unknown."""
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of the client's capabilities that the daemon has too."""
@@ -260,7 +264,9 @@ class SchemaOptions(google.protobuf.message.Message):
     KEY_ORDER_FIELD_NUMBER: builtins.int
     whitespace: global___Whitespace.ValueType
     extra_properties: builtins.bool
-    """False closes each object that lists properties and is silent on others."""
+    """If false, an object that lists its properties and says nothing about others allows no
+    others.
+    """
     best_effort: builtins.bool
     """Accept a schema that masks cannot enforce exactly; see CompiledGrammar.unenforced."""
     key_order: global___KeyOrder.ValueType
@@ -289,14 +295,14 @@ class Tools(google.protobuf.message.Message):
     FORMAT_FIELD_NUMBER: builtins.int
     ANSWER_SCHEMA_FIELD_NUMBER: builtins.int
     tools: builtins.str
-    """JSON text, both."""
+    """`tools` and `tool_choice` are both JSON text."""
     tool_choice: builtins.str
     parallel_tool_calls: builtins.bool
     format: builtins.str
     """The model family whose syntax to use, as xgrammar or one of vLLM's tool parsers names it."""
     answer_schema: builtins.str
-    """JSON text. If given, an output that is no call is a document of this schema. It needs the
-    capability "tool_formats", and so does a tool of type "custom".
+    """JSON text. If given, an output that is not a tool call must match this schema. This field
+    needs the capability "tool_formats", and so does a tool of type "custom".
     """
     def __init__(
         self,
@@ -351,13 +357,11 @@ class Grammar(google.protobuf.message.Message):
     structural_tag: builtins.str
     """JSON text in xgrammar's structural tag format."""
     substring: builtins.str
-    """Any unbroken part of this text, of one character or more. Needs the capability
-    "substring".
-    """
+    """Any non-empty contiguous part of this text. Needs the capability "substring"."""
     backend: builtins.str
     """"xgrammar" or "llguidance". Empty leaves the choice to the daemon."""
     steerable: builtins.bool
-    """Prepare it for Open.max_tokens too."""
+    """Also prepare the grammar for token budgets (Open.max_tokens)."""
     @property
     def choice(self) -> global___Choice: ...
     @property
@@ -397,7 +401,7 @@ class CompileRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """Tenants take turns in the queue of compiles."""
     request_id: builtins.str
-    """The engine's name for the request, which the daemon's log gives with a refusal."""
+    """The engine's id for the request. The daemon logs it if the grammar is refused."""
     @property
     def grammar(self) -> global___Grammar: ...
     def __init__(
@@ -423,13 +427,13 @@ class CompiledGrammar(google.protobuf.message.Message):
     MIN_TOKENS_FIELD_NUMBER: builtins.int
     id: builtins.str
     backend: builtins.str
-    """Name it when replaying, so that the masks stay the same."""
+    """Set Grammar.backend to this when replaying, so that the masks stay the same."""
     min_tokens: builtins.int
-    """If it is steerable: the least Open.max_tokens, without reasoning."""
+    """For a steerable grammar: the smallest Open.max_tokens that works without reasoning."""
     @property
     def unenforced(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
-        """What the masks let through. If there is any, an output is valid only once a step
-        that appends its stop token has not failed it.
+        """The constraints that the masks do not enforce. If there are any, the daemon validates the
+        output in the step that appends its stop token; it is valid only if that step succeeds.
         """
 
     def __init__(
@@ -455,7 +459,7 @@ class Problem(google.protobuf.message.Message):
     KEYWORD_FIELD_NUMBER: builtins.int
     TOOL_FIELD_NUMBER: builtins.int
     message: builtins.str
-    """Complete in itself: where, why and what to do."""
+    """Says where the problem is, why, and what to do, without needing the fields below."""
     pointer: builtins.str
     """The JSON pointer of the keyword, if the problem is in a schema."""
     keyword: builtins.str
@@ -510,7 +514,7 @@ class SessionRequest(google.protobuf.message.Message):
     def step(self) -> global___Step: ...
     @property
     def close_sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Sequences to forget once `step` has been taken. Unknown ones are passed over."""
+        """Sequences to close after `step`. Unknown ones are ignored."""
 
     @property
     def release_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -545,7 +549,7 @@ class Start(google.protobuf.message.Message):
     table_rows: builtins.int
     """Caps the table below the daemon's own bound."""
     step_timeout_ms: builtins.int
-    """Sequences still unanswered this long after their step arrived fail. 0 is no deadline.
+    """A sequence fails if it is unanswered this long after its step arrived. 0 means no deadline.
     A step gets 20 microseconds more for each token that it appends.
     """
     @property
@@ -613,22 +617,22 @@ class Open(google.protobuf.message.Message):
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
     source_of: builtins.int
-    """The sequence whose Open in this step has the source."""
+    """Use the source in the Open of this other sequence of the same step."""
     parent: builtins.int
     """A sequence with a similar log, whose matcher can be copied. Only a hint."""
     request_id: builtins.str
-    """The engine's name for it, which the daemon's log gives if it fails."""
+    """The engine's id for the request. The daemon logs it if the sequence fails."""
     max_tokens: builtins.int
-    """Allow only tokens after which the output can still end within this many, the
-    reasoning and the stop token included. Needs a steerable grammar.
+    """The token budget: allow only tokens after which the output can still end within this many,
+    including the reasoning and the stop token. Needs a steerable grammar.
     """
     tenant: builtins.str
-    """Tenants share the workers' time equally, and a quarantine holds for one tenant. Needs the
-    capability "fair_steps".
+    """Tenants share the workers' time equally, and a quarantine applies to one tenant only. Needs
+    the capability "fair_steps".
     """
     @property
     def source(self) -> global___Grammar:
-        """For replay: the step waits while the daemon compiles it, if it has to."""
+        """For a replay. If the grammar is not cached, the step waits while it is compiled."""
 
     @property
     def stop_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -673,10 +677,10 @@ class Reasoning(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     BUDGET_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """1 to 256 bytes, however tokens split them."""
+    """1 to 256 bytes. The text is found however it is split into tokens."""
     token: builtins.int
     budget: builtins.int
-    """After this many tokens, the rest of the marker is a forced span."""
+    """The reasoning budget: after this many tokens, the rest of the marker is a forced span."""
     def __init__(
         self,
         *,
@@ -714,16 +718,18 @@ class Step(google.protobuf.message.Message):
     DRAFT_PARENTS_FIELD_NUMBER: builtins.int
     SKIP_SLOW_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """Chosen by the client; not used again until it has been released."""
+    """Chosen by the client. Do not reuse an id until its step has been released."""
     jump: builtins.bool
-    """Append each forced span to its log, and give the mask for the position after it."""
+    """Jump-forward decoding: append each forced span to its log, and return the mask for the
+    position after the span.
+    """
     skip_slow: builtins.bool
     """Do not wait for sequences whose grammar is slow: fail them with FAILURE_CODE_SLOW. Needs the
     capability "fair_steps".
     """
     @property
     def opens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Open]:
-        """Each of these is also in `sequences`."""
+        """The sequences to open. Each must also be in `sequences`."""
 
     @property
     def sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -735,20 +741,22 @@ class Step(google.protobuf.message.Message):
     def append(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def max_spans(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The longest span to return, per sequence. Empty is no cap."""
+        """The longest span to return, per sequence. If empty, there is no limit."""
 
     @property
     def draft_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Draft tokens per sequence, which are never logged. Empty is none. Not with `jump`."""
+        """For speculative decoding: the number of draft tokens per sequence, or empty for none. Draft
+        tokens are never appended to the log. Cannot be combined with `jump`.
+        """
 
     @property
     def draft_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """-1 is padding, and counts as an invalid token."""
+        """The drafts, one after another. -1 is padding, and counts as an invalid token."""
 
     @property
     def draft_parents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each draft token, the index of an earlier one in the same draft, or -1 for
-        the end of the log. Empty makes every draft a chain.
+        """For each draft token, the index of its parent, an earlier token of the same draft, or -1 if
+        it directly follows the log. If empty, every draft is a chain.
         """
 
     def __init__(
@@ -800,7 +808,8 @@ class Started(google.protobuf.message.Message):
 
     The shared file, all little-endian: the epoch (8 bytes), a version per row (8
     bytes each, 0 while the row is empty or being written), then, from the next
-    multiple of 64 bytes, the rows. Map it at once: its name goes with the next request.
+    multiple of 64 bytes, the rows. Map the file at once: the daemon unlinks it when
+    the next request arrives.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -815,7 +824,7 @@ class Started(google.protobuf.message.Message):
     table_path: builtins.str
     """Empty if rows travel inline, as they do when the file could not be made."""
     table_epoch: builtins.int
-    """Random. A file that starts with another number is not this table."""
+    """A random number. A file that starts with any other is not this table."""
     socket_path: builtins.str
     """A Unix socket beside the table, or empty. It takes one connection, and carries
     SessionRequest and SessionResponse, each after its length in 4 little-endian
@@ -823,8 +832,9 @@ class Started(google.protobuf.message.Message):
     stays open: the session ends when either does.
     """
     cuda_probe: builtins.int
-    """With `cuda_table`, one of these is set: the random number that the daemon wrote
-    to the table's first word, for the client to check, or why it could not.
+    """If Start had a `cuda_table`, one of these is set. `cuda_probe` is a random number that the
+    daemon wrote to the table's first word, for the client to verify. `cuda_error` says why the
+    daemon could not write it.
     """
     cuda_error: builtins.str
     def __init__(
@@ -904,7 +914,8 @@ class Masks(google.protobuf.message.Message):
     STEERED_FIELD_NUMBER: builtins.int
     @property
     def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """One per sequence, then one after each of its draft tokens:
+        """A mask code p for each position. Each sequence has one position after its log,
+        and then one after each of its draft tokens.
           0 <= p < table_rows   that row of the table, kept until the step is released
           p >= table_rows       overflow[p - table_rows]
           p == -1               nothing can follow; let the engine sample a stop token,
@@ -914,11 +925,11 @@ class Masks(google.protobuf.message.Message):
 
     @property
     def writes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RowWrite]:
-        """Rows that changed. Apply them before reading `positions`."""
+        """The table rows that changed. Apply them before reading `positions`."""
 
     @property
     def overflow(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Masks for which no row was free."""
+        """The masks for which no table row was free."""
 
     @property
     def valid(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -926,7 +937,7 @@ class Masks(google.protobuf.message.Message):
 
     @property
     def steered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Indexes into `positions`, where max_tokens took tokens out of the mask."""
+        """The indexes into `positions` at which Open.max_tokens removed tokens from the mask."""
 
     def __init__(
         self,
@@ -1001,7 +1012,7 @@ class DeriveRequest(google.protobuf.message.Message):
     EXPLORE_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
     graph: builtins.int
-    """From the last response, or 0."""
+    """The `graph` of the last response, or 0 at first."""
     known_states: builtins.int
     explore: builtins.bool
     """Then spend some time on the states that are likely to come next."""
@@ -1011,7 +1022,7 @@ class DeriveRequest(google.protobuf.message.Message):
 
     @property
     def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLog]:
-        """Derive the states that these pass through."""
+        """Derive the states that these logs pass through."""
 
     def __init__(
         self,
@@ -1059,17 +1070,19 @@ class DeriveResponse(google.protobuf.message.Message):
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     graph: builtins.int
-    """Random. If it is not the one asked for, drop that: these states begin a new graph.
-    0 if the grammar has no states, at least for now.
+    """The graph's random id. If it differs from the request's, drop the old graph: these states
+    begin a new one. 0 if the grammar has no states, at least for now.
     """
     unknown_grammar: builtins.bool
-    """Compile it, and ask again."""
+    """The grammar is not in the daemon's cache. Compile it, and ask again."""
     logs_followed: builtins.int
     """How many of the logs were followed. Send the others again."""
     more_states: builtins.bool
     more_to_explore: builtins.bool
     max_tokens: builtins.int
-    """A longer log or draft fails its sequence, so send that step to the daemon."""
+    """The daemon's limits. A longer log or draft must fail its sequence, so do not answer such a
+    step from the cache: send it to the daemon.
+    """
     max_draft_tokens: builtins.int
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CachedState]: ...
@@ -1133,16 +1146,18 @@ class CachedState(google.protobuf.message.Message):
     classes: builtins.int
     class_targets: builtins.bytes
     slack: builtins.int
-    """If not 0, the state ignores a length limit. It holds while the tokens taken since the log
-    was last in a state without slack, the first excepted, have at most this many bytes.
+    """If not 0, the state ignores a length limit such as maxLength, and is valid for only this
+    many bytes. Count the tokens since the log was last in a state without slack, except the
+    first of them.
     """
     need: builtins.int
-    """With Open.max_tokens, it holds while at least this many tokens are left."""
+    """With Open.max_tokens, the state is valid only while at least this many tokens are left."""
     reasoning: builtins.bool
-    """It holds until the log is as long as Reasoning.budget."""
+    """A reasoning state, valid only while the log is shorter than Reasoning.budget."""
     blind: builtins.bool
-    """Only the daemon has its masks, since they depend on keys or items that the log itself
-    holds. It has `classes` and no `mask`. Where a token leads to 0, a Detour says where it is.
+    """The masks depend on keys or items written earlier in the log, so ask the daemon for each. A
+    blind state has `classes` and no `mask`. After a token that leads to 0, a Detour gives the
+    log's state.
     """
     @property
     def span(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1192,7 +1207,9 @@ class Detour(google.protobuf.message.Message):
     offset: builtins.int
     state: builtins.int
     context_of: builtins.int
-    """If not 0, this holds for any log that reaches that state with the same last two tokens."""
+    """If not 0, the id of a `by_context` state. The detour then applies to any log that reaches
+    that state with the same last two tokens.
+    """
     def __init__(
         self,
         *,
@@ -1285,9 +1302,9 @@ class GrammarCost(google.protobuf.message.Message):
     bytes: builtins.int
     compile_seconds: builtins.float
     step_seconds: builtins.float
-    """In workers, on its sequences."""
+    """The time that workers have spent on its sequences."""
     set_aside: builtins.bool
-    """Its steps are so slow that it has a worker apart."""
+    """Its steps are so slow that it was moved to a separate worker."""
     def __init__(
         self,
         *,

@@ -36,7 +36,7 @@ class MaskServiceStub(object):
     4. Session, one stream per engine:
     - The first request holds `start` and gets one response, `started`.
     - A request with a `step` gets one `reply` holding spans and masks. With
-    `jump` it gets two: the spans, then the masks.
+    `jump` (jump-forward decoding) it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.
@@ -110,7 +110,7 @@ class MaskServiceServicer(object):
     4. Session, one stream per engine:
     - The first request holds `start` and gets one response, `started`.
     - A request with a `step` gets one `reply` holding spans and masks. With
-    `jump` it gets two: the spans, then the masks.
+    `jump` (jump-forward decoding) it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.
@@ -150,14 +150,14 @@ class MaskServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Compile(self, request, context):
-        """Compiles a grammar, and returns once a worker holds it.
+        """Compiles a grammar, and returns once a worker process has loaded it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Session(self, request_iterator, context):
-        """Carries a whole batch per step. Its sequences and its table end with it.
+        """Carries a whole batch per step. The session's sequences and mask table end with it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,7 +172,7 @@ class MaskServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """For an operator. It tells nothing of any grammar but its hash and its cost.
+        """For operators. It reveals nothing about a grammar except its hash and its cost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,7 +230,7 @@ class MaskService(object):
     4. Session, one stream per engine:
     - The first request holds `start` and gets one response, `started`.
     - A request with a `step` gets one `reply` holding spans and masks. With
-    `jump` it gets two: the spans, then the masks.
+    `jump` (jump-forward decoding) it gets two: the spans, then the masks.
     - `close_sequences` and `release_steps` get no response.
     - A client on the same machine may send its further requests to the socket
     that `started` names, and then gets the responses there.

@@ -28,7 +28,7 @@ class MaskServiceStub:
     4. Session, one stream per engine:
        - The first request holds `start` and gets one response, `started`.
        - A request with a `step` gets one `reply` holding spans and masks. With
-         `jump` it gets two: the spans, then the masks.
+         `jump` (jump-forward decoding) it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
@@ -70,13 +70,13 @@ class MaskServiceStub:
         maskd_client._wire.proto.maskd_pb2.CompileRequest,
         maskd_client._wire.proto.maskd_pb2.CompileResponse,
     ]
-    """Compiles a grammar, and returns once a worker holds it."""
+    """Compiles a grammar, and returns once a worker process has loaded it."""
 
     Session: grpc.StreamStreamMultiCallable[
         maskd_client._wire.proto.maskd_pb2.SessionRequest,
         maskd_client._wire.proto.maskd_pb2.SessionResponse,
     ]
-    """Carries a whole batch per step. Its sequences and its table end with it."""
+    """Carries a whole batch per step. The session's sequences and mask table end with it."""
 
     Derive: grpc.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.DeriveRequest,
@@ -90,7 +90,7 @@ class MaskServiceStub:
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
     ]
-    """For an operator. It tells nothing of any grammar but its hash and its cost."""
+    """For operators. It reveals nothing about a grammar except its hash and its cost."""
 
 class MaskServiceAsyncStub:
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
@@ -103,7 +103,7 @@ class MaskServiceAsyncStub:
     4. Session, one stream per engine:
        - The first request holds `start` and gets one response, `started`.
        - A request with a `step` gets one `reply` holding spans and masks. With
-         `jump` it gets two: the spans, then the masks.
+         `jump` (jump-forward decoding) it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
@@ -144,13 +144,13 @@ class MaskServiceAsyncStub:
         maskd_client._wire.proto.maskd_pb2.CompileRequest,
         maskd_client._wire.proto.maskd_pb2.CompileResponse,
     ]
-    """Compiles a grammar, and returns once a worker holds it."""
+    """Compiles a grammar, and returns once a worker process has loaded it."""
 
     Session: grpc.aio.StreamStreamMultiCallable[
         maskd_client._wire.proto.maskd_pb2.SessionRequest,
         maskd_client._wire.proto.maskd_pb2.SessionResponse,
     ]
-    """Carries a whole batch per step. Its sequences and its table end with it."""
+    """Carries a whole batch per step. The session's sequences and mask table end with it."""
 
     Derive: grpc.aio.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.DeriveRequest,
@@ -164,7 +164,7 @@ class MaskServiceAsyncStub:
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
     ]
-    """For an operator. It tells nothing of any grammar but its hash and its cost."""
+    """For operators. It reveals nothing about a grammar except its hash and its cost."""
 
 class MaskServiceServicer(metaclass=abc.ABCMeta):
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
@@ -177,7 +177,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
     4. Session, one stream per engine:
        - The first request holds `start` and gets one response, `started`.
        - A request with a `step` gets one `reply` holding spans and masks. With
-         `jump` it gets two: the spans, then the masks.
+         `jump` (jump-forward decoding) it gets two: the spans, then the masks.
        - `close_sequences` and `release_steps` get no response.
        - A client on the same machine may send its further requests to the socket
          that `started` names, and then gets the responses there.
@@ -224,7 +224,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request: maskd_client._wire.proto.maskd_pb2.CompileRequest,
         context: _ServicerContext,
     ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.CompileResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.CompileResponse]]:
-        """Compiles a grammar, and returns once a worker holds it."""
+        """Compiles a grammar, and returns once a worker process has loaded it."""
 
     @abc.abstractmethod
     def Session(
@@ -232,7 +232,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[maskd_client._wire.proto.maskd_pb2.SessionRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[maskd_client._wire.proto.maskd_pb2.SessionResponse], collections.abc.AsyncIterator[maskd_client._wire.proto.maskd_pb2.SessionResponse]]:
-        """Carries a whole batch per step. Its sequences and its table end with it."""
+        """Carries a whole batch per step. The session's sequences and mask table end with it."""
 
     @abc.abstractmethod
     def Derive(
@@ -250,6 +250,6 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request: maskd_client._wire.proto.maskd_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.StatusResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.StatusResponse]]:
-        """For an operator. It tells nothing of any grammar but its hash and its cost."""
+        """For operators. It reveals nothing about a grammar except its hash and its cost."""
 
 def add_MaskServiceServicer_to_server(servicer: MaskServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
