@@ -10,10 +10,19 @@ from maskd.grammar.spec import Spec
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.worker.messages import Open
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
+from maskd_client._api.vocabulary import read_vocabulary
 
 STOP = 256
 VOCAB = Vocab(BYTES.tokens, frozenset([STOP]), STOP + 1, "")
 IDS = {piece[0]: token for token, piece in enumerate(BYTES.tokens[:STOP])}
+
+
+@cache
+def vocab_of(tokenizer):
+    """A real tokenizer as the daemon holds it."""
+    read = read_vocabulary(tokenizer)
+    tokens = list(read.tokens)
+    return Vocab(tokens, frozenset(read.special_tokens), len(tokens), read.tokenizer_json)
 
 
 @cache
