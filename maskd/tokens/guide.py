@@ -33,9 +33,9 @@ class Survey(NamedTuple):
 class Guide:
     """Follows a grammar's byte automaton. A state's *ending* is its shortest way to finish."""
 
-    def __init__(self, table: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
-        self.longest_ending = table.longest_ending
-        self._automaton, self._vocab = Automaton(table), vocab
+    def __init__(self, endings: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
+        self.longest_ending = endings.longest_ending
+        self._automaton, self._vocab = Automaton(endings), vocab
         self.start, self.after = self._automaton.start, self._automaton.after
         self._walker = Walker(self._automaton.steps, vocab, max_seconds)
         self._outcomes = remembering(self._walker.walk, _MAX_OUTCOMES)

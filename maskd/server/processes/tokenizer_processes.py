@@ -37,7 +37,7 @@ class TokenizerProcesses:
     A call into a grammar library cannot be interrupted, so the workers are split into lanes.
     Schemas, regexes and the like share one lane. Handwritten grammars (EBNF and Lark), whose
     ambiguity has no bound, share a second. A grammar whose steps prove slow is *set aside*: it
-    moves to a lane with one low-priority worker, where it delays no well-behaved grammar.
+    moves to a lane with one low-priority worker, where it delays only other slow grammars.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class TokenizerProcesses:
         # The seconds that workers have spent on each cached grammar, by its serial.
         self.step_seconds: dict[int, float] = {}
         self.aside: dict[Account, _Aside] = {}
-        self._settings, self._quarantine = settings, quarantine
+        self._quarantine = quarantine
         self._usual, self._handwritten = (self._new_lane(settings.workers, False) for _ in range(2))
         self._aside_lanes: list[Lane] = []
 

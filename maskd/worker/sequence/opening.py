@@ -29,14 +29,14 @@ class Guides:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab, self._guides = vocab, dict[int, Guide]()
 
-    def get(self, grammar: int, table: Table) -> Guide:
+    def get(self, grammar: int, endings: Table) -> Guide:
         guides = self._guides
         if grammar in guides:
             guides[grammar] = guides.pop(grammar)
         while len(guides) > _MAX_GUIDES or sum(g.size for g in guides.values()) > _MAX_GUIDE_STATES:
             del guides[next(iter(guides))]
         if grammar not in guides:
-            guides[grammar] = Guide(table, self._vocab)
+            guides[grammar] = Guide(endings, self._vocab)
         return guides[grammar]
 
 
