@@ -70,9 +70,10 @@ bench-vllm: $(ENGINES)/vllm/.installed
 bench-sglang: $(ENGINES)/vllm/.installed
 	$(SGLANG_TESTS) --capture no tests/engines/bench_sglang.py
 
-# CORPUS names a folder of schemas in MaskBench's format.
+# CORPUS names a folder of schemas in MaskBench's format, and PLOT a file to draw in.
 bench-serving: $(ENGINES)/vllm/.installed
-	$(BIN)/python -m benchmarks.serving $(ENGINES)/vllm $(if $(CORPUS),--corpus $(CORPUS))
+	$(BIN)/python -m benchmarks.serving $(ENGINES)/vllm $(if $(CORPUS),--corpus $(CORPUS)) \
+		$(if $(PLOT),--plot $(PLOT))
 
 test-deploy: install
 	scripts/deploy_tools.sh

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.serving import traffic
 from maskd import private_daemon
-from maskd.bench import corpus, llama3
+from maskd.bench import corpus, llama3, plot
 
 
 def main() -> int:
@@ -18,6 +18,7 @@ def main() -> int:
     add = parser.add_argument
     add("environment", type=Path, help="vLLM's, as scripts/engine_environment.sh makes it")
     add("--corpus", type=Path, help="schemas in MaskBench's format (default: the built-in ones)")
+    add("--plot", type=Path, metavar="FILE", help="draw the throughput, as SVG or PNG")
     args, for_the_engine = parser.parse_known_args()
     cases = corpus.read_folder(args.corpus) if args.corpus else corpus.built_in()
     tokenizer = llama3.load()
@@ -27,7 +28,10 @@ def main() -> int:
         with private_daemon() as target:
             variables = {"MASKD_TARGET": target, "PYTHONPATH": str(args.environment / "current")}
             command = [args.environment / "bin/python", "-m", "benchmarks.serving.compare", folder]
-            return subprocess.call([*command, *for_the_engine], env=os.environ | variables)
+            status = subprocess.call([*command, *for_the_engine], env=os.environ | variables)
+        if args.plot and not status:
+            plot.draw_serving(pickle.loads(Path(folder, "speeds.pickle").read_bytes()), args.plot)
+        return status
 
 
 sys.exit(main())

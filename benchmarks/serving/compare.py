@@ -62,7 +62,8 @@ def main() -> None:
     unseen = [Request(s, each) for s, documents in regular for each in documents[_WARM_DOCUMENTS:]]
     random.Random(0).shuffle(unseen)
     print(f"\n{len(regular)} schemas, after {_WARM_DOCUMENTS} documents of each")
-    _compare(sides, unseen, args.loads, args.rounds, args.seconds)
+    speeds = _compare(sides, unseen, args.loads, args.rounds, args.seconds)
+    (args.folder / "speeds.pickle").write_bytes(pickle.dumps(speeds))
     print("\nEvery schema new")
     _compare(sides, [Request(s, document) for s, [document] in new], args.loads, 1, args.seconds)
     failed = (f"{name} {engine.failures[backend]}" for name, (engine, backend) in sides.items())
@@ -73,11 +74,11 @@ def main() -> None:
 
 def _compare(
     sides: Sides, requests: list[Request], loads: list[int], rounds: int, seconds: float
-) -> None:
-    """No side gets a request twice."""
+) -> dict[int, dict[str, float]]:
+    """Returns each side's tokens per second, by load. No side gets a request twice."""
     columns = ["requests", *sides, "/ stock", "/ unconstrained", "tokens a pass", "device busy"]
     print("Output tokens per second, and maskd's ratios", "  ".join(columns), sep="\n")
-    used = 0
+    used, by_load = 0, {}
     for load in loads:
         runs: dict[str, list[Figures]] = {name: [] for name in sides}
         for _ in range(rounds):
@@ -92,7 +93,9 @@ def _compare(
             name: Figures(*map(statistics.mean, zip(*figures, strict=True)))
             for name, figures in runs.items()
         }
-        speeds = {name: figures.tokens_per_second for name, figures in means.items()}
+        speeds = by_load[load] = {
+            name: figures.tokens_per_second for name, figures in means.items()
+        }
         cells = [
             str(load),
             *(f"{speed:.0f}" for speed in speeds.values()),
@@ -102,6 +105,7 @@ def _compare(
             f"{means['maskd'].device_busy:.0%}",
         ]
         print("  ".join(map(str.rjust, cells, map(len, columns))), flush=True)
+    return by_load
 
 
 def _at(requests: list[Request], positions: Iterator[int]) -> Iterator[Request]:
