@@ -57,7 +57,10 @@ class Shadow(_Base):  # type: ignore[misc]
     def _check_all(self) -> None:
         while True:
             request_id, params, tokens = self._finished.get()
-            verdict = self._verdict(request_id, params, tokens)
+            verdict = "unchecked"
+            # One request, such as one with a stop token out of range, must not end the thread.
+            with contextlib.suppress(mc.MaskdError):
+                verdict = self._verdict(request_id, params, tokens)
             _metrics.count(f"shadowed:{verdict}")
             if verdict in ("refused", "masked"):
                 log.info("maskd would have %s request %s", verdict, request_id)
