@@ -1,13 +1,14 @@
 """That the benchmark runs and reports. Its times are never asserted."""
 
 import json
+import re
 from itertools import chain
 
 import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import corpus, extraction, growth, llama3, replay, scaling, variants
+from maskd.bench import corpus, extraction, growth, llama3, plot, replay, scaling, variants
 from maskd.cli import models
 from maskd.cli.main import main
 from maskd.grammar.schema.validator import validator_for
