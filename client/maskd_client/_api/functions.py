@@ -70,7 +70,8 @@ class _Writer:
     def arguments(self, function: Callable[..., Any]) -> _Schema:
         if hasattr(function, "model_json_schema"):
             return dict(function.model_json_schema())
-        properties, required, others = {}, [], False
+        properties, required = {}, []
+        others: _Schema | bool = False
         bound = function.keywords if isinstance(function, functools.partial) else {}
         for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
             default = parameter.default
@@ -116,7 +117,7 @@ class _Writer:
             items = list(map(self._schema, given))
             return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
         if origin in (tuple, *_LISTS, *_SETS):
-            schema = {"type": "array", "items": self._schema(given[0] if given else Any)}
+            schema: _Schema = {"type": "array", "items": self._schema(given[0] if given else Any)}
             return schema | {"uniqueItems": True} if origin in _SETS and given else schema
         if origin in _MAPS:
             keys, values = map(self._schema, given or (str, Any))
