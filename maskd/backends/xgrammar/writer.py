@@ -58,7 +58,7 @@ class _Writer:
         is_string = isinstance(token, cfg.Text)
         language = token.language if isinstance(token, cfg.Text) else token
         needed = not language.plain or (is_string and _counts_escapes(language))
-        if needed or language.longest == math.inf:
+        if needed or language.longest == math.inf or _may_leak(language):
             try:
                 return self._automaton(language, is_string, MAX_STATES if needed else _SMALL)
             except algebra.TooComplex:
@@ -131,6 +131,14 @@ def _uses(language: Re) -> Counter[Re]:
         uses[node := stack.pop()] += 1
         stack += node.parts if uses[node] == 1 else ()
     return uses
+
+
+def _may_leak(language: Re) -> bool:
+    """Written inline, a choice before classes past ASCII gets masks that allow too much."""
+    nodes = _uses(language)
+    classes = (node.data for node in nodes if node.op is Op.CHARS)
+    has_choice = any(node.op is Op.ALT for node in nodes)
+    return has_choice and any(end - max(start, 0x80) > 1 for c in classes for start, end in c)
 
 
 def _counts_escapes(language: Re) -> bool:

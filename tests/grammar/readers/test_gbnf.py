@@ -130,3 +130,10 @@ def test_xgrammars_own_extensions_are_left_to_it():
     assert Loaded(text, "", "ebnf").takes("ab")
     with pytest.raises(Refused, match=r"use 'auto'.*line 2"):
         Loaded(text, "llguidance", "ebnf")
+
+
+def test_a_token_that_runs_past_a_choice_is_checked_to_its_end(client, tokenizer, backend):
+    seq = client.open(client.compile(mc.Ebnf('root ::= [xy] (" " | "cb") [^a] [^a]'), backend))
+    seq.accept(encode(tokenizer, "x"))
+    mask = support.allowed(client, seq)
+    assert [encode(tokenizer, text)[0] in mask for text in (" b", " a")] == [True, False]
