@@ -29,7 +29,10 @@ def allowed_tokens(step: mc.Step) -> Any:
 def walk_within(
     client: mc.Client, grammar: mc.Grammar, max_tokens: int, seed: int, **options: Any
 ) -> mc.Sequence:
-    """Never tries to end. Half its choices are among short tokens, which use a budget up."""
+    """A walk that never tries to end.
+
+    Half of its choices are short tokens, to use up the budget.
+    """
     rng = np.random.default_rng(seed)
     with client.open(grammar, max_tokens=max_tokens, **options) as seq:
         while not seq.finished and len(seq.tokens) <= max_tokens:

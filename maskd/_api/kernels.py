@@ -25,7 +25,10 @@ class _Linear(torch.nn.Module):
 
 
 def prepare_for_cpu(model: Any) -> None:
-    """In place, so that no weight is held twice. The model can then only run forward passes."""
+    """Replaces the layers in place, so that no weight is held twice.
+
+    The model can then only run forward passes.
+    """
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     # Other families may read a layer's weight themselves.
     if not (is_x86 and torch.backends.mkldnn.is_available() and can_pack(model)):

@@ -13,7 +13,7 @@ _START_TIMEOUT = 120.0
 
 
 def load_tokenizer(name: str, say: Say) -> Any:
-    # Before the import, which takes seconds by itself.
+    # Said before the import, which takes seconds by itself.
     say(f"loading the tokenizer of {name}")
     import transformers
 
@@ -32,7 +32,7 @@ def load_model(name: str, say: Say) -> Any:
     from maskd._api.kernels import prepare_for_cpu
 
     on_gpu, bars = torch.cuda.is_available(), transformers.utils.logging
-    # A download keeps its bar.
+    # Hide the progress bars of a local load. A download keeps its bar.
     if hides_bars := is_here and bars.is_progress_bar_enabled():
         bars.disable_progress_bar()
     try:
@@ -60,7 +60,7 @@ def _is_downloaded(name: str) -> bool:
             isinstance(try_to_load_from_cache(name, file), str) for file in files
         )
     except (OSError, ValueError):
-        # No hub has such a name, as loading it will say.
+        # The name is no valid hub id. Loading it will report that.
         return True
 
 

@@ -22,19 +22,19 @@ class Output(NamedTuple):
     parse: Callable[[str], Any]
 
     def plain(self, text: str) -> Any:
-        """Checked as by `parse`, but made of JSON's values."""
+        """Validates as `parse` does, but returns plain JSON values."""
         value = self.parse(text)
         return value if self.parse in (str, json.loads) else json.loads(text)
 
 
 class _Schemas(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> Any:
-        # pydantic also allows a string, which is then held neither to digits nor to the bounds.
+        # pydantic's schema also allows a string, to which neither digits nor bounds would apply.
         return super().decimal_schema(schema)["anyOf"][0]
 
 
 def as_spec(output: Any, **options: Any) -> mc.Spec:
-    """`options` are those of JsonSchema. A type stays a type in it. Raises UsageError."""
+    """`options` are those of JsonSchema, which keeps a type as it is. Raises UsageError."""
     if not isinstance(output, mc.Spec):
         return mc.JsonSchema(output, **options)
     if options:
@@ -53,7 +53,7 @@ def read_output(output: mc.Spec) -> Output:
             f"the output is a type, a schema or a Spec, not {output.schema!r:.60}; "
             "for one of several values, use Literal[...] or Choice([...])"
         )
-    # pydantic would call it with whatever the model wrote.
+    # Refuse a function: pydantic would call it with whatever the model wrote.
     if inspect.isroutine(output.schema) or isinstance(output.schema, functools.partial):
         raise mc.GrammarError("the output is a type, not a function; for a call, use Tools([...])")
     try:

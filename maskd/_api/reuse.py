@@ -35,7 +35,7 @@ class Kept:
         self._connection: Connection | None = None
 
     def target(self) -> str:
-        """Of the private daemon, which is started again if it has died."""
+        """The private daemon's address. A daemon that has died is started again."""
         with self._lock:
             if self._daemon is None or self._daemon[1].poll() is not None:
                 self.close()
@@ -67,7 +67,8 @@ class Kept:
                 client = models.connect(target, model, tokenizer, is_private)
                 self._connection = Connection(client, key)
                 if is_private:
-                    # A traceback may hold it for longer, and it would look for another daemon.
+                    # Closed explicitly: a traceback may keep the client alive, and it would try to
+                    # reconnect.
                     self._cleanup.callback(self._connection.close)
             return self._connection
 

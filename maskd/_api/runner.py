@@ -1,4 +1,4 @@
-"""Running any number of prompts under one grammar. Each gets a result, whatever befalls another."""
+"""Running any number of prompts under one grammar. One prompt's failure spares the others."""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +14,7 @@ from maskd_client.engines._local import result as engine
 MAX_TOKENS = 1024
 BATCH_SIZE = 16
 
-# Prompts are encoded so many batches at a time.
+# Prompts are encoded this many batches at a time.
 _WINDOW = 32
 
 
@@ -53,7 +53,7 @@ class Runner:
                 else:
                     by_limit[limit][index] = ids
             for limit, waiting in by_limit.items():
-                # Like lengths share a batch, and a lack of memory shows at once.
+                # Longest first: similar lengths share a batch, and a lack of memory shows at once.
                 self._run_all(dict(sorted(waiting.items(), key=lambda item: -len(item[1]))), limit)
 
     def _limit(self, length: int) -> int:
@@ -64,7 +64,7 @@ class Runner:
             return self.max_tokens
         if room <= 0:
             raise mc.UsageError(f"the prompt has {length} tokens, and the model takes {context}")
-        # Rounded down by less than an eighth, so that prompts of like length share a batch.
+        # Rounded down by less than an eighth, so that prompts of similar length share a batch.
         return room - room % (1 << max(0, room.bit_length() - 4))
 
     def _run_all(self, waiting: dict[int, list[int]], limit: int) -> None:

@@ -13,22 +13,28 @@ if TYPE_CHECKING:
 
 
 class Check(NamedTuple):
-    """A schema that the captures of this name must satisfy; with no name, the whole output."""
+    """A schema that the text captured under this name must satisfy.
+
+    With no name, it applies to the whole output.
+    """
 
     capture: str
     schema: str
     tool: str
-    # The name of the style in which they are written.
+    # The name of the style in which the captured arguments are written.
     style: str
 
 
 class Narrowing(NamedTuple):
-    """What a worker needs to enforce the rules that the library reads loosely."""
+    """What a worker needs to enforce keys in any order and distinct items.
+
+    The library compiles a loose reading of such rules, and the worker narrows its masks.
+    """
 
     # The stored rules around the parts, and those of each part.
     frame: Stored
     parts: tuple[Stored, ...]
-    # The library itself enforces an Unordered with this many named entries and no free ones.
+    # The library can enforce an Unordered with up to this many named entries and no free ones.
     max_named: int
     # A regex that finds every token in which a loose rule could both begin and be broken.
     telltale: bytes
@@ -45,10 +51,11 @@ class Compiled:
     named_special: frozenset[int] = frozenset()
     unenforced: tuple[Problem, ...] = ()
     checks: tuple[Check, ...] = ()
-    # Only if it is steerable: a pickled Table, and a shortest output's tokens with its stop token.
+    # Only if it is steerable: its pickled FlatRules, and the tokens of a shortest output, stop
+    # token included.
     endings: bytes = b""
     min_tokens: int = 0
-    # The library has not seen it yet. If a worker cannot load it, it is compiled in full.
+    # The library has not compiled it yet. If a worker cannot load it, a compiler tries in full.
     untried: bool = False
     narrowing: Narrowing | None = None
     # False if the library might take too long to find its forced text.
@@ -56,7 +63,7 @@ class Compiled:
 
 
 class Matcher(Protocol):
-    """A position in a grammar. It knows nothing of stop tokens or spans."""
+    """One output's progress through a grammar. It knows nothing of stop tokens or spans."""
 
     ban: Ban
 
@@ -71,7 +78,10 @@ class Matcher(Protocol):
     def fork(self) -> "Matcher": ...
 
     def raw_mask(self) -> bytes:
-        """The tokens that `accept` would take, were it not for `ban`. It may be too long."""
+        """The tokens that `accept` would take, before `ban` is applied.
+
+        The mask may be longer than the vocabulary.
+        """
 
     def forced_bytes(self) -> bytes:
         """Bytes that every continuation starts with. It may find fewer than there are."""

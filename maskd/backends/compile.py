@@ -24,7 +24,7 @@ _BACKENDS: dict[str, Callable[[Vocab], Backend]] = {
 
 
 class Backends(dict[str, Backend]):
-    """Each is set up when it is first needed, which takes up to a second."""
+    """The backends. Each is set up when it is first needed, which takes up to a second."""
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab, self._lock = vocab, threading.Lock()
@@ -39,7 +39,7 @@ class Backends(dict[str, Backend]):
 def exact_rules(spec: Spec, vocab: Vocab) -> cfg.Rule:
     """The rules that a backend follows, for a grammar that has compiled. Raises Refused."""
     if spec.kind == "substring" and len(spec.text) > _MAX_CACHED_SUBSTRING:
-        raise Refused("few of its states would be met twice")
+        raise Refused("the substring's source is too long for the state cache")
     return _lower(spec, vocab, sys.maxsize).rules()
 
 

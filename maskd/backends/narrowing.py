@@ -60,7 +60,7 @@ def _telltale(rule: cfg.Unordered) -> bytes:
 
 
 def _fewest_bytes(symbol: cfg.Symbol) -> int:
-    """At least so many. An object may have thousands of keys, so those are not spelled out."""
+    """A lower bound. An object may have thousands of keys, so keys are not spelled out."""
     if isinstance(symbol, cfg.Rule | cfg.Repeat):
         return 0
     return len(symbol) if isinstance(symbol, str) else spell(symbol, {}).shortest

@@ -14,7 +14,7 @@ from maskd.grammar.spec import Refused
 from maskd.tokens.guide import Guide
 from maskd.tokens.vocab import Vocab
 
-# In a worker's memory.
+# What a node takes in a worker's memory.
 _BYTES_PER_NODE = 200
 
 
@@ -25,7 +25,7 @@ def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
         # The backend may allow more than these rules, so the guide has to see every step.
         endings = endings._replace(longest_ending=math.inf)
     ban = vocab.ban(compiled.named_special)
-    # Here the compile's own time limit holds.
+    # The guide needs no time limit of its own here, because the compile has one.
     fewest = Guide(endings, vocab, math.inf).fewest(vocab.speller(ban.tokens), ban.usable)
     if fewest == math.inf:
         raise Refused("no output was found that is short enough for any token budget")

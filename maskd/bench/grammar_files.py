@@ -70,7 +70,7 @@ def read_folder(folder: Path) -> list[File]:
 def measure(
     tokenizer: Any, vocab: Vocab, files: Iterable[File], rounds: int = 3
 ) -> Iterator[dict[str, Any]]:
-    """Each round compiles anew, and the least counts. Raises Refused or ValueError."""
+    """Each round compiles again, and the fastest round counts. Raises Refused or ValueError."""
     backends, peer = Backends(vocab), llguidance.hf.from_tokenizer(tokenizer)
     for file in files:
         spec = Spec("lark" if file.name.endswith(".lark") else "ebnf", file.text)

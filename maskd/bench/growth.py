@@ -28,7 +28,7 @@ _salts = itertools.count()
 
 class Kind(NamedTuple):
     size: int
-    # From a size and a word for its names, a schema and a document that satisfies it.
+    # Takes a size and a word for the names. Returns a schema and a document that satisfies it.
     make: Callable[[int, str], tuple[Any, Any]]
     # The tool-call format, if the schema is a tool's.
     format: str = ""

@@ -63,7 +63,8 @@ class Runner(NamedTuple):
             if isinstance(result.error, mc.DaemonError):
                 raise result.error
             if grammar is not None and result.error is None:
-                # Here and not in `generate`, to keep the pass that it takes out of the time.
+                # Pressure is measured here and not in `generate`, so that its extra pass is not
+                # timed.
                 limit = self.max_tokens if self.steer else None
                 seq = self.client.open(grammar, max_tokens=limit, reasoning=reasoning)
                 logits = _scoring.logits_for(self.model, prompt, result.tokens)

@@ -19,7 +19,7 @@ WARM_UP = 10
 class Document(NamedTuple):
     grammar: mc.Grammar
     starts: dict[str, Start]
-    # A row is refilled where it would take its stop token, which glrmask does not know.
+    # Without the stop token, which glrmask does not know.
     tokens: list[int]
 
 
@@ -50,7 +50,7 @@ class Engine(Protocol):
         """Asks for the batch's masks, and returns what waits for them."""
 
     def sample(self) -> None:
-        """Takes each row's next token, and refills the rows that end."""
+        """Accepts each sequence's next token, and replaces the sequences that end."""
 
 
 def prepare(
@@ -78,15 +78,15 @@ def prepare(
 
 
 def warm_client(workload: Workload) -> None:
-    """After each round it waits for the states that it missed, as a server's pace would let it."""
+    """After each round, waits for the missed states to arrive, as they would at a server's pace."""
     client = workload.client
     for documents in workload.warm_up:
-        rows = [(client.open(document.grammar), document.tokens) for document in documents]
+        batch = [(client.open(document.grammar), document.tokens) for document in documents]
         for offset in itertools.count():
-            if not (rows := [(seq, tokens) for seq, tokens in rows if offset <= len(tokens)]):
+            if not (batch := [(seq, tokens) for seq, tokens in batch if offset <= len(tokens)]):
                 break
-            client.step([seq for seq, _ in rows]).wait()
-            for seq, tokens in rows:
+            client.step([seq for seq, _ in batch]).wait()
+            for seq, tokens in batch:
                 seq.accept(tokens[offset : offset + 1])
         while not client._dispatcher.fetcher.idle:
             time.sleep(0.01)
@@ -117,9 +117,9 @@ def _follows(peer: Peer, matcher: Any, tokens: list[int]) -> bool:
 
 
 def _staggered(documents: Iterator[Document], batch: int) -> list[tuple[Document, int]]:
-    """Rows start at different depths, as in a server that has been running."""
-    rows = itertools.islice(documents, batch)
-    return [(doc, (row * 37) % len(doc.tokens)) for row, doc in enumerate(rows)]
+    """Sequences start at different offsets, as in a server that has been running."""
+    first = itertools.islice(documents, batch)
+    return [(doc, (index * 37) % len(doc.tokens)) for index, doc in enumerate(first)]
 
 
 class Maskd:
@@ -146,18 +146,18 @@ class Maskd:
 
     def sample(self) -> None:
         seqs = self._seqs
-        for row, left in enumerate(self._left):
+        for index, left in enumerate(self._left):
             if left:
                 try:
-                    seqs[row].accept([left.pop()])
+                    seqs[index].accept([left.pop()])
                     continue
                 except mc.TokenRejected:
                     # In rare documents a span differs from the tokenizer's split.
-                    if not isinstance(error := seqs[row].error, mc.TokenRejected):
+                    if not isinstance(error := seqs[index].error, mc.TokenRejected):
                         raise error or RuntimeError from None
-            seqs[row].close()
+            seqs[index].close()
             document = next(self._documents)
-            seqs[row] = self._client.open(document.grammar)
+            seqs[index] = self._client.open(document.grammar)
             left[:] = document.tokens[::-1]
 
 
@@ -181,13 +181,13 @@ class InProcess:
 
     def sample(self) -> None:
         going, tokens = [], []
-        for row, left in enumerate(self._left):
+        for index, left in enumerate(self._left):
             if left:
-                going.append(self._matchers[row])
+                going.append(self._matchers[index])
                 tokens.append(left.pop())
             else:
                 document = next(self._documents)
-                self._matchers[row] = document.starts[self._name]()
+                self._matchers[index] = document.starts[self._name]()
                 left += reversed(document.tokens)
         if going and not self._peer.accept(going, tokens):
             raise RuntimeError(f"{self._name} rejected a document that it had accepted")

@@ -10,7 +10,7 @@ from maskd.server.settings import Settings
 from maskd_client._api.vocabulary import read_vocabulary
 
 _MAX_APPLY_STEPS = 100
-# Each side is run twice, and one of them jumps. With this many, no document comes again.
+# Each side runs twice, and one side jumps. With this many tokens, no document is repeated.
 _TOKENS_PER_ROW_AND_STEP = 4
 
 

@@ -83,7 +83,7 @@ def _version(name: str) -> str | None:
 
 
 def _check_needs(args: argparse.Namespace, parts: set[str]) -> None:
-    """Before the run, which takes minutes."""
+    """Fails before the run, which takes minutes, if something that it needs is missing."""
     import torch
 
     if args.device == "cuda" and not torch.cuda.is_available():

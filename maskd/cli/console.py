@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Wide enough that rich never wraps or cuts a line. A terminal wraps by itself.
 _WIDTH = 100_000
-# A terminal would obey these, or cannot be sent them.
+# Characters that a terminal would take as commands, or that cannot be encoded.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -57,7 +57,7 @@ def show_styled(lines: Iterable[tuple[str, str]]) -> None:
 
 
 def paint(text: str, style: str) -> str:
-    """For a model's output, which must stay exact: a console would expand its tabs."""
+    """Colours a model's output without a console, which would expand its tabs."""
     from rich.color import ColorSystem
     from rich.style import Style
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from maskd_client.engines.transformers import Result
 
 _FORCED = "bold cyan"
-# By the least mass removed.
+# Each colour, with the least removed probability that gets it.
 _HEAT = ((0.9, "bold red"), (0.5, "yellow"))
 
 

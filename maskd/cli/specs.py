@@ -46,13 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
 
 
 def schema_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """The schema options that were given on the command line."""
     names = ("whitespace", "extra_properties", "best_effort", "key_order")
     return {name: getattr(args, name) for name in names if getattr(args, name)}
 
 
 def from_file(path: str, args: argparse.Namespace) -> mc.Spec:
-    """By its name, EBNF, Lark, a regex or a `module:Class`; otherwise by its content."""
+    """The name tells EBNF, Lark, a regex or a `module:Class`. Otherwise the content decides."""
     import maskd_client as mc
 
     if classes.is_reference(path):

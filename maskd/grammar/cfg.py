@@ -1,4 +1,4 @@
-"""A context-free grammar over JSON's tokens, which either backend can be given."""
+"""A context-free grammar over JSON's terminals, which either backend can be given."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Text(NamedTuple):
     is_alone: bool = False
 
 
-# A str, Re or Text is one whole token: llguidance's lexer is greedy, and never backs out of one.
+# A str, Re or Text is one terminal: llguidance's lexer is greedy, and never backs out of one.
 Symbol = str | Re | Text | Rule | Repeat
 Production = tuple[Symbol, ...]
 
@@ -53,7 +53,7 @@ class Machine(Rule):
 
 
 class Keyed(NamedTuple):
-    """A member or an item that one token, its key, tells apart from the others.
+    """A member or an item that one terminal, its key, tells apart from the others.
 
     Keys are equal if their bytes are, or if both are JSON for the same value.
     """
@@ -69,9 +69,9 @@ class Keyed(NamedTuple):
 
 class Counts(NamedTuple):
     named: int
-    # The first so many named entries must be there.
+    # This many of the named entries, from the first on, are required.
     required: int
-    # Of all entries. `low` is at least 1, and at least `required`.
+    # Bounds on the number of all entries. `low` is at least 1, and at least `required`.
     low: int
     high: int | None
     # Only if the named entries keep their order, with free ones last: for each required entry,
@@ -111,7 +111,7 @@ class Unordered(Rule):
         return [*self.named, *[entry.production for entry in self.free]]
 
     def is_loose(self, max_named: int) -> bool:
-        """For a backend that can remember so many named entries."""
+        """Whether a backend that tracks this many named entries gets only the loose reading."""
         return bool(self.free) or len(self.named) > max_named or self.counts.gates is not None
 
     def fields(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:
 
 @lru_cache(_MAX_REMEMBERED)
 def unordered_in(root: Rule) -> list[Unordered]:
-    """For rules that will not change any more."""
+    """The Unordered rules under a root. The answer is cached, so the rules must be final."""
     return [rule for rule in reachable(root) if isinstance(rule, Unordered)]
 
 

@@ -45,7 +45,10 @@ class Lowered(NamedTuple):
         return files.tokens_in(self.frame().root) if self.kind == "file" else []
 
     def frame(self) -> Frame:
-        """Of all but "rules" and a library's text. Raises Refused for a tag that needs one."""
+        """The rules around the parts.
+
+        Not for "rules", "ebnf" or "lark". Raises Refused for a tag that only a library can follow.
+        """
         if self.kind == "substring":
             return Frame(substring.rules(self.text), [])
         return self.calls or to_frame(self.tag, self.parts)

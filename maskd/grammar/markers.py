@@ -37,7 +37,7 @@ def holding(markers: Re) -> Re:
 
 
 def until(ends: Sequence[str], markers: Re) -> Re:
-    """Free text and the first of `ends` after it. A greedy lexer needs them as one token."""
+    """Free text and the first of `ends` after it. A greedy lexer needs them as one terminal."""
     text = a.ANYTHING
     if not all(is_clear(end[:-1], markers) for end in ends):
         # An end holds a marker, so they can be kept out only of the text before it.
@@ -47,7 +47,7 @@ def until(ends: Sequence[str], markers: Re) -> Re:
 
 
 def maybe_empty(language: Re) -> Production:
-    """A lexer's token is never empty, so a rule has to say that it may be missing."""
+    """A terminal is never empty, so a rule has to say that it may be missing."""
     if language is a.EMPTY:
         return ()
     return (Rule([(), (language,)]),) if language.nullable else (language,)

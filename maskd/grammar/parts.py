@@ -22,17 +22,17 @@ class Part(NamedTuple):
     root: cfg.Rule
     # What the surrounding grammar calls it. Empty for a whole grammar.
     name: str = ""
-    # If there are any, its text has to be validated against `schema`.
+    # If there are any, the part's text has to be validated against `schema`.
     unenforced: tuple[Problem, ...] = ()
     schema: str = ""
     tool: str = ""
-    # Otherwise it is a regex or a choice, and a single token.
+    # If false, the part is a regex or a choice, and a single terminal.
     has_schema: bool = False
     style: Style = JSON
 
 
 class Slot(NamedTuple):
-    """Where a part belongs in a frame."""
+    """The place in a frame where a part belongs."""
 
     rule: cfg.Rule
     part: Part
@@ -63,7 +63,7 @@ def from_schema(schema: Any, spec: Spec, name: str = "") -> Part:
 
 
 def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> Part:
-    """Of a schema's JSON text. Equal ones share their rules, which nobody may change."""
+    """Lowers a schema's JSON text. Equal schemas share their rules, so never change those."""
     try:
         meant, (root, unenforced, style) = _arguments(
             schema, dataclasses.replace(spec, text=""), how
@@ -81,7 +81,7 @@ def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowere
 
 
 def from_regex(pattern: str, name: str = "") -> Part:
-    return Part(_one_token(read_regex(pattern)), name)
+    return Part(_one_terminal(read_regex(pattern)), name)
 
 
 def read_regex(pattern: str) -> algebra.Re:
@@ -101,9 +101,9 @@ def read_regex(pattern: str) -> algebra.Re:
 def from_choices(choices: tuple[str, ...]) -> Part:
     if not choices:
         raise Refused("a choice needs at least one string")
-    return Part(_one_token(algebra.alt(*map(algebra.literal, choices))))
+    return Part(_one_terminal(algebra.alt(*map(algebra.literal, choices))))
 
 
-def _one_token(language: algebra.Re) -> cfg.Rule:
+def _one_terminal(language: algebra.Re) -> cfg.Rule:
     empty: list[cfg.Production] = [()] if language.nullable else []
     return cfg.Rule(empty if language is algebra.EMPTY else [*empty, (language,)])

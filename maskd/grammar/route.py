@@ -31,7 +31,7 @@ def route(lowered: Lowered, backend: str) -> tuple[str, ...]:
 
 def _is_light(root: cfg.Rule) -> bool:
     """xgrammar walks the whole vocabulary for each state of a string, and each count is one."""
-    # It has no rules for keys in any order either.
+    # xgrammar has no rules for keys in any order.
     if cfg.unordered_in(root):
         return False
     for rule in cfg.reachable(root):

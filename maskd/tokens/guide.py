@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskd.grammar.automaton import groups, memories
-from maskd.grammar.automaton.build import Table
+from maskd.grammar.automaton.build import FlatRules
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular.algebra import NOTHING, Re
 from maskd.tokens.memo import remembering
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 class Guide:
     """Follows a grammar's byte automaton. A state's *ending* is its shortest way to finish."""
 
-    def __init__(self, endings: Table, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
+    def __init__(self, endings: FlatRules, vocab: Vocab, max_seconds: float = _MAX_SECONDS) -> None:
         self.longest_ending = endings.longest_ending
         self._automaton, self._vocab = Automaton(endings), vocab
         self.start, self.after = self._automaton.start, self._automaton.after

@@ -32,7 +32,7 @@ _limits = functools.partial(
     verbose_errors=False,
 )
 _LIMITS = functools.partial(_limits, initial_lexer_fuel=20_000_000, max_grammar_size=5_000_000)
-# For a grammar that goes straight to the workers, where no compile can be killed.
+# For a grammar that goes straight to the workers, where a slow compile cannot be killed.
 _UNTRIED_LIMITS = functools.partial(_limits, initial_lexer_fuel=1_000_000, max_grammar_size=100_000)
 # The lexer makes a few states for each count that an output reaches, and by default stops at
 # 250,000. With a large count in the source, there must be room for the longest string.
@@ -42,10 +42,10 @@ _MAX_UNTRIED_BYTES = 64 << 10
 # Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
 _MAX_AWAKE_BYTES = 16 << 10
 _MAX_TRIED = 4096
-# Sets of tokens that it allows at once where it can prove that. These are its own for JSON, but
-# without "<", which begins the markers that a tool's strings must not hold.
+# Sets of tokens that llguidance allows as a whole, where it can prove them valid. These are its own
+# for JSON, but without "<", which begins the markers that a tool's strings must not hold.
 _SLICES = [r"[ \n\r\t]+", *[r'[^"\\<\x00-\x1F\x7F]' + count for count in ("{1,10}", "{1,30}", "+")]]
-# It reports no size, so this stands in: about what a matcher's tables take per byte of source.
+# llguidance reports no size. This is about what a matcher's tables take per byte of source.
 _BYTES_PER_SOURCE_BYTE = 40
 
 
@@ -66,7 +66,7 @@ class _Tokenizer:
         self.special_token_ids = [vocab.width]
 
     def __call__(self, text: str) -> list[int]:
-        """Only forcing encodes text, and that is off."""
+        """Never needed: llguidance encodes text only to force tokens, and forcing is off."""
         return []
 
 
@@ -101,8 +101,9 @@ class LlguidanceMatcher:
         self._check()
         self._masked_ago -= n
         if self._masked_ago < 0:
-            # It keeps its last mask under the lexer's state and the number of terminals read,
-            # even across a rollback. Another text could reach both, so that mask is replaced.
+            # llguidance caches its last mask by the lexer's state and the number of terminals read,
+            # even across a rollback. Another text could have the same key, so compute a new mask
+            # now.
             self.raw_mask()
 
     def fork(self) -> "LlguidanceMatcher":
@@ -118,7 +119,7 @@ class LlguidanceMatcher:
         return self._matcher.get_captures()
 
     def _check(self) -> None:
-        """Its errors are states, not exceptions."""
+        """llguidance reports an error as the matcher's state, and not as an exception."""
         if self._matcher.is_error():
             raise MatcherGaveUp(_first_line(self._matcher.get_error()))
 
@@ -155,7 +156,7 @@ class LlguidanceBackend:
             if written.size > _MAX_AWAKE_BYTES:
                 return self._compile_asleep(written, lowered, named)
             source = _source(written.source(range(len(written.slots))))
-        # Its matchers cannot be serialized, so trying one here means compiling twice.
+        # llguidance's matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
         if not untried:
             self._try(source, lowered)
@@ -182,7 +183,7 @@ class LlguidanceBackend:
     def _compile_asleep(
         self, written: pieces.Pieces, lowered: Lowered, named: frozenset[int]
     ) -> Compiled:
-        """Workers compile its parts later, so any that could fail then is tried now, once."""
+        """Leaves the parts for workers to compile later. Any that could fail is tried now, once."""
         if lowered.kind != "tools":
             self._try(_source(written.source(())), lowered)
         if len(self._tried) > _MAX_TRIED:

@@ -40,7 +40,7 @@ class ByIdMatcher:
         del self._tokens[len(self._tokens) - n :]
         self._matcher = self._grammar.matcher()
         if self._matcher.accept_all(self._tokens) < len(self._tokens):
-            raise MatcherGaveUp("it refused tokens that it had taken")
+            raise MatcherGaveUp("llguidance rejected tokens that it had accepted before")
 
     def fork(self) -> ByIdMatcher:
         return ByIdMatcher(self._grammar, self._matcher.fork(), self._tokens.copy())
@@ -49,7 +49,7 @@ class ByIdMatcher:
         return self._matcher.raw_mask()
 
     def forced_bytes(self) -> bytes:
-        # On a copy, since it takes the bytes that it finds, and a token would then be read twice.
+        # On a copy: llguidance consumes the bytes that it finds, so a token would be read twice.
         return self._matcher.fork().forced_bytes().partition(b"\xff")[0]
 
     def can_end(self) -> bool:

@@ -40,7 +40,7 @@ def _in_chunks(counted: Re, quote: str) -> cfg.Rule:
     chunk, options = cfg.Rule([(a.repeat(character, SIZE, SIZE),)]), list[cfg.Production]()
 
     def add(fewest: int, most: int | None, shortest: int, longest: int) -> None:
-        """So many chunks, and then so many characters."""
+        """Allows this many whole chunks, and then this many characters."""
         if most is None or fewest <= most:
             start: cfg.Production = (quote,) if quote else ()
             start += (cfg.Repeat(chunk, fewest, most),) if most != 0 else ()

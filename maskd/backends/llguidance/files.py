@@ -1,4 +1,4 @@
-"""Writing what the readers have read in llguidance's Lark."""
+"""Writing a grammar file's rules in llguidance's Lark."""
 
 import json
 
@@ -12,9 +12,9 @@ from maskd.grammar.spec import Refused
 
 
 def write(lowered: Lowered) -> str:
-    """Of a grammar file or a substring. Raises Refused."""
+    """Takes a lowered grammar file or substring. Raises Refused."""
     if lowered.kind == "substring":
-        # It builds a suffix automaton of its own, far sooner than it would read one as rules.
+        # llguidance builds its own suffix automaton far sooner than it would read one as rules.
         text = json.dumps({"substring_chars": lowered.text}, ensure_ascii=False)
         return f"start: QUOTE\nQUOTE: ANY_PART & /(?s:.+)/\nANY_PART: %regex {text}\n"
     frame = lowered.frame()

@@ -12,7 +12,7 @@ from maskd.grammar.regular.algebra import Op, Re
 
 _MAX_REMEMBERED = 2048
 _MAX_SAFE_BYTES = 32 << 10
-# No token reaches a slot that is asleep, so any rule will do.
+# No token reaches a slot whose part is not compiled yet, so any rule will do.
 _ASLEEP = '"?"'
 
 _numbers = itertools.count()
@@ -46,7 +46,7 @@ class Pieces(NamedTuple):
         return "\n".join([*lines, *dict.fromkeys(texts), ""])
 
     def trial(self, tried: Container[str]) -> tuple[str, list[str]]:
-        """A grammar of all that is risky and not yet tried, and the names of that."""
+        """A grammar of the risky terminals that have not been tried yet, and their names."""
         names, texts = list[str](), list[str]()
         for _, _, piece in self.slots:
             if new := [name for name in piece.risky if name not in tried]:
@@ -57,13 +57,13 @@ class Pieces(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About the characters of the whole source."""
+        """About the length of the whole source, in characters."""
         pieces = self.frame, *[slot.piece for slot in self.slots]
         return sum(map(len, {text for piece in pieces for text in piece.texts}))
 
 
 class _Definition(NamedTuple):
-    # No other terminal has it.
+    # Unique among all terminals.
     name: str
     texts: tuple[str, ...]
 

@@ -32,7 +32,7 @@ class WakingGrammar:
             self._cues.setdefault(slot.cue, []).append(number)
         from_the_start = frozenset(self._cues.pop(b"", ()))
         columns = map(set, zip(*self._cues, strict=False))
-        # What all cues begin with.
+        # The prefix that all cues share.
         self._common = bytes(c.pop() for c in itertools.takewhile(lambda c: len(c) == 1, columns))
         # The bytes before a token in which a cue that it completes may begin.
         self.reach = max(map(len, self._cues), default=0)
@@ -51,8 +51,8 @@ class WakingGrammar:
         return [number for cue, slots in self._cues.items() if cue in text for number in slots]
 
     def start_for(self, text: bytes) -> tuple[Awake, Matcher]:
-        """A new matcher that has all which this text calls."""
-        # Once the variants have cost as much as the whole would, it takes their place.
+        """A new matcher whose grammar has every tool that this text calls."""
+        # Once the variants have cost as much as the whole grammar would, compile the whole.
         if self._pieces.size <= min(self._spent, _MAX_WHOLE_BYTES):
             self._first = self._everything, self._variant(self._everything)
         awake, grammar = self._first
@@ -104,7 +104,7 @@ class WakingMatcher:
         return self._matcher.raw_mask()
 
     def forced_bytes(self) -> bytes:
-        # What is forced may run on into arguments that are asleep.
+        # The forced text may run on into arguments that are not compiled yet.
         while (forced := self._matcher.forced_bytes()) and self._wake(forced):
             pass
         return forced
@@ -116,12 +116,15 @@ class WakingMatcher:
         return self._matcher.captures()
 
     def _wake(self, coming: bytes, unseen: int = 0) -> bool:
-        """Prepares for the bytes that may come, and the text's last `unseen`. True if it had to."""
+        """Compiles the tools that these bytes, or the text's last `unseen`, may call.
+
+        Returns True if there were any.
+        """
         grammar = self._grammar
         recent = bytes(self._text[max(0, len(self._text) - unseen - grammar.reach) :])
         if self._awake.issuperset(grammar.woken_by(recent + coming)):
             return False
         self._awake, self._matcher = grammar.start_for(bytes(self._text) + coming)
         if self._matcher.accept_all(self._tokens) < len(self._tokens):
-            raise MatcherGaveUp("it refused tokens that it had taken")
+            raise MatcherGaveUp("llguidance rejected tokens that it had accepted before")
         return True

@@ -8,7 +8,7 @@ from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Re
 
-# A parametric rule has 64 bits, but cannot count them all.
+# A parametric rule has 64 bits, but llguidance cannot count all 64.
 MAX_NAMED = 63
 _FEW_ALTERNATIVES = 16
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -32,7 +32,7 @@ class Writer:
         # Rules to write in place of some terminals.
         self.stand_ins: Mapping[cfg.Symbol, cfg.Rule] = {}
         self._terminals: dict[Re, str] = {}
-        # Those that were written with their machine, which comes before them.
+        # The states that were already written as part of their Machine.
         self._states: set[cfg.Rule] = set()
 
     def define(self, rule: cfg.Rule, label: str) -> None:
@@ -47,7 +47,7 @@ class Writer:
             self.lines.append(f"{self.names[rule]}{label}: {bodies}")
 
     def _alternatives(self, rule: cfg.Rule) -> Iterator[str]:
-        """Keys with the same value become one terminal: a step costs the square of its items."""
+        """Keys with the same value become one terminal: a step's cost is quadratic in them."""
         keys: dict[cfg.Production, list[str]] = {}
         for body in rule.productions:
             if len(rule.productions) > _FEW_ALTERNATIVES and body and isinstance(body[0], str):

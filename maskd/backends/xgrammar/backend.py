@@ -27,7 +27,8 @@ _RULE_CACHE_BYTES = 64 << 20
 # The serialized form grows with the square of the rules. Past this many, workers get the source
 # and compile it again, now that it is known to be safe.
 _MAX_SERIALIZED_RULES = 200
-# xgrammar's search for forced text cannot be stopped, and its time grows with the square.
+# xgrammar's search for forced text cannot be stopped, and its time grows with the square of the
+# text's length.
 _MAX_FORCED_CHARS = 8192
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
@@ -101,7 +102,7 @@ class XgrammarBackend:
         return XgrammarGrammar(self._compile(kind, source), ban, compiled.has_spans)
 
     def _compile(self, kind: str, source: str) -> xgr.CompiledGrammar:
-        # Never from an xgr.Grammar: the cache prints and rereads one, and that garbles a
+        # Never compile an xgr.Grammar: the cache prints and rereads it, and that garbles a
         # non-ASCII letter before a hexadecimal digit, as in "größe".
         match kind:
             case "compiled":
@@ -148,7 +149,7 @@ def _write(part: Part) -> str:
 
 
 def read_lark(text: str) -> cfg.Rule:
-    """As rules over characters. Raises Refused."""
+    """Reads Lark into rules over characters. Raises Refused."""
     if "\0" in text:
         raise Refused("the grammar holds a raw NUL character; write it as an escape")
     try:
@@ -160,13 +161,13 @@ def read_lark(text: str) -> cfg.Rule:
 
 
 def print_normal_form(lowered: Lowered) -> str:
-    """Of EBNF or Lark that has compiled."""
+    """Takes EBNF or Lark that has compiled."""
     read = xgr.Grammar.from_lark if lowered.kind == "lark" else xgr.Grammar.from_ebnf
     return str(read(lowered.text))
 
 
 def refuse_endless_lark(text: str) -> None:
-    """llguidance would compile such a grammar, so xgrammar's reading of it is checked."""
+    """Refuses a rule that can never end. llguidance would compile it, so xgrammar checks."""
     stand_ins = LARK_LEXEME.sub(lambda found: '"x"' if found[0][0] in "<@" else found[0], text)
     try:
         grammar = xgr.Grammar.from_lark(stand_ins)

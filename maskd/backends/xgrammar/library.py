@@ -1,4 +1,4 @@
-"""xgrammar, imported when it is first used, also in a process that has barred torch."""
+"""Importing xgrammar on first use, also in a process where importing torch is blocked."""
 
 import functools
 import importlib
@@ -22,7 +22,7 @@ class _StandIn(types.ModuleType):
 @functools.cache
 def _load() -> types.ModuleType:
     with _importing:
-        # Its bindings do without a barred torch, but would try to use a stand-in.
+        # tvm_ffi comes first: it works without torch, but would try to use a stand-in for it.
         importlib.import_module("tvm_ffi")
         barred: dict[str, Any] = {n: None for n in _UNUSED if sys.modules.get(n, sys) is None}
         sys.modules.update({name: _StandIn(name) for name in barred})

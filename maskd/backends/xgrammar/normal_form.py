@@ -25,7 +25,7 @@ _LEXEME = re.compile(
 )
 _ESCAPE = re.compile(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8})|(.))")
 _SHORT_ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
-# What these hold is excluded, or looked ahead to; the rule does not match it.
+# These hold text that is excluded or looked ahead to, and that the rule does not match.
 _UNMATCHED = {"(=", "excludes=(", "ExcludeToken("}
 _CLASS = r"\[(?:[^\]\\]|\\.)*\]"
 _RULE_LEXEME = re.compile(

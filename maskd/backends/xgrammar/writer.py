@@ -15,7 +15,8 @@ MAX_WIDE_STATES = 400
 MAX_STATES = 10_000
 
 _WIDE = 40
-# An automaton gives the fastest masks, so one this small is used even where it need not be.
+# An automaton gives the fastest masks, so a terminal with at most this many states is written as
+# one even where that is optional.
 _SMALL = 800
 
 
@@ -51,12 +52,12 @@ class _Writer:
         if isinstance(symbol, cfg.Repeat):
             return self.names[symbol.rule] + cfg.times(symbol.low, symbol.high)
         if symbol not in self._terms:
-            self._terms[symbol] = self._token(symbol)
+            self._terms[symbol] = self._terminal(symbol)
         return self._terms[symbol]
 
-    def _token(self, token: Re | cfg.Text) -> str:
-        is_string = isinstance(token, cfg.Text)
-        language = token.language if isinstance(token, cfg.Text) else token
+    def _terminal(self, terminal: Re | cfg.Text) -> str:
+        is_string = isinstance(terminal, cfg.Text)
+        language = terminal.language if isinstance(terminal, cfg.Text) else terminal
         needed = not language.plain or (is_string and _counts_escapes(language))
         if needed or language.longest == math.inf or _may_leak(language):
             try:
@@ -134,7 +135,10 @@ def _uses(language: Re) -> Counter[Re]:
 
 
 def _may_leak(language: Re) -> bool:
-    """Written inline, a choice before classes past ASCII gets masks that allow too much."""
+    """Whether it has a choice and a class past ASCII.
+
+    If that is written inline, xgrammar's masks can allow too much.
+    """
     nodes = _uses(language)
     classes = (node.data for node in nodes if node.op is Op.CHARS)
     has_choice = any(node.op is Op.ALT for node in nodes)

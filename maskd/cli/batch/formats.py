@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 
 class Foreign(Exception):
-    """At this line, the file holds something that is no result of this command."""
+    """Raised where the file holds something other than this command's results."""
 
 
 class JsonLines:

@@ -15,7 +15,7 @@ from maskd.cli.errors import CommandError
 
 
 class Results:
-    """Opening it changes nothing that is in the file. Raises CommandError."""
+    """The output file. Opening it changes nothing that is in it. Raises CommandError."""
 
     def __init__(self, path: str, form: Format, items: list[Item]) -> None:
         self._name, self._path, self._format = path, Path(path).resolve(), form

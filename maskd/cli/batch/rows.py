@@ -113,7 +113,7 @@ def _csv_rows(path: str, text: str, needed: list[str], optional: list[str]) -> I
                 )
             yield Row(line, {n: cells[i] for n, i in places.items() if i < len(cells)}, fault)
     except csv.Error as error:
-        # Where the next row starts cannot be told.
+        # The start of the next row cannot be found, so the whole file is refused.
         raise CommandError(
             f"{path}, line {end + 1}: a quoted cell does not end where it should ({error}); "
             'close its quote, and write a quote inside it as ""'

@@ -50,7 +50,10 @@ def run(
 
 
 def _job(args: argparse.Namespace, spec: mc.Spec) -> str:
-    """Limits and sampling are left out, so that a rerun may raise them for the rows that failed."""
+    """What a result depends on.
+
+    Limits and sampling are left out, so that a rerun may change them for the rows that failed.
+    """
     grammar = to_message(spec, "auto", False).SerializeToString(deterministic=True)
     digest = hashlib.sha256(grammar).hexdigest()
     return f"{os.path.normpath(args.model)} {args.raw} {args.reason_until!r} {digest}"
@@ -72,7 +75,7 @@ class _Batch:
         if not good:
             self._begin()
             return
-        # Said now too, since the run may take hours.
+        # Bad rows are listed before the run too, since it may take hours.
         self._list(bad)
         with models.connected(args) as (client, model, tokenizer):
             grammar = specs.compile_for_generation(client, output.spec, args)

@@ -28,7 +28,7 @@ def narrowings(found: list[Piece], args: argparse.Namespace) -> Iterator[str]:
         for pointer, schema in schemas.items():
             if not isinstance(properties := schema.get("properties"), dict):
                 continue
-            # A test chooses a branch, and writes nothing.
+            # A schema under `if` or `not` only tests a value, so no default narrows it.
             if {"if", "not"} & set(pointer.removeprefix(value_of(pointer)).split("/")):
                 continue
             place = f"#{pointer}" + (f" of tool {piece.tool!r}" if piece.tool else "")

@@ -33,7 +33,10 @@ class Piece(NamedTuple):
 
 
 def pieces(spec: mc.Spec) -> list[Piece]:
-    """Copies. What is too malformed to take apart has none: compiling it says why."""
+    """Returns copies.
+
+    A spec that is too malformed to take apart has none; compiling it says why.
+    """
     try:
         if isinstance(spec, mc.JsonSchema):
             schema = json.loads(to_message(spec, "auto", False).json_schema)

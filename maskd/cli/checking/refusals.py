@@ -7,7 +7,7 @@ from typing import Any
 import maskd_client as mc
 from maskd.cli.checking.pieces import MAPS, Piece, at, pieces, subschemas, value_of
 
-# Each takes a compile.
+# Finding each refusal takes a compile.
 _MAX_PER_SCHEMA = 100
 _ADVICE = ", or pass best_effort=True to have it checked when the output ends"
 _CONTRADICTION = "no value can satisfy"

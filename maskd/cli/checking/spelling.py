@@ -51,7 +51,7 @@ def _meant(word: str, known: Collection[str]) -> str | None:
     if word in known:
         return None
     plain, names = _plain(word), {_plain(name): name for name in sorted(known, reverse=True)}
-    # Two letters that changed places make too much of a short word for difflib.
+    # In a short word, difflib rates two swapped letters as too different.
     swapped = (plain[:n] + plain[n : n + 2][::-1] + plain[n + 2 :] for n in range(len(plain)))
     close = [w for w in swapped if w in names] or difflib.get_close_matches(plain, names, 1, 0.82)
     return names[close[0]] if close else None

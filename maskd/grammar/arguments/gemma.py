@@ -33,7 +33,7 @@ class Gemma(Clear):
 
     def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
         keys = self.raw_keys(keys)
-        key = self.token(between("", keys, ":"), keys, place)
+        key = self.terminal(between("", keys, ":"), keys, place)
         return keyed(key, (*self._after_colon, self.value(goal)))
 
     def text(self, language: Re, place: Place | None) -> Production:

@@ -19,7 +19,7 @@ from maskd.grammar.spec import Spec
 
 # xgrammar has a state for each count and each place in a marker, and takes about this many.
 _MAX_XGRAMMAR_STATES = 300
-# Up to this many listed values are a token each, which is quicker to make than their union.
+# Up to this many listed values get a terminal each, which is quicker to make than their union.
 _FEW = 24
 
 
@@ -54,8 +54,8 @@ class Clear(Layout):
         if language is a.ANYTHING:
             return (markers.json_without(self.markers),)
         clear = self.clear_text(language)
-        token = a.both(strings.quoted(language), between('"', clear, '"'))
-        return self.token(token, a.both(language, clear), place)
+        terminal = a.both(strings.quoted(language), between('"', clear, '"'))
+        return self.terminal(terminal, a.both(language, clear), place)
 
     def is_clear(self, value: object) -> bool:
         if isinstance(value, str) and not markers.is_clear(value, self.markers):
@@ -80,19 +80,19 @@ class Clear(Layout):
         return clear
 
     def raw(self, language: Re, place: Place | None, before: str, after: str) -> Production:
-        """A string without quotes or escapes, in one token with what ends it."""
+        """A string without quotes or escapes, in one terminal with the text that ends it."""
         clear = self.clear_text(language) if self.may_hold_marker(language) else a.ANYTHING
         # With its end outside the intersection, llguidance need not search far to find one.
         text = a.both(language, clear)
-        return self.token(between(before, text, after), text, place)
+        return self.terminal(between(before, text, after), text, place)
 
-    def token(self, token: Re, text: Re, place: Place | None) -> Production:
-        """The token, unless there is no such text for it to hold and it would be a dead end."""
+    def terminal(self, terminal: Re, text: Re, place: Place | None) -> Production:
+        """The terminal, or NOTHING if it could hold no such text and so would be a dead end."""
         try:
-            return (a.NOTHING if _is_empty(text) else token,)
+            return (a.NOTHING if _is_empty(text) else terminal,)
         except a.TooComplex:
             reason = "with the other rules for this string it takes too many states; drop one"
-            return self.gap(Gap(place or Place(None, "pattern"), reason, fatal=True)), token
+            return self.gap(Gap(place or Place(None, "pattern"), reason, fatal=True)), terminal
 
     def raw_key(self, name: str) -> str | None:
         """None if a parser would not read it back."""
@@ -118,7 +118,7 @@ class Clear(Layout):
 
     def listed(self, case: Values) -> Iterator[Production]:
         texts = [self.scalar(value) for value in case.values if self.is_clear(value)]
-        return ((token,) for token in tokens_of(texts))
+        return ((terminal,) for terminal in terminals_of(texts))
 
     def _productions(self, case: Case) -> Iterator[Production]:
         if isinstance(case, Values):
@@ -132,7 +132,7 @@ class Clear(Layout):
             yield from self.string(self.how.input or case.texts(), case.place)
 
     def _by_character(self, root: Rule) -> Rule:
-        """With a token for each character, a greedy lexer can lose nothing."""
+        """With a terminal for each character, a greedy lexer can lose no text."""
         copies = {rule: Rule() for rule in cfg.reachable(root)}
 
         def spelled(symbol: cfg.Symbol) -> Production:
@@ -177,7 +177,7 @@ def _is_empty(text: Re) -> bool:
     return not (is_free and len(counts) == 1) and a.is_empty(text)
 
 
-def tokens_of(texts: list[str]) -> Sequence[str | Re]:
+def terminals_of(texts: list[str]) -> Sequence[str | Re]:
     return texts if len(texts) <= _FEW else [strings.one_of(texts)]
 
 

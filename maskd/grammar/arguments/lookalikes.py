@@ -22,7 +22,7 @@ _PATTERNS = {
 
 
 def among(cases: tuple[Case, ...]) -> Re:
-    """What a string must not look like, lest it be read as a value that these cases lack."""
+    """The strings that a parser would read as a value which these cases do not allow."""
     kinds = {case.kind for case in cases}
     # A parser tries only the types that the schema names, but for a container takes any JSON.
     read_as = kinds - {"string"} if kinds.isdisjoint(("array", "object")) else set(_PATTERNS)

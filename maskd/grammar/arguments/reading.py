@@ -19,7 +19,7 @@ _SPACE = re.compile(r"[ \t\n\r]*")
 
 
 def read(style_name: str, text: str, schema: Any) -> Any:
-    """Of a text that the masks allowed. Raises ValueError."""
+    """Takes a text that the masks allowed. Raises ValueError."""
     style = STYLES[style_name]
     if style.syntax == "json":
         return json.loads(text)

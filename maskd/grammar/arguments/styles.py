@@ -23,7 +23,7 @@ class Style:
 
     name: str
     syntax: Literal["json", "gemma", "xml"] = "xml"
-    # What a parser would act on, and so no key or value may hold.
+    # Text that a parser would act on, so that no key or value may hold it.
     markers: Re = a.NOTHING
     open: str = ""
     key_end: str = ""
@@ -53,7 +53,7 @@ class Style:
         return "\n".join([self.open, self.key_end, self.value_open, *self.heads, self.close, quote])
 
     def avoiding(self, texts: Iterable[str]) -> "Style":
-        # One that holds a known marker adds nothing, but could make the language harder.
+        # A text that holds a known marker adds nothing, but could make the language harder.
         new = any_of(text for text in texts if is_clear(text, self.markers))
         return self if new is a.NOTHING else replace(self, markers=a.alt(self.markers, new))
 
@@ -122,7 +122,7 @@ MINIMAX = Style(
 )
 MINIMAX_M3 = Style(
     "minimax_m3_xml",
-    # Its end is enough, and unlike the whole it has its first character only once.
+    # The marker's end is enough. Unlike the whole marker, it has its first character only once.
     markers=a.literal(M3[1:]),
     open=f"{M3}<",
     key_end=">",

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from maskd.grammar import markers
 from maskd.grammar.arguments import lookalikes
-from maskd.grammar.arguments.layout import Clear, How, between, tokens_of
+from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
 from maskd.grammar.arguments.styles import KINDS
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
 from maskd.grammar.regular import algebra as a
@@ -64,7 +64,7 @@ class Xml(Clear):
                 self.has_object, marks = True, tuple(map(self.gap, case.gaps))
                 for body in super()._productions(case):
                     root.productions.append((*marks, *self._before, *(body or if_empty)))
-        # Each writes the values that it has been asked for.
+        # Each builder writes the rules of the values that it has been asked for.
         super().grammar(_NO_VALUE)
         self._json.grammar(_NO_VALUE)
         return root
@@ -86,7 +86,7 @@ class Xml(Clear):
         if isinstance(case, Values) and case.kind == "string":
             return replace(case, values=tuple(v for v in case.values if not confusing.matches(v)))
         if isinstance(case, Array | Object) and self.style.item:
-            # With nothing in it, it would be an empty string.
+            # An empty container would be read back as an empty string.
             return replace(case, low=max(1, case.low))
         return case
 
@@ -104,7 +104,9 @@ class Xml(Clear):
             marks = [self.gap(Gap(place or Place(None, "additionalProperties"), _UNMATCHED))]
             again = between("", self.raw_keys(a.ANYTHING), ">")
         key = between(style.open, keys, style.key_end)
-        return keyed((*marks, *self.token(key, keys, place)), self._rest(self.value(goal), again))
+        return keyed(
+            (*marks, *self.terminal(key, keys, place)), self._rest(self.value(goal), again)
+        )
 
     def item(self, goal: Goal) -> Production:
         return self.style.item, *self._rest(self.value(goal), "item>")
@@ -113,8 +115,8 @@ class Xml(Clear):
         listed = self.rule(*self.listed(Values(kind_of(value), (value,))))
         return self.style.item, *self._rest(listed, "item>")
 
-    def distinct_item(self, token: Production) -> Keyed:
-        *marks, key = token
+    def distinct_item(self, terminal: Production) -> Keyed:
+        *marks, key = terminal
         style, after = self.style, (*["item>"] * self.style.repeats_key, *self._after)
         if isinstance(key, str):
             value = json.loads(key)
@@ -126,9 +128,9 @@ class Xml(Clear):
         return keyed((*marks, style.item, *head, key), after)
 
     def text(self, language: Re, place: Place | None) -> Production:
-        token = self.raw(language, place, "", self.style.close)
-        self._strings.add(token[-1])
-        return token
+        terminal = self.raw(language, place, "", self.style.close)
+        self._strings.add(terminal[-1])
+        return terminal
 
     def enclose(self, bracket: str, inside: Production) -> Production:
         return inside
@@ -167,8 +169,8 @@ class Xml(Clear):
         for pad in self._pads():
             # Without padding, a parser would trim the value itself.
             kept = [t for t in texts if pad == self.style.pad or t == t.strip(self.style.pad)]
-            for token in tokens_of([text + pad + self.style.close for text in kept]):
-                yield *self._head(case.kind, pad), token
+            for terminal in terminals_of([text + pad + self.style.close for text in kept]):
+                yield *self._head(case.kind, pad), terminal
 
     def string(self, language: Re, place: Place | None) -> Iterator[Production]:
         style = self.style
@@ -182,15 +184,18 @@ class Xml(Clear):
                 edge = a.chars(a.invert(a.ranges_of(style.pad)))
                 bare = a.optional(a.cat(edge, a.optional(a.cat(a.ANYTHING, edge))))
                 language = a.both(language, bare)
-            token = self.raw(language, place, "", pad + style.close)
-            yield *self._head("string", pad), *token
+            terminal = self.raw(language, place, "", pad + style.close)
+            yield *self._head("string", pad), *terminal
 
     def around_grammar(self) -> tuple[str, str]:
         style = self.style
         return "".join(style.heads[:1]) + style.pad, style.pad + style.close
 
     def _scalar(self, kind: str, language: Re) -> Iterator[Production]:
-        """One token with its closing tag, or a string that begins alike would swallow it."""
+        """One terminal with the closing tag.
+
+        Otherwise a greedy lexer would go on into a string that begins alike.
+        """
         for pad in self._pads():
             yield *self._head(kind, pad), between("", language, pad + self.style.close)
 

@@ -1,4 +1,4 @@
-"""Writing rules as expressions over bytes that may call each other, in a flat table."""
+"""Writing rules as a flat list of expressions over bytes, which may call each other."""
 
 import contextlib
 import graphlib
@@ -17,18 +17,18 @@ from maskd.grammar.spec import Refused
 _MAX_LEFT_RECURSIVE = 300
 
 
-class Table(NamedTuple):
+class FlatRules(NamedTuple):
     # (op, the numbers of its parts, data), the root first. A call's data is its body's number,
     # whether it is nullable, and its shortest text. For a cfg.Unordered, the parts are those of
     # its Group, and its counts stand in place of the body.
     nodes: list[tuple[int, tuple[int, ...], Any]]
-    # No ending, from any point, has more bytes. Infinite if no bound is known.
+    # The most bytes that a shortest ending has, from any point. Infinite if no bound is known.
     longest_ending: float
 
 
-def write(root: cfg.Rule) -> Table:
+def write(root: cfg.Rule) -> FlatRules:
     """Raises Refused."""
-    return _Writer(root).table()
+    return _Writer(root).flat()
 
 
 class _Writer:
@@ -47,7 +47,7 @@ class _Writer:
             else:
                 self._bodies[call] = self._symbols.body(rule)
 
-    def table(self) -> Table:
+    def flat(self) -> FlatRules:
         root: Re = self._calls[self._root]
         longest = self._longest_ending()
         self._remove_left_recursion()
@@ -70,7 +70,7 @@ class _Writer:
             elif node.op is Op.CALL:
                 data = number(self._bodies[node]), node.nullable, self._shortest[node]
             nodes.append((node.op.value, tuple(map(number, parts)), data))
-        return Table(nodes, longest)
+        return FlatRules(nodes, longest)
 
     def _longest_ending(self) -> float:
         longest = shortest.LongestEnding(self._shortest)

@@ -47,7 +47,10 @@ class Counters:
         )
 
     def _without_limit(self, language: Re) -> tuple[Re, float]:
-        """Also returns the bytes within which both allow the same texts to begin."""
+        """Drops the limit.
+
+        Also returns for how many bytes the two languages allow the same texts.
+        """
         if language.plain:
             return _without_repeat_limit(language)[:2]
         if language.op is Op.CAT and language.parts[0].op is Op.AND:

@@ -43,7 +43,10 @@ class Memory(NamedTuple):
 
 
 class Texts(NamedTuple):
-    """The shortest ones of a group's parts. `around` are those of free entries without the key."""
+    """The shortest texts of a group's parts.
+
+    `around` has those of free entries, without the key.
+    """
 
     separator: bytes | None
     named: list[bytes | None]
@@ -107,7 +110,7 @@ class Group:
         return keys.supply(a.alt(*[key for _, key, _ in self.free]))
 
     def state(self, kind: type[S], memory: Memory, *rest: object) -> S:
-        """Equal ones are the same object, as expressions are."""
+        """Equal states are the same object, as equal expressions are."""
         key = kind, memory, *rest
         state: S | None = self._states.get(key)
         if state is None:
@@ -147,17 +150,17 @@ class Group:
         return self.state(_Named, memory, branch)
 
     def loosely(self) -> Re:
-        """Any entries, in the same terminals."""
+        """The group's loose reading: any entries, made of the same terminals."""
         named = [a.cat(branch.head, branch.any_entry) for branch in self.branches]
         entry = a.alt(*named, *[a.cat(b, a.terminal(key), after) for b, key, after in self.free])
         return a.cat(entry, a.repeat(a.cat(self.separator, entry)))
 
     def has_room(self, memory: Memory) -> bool:
-        """For an entry that is not required."""
+        """Whether an entry that is not required still fits."""
         return self.counts.high is None or memory.entries + self.missing(memory) < self.counts.high
 
     def missing(self, memory: Memory) -> int:
-        """How many of the required entries are."""
+        """How many required entries are missing."""
         return self.counts.missing(memory.used)
 
     def texts(self, text_of: TextOf) -> Texts:

@@ -128,7 +128,10 @@ def supply(language: Re) -> Supply:
 
 
 def _texts(language: Re) -> Iterator[bytes]:
-    """By length, then alphabetically. Of a range of bytes, only the next one waits in the queue."""
+    """Yields texts by length, then alphabetically.
+
+    Of a range of bytes, only the next one waits in the queue.
+    """
     least = Shortest().length
     queue = [(least(language), b"", 0, language)]
     while queue and queue[0][0] < math.inf:

@@ -7,7 +7,7 @@ from maskd.grammar.regular.algebra import Op, Re
 
 
 def key_end(tail: Re) -> KeyEnd | None:
-    """If the terminal before this tail is a free key."""
+    """The KeyEnd of this tail, if the terminal before it is a free key."""
     head = tail.parts[0] if tail.op is Op.CAT else tail
     return head if type(head) is KeyEnd else None
 

@@ -15,7 +15,7 @@ def shortest_texts(
     rules: list[cfg.Rule], of_token: Callable[[cfg.Symbol], bytes | None]
 ) -> dict[cfg.Rule, bytes]:
     found: dict[cfg.Rule, bytes] = {}
-    # An entry with no text asks for a new look at a cfg.Unordered, once for many of its entries.
+    # An item with no text asks for a cfg.Unordered to be measured again, once for many changes.
     ready: list[tuple[int, bool, bytes, int, cfg.Rule]] = []
     waiting, asked, order = defaultdict(list), set[cfg.Rule](), itertools.count()
 

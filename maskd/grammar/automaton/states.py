@@ -5,7 +5,7 @@ from functools import partial
 
 from maskd.grammar import cfg
 from maskd.grammar.automaton import groups, memories
-from maskd.grammar.automaton.build import Table
+from maskd.grammar.automaton.build import FlatRules
 from maskd.grammar.automaton.shortest import Shortest
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
@@ -14,11 +14,11 @@ from maskd.grammar.regular.algebra import Op, Re
 class Automaton:
     """A state is the language of what may still follow."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, flat: FlatRules) -> None:
         self.endings = Shortest()
-        self._table = table
+        self._flat = flat
         self._nodes: dict[int, Re] = {}
-        counted = (n for n in table.nodes if n[0] == Op.CALL.value and n[1])
+        counted = (n for n in flat.nodes if n[0] == Op.CALL.value and n[1])
         self.has_free_keys = any(len(parts) > 1 + data[0].named for _, parts, data in counted)
         self.start = self._node(0)
 
@@ -34,7 +34,7 @@ class Automaton:
         return steps
 
     def after(self, state: Re, text: bytes) -> Re:
-        """Unlike `steps`, it notes the bytes of a free key."""
+        """The state after this byte. Unlike `steps`, it records the bytes of a free key."""
         for byte in text:
             if self.has_free_keys and (noted := self._noting(state, byte)):
                 state = noted
@@ -81,7 +81,7 @@ class Automaton:
 
     def _node(self, number: int) -> Re:
         if number not in self._nodes:
-            op, parts, data = self._table.nodes[number]
+            op, parts, data = self._flat.nodes[number]
             if Op(op) is Op.CALL:
                 body, nullable, ending = data
                 write = partial(self._group, body, parts) if parts else partial(self._node, body)

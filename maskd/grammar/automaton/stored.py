@@ -20,7 +20,7 @@ _RULES = (cfg.Rule, cfg.Unordered, cfg.Helper, cfg.Machine)
 
 class Stored(NamedTuple):
     rules: bytes
-    # Apart, since many tools have the same ones: each is pickled once, and sent once.
+    # Stored apart, since many tools have the same terminals: each is pickled and sent once.
     terminals: tuple[bytes, ...]
 
 

@@ -26,7 +26,7 @@ Threads = tuple[Thread, ...]
 UNSURE: Threads = ((a.NOTHING, a.NOTHING),)
 
 _MAX_REMEMBERED = 4096
-# Fewer of those whose size is that of an object, since every collection of garbage walks them.
+# Fewer are kept of those that are as large as an object, since each garbage collection walks them.
 _MAX_EXPANDED = 512
 _MAX_FORCED_BYTES = 1 << 14
 # The spellings of one key cannot go on with this many different bytes.
@@ -204,7 +204,7 @@ def _factored(options: Iterable[Re]) -> list[Re]:
 
 
 def _merged(threads: list[Thread]) -> Threads:
-    """One for each terminal, but a free key keeps the tail that notes its bytes."""
+    """One thread for each terminal, but a free key keeps the tail that records its bytes."""
     if len(threads) < 2 or len({rest for rest, _ in threads}) == len(threads):
         return tuple(threads)
     kept, tails = {}, defaultdict(list)

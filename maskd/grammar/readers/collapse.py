@@ -13,7 +13,7 @@ _MAX_CYCLE = 64
 
 
 def collapse(root: cfg.Rule, kept: Iterable[cfg.Rule]) -> None:
-    """Rewrites the rules in place, but for those that are `kept`. The texts stay the same."""
+    """Rewrites the rules in place, except those in `kept`. They match the same texts as before."""
     leaves = set(kept)
     writer = _Writer()
     cycles = list(_cycles(root, leaves))
@@ -32,7 +32,7 @@ def collapse(root: cfg.Rule, kept: Iterable[cfg.Rule]) -> None:
 
 
 def language_of(rule: cfg.Rule) -> Re | None:
-    """If the rule is one terminal."""
+    """The rule's language, if the rule is one terminal."""
     match rule.productions:
         case [(Re() as language,)]:
             return language

@@ -10,7 +10,10 @@ from maskd.grammar.spec import Refused, Spec, read_json
 
 
 def read(spec: Spec, vocabulary: Vocabulary | None) -> Read:
-    """Without a vocabulary it is a tool's input, which is only text. Raises Refused or Foreign."""
+    """Without a vocabulary, the file is a tool's input, and may not name tokens.
+
+    Raises Refused or Foreign.
+    """
 
     def read_schema(text: str, name: str, line: int) -> Part:
         if vocabulary is None:

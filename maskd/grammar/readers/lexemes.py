@@ -18,7 +18,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import machines, strings
 from maskd.grammar.regular.algebra import Op, Re
 
-# Of all automata and rows together, counted by the terminals in each.
+# The limit for all automata and rows together, counted by the terminals in each.
 _MAX_WORK = 100_000
 _MAX_STATES = 10_000
 _MAX_PIECES = 2_000

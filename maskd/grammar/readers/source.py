@@ -39,7 +39,7 @@ class Tokens(cfg.Rule):
     __slots__ = ("ids", "line")
 
     def __init__(self, ids: Ranges, line: int) -> None:
-        # It only has to look like a rule that matches something. Each writer has a form for it.
+        # A placeholder, so that the rule counts as matching something. Each writer replaces it.
         super().__init__([("\0",)])
         self.ids, self.line = ids, line
 
@@ -62,7 +62,7 @@ def normal(text: str) -> str:
 def read_tokens(
     text: str, negated: bool, line: int, vocabulary: Vocabulary | None
 ) -> tuple[Tokens, str]:
-    """Of `<text>` or `<[ids]>`. Also returns the texts of the special tokens that it names."""
+    """Reads `<text>` or `<[ids]>`. Also returns the texts of the special tokens that it names."""
     if vocabulary is None:
         raise Mistake(line, f"a tool's input takes no tokens, such as {text}")
     tokens = vocabulary.tokens
@@ -82,7 +82,7 @@ def read_tokens(
     if negated:
         bounds = [0, *[bound for pair in ranges for bound in pair], len(tokens)]
         if not (others := a.merge(zip(bounds[::2], bounds[1::2], strict=True))):
-            raise Mistake(line, f"no token is left by {text}")
+            raise Mistake(line, f"{text} excludes every token")
         return Tokens(others, line), ""
     named = (t for t in sorted(vocabulary.special) if any(s <= t < e for s, e in ranges))
     return Tokens(ranges, line), "\n".join(
@@ -98,7 +98,7 @@ def check_count(low: int, high: int | None, line: int) -> None:
 
 
 def drop_dead_ends(root: cfg.Rule) -> bool:
-    """False if nothing is left."""
+    """Prunes the rules in place. Returns False if nothing is left."""
     finite = cfg.finite_rules(root)
     cfg.prune(finite)
     return root in finite

@@ -10,7 +10,7 @@ from maskd.grammar.regular.algebra import Op, Re
 
 class Unfolder:
     def __init__(self, stays_whole: Callable[[Re], bool]) -> None:
-        """One character always does, and so does an intersection or a complement."""
+        """One character always stays whole, and so does an intersection or a complement."""
         self._stays_whole, self._rules = stays_whole, dict[Re, cfg.Rule]()
 
     def production(self, language: Re) -> cfg.Production:

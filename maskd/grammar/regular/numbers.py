@@ -38,7 +38,7 @@ _DISTINCT_DIGITS = 17
 class Bound(NamedTuple):
     value: Fraction
     strict: bool
-    # It was written as one, so a validator compares with the double and not with `value`.
+    # The bound was written as a double, so a validator compares with that and not with `value`.
     is_double: bool = False
 
 

@@ -75,7 +75,7 @@ def productions(case: Array, builder: Builder) -> Iterator[Production]:
 
 
 def _by_position(case: Array, builder: Builder) -> Rule:
-    """One item or more."""
+    """Rules for one item or more, by position."""
     comma = builder.comma
     fixed = max(1, len(case.prefix))
     tail: Production = ()
@@ -113,14 +113,14 @@ def _distinct(case: Array, builder: Builder) -> Rule:
         named = [builder.listed_item(value) for _, value in values]
         return unordered.rule((), named, (), case.low, case.high, builder)
     free = [
-        builder.distinct_item((*map(builder.gap, item.gaps), *token))
+        builder.distinct_item((*map(builder.gap, item.gaps), *terminal))
         for item in builder.cases(case.rest)
-        for token in _tokens(item, builder)
+        for terminal in _terminals(item, builder)
     ]
     return unordered.rule((), (), free, case.low, case.high, builder)
 
 
-def _tokens(case: Case, builder: Builder) -> Iterator[Production]:
+def _terminals(case: Case, builder: Builder) -> Iterator[Production]:
     if isinstance(case, String):
         yield builder.text(case.texts(), case.place)
     elif isinstance(case, Number):

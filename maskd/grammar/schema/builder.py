@@ -72,7 +72,10 @@ class Builder:
         return self._marks[mark]
 
     def number(self, case: Number) -> Production:
-        """A number token, last. With too many states, it is widened and a gap comes first."""
+        """Symbols that end in a number's terminal.
+
+        If that has too many states, it is widened and a gap comes first.
+        """
         bounds = case.low, case.high, case.integer
         try:
             return (numbers.language(*bounds, case.divisor, case.non_divisors),)
@@ -104,12 +107,15 @@ class Builder:
     def listed_item(self, value: object) -> Production:
         return (self.scalar(value),)
 
-    def distinct_item(self, token: Production) -> Keyed:
+    def distinct_item(self, terminal: Production) -> Keyed:
         """An item under uniqueItems, given what `text` returns, or a number or a `scalar`."""
-        return keyed(token, ())
+        return keyed(terminal, ())
 
     def text(self, language: algebra.Re, place: Place | None) -> Production:
-        """A string token, last. If it may be a dead end, it is widened and a gap comes first."""
+        """Symbols that end in a string's terminal.
+
+        If that may be a dead end, it is widened and a gap comes first.
+        """
         try:
             return (algebra.NOTHING if algebra.is_empty(language) else Text(language),)
         except algebra.TooComplex:

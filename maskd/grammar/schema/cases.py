@@ -31,7 +31,7 @@ class Formula:
 
 
 class Gap(NamedTuple):
-    """A case with a gap holds values that the schema may forbid."""
+    """A keyword that the rules do not enforce. A case with a gap may hold invalid values."""
 
     place: Place
     reason: str
@@ -47,7 +47,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Values(Case):
-    """Some scalars."""
+    """A list of scalar values."""
 
     values: tuple[Any, ...]
 

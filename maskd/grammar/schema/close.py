@@ -10,7 +10,7 @@ _NO_VALUE = ((f.never(_HERE), True),)
 
 
 def close(cases: tuple[Case, ...]) -> tuple[Case, ...]:
-    """Only ever drops values, and comes after all negation, so every output stays valid."""
+    """Objects are closed after `not` is resolved, so closing never admits an invalid document."""
     listing = [case for case in cases if isinstance(case, Object) and case.lists_properties]
     if not listing:
         return cases

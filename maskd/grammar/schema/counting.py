@@ -19,7 +19,7 @@ def missing(need: Contains) -> Goal:
 
 
 def least_items(case: Array) -> int:
-    """Its minimum length, or 0 if counting the matches sees to that."""
+    """The array's minimum length, or 0 if counting the matches ensures it."""
     return case.low if case.low > max((need.low for need in case.contains), default=0) else 0
 
 
@@ -73,7 +73,7 @@ def _by_halves(case: Array, need: Contains, builder: Builder) -> Rule:
 
     @cache
     def matching(count: int, is_full: bool) -> Rule:
-        """So many items, or else at most so many, with a match among them."""
+        """Exactly this many items, or else at most this many, with a match among them."""
         if not (half := count // 2):
             return match
         return split(half, count - half, is_full, [] if is_full else [(matching(half, False),)])

@@ -23,7 +23,10 @@ _INTEGERS = {
 
 
 def standard(schema: Any, is_tool: bool = False) -> Any:
-    """A copy. Tools come from OpenAPI and from SDKs, so more is taken in them."""
+    """Returns a rewritten copy.
+
+    Tools come from OpenAPI and SDKs, so more forms are read in them.
+    """
     if isinstance(schema, list):
         return [standard(item, is_tool) for item in schema]
     if not isinstance(schema, dict):
@@ -51,7 +54,7 @@ def _gather_required(schema: dict[str, Any]) -> None:
 
 
 def _from_sdks(schema: dict[str, Any]) -> dict[str, Any]:
-    """They write null for a field that is unset, a count as text, and an empty map as a list."""
+    """SDKs write null for an unset field, a count as text, and an empty map as a list."""
     result = {k: v for k, v in schema.items() if v is not None or k in ("const", "default")}
     for keyword, value in result.items():
         if isinstance(value, str) and _NUMERIC.fullmatch(keyword) and _NUMBER.fullmatch(value):

@@ -171,7 +171,7 @@ def _text_test(place: Place, language: Callable[[bool], algebra.Re]) -> Formula:
 def unique_items(place: Place, value: Any) -> Formula | None:
     if not isinstance(value, bool):
         raise Malformed("true or false")
-    gap = Gap(place, "an array cannot be made to hold duplicates; remove the negation")
+    gap = Gap(place, "a mask cannot force an array to hold duplicates; remove the negation")
     fails = Array(low=2, gaps=(gap,))
     return f.test(place, "array", [Array(unique=place)], [fails]) if value else None
 

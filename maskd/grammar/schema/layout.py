@@ -1,4 +1,4 @@
-"""Writing cases out as rules over JSON's tokens."""
+"""Writing cases out as rules over JSON's terminals."""
 
 from __future__ import annotations
 

@@ -23,7 +23,10 @@ def key_of(goal: Goal) -> str:
 
 
 def remember(key: str, cases: tuple[Case, ...]) -> None:
-    """Not containers, whose members lead into one document, nor a contradiction to be blamed."""
+    """Skips containers, whose members point into one document, and contradictions.
+
+    A refusal has to say where a contradiction is.
+    """
     is_scalar = all(case.kind not in ("array", "object") for case in cases)
     if 0 < len(key) <= _MAX_KEY and cases and is_scalar:
         if len(solved) >= _MAX_REMEMBERED:

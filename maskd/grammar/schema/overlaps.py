@@ -25,7 +25,7 @@ _MAX_PREFIX = 256
 
 
 class Index:
-    """It may name a branch that shares no value with a case, but never misses one that does."""
+    """An index of branches. It may report one that does not overlap, but never misses one."""
 
     def __init__(self, entries: Iterable[Entry], solve: Solve) -> None:
         self._solve, self._by_kind = solve, defaultdict[str, list[Entry]](list)
@@ -104,7 +104,7 @@ class Index:
 
 
 def _first_to_end(searches: list[_Search]) -> _Search:
-    """Any of them finds enough, so they take turns, and only the shortest is paid for."""
+    """Any one search is enough, so they take turns, and the first to end gives the answer."""
     found: list[list[int | None]] = [[] for _ in searches]
     while True:
         for search, so_far in zip(searches, found, strict=True):

@@ -186,7 +186,7 @@ class _SchemaObject:
 
     def _property_names(self, place: Place, value: Any) -> Formula:
         holds = Object(names=((self._child(place, value), True),), speaks_of_others=True)
-        gap = Gap(place, "an object cannot be made to have a bad name; remove the negation")
+        gap = Gap(place, "a mask cannot force a key that fails it; remove the negation")
         return f.test(place, "object", [holds], [Object(low=1, gaps=(gap,))])
 
     def _items(self, place: Place, value: Any) -> Formula | None:

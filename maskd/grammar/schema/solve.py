@@ -207,7 +207,7 @@ class Solver:
 
     def _is_empty(self, goal: Goal) -> bool:
         if goal not in self._empty:
-            # A goal that is met again on the way down is given the benefit of the doubt.
+            # A goal that is met again during its own check is assumed not to be empty.
             self._empty[goal] = False
             self._empty[goal] = all(map(self._is_dead, self.solve(goal, wide=True)))
         return self._empty[goal]

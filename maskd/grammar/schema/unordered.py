@@ -8,7 +8,7 @@ from maskd.grammar.cfg import Counts, Keyed, Production, Rule, Unordered
 from maskd.grammar.regular import algebra
 from maskd.grammar.schema.builder import Builder
 
-# So many free keys are listed, to show that a minimum can be met.
+# At most this many free keys are listed, to show that a minimum can be met.
 MAX_FREE_MINIMUM = 1024
 # Plain rules need one for each set of entries.
 MAX_PLAIN_ENTRIES = 8

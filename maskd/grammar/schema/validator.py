@@ -37,7 +37,7 @@ def validator_for(schema: Any) -> Any:
     fitting = (kind for kind in candidates if kind(kind.META_SCHEMA).is_valid(schema))
     named = jsonschema.validators.validator_for(schema, default=None)  # type: ignore[arg-type]
     base = named or next(fitting, latest)
-    # The library's own compare each item or key with every other.
+    # jsonschema's own checks compare each item or key with every other.
     keywords = {"multipleOf": _multiple_of, "uniqueItems": _unique, "enum": partial(_enum, {})}
     if "unevaluatedItems" in base.VALIDATORS:
         module = _utils if base is latest else _legacy_keywords

@@ -43,7 +43,7 @@ def _trimmed(end: Any) -> Any:
 
 
 def _bare_call(node: Any) -> str:
-    """That of the first schema within."""
+    """The text that starts a bare call, in the style of the first schema within."""
     if isinstance(node, dict) and "json_schema" in node:
         return _BARE_CALLS.get(str(style_of(node)), "")
     inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()

@@ -1,6 +1,6 @@
 """A structural tag as plain rules, for llguidance.
 
-Its lexer is greedy, so free text must be one token together with what ends it. Tags in which
+Its lexer is greedy, so free text must be one terminal together with what ends it. Tags in which
 free text has no such end are left to xgrammar.
 """
 
@@ -98,12 +98,14 @@ class _Writer:
         if follows is _THE_END:
             return (part.root,)
         languages = [p[0] if p else a.EMPTY for p in part.root.productions]
-        token = a.cat(
+        terminal = a.cat(
             a.alt(*[x for x in languages if isinstance(x, a.Re)]), markers.any_of(follows)
         )
-        if token.nullable or not a.is_empty(a.both(token, a.cat(token, a.ANY_CHAR, a.ANYTHING))):
+        if terminal.nullable or not a.is_empty(
+            a.both(terminal, a.cat(terminal, a.ANY_CHAR, a.ANYTHING))
+        ):
             raise _unsupported("a regex that may run into what follows it")
-        return (token,)
+        return (terminal,)
 
     def _closed(self, node: Any) -> Production:
         """A format whose end shows without looking ahead."""

@@ -13,7 +13,7 @@ from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.spec import Refused
 
-# Each is one token of a greedy lexer, so none may run on into the next.
+# Each piece is one terminal of a greedy lexer, so none may run on into the next.
 Pieces = tuple[str | Re, ...]
 
 _THINK = ("<think>", "</think>")
@@ -54,7 +54,7 @@ class Format:
     # Characters that would end a name early. None where a name is a JSON string.
     unsafe: str | None = '<>"'
     entities: str = ""
-    # Those with a frame of their own. The others are free text around blocks.
+    # Names the formats that have a frame of their own. The others are free text around blocks.
     frame: Literal["", "llama", "harmony", "kimi_k3"] = ""
 
     @cached_property
@@ -176,7 +176,7 @@ _FORMATS = {
     "longcat": _hermes("longcat_tool_call", _NEWLINE),
     "llama": Format(
         '{"name"',
-        # In JSON's own tokens, since an answer in JSON may begin alike.
+        # Spelled in JSON's own terminals, since an answer in JSON may begin alike.
         Call((": ",), "", (", ", '"parameters"', ": "), ("}",)),
         ("<|python_tag|>",),
         separator=(any_of(['; {"name"', ';{"name"']),),

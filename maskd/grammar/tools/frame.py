@@ -27,7 +27,7 @@ def write(form: Format, request: Request, calls: list[Part], answer: Part | None
     return Frame(Rule(by_frame.get(form.frame, writer.kimi_k3)()), writer.slots)
 
 
-def _tokens(pieces: Pieces) -> Production:
+def _terminals(pieces: Pieces) -> Production:
     rows = (maybe_empty(p) if isinstance(p, Re) else (p,) for p in pieces if p != "")
     return tuple(symbol for row in rows for symbol in row)
 
@@ -38,7 +38,7 @@ def _any_number(*productions: Production) -> Repeat:
 
 @lru_cache(maxsize=256)
 def _free_text(form: Format, *ends: str) -> Re:
-    """With one of `ends` after it, if there are any."""
+    """Free text, followed by one of `ends` if there are any."""
     avoided = a.alt(form.all_markers, form.not_in_text)
     text = markers.until(ends, avoided) if ends else a.other_than(markers.holding(avoided))
     if form.frame != "llama":
@@ -102,7 +102,7 @@ class _Writer:
         """Every message has a response, which may be empty, before its calls."""
         form, end, last = self._form, "<|close|>response<|sep|>", "<|close|>message<|sep|>"
         # The prompt holds this unless the model has reasoned.
-        begin = _tokens((a.optional(a.literal("<|open|>response<|sep|>")),))
+        begin = _terminals((a.optional(a.literal("<|open|>response<|sep|>")),))
         response = *begin, (_free_text(form, end) if self._answer is None else end)
         options: list[Production] = []
         if self._names:
@@ -146,13 +146,13 @@ class _Writer:
 
     def _block(self) -> Rule:
         """All that follows the trigger."""
-        form, middle = self._form, _tokens(self._form.call.middle)
+        form, middle = self._form, _terminals(self._form.call.middle)
         named = Rule((name + form.call.after_name, *middle, rule) for name, rule in self._names)
-        call = Rule([(*_tokens(form.call.begin), named, *_tokens(form.call.end))])
+        call = Rule([(*_terminals(form.call.begin), named, *_terminals(form.call.end))])
         more: Production = ()
         if self._many and form.separator is not None:
-            more = (_any_number((*_tokens(form.separator), call)),)
-        return Rule([(*_tokens(form.opening), call, *more, *_tokens(form.closing))])
+            more = (_any_number((*_terminals(form.separator), call)),)
+        return Rule([(*_terminals(form.opening), call, *more, *_terminals(form.closing))])
 
     def _name(self, name: str) -> str:
         form = self._form

@@ -76,7 +76,7 @@ def _items(text: str) -> list[str]:
 
 @lru_cache(_MAX_REMEMBERED)
 def _known_tool(text: str) -> Tool:
-    """Reading strictly is slow, and most of a list's tools were in the one before."""
+    """Cached: reading strictly is slow, and most of a list's tools were in the list before."""
     return _tool(read_json(text, "tool list"))
 
 

@@ -4,7 +4,7 @@ import math
 import pickle
 
 from maskd.backends.base import Backend, Compiled
-from maskd.grammar.automaton.build import Table
+from maskd.grammar.automaton.build import FlatRules
 from maskd.tokens.guide import Guide
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
@@ -29,7 +29,7 @@ class Guides:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab, self._guides = vocab, dict[int, Guide]()
 
-    def get(self, grammar: int, endings: Table) -> Guide:
+    def get(self, grammar: int, endings: FlatRules) -> Guide:
         guides = self._guides
         if grammar in guides:
             guides[grammar] = guides.pop(grammar)

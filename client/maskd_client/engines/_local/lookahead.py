@@ -1,6 +1,8 @@
-"""Verifying a draft by sampling: the model reads it, and its logits last while the output agrees.
+"""Verifying a draft by sampling.
 
-Each token is still sampled in turn under its own mask, so the distribution cannot change.
+The model reads the whole draft in one pass, and its logits are used for as long as the sampled
+tokens agree with it. Each token is still sampled under its own mask, so the distribution cannot
+change.
 """
 
 from collections import deque
@@ -13,7 +15,7 @@ Logits = TypeVar("Logits")
 class Lookahead(Generic[Logits]):
     def __init__(self) -> None:
         self._draft: deque[int] = deque()
-        # For the output's next token, and then for the one after each draft token.
+        # The logits for the output's next token, and then those after each draft token.
         self._logits: deque[Logits] = deque()
 
     @property
@@ -21,7 +23,7 @@ class Lookahead(Generic[Logits]):
         return self._logits[0] if self._logits else None
 
     def fill(self, draft: list[int], logits: Iterable[Logits]) -> None:
-        """After a pass over the output, and as much of the draft as there are logits after."""
+        """Stores a pass's logits. They may cover only the start of the draft."""
         self._logits = deque(logits)
         self._draft = deque(draft[: len(self._logits) - 1])
 
@@ -35,7 +37,7 @@ class Lookahead(Generic[Logits]):
         return False
 
     def drop(self) -> int:
-        """Before another pass: how many of the last tokens that it read the model must forget."""
+        """Discards the unused draft, and returns how many tokens the model must forget."""
         count = len(self._draft)
         self.fill([], ())
         return count

@@ -15,7 +15,7 @@ MAX_DRAFT = 8
 
 
 class Model(Protocol):
-    """An engine's model and sampler. What stands for a position's logits is up to it."""
+    """An engine's model and sampler. Each engine chooses how it represents a position's logits."""
 
     # Whether it can forget tokens, as a model with recurrent state cannot.
     can_forget: bool
@@ -24,7 +24,7 @@ class Model(Protocol):
         """One pass. Returns the logits after `tokens`, and after each draft token that it read."""
 
     def note_forced(self, tokens: list[int]) -> None:
-        """So that penalties count them."""
+        """Tells the sampler of forced tokens, so that its penalties count them."""
 
     def sample(self, logits: Any, step: Step) -> int: ...
 

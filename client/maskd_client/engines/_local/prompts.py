@@ -13,7 +13,7 @@ from maskd_client._api.drafts import integers
 Chat = Iterable[Mapping[str, Any]]
 Prompt = str | Chat | Iterable[int]
 
-# Text is encoded apart on each side of this, so no special token can span it.
+# The text on each side of this marker is encoded separately, so no special token spans it.
 _BREAK = secrets.token_hex(16)
 
 
@@ -50,7 +50,10 @@ class Encoder:
         return self._pieces(text, add_bos=False)
 
     def as_text(self, value: Any) -> Any:
-        """A copy in which `ids` finds no special token: a document must not end its own turn."""
+        """Returns a copy in which special tokens are plain text.
+
+        Otherwise a document could end its own turn of the chat.
+        """
         if isinstance(value, str):
             return self._special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, Mapping):

@@ -18,7 +18,7 @@ class Result:
     """
 
     text: str = ""
-    # With the reasoning and the stop token, which the text leaves out.
+    # Includes the reasoning and the stop token, which `text` leaves out.
     tokens: list[int] = field(default_factory=list)
     # Passes of the model until this output ended, the prompt's included.
     forward_passes: int = 0
@@ -29,19 +29,22 @@ class Result:
     logprobs: list[float] | None = None
     # The text before the reasoning marker.
     reasoning: str = ""
-    # It is complete, but the token limit narrowed its choices.
+    # True if the output is complete, but the token limit narrowed its choices.
     steered: bool = False
-    # On request: one for each token.
+    # Only with `pressure=True`: one entry for each token.
     pressure: list[Pressure] | None = None
 
     @property
     def removed_mass(self) -> float | None:
-        """The sum over its tokens."""
+        """The probability that the masks removed, summed over the tokens."""
         return None if self.pressure is None else sum(p.removed for p in self.pressure)
 
     @property
     def log_allowed(self) -> float | None:
-        """The sum over its tokens. 0 is an output that the grammar never touched."""
+        """The log of the probability that the masks allowed, summed over the tokens.
+
+        It is 0 if the grammar never constrained the model.
+        """
         return None if self.pressure is None else sum(p.log_allowed for p in self.pressure)
 
 
@@ -52,9 +55,9 @@ OnResult = Callable[[int, Result], None]
 def complete(
     result: Result, client: Client, stop_tokens: Collection[int], reasoning: Reasoning | None
 ) -> Result:
-    """Fills in what follows from its tokens."""
+    """Fills in the fields that are derived from the result's tokens."""
     vocabulary = client.vocabulary
-    # An unconstrained row can sample a padding id, which has no text.
+    # An unconstrained output can sample a padding id, which has no text.
     tokens = [t for t in result.tokens if t not in stop_tokens and t < len(vocabulary.tokens)]
     texts = reasoning.split(vocabulary, tokens) if reasoning else (b"", vocabulary.decode(tokens))
     result.reasoning, result.text = (text.decode(errors="replace") for text in texts)

@@ -7,7 +7,7 @@ from maskd_client import AlignedSampler, Client, Grammar, Spec, UsageError
 from maskd_client._transport.trail import common_prefix
 from maskd_client.engines._local.result import Result, complete
 
-# Keeps so many tokens of the cache, reads these, and returns the logits after them.
+# Takes how many cached tokens to keep and the tokens to read next, and returns the logits.
 Forward = Callable[[int, list[int]], Any]
 
 

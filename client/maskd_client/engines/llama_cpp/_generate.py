@@ -1,4 +1,4 @@
-"""Generating with llama-cpp-python, a whole span and a draft to a forward pass."""
+"""Generating with llama-cpp-python. One forward pass reads a whole forced span and a draft."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Model:
         # `Llama.sample` would reuse an earlier call's sampler, or seed a new one for each token.
         processors = [*(sampling.pop("logits_processor", None) or ()), self._masker]
         self._sampler = llm._init_sampler(logits_processor=processors, **sampling)
-        # A caller's processor is shown `input_ids`, where a draft would pass for output.
+        # No drafts beside a caller's processor: it would see draft tokens in `input_ids` as output.
         self.can_forget &= len(processors) == 1
 
     def read(self, forget: int, tokens: list[int], draft: list[int]) -> Iterable[int]:
@@ -103,7 +103,7 @@ class _Model:
 
 
 class _Masker:
-    """Keeps its error, which llama-cpp-python would swallow."""
+    """Applies the masks, and stores any error, because llama-cpp-python would swallow it."""
 
     step: Step
     error: BaseException | None = None

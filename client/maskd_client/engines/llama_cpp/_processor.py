@@ -72,7 +72,8 @@ class LogitsProcessor:
         scores[:] = -np.inf
         scores[self._client.stop_tokens[0]] = 0
         if not self._entered:
-            # Nobody else would tell. llama-cpp-python prints it, and the scores are its own.
+            # Outside the `with` block, raising is the only way to report the error.
+            # llama-cpp-python prints it and uses its own scores.
             raise self._error
         return scores
 

@@ -17,9 +17,9 @@ from maskd_client.engines.llama_cpp._prompts import prompt_ids
 def sample(
     client: Client, llm: Any, prompt: Prompt, grammar: Grammar | Spec, **options: Any
 ) -> Iterator[Result]:
-    """Outputs for one prompt, without end. `options` are those of AlignedSampler.
+    """Yields any number of outputs for one prompt.
 
-    Do not use `llm` for anything else between them.
+    `options` are those of AlignedSampler. Do not use `llm` for anything else between outputs.
     """
     ids = prompt_ids(client, llm, prompt)
     room = room_after(llm, ids)

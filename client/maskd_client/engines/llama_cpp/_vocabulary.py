@@ -28,7 +28,7 @@ def _gpt4(digits: str, marks: str = "") -> str:
     return rf"(?i:{_CONTRACTIONS})|{word}|\p{{N}}{digits}|{signs}|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-# A GGUF file only names how its text is cut before merging.
+# A GGUF file names its pre-tokenizer, but does not hold the pattern.
 _CUTS = {
     **dict.fromkeys(["gpt-2", "phi-2", "mpt", "olmo"], (_GPT2,)),
     **dict.fromkeys(["smollm", "starcoder", "refact", "command-r"], (r"\p{N}", _GPT2)),

@@ -13,7 +13,7 @@ from maskd_client.engines._local.loop import Loop
 from maskd_client.engines._local.prompts import Prompt, hugging_face_encoder, token_ids
 from maskd_client.engines._local.result import Result
 
-# A pass gives logits for every token that it reads, which a whole prompt has no memory for.
+# A pass returns logits for every token that it reads, so a long prompt is read in chunks.
 _TOKENS_PER_PASS = 512
 
 Logits = NDArray[np.float32]

@@ -1,4 +1,4 @@
-"""Running a batch through the model when its rows have different numbers of new tokens."""
+"""Running a batch through the model when its outputs have different numbers of new tokens."""
 
 import inspect
 from typing import Any
@@ -20,11 +20,11 @@ def has_plain_cache(model: Any) -> bool:
 
 
 class Feeder:
-    """Holds the cache, and each row's queue of tokens that the model has yet to read.
+    """Holds the KV cache, and feeds the model each output's queue of unread tokens.
 
-    Where it is safe, one pass empties every queue: shorter rows are padded, and the pads are
-    masked out of attention. Sliding windows and position biases count those pads, so there
-    a pass takes only as many tokens as the shortest queue has.
+    Where it is safe, one pass empties every queue: shorter ones are padded, and the pads are masked
+    out of attention. Sliding windows and position biases count those pads, so with them a pass
+    takes only as many tokens as the shortest queue has.
     """
 
     def __init__(self, model: Any, model_kwargs: dict[str, Any], pad: int) -> None:
@@ -40,11 +40,11 @@ class Feeder:
         self._attention: torch.Tensor | None = None
 
     def start(self, slot: int, prompt: list[int]) -> list[int]:
-        """Returns what is left to read of a prompt. Every row starts before the first pass."""
+        """Returns the part of a prompt that is left to read. Call it before the first pass."""
         return list(prompt)
 
     def forget(self, counts: list[int]) -> None:
-        """Takes back the last tokens that each row has read. Only if it may pad."""
+        """Masks out the last tokens that each output has read. Needs `may_pad`."""
         if self._attention is None or not any(counts):
             return
         for row, count in zip(self._attention, counts, strict=True):
@@ -58,10 +58,10 @@ class Feeder:
     def feed(
         self, queues: list[list[int]], keep: list[int]
     ) -> tuple[list[torch.Tensor], list[int]]:
-        """One pass. Returns each row's logits, and how much of its queue it took.
+        """Runs one pass. Returns each output's logits, and how much of its queue was read.
 
-        The logits cover the last `keep` positions that the row read, or more.
-        An empty queue is a row that has ended.
+        The logits cover at least the last `keep` tokens that were read. An empty queue stands for
+        an output that has ended.
         """
         lengths = [len(queue) for queue in queues]
         # The first pass pads on the left of whole prompts, which every model expects.
@@ -70,7 +70,7 @@ class Feeder:
         taken = [min(length, width) for length in lengths]
         device = self._model.device
         ids = [[self._pad] * (width - n) + q[:n] for q, n in zip(queues, taken, strict=True)]
-        # A row that has ended attends to its last pad, so that no row attends to nothing.
+        # An output that has ended attends to its last pad, so that none attends to nothing.
         real = [[0] * (width - (n or 1)) + [1] * (n or 1) for n in taken]
         new = torch.tensor(real, device=device)
         attention = new if self._attention is None else torch.cat([self._attention, new], 1)

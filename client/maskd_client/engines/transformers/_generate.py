@@ -14,14 +14,15 @@ from maskd_client.engines._local.result import OnResult, OnTokens, Result, compl
 from maskd_client.engines.transformers import _scoring
 from maskd_client.engines.transformers._feeder import has_plain_cache
 from maskd_client.engines.transformers._jump import JumpLoop, MaskGoesHere
-from maskd_client.engines.transformers._masking import Grammars, Terms, compile_all
+from maskd_client.engines.transformers._masking import Grammars, OutputSettings, compile_all
 from maskd_client.engines.transformers._packed import can_pack
 from maskd_client.engines.transformers._stock import generate_with_masks
 
 # transformers' own default of 20 would cut nearly every document short.
 DEFAULT_MAX_NEW_TOKENS = 1024
 
-# The jumping loop gives processors one row at a time, and runs no search or second model.
+# The jump-forward loop gives processors one output at a time, and runs no beam search or second
+# model.
 _NOT_WITH_JUMPS = (
     "assistant_early_exit",
     "dola_layers",
@@ -95,7 +96,7 @@ def generate(
     config = _effective_config(model, options)
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(config, name):
-            raise UsageError(f"a Result has no place for {name}; use LogitsProcessor instead")
+            raise UsageError(f"generate does not support {name}; use LogitsProcessor instead")
     logprobs = bool(logprobs or config.output_scores or config.output_logits)
     can_jump = jump and _can_jump(model, config, options)
     packs = can_jump and batch_size is not None and len(prompt_ids) > 1 and can_pack(model)
@@ -105,7 +106,7 @@ def generate(
         first, given = len(results), _complete_options(client, model, prompts, config, options)
         limit = given.get("max_new_tokens") or config.max_new_tokens
         limit = limit or config.max_length - given["input_ids"].shape[1]
-        terms = Terms(given["eos_token_id"], limit if steer else None, reasoning)
+        settings = OutputSettings(given["eos_token_id"], limit if steer else None, reasoning)
 
         def grow(index: int, tokens: list[int], forced: bool) -> None:
             if on_tokens is not None:
@@ -114,14 +115,14 @@ def generate(
         def finish(index: int, result: Result) -> None:
             prompt = index // (config.num_return_sequences or 1)
             grammar, lacks_logprobs = grammars[prompt], logprobs and not can_jump
-            complete(result, client, terms.stop_tokens, reasoning if grammar else None)
+            complete(result, client, settings.stop_tokens, reasoning if grammar else None)
             if lacks_logprobs or pressure:
                 logits = _scoring.logits_for(model, prompts[prompt], result.tokens)
             if lacks_logprobs:
                 result.logprobs = _scoring.logprobs_of(logits, result.tokens)
                 result.forward_passes += 1
             if pressure and result.error is None:
-                seq = terms.open(client, grammar) if grammar else None
+                seq = settings.open(client, grammar) if grammar else None
                 result.pressure = _scoring.pressure_on(client, seq, logits, result.tokens)
             results[first + index] = result
             if on_result is not None:
@@ -130,11 +131,11 @@ def generate(
         if can_jump:
             streamer, slots = given.pop("streamer", None), batch_size if packs else None
             loop = JumpLoop(
-                client, prompts, grammars, terms, logprobs, streamer, grow, finish, slots
+                client, prompts, grammars, settings, logprobs, streamer, grow, finish, slots
             )
             _run_loop(model, loop, config, given)
         else:
-            ended = generate_with_masks(client, model, grammars, terms, grow, given)
+            ended = generate_with_masks(client, model, grammars, settings, grow, given)
             for index, result in enumerate(ended):
                 finish(index, result)
 

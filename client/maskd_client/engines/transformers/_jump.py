@@ -14,7 +14,7 @@ from maskd_client.engines._local.lookahead import Lookahead
 from maskd_client.engines._local.loop import MAX_DRAFT
 from maskd_client.engines._local.result import OnResult, OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
-from maskd_client.engines.transformers._masking import Terms, masked
+from maskd_client.engines.transformers._masking import OutputSettings, masked
 from maskd_client.engines.transformers._packed import PackedFeeder
 from maskd_client.engines.transformers._streaming import ColumnStreamer
 
@@ -26,7 +26,7 @@ class MaskGoesHere(transformers.LogitsProcessor):
 
 
 @dataclass
-class _Row:
+class _Output:
     index: int
     seq: Sequence | None
     # The padded prompt and the output, as processors and criteria see it in `model.generate`.
@@ -34,7 +34,7 @@ class _Row:
     # Tokens that the model has yet to read.
     queue: list[int]
     result: Result
-    # Its own, so that what it draws does not depend on how the other rows' drafts fare.
+    # Each output has its own generator, so that its draws do not depend on the others' drafts.
     random: torch.Generator | None
     ended: bool = False
     reported: bool = False
@@ -49,12 +49,12 @@ class JumpLoop:
     client: Client
     prompts: list[list[int]]
     grammars: list[Grammar | None]
-    terms: Terms
+    settings: OutputSettings
     logprobs: bool
     streamer: Any
     on_tokens: OnTokens | None
     on_result: OnResult
-    # If set, so many rows run at a time, packed, and one that ends makes way for the next.
+    # If set, this many outputs run at a time, packed, and one that ends frees its slot.
     slots: int | None
 
     def run(
@@ -77,168 +77,176 @@ class JumpLoop:
         feeder: AnyFeeder
         feeder = PackedFeeder(model, slots) if self.slots else Feeder(model, model_kwargs, pad)
 
-        waiting, rows = deque(range(len(input_ids))), list[_Row]()
+        waiting, outputs = deque(range(len(input_ids))), list[_Output]()
         try:
-            while waiting or not all(row.reported for row in rows):
-                free = [n for n in range(slots) if n >= len(rows) or rows[n].reported]
-                # One prompt goes first, so that the others need not read the start they share.
-                for slot in free[: 1 if self.slots and not rows else len(waiting)]:
-                    rows[slot : slot + 1] = [
+            while waiting or not all(output.reported for output in outputs):
+                free = [n for n in range(slots) if n >= len(outputs) or outputs[n].reported]
+                # One prompt is read first, so that the others can reuse the prefix that they share.
+                for slot in free[: 1 if self.slots and not outputs else len(waiting)]:
+                    outputs[slot : slot + 1] = [
                         self._start(waiting.popleft(), input_ids, slot, feeder)
                     ]
-                if all(row.ended for row in rows):
-                    self._forward(rows, feeder)
+                if all(output.ended for output in outputs):
+                    self._forward(outputs, feeder)
                 else:
-                    self._step(rows, feeder)
-                for row in rows:
-                    self._report_if_done(row)
+                    self._step(outputs, feeder)
+                for output in outputs:
+                    self._report_if_done(output)
         finally:
-            for row in rows:
-                if row.seq is not None and not row.reported:
-                    row.seq.close()
+            for output in outputs:
+                if output.seq is not None and not output.reported:
+                    output.seq.close()
 
-    def _start(self, index: int, input_ids: torch.Tensor, slot: int, feeder: AnyFeeder) -> _Row:
+    def _start(self, index: int, input_ids: torch.Tensor, slot: int, feeder: AnyFeeder) -> _Output:
         prompt, random = index * len(self.prompts) // len(input_ids), None
         if self._config.do_sample and len(input_ids) > 1:
             random = torch.Generator(input_ids.device).manual_seed(int(torch.randint(2**62, ())))
         queue, grammar = feeder.start(slot, self.prompts[prompt]), self.grammars[prompt]
-        seq = self.terms.open(self.client, grammar) if grammar else None
-        return _Row(index, seq, input_ids[index, None], queue, Result(), random)
+        seq = self.settings.open(self.client, grammar) if grammar else None
+        return _Output(index, seq, input_ids[index, None], queue, Result(), random)
 
-    def _report_if_done(self, row: _Row) -> None:
-        if row.reported or not row.ended:
+    def _report_if_done(self, output: _Output) -> None:
+        if output.reported or not output.ended:
             return
-        self._skip_what_was_drafted(row)
-        if row.queue and self._unscored(row):
+        self._skip_what_was_drafted(output)
+        if output.queue and self._unscored(output):
             return
-        row.result.logprobs = row.logprobs if self.logprobs else None
-        if row.seq is not None:
-            row.result.steered = row.seq.steered
-            row.seq.close()
-        row.reported = True
-        self.on_result(row.index, row.result)
+        output.result.logprobs = output.logprobs if self.logprobs else None
+        if output.seq is not None:
+            output.result.steered = output.seq.steered
+            output.seq.close()
+        output.reported = True
+        self.on_result(output.index, output.result)
 
-    def _unscored(self, row: _Row) -> int:
-        return len(row.result.tokens) - len(row.logprobs) if self.logprobs else 0
+    def _unscored(self, output: _Output) -> int:
+        return len(output.result.tokens) - len(output.logprobs) if self.logprobs else 0
 
-    def _step(self, rows: list[_Row], feeder: AnyFeeder) -> None:
-        live = [row for row in rows if not row.ended]
-        room = [self._config.max_length - row.ids.shape[1] for row in live]
-        step = self.client.step([row.seq for row in live], jump=True, max_span=room)
-        for row, span in zip(live, step.forced(), strict=True):
-            self._append(row, span, forced=True)
-        self._flush(rows)
+    def _step(self, outputs: list[_Output], feeder: AnyFeeder) -> None:
+        live = [output for output in outputs if not output.ended]
+        room = [self._config.max_length - output.ids.shape[1] for output in live]
+        step = self.client.step([output.seq for output in live], jump=True, max_span=room)
+        for output, span in zip(live, step.forced(), strict=True):
+            self._append(output, span, forced=True)
+        self._flush(outputs)
 
-        for row in rows:
-            self._skip_what_was_drafted(row)
-        if all(row.queue for row in live if not row.ended):
-            self._forward(rows, feeder)
+        for output in outputs:
+            self._skip_what_was_drafted(output)
+        if all(output.queue for output in live if not output.ended):
+            self._forward(outputs, feeder)
         step.wait()
-        for row in live:
-            if row.seq is not None and row.seq.error is not None:
-                self._fail(row)
-        if ready := [row for row in live if not row.ended and not row.queue]:
+        for output in live:
+            if output.seq is not None and output.seq.error is not None:
+                self._fail(output)
+        if ready := [output for output in live if not output.ended and not output.queue]:
             self._sample(step, live, ready)
-        self._flush(rows)
+        self._flush(outputs)
 
-    def _skip_what_was_drafted(self, row: _Row) -> None:
-        while row.queue and (logits := row.ahead.logits) is not None:
-            if self.logprobs and len(row.result.tokens) - len(row.logprobs) == len(row.queue):
-                row.logprobs.append(logits.log_softmax(-1)[row.queue[0]].item())
-            if row.ahead.take(row.queue[0]):
-                del row.queue[0]
+    def _skip_what_was_drafted(self, output: _Output) -> None:
+        while output.queue and (logits := output.ahead.logits) is not None:
+            if self.logprobs and len(output.result.tokens) - len(output.logprobs) == len(
+                output.queue
+            ):
+                output.logprobs.append(logits.log_softmax(-1)[output.queue[0]].item())
+            if output.ahead.take(output.queue[0]):
+                del output.queue[0]
 
-    def _forward(self, rows: list[_Row], feeder: AnyFeeder) -> None:
-        for row in rows:
-            self._skip_what_was_drafted(row)
-        unscored = list(map(self._unscored, rows))
-        # A span that ended its row is read only to score it.
+    def _forward(self, outputs: list[_Output], feeder: AnyFeeder) -> None:
+        for output in outputs:
+            self._skip_what_was_drafted(output)
+        unscored = list(map(self._unscored, outputs))
+        # A span that ended its output is read only to get its log-probabilities.
         queues = [
-            row.queue if not row.ended or count else []
-            for row, count in zip(rows, unscored, strict=True)
+            output.queue if not output.ended or count else []
+            for output, count in zip(outputs, unscored, strict=True)
         ]
         if not any(queues):
             return
-        drafts = self._drafts(rows, feeder)
-        feeder.forget([row.ahead.drop() for row in rows])
+        drafts = self._drafts(outputs, feeder)
+        feeder.forget([output.ahead.drop() for output in outputs])
         keep = [1 + count + len(draft) for count, draft in zip(unscored, drafts, strict=True)]
         logits, taken = feeder.feed([q + d for q, d in zip(queues, drafts, strict=True)], keep)
-        for row, own, read, missing, draft in zip(
-            rows, logits, taken, unscored, drafts, strict=True
+        for output, own, read, missing, draft in zip(
+            outputs, logits, taken, unscored, drafts, strict=True
         ):
             if not read:
                 continue
-            row.result.forward_passes += 1
-            first, count = len(row.queue) - missing, read - len(draft)
-            for place in range(first, min(count + 1, len(row.queue))):
+            output.result.forward_passes += 1
+            first, count = len(output.queue) - missing, read - len(draft)
+            for place in range(first, min(count + 1, len(output.queue))):
                 scores = own[place - read - 1].float().log_softmax(-1)
-                row.logprobs.append(scores[row.queue[place]].item())
-            del row.queue[:count]
-            if not row.queue:
-                row.ahead.fill(draft, own[-1 - len(draft) :].float())
+                output.logprobs.append(scores[output.queue[place]].item())
+            del output.queue[:count]
+            if not output.queue:
+                output.ahead.fill(draft, own[-1 - len(draft) :].float())
 
-    def _drafts(self, rows: list[_Row], feeder: AnyFeeder) -> list[list[int]]:
+    def _drafts(self, outputs: list[_Output], feeder: AnyFeeder) -> list[list[int]]:
         # A wrong draft is taken back by masking it like padding.
-        seqs = [row.seq if feeder.may_pad and not row.ended else None for row in rows]
+        seqs = [output.seq if feeder.may_pad and not output.ended else None for output in outputs]
         return [
-            draft[: max(0, self._config.max_length - row.ids.shape[1] - 1)]
-            for row, draft in zip(rows, self.client.propose(seqs, MAX_DRAFT), strict=True)
+            draft[: max(0, self._config.max_length - output.ids.shape[1] - 1)]
+            for output, draft in zip(outputs, self.client.propose(seqs, MAX_DRAFT), strict=True)
         ]
 
-    def _sample(self, step: Step, live: list[_Row], ready: list[_Row]) -> None:
-        logits = {row.index: own for row in ready if (own := row.ahead.logits) is not None}
+    def _sample(self, step: Step, live: list[_Output], ready: list[_Output]) -> None:
+        logits = {output.index: own for output in ready if (own := output.ahead.logits) is not None}
         filler = logits[ready[0].index]
-        scores = torch.stack([logits.get(row.index, filler) for row in live]).to(live[0].ids.device)
-        places = {row.index: place for place, row in enumerate(live)}
-        for row in ready:
-            place = places[row.index]
+        scores = torch.stack([logits.get(output.index, filler) for output in live]).to(
+            live[0].ids.device
+        )
+        batch_indexes = {output.index: place for place, output in enumerate(live)}
+        for output in ready:
+            place = batch_indexes[output.index]
             for processor in self._before:
-                scores[place] = processor(row.ids, scores[place][None])[0]
+                scores[place] = processor(output.ids, scores[place][None])[0]
         scores = masked(step, scores)
-        for row in ready:
-            row_scores = scores[places[row.index]][None]
+        for output in ready:
+            own_scores = scores[batch_indexes[output.index]][None]
             for processor in self._after:
-                row_scores = processor(row.ids, row_scores)
+                own_scores = processor(output.ids, own_scores)
             if self._config.do_sample:
-                token = int(torch.multinomial(row_scores.softmax(-1), 1, generator=row.random))
+                token = int(torch.multinomial(own_scores.softmax(-1), 1, generator=output.random))
             else:
-                token = int(row_scores.argmax())
+                token = int(own_scores.argmax())
             try:
-                if row.seq is not None:
-                    row.seq.accept([token])
+                if output.seq is not None:
+                    output.seq.accept([token])
             except TokenRejected:
-                self._fail(row)
+                self._fail(output)
                 continue
             if self.logprobs:
-                row.logprobs.append(logits[row.index].log_softmax(-1)[token].item())
-            self._append(row, [token], forced=False)
+                output.logprobs.append(logits[output.index].log_softmax(-1)[token].item())
+            self._append(output, [token], forced=False)
             # A best-effort grammar checks its output only now.
-            if row.ended and row.seq is not None and row.seq.error is not None:
-                self._fail(row)
+            if output.ended and output.seq is not None and output.seq.error is not None:
+                self._fail(output)
 
-    def _append(self, row: _Row, tokens: list[int], forced: bool) -> None:
-        """Token by token, so that a stop string or a limit cuts a span where it falls."""
+    def _append(self, output: _Output, tokens: list[int], forced: bool) -> None:
+        """Appends token by token, so that a stop string or a limit can cut a span short."""
         kept = []
         for token in tokens:
             kept.append(token)
-            row.ids = torch.cat([row.ids, row.ids.new_tensor([[token]])], 1)
-            if is_stop := token in self.terms.stop_tokens:
-                row.result.finish_reason = "stop"
-            if is_stop or self._criteria(row.ids, None).any():
-                row.ended = True
+            output.ids = torch.cat([output.ids, output.ids.new_tensor([[token]])], 1)
+            if is_stop := token in self.settings.stop_tokens:
+                output.result.finish_reason = "stop"
+            if is_stop or self._criteria(output.ids, None).any():
+                output.ended = True
                 break
-        row.queue += kept
-        row.result.tokens += kept
-        row.result.forced_tokens += len(kept) * forced
+        output.queue += kept
+        output.result.tokens += kept
+        output.result.forced_tokens += len(kept) * forced
         if self._columns:
-            self._columns.add(row.index, kept)
+            self._columns.add(output.index, kept)
         if kept and self.on_tokens:
-            self.on_tokens(row.index, kept, forced)
+            self.on_tokens(output.index, kept, forced)
 
-    def _fail(self, row: _Row) -> None:
-        assert row.seq is not None
-        row.ended, row.result.finish_reason, row.result.error = True, "error", row.seq.error
+    def _fail(self, output: _Output) -> None:
+        assert output.seq is not None
+        output.ended, output.result.finish_reason, output.result.error = (
+            True,
+            "error",
+            output.seq.error,
+        )
 
-    def _flush(self, rows: list[_Row]) -> None:
+    def _flush(self, outputs: list[_Output]) -> None:
         if self._columns:
-            self._columns.flush([row.ended for row in rows])
+            self._columns.flush([output.ended for output in outputs])

@@ -1,4 +1,4 @@
-"""What the logits processor and the jumping loop share."""
+"""What the logits processor and the jump-forward loop share."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -11,7 +11,7 @@ from maskd_client import Client, Grammar, Reasoning, Sequence, Spec, Step
 Grammars = Spec | Grammar | Iterable[Spec | Grammar | None]
 
 
-class Terms(NamedTuple):
+class OutputSettings(NamedTuple):
     """What each sequence of a call is opened with."""
 
     stop_tokens: list[int]

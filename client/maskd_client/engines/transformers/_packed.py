@@ -19,8 +19,8 @@ from transformers.cache_utils import DynamicLayer
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "granite", "olmo2", "smollm3")
 
 _ATTENTION = "maskd_packed"
-# Slots with at most so many new tokens attend in one call, padded. Others get a call each, which
-# costs less than padding on a CPU.
+# Slots with at most this many new tokens attend in one padded call. The others get a call each,
+# which costs less than padding on a CPU.
 _FEW_ON_A_CPU, _FEW = 4, 24
 # A prompt attends in blocks, so that its mask does not grow with the square of its length.
 _BLOCK = 256
@@ -58,7 +58,10 @@ class PackedFeeder:
 
     @torch.inference_mode()
     def start(self, slot: int, prompt: list[int]) -> list[int]:
-        """Returns the part of the prompt that is left to read: no slot's start is read twice."""
+        """Returns the part of the prompt that is left to read.
+
+        A prefix that some slot holds already is not read again.
+        """
         shared = [_shared(tokens, prompt[:-1]) for tokens in self._tokens]
         if (known := max(shared)) > shared[slot]:
             for layer in self._layers.values():
@@ -156,7 +159,7 @@ class _Pass:
             hidden = torch.arange(length, device=self._device) > last[..., None]
             mask = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             mask = mask.repeat(1, 1, queries.shape[1] // heads, 1)
-            # Those of whole prompts would take too much memory to keep.
+            # The masks of whole prompts would take too much memory to keep.
             if queries.shape[2] <= _FEW:
                 self._masks[block] = mask
         # Heads that share their keys attend as more positions of one head, with no copy.
@@ -189,7 +192,10 @@ def _attention(
 
 
 def _twin(module: Any, old: Any, new: Any) -> Any:
-    """Shares the weights and the hooks. The caller's model may be in use on another thread."""
+    """A shallow copy of the model that shares its weights and hooks.
+
+    The original is not changed, because another thread may be using it.
+    """
     twin = copy.copy(module)
     twin._modules = {
         name: None if child is None else _twin(child, old, new)

@@ -13,27 +13,27 @@ from maskd_client import Client, Grammar, MaskdError, Reasoning, Sequence, Token
 from maskd_client._transport.trail import common_prefix
 from maskd_client.engines.transformers._masking import (
     Grammars,
-    Terms,
+    OutputSettings,
     compile_all,
     masked,
     until_stop,
 )
 
 
-class _Row(NamedTuple):
+class _Output(NamedTuple):
     grammar: Grammar | None
     history: list[int]
     seq: Sequence | None
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
-    """Masks each row of `model.generate`. It skips no forward pass; `generate` does.
+    """Masks each output of `model.generate`. It skips no forward pass; `generate` does.
 
     `grammars` is one grammar, or a list with one per prompt (None is unconstrained).
     `stop_tokens` should be those at which generation stops. `max_tokens` and `reasoning` are
     as in `Client.open`. Use it for one call of `model.generate` at a time, with `reset()` between.
 
-    `model.generate` cannot fail one row, so an error such as a lost daemon is raised. A
+    `model.generate` cannot fail one output, so an error such as a lost daemon is raised. A
     history that leaves the grammar is no error, since dead beams and rejected drafts do
     that; it is allowed only stop tokens, and `verify` finds it in the output.
     """
@@ -50,82 +50,84 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._client = client
         self._grammars = compile_all(client, grammars, max_tokens is not None)
         stops = list(client.stop_tokens if stop_tokens is None else stop_tokens)
-        self._terms = Terms(stops, max_tokens, reasoning)
+        self._settings = OutputSettings(stops, max_tokens, reasoning)
         # Each grammar and history after which `max_tokens` first narrowed a mask.
         self._narrowed: set[tuple[Grammar | None, tuple[int, ...]]] = set()
         self._prompts: torch.Tensor | None = None
-        self._rows: list[_Row] = []
+        self._followed: list[_Output] = []
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         seqs = self._follow(input_ids)
         result = masked(self._client.step(seqs), scores)
-        for row, seq in enumerate(seqs):
+        for index, seq in enumerate(seqs):
             if seq is not None and seq.error and not isinstance(seq.error, TokenRejected):
                 raise seq.error
             if seq is not None and seq._log.steered_at is not None:
                 history = tuple(seq.tokens[: seq._log.steered_at])
-                self._narrowed.add((self._grammar(row, len(seqs)), history))
+                self._narrowed.add((self._grammar(index, len(seqs)), history))
         return cast(torch.FloatTensor, result)
 
     def verify(self, sequences: torch.Tensor) -> list[MaskdError | None]:
-        """For each row that `model.generate` returned, the error if it left its grammar.
+        """For each output that `model.generate` returned, the error if it left its grammar.
 
-        A row with no error is valid if it reached a stop token, and cut short otherwise.
+        An output with no error is valid if it reached a stop token, and cut short otherwise.
         """
         outputs = self._outputs(sequences)
         seqs = [
-            self._advance(None, self._grammar(row, len(outputs)), tokens)
-            for row, tokens in enumerate(outputs)
+            self._advance(None, self._grammar(index, len(outputs)), tokens)
+            for index, tokens in enumerate(outputs)
         ]
         self._client.step(seqs).wait()
         return [seq.error if seq else None for seq in seqs]
 
     def steered(self, sequences: torch.Tensor) -> list[bool]:
-        """For each row that `model.generate` returned, whether `max_tokens` narrowed its masks."""
+        """For each output of `model.generate`, whether `max_tokens` narrowed its masks."""
         outputs = self._outputs(sequences)
         return [
             any(
-                (self._grammar(row, len(outputs)), tuple(tokens[:length])) in self._narrowed
+                (self._grammar(index, len(outputs)), tuple(tokens[:length])) in self._narrowed
                 for length in {len(history) for _, history in self._narrowed}
             )
-            for row, tokens in enumerate(outputs)
+            for index, tokens in enumerate(outputs)
         ]
 
     def reset(self) -> None:
         """Frees the sequences, and gets ready for another call of `model.generate`."""
-        self._replace_rows([])
+        self._replace_followed([])
         self._prompts, self._narrowed = None, set()
 
     def _outputs(self, sequences: torch.Tensor) -> list[list[int]]:
         if self._prompts is None:
-            raise UsageError("this comes after model.generate, and before reset")
+            raise UsageError("call this after model.generate, and before reset()")
         return sequences[:, self._prompts.shape[1] :].tolist()
 
     def _follow(self, input_ids: torch.Tensor) -> list[Sequence | None]:
-        """Finds each row's sequence by its history, since beams move and drafts are dropped."""
+        """Finds each output's sequence by its history, since beams move and drafts are dropped."""
         if self._prompts is None or not torch.equal(
             input_ids[:, : self._prompts.shape[1]], self._prompts
         ):
             self.reset()
             self._prompts = input_ids.clone()
         histories = input_ids[:, self._prompts.shape[1] :].tolist()
-        # Within one call, a history is always a known one, cut short or not, and one more token.
+        # Within one call, a history is always the start of a known one, plus one token.
         known = histories[0][:-1]
-        if known and not any(row.history[: len(known)] == known for row in self._rows):
+        if known and not any(output.history[: len(known)] == known for output in self._followed):
             raise UsageError("the prompt extends that of an earlier call; call reset() first")
 
-        by_history = {(row.grammar, *row.history): row for row in self._rows if row.seq}
+        by_history = {
+            (output.grammar, *output.history): output for output in self._followed if output.seq
+        }
         grammars = [self._grammar(index, len(histories)) for index in range(len(histories))]
         sources: list[Sequence | None] = []
         claimed = set()
         for index, history in enumerate(histories):
-            row = by_history.get((grammars[index], *history[:-1]))
-            seq = row.seq if row else self._rows[index].seq if self._rows else None
+            output = by_history.get((grammars[index], *history[:-1]))
+            seq = output.seq if output else self._followed[index].seq if self._followed else None
             # Every fork is made before any edit.
             sources.append(seq.fork() if seq and seq in claimed else seq)
             claimed.add(seq)
         seqs = list(map(self._advance, sources, grammars, histories))
-        self._replace_rows(list(map(_Row, grammars, histories, seqs)))
+        self._replace_followed(list(map(_Output, grammars, histories, seqs)))
         return seqs
 
     def _advance(
@@ -134,23 +136,23 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if grammar is None:
             return None
         if seq is None or seq.error is not None:
-            # An error is for good, but the history that caused it may have been dropped.
-            seq = self._terms.open(self._client, grammar)
-        tokens, history = seq.tokens, until_stop(history, self._terms.stop_tokens)
+            # A sequence's error is permanent, but the history that caused it may be gone.
+            seq = self._settings.open(self._client, grammar)
+        tokens, history = seq.tokens, until_stop(history, self._settings.stop_tokens)
         kept = common_prefix(tokens, history)
         seq.rollback(len(tokens) - kept)
         with contextlib.suppress(TokenRejected):
             seq.accept(history[kept:])
         return seq
 
-    def _grammar(self, row: int, rows: int) -> Grammar | None:
-        """Beams and samples of one prompt are neighbouring rows."""
-        if not self._grammars or rows % len(self._grammars):
-            raise UsageError(f"{len(self._grammars)} grammars do not fit a batch of {rows} rows")
-        return self._grammars[row * len(self._grammars) // rows]
+    def _grammar(self, index: int, size: int) -> Grammar | None:
+        """Beams and samples of one prompt are neighbours in the batch."""
+        if not self._grammars or size % len(self._grammars):
+            raise UsageError(f"{len(self._grammars)} grammars do not fit a batch of {size}")
+        return self._grammars[index * len(self._grammars) // size]
 
-    def _replace_rows(self, rows: list[_Row]) -> None:
-        for seq in {row.seq for row in self._rows} - {row.seq for row in rows}:
+    def _replace_followed(self, outputs: list[_Output]) -> None:
+        for seq in {output.seq for output in self._followed} - {output.seq for output in outputs}:
             if seq is not None:
                 seq.close()
-        self._rows = rows
+        self._followed = outputs

@@ -18,11 +18,11 @@ from maskd_client.engines.transformers._generate import default_limit
 def sample(
     client: Client, model: Any, prompt: Prompt, spec: Spec | Grammar, **options: Any
 ) -> Iterator[Result]:
-    """Outputs for one prompt, without end. `options` are those of AlignedSampler."""
+    """Yields any number of outputs for one prompt. `options` are those of AlignedSampler."""
     if model.config.is_encoder_decoder or not has_plain_cache(model):
         raise UsageError("sample takes a decoder-only model whose cache can be cut back")
     [ids] = token_ids([prompt], lambda: hugging_face_encoder(client._tokenizer))
-    # Without the model's configuration it keeps whole layers, and so can be cut anywhere.
+    # Without the model's configuration the cache has no sliding window, so it can be cut anywhere.
     cache = transformers.DynamicCache()
     accepts = inspect.signature(model.forward).parameters
     inputs: dict[str, Any] = {next(name for name in CACHE_NAMES if name in accepts): cache}

@@ -1,4 +1,4 @@
-"""Reading a finished output again in one pass, to learn what the model thought of it."""
+"""Reading a finished output again in one pass, for its log-probabilities and its pressure."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from maskd_client import Client, Pressure, Sequence
 
 @torch.no_grad()
 def logits_for(model: Any, prompt: list[int], tokens: list[int]) -> torch.Tensor:
-    """A row for each of the tokens."""
+    """Returns one logits row for each of the tokens."""
     ids = torch.tensor([prompt + tokens], device=model.device)
     logits: torch.Tensor = model(input_ids=ids).logits[0, len(prompt) - 1 : -1]
     return logits.float()
@@ -22,7 +22,10 @@ def logprobs_of(logits: torch.Tensor, tokens: list[int]) -> list[float]:
 def pressure_on(
     client: Client, seq: Sequence | None, logits: torch.Tensor, tokens: list[int]
 ) -> list[Pressure]:
-    """`seq` is new, and like the one that made the tokens. A span's masks come without jumps."""
+    """`seq` must be a new sequence with the settings of the one that made the tokens.
+
+    It takes no jumps, so that forced tokens get masks too.
+    """
     if seq is None:
         return [Pressure(0.0, 0.0, None)] * len(tokens)
     pressure = []

@@ -4,7 +4,7 @@ from typing import Any
 
 from maskd_client import Client, Grammar
 from maskd_client.engines._local.result import OnTokens, Result
-from maskd_client.engines.transformers._masking import Terms, until_stop
+from maskd_client.engines.transformers._masking import OutputSettings, until_stop
 from maskd_client.engines.transformers._processor import LogitsProcessor
 
 
@@ -12,11 +12,11 @@ def generate_with_masks(
     client: Client,
     model: Any,
     grammars: list[Grammar | None],
-    terms: Terms,
+    settings: OutputSettings,
     on_tokens: OnTokens | None,
     options: dict[str, Any],
 ) -> list[Result]:
-    stop_tokens, limit, reasoning = terms
+    stop_tokens, limit, reasoning = settings
     processor = LogitsProcessor(
         client, grammars, stop_tokens, max_tokens=limit, reasoning=reasoning
     )

@@ -39,7 +39,10 @@ class _Resolver:
         return result
 
     def _rule(self, start: _Start, user: _Start) -> dict[Context, cfg.Rule]:
-        """The copies that are known so far. The user is written again when there are more."""
+        """The rule's copies that are known so far.
+
+        Its caller is written again when there are more.
+        """
         if start not in self._copies:
             self._copies[start], self._waiting[start] = {}, None
         self._users[start][user] = None

@@ -18,7 +18,7 @@ _loader: Any = load_grammar
 
 
 class Definitions(NamedTuple):
-    # Each one's parameters and its tree, which is None if it is only declared.
+    # Each rule's parameters and its tree, which is None if it is only declared.
     rules: dict[str, tuple[tuple[str, ...], Any]]
     terminals: dict[str, Any]
     ignored: list[str]
@@ -75,7 +75,7 @@ def load(plain: Plain) -> Definitions:
 
 
 def regex_of(tree: Any, line: int) -> str:
-    """Of a terminal, a literal or a range, with alternatives in Lark's order. Raises Mistake."""
+    """The regex of a terminal, a literal or a range, in Lark's order. Raises Mistake."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

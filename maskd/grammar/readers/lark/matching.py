@@ -34,7 +34,7 @@ FREE = Context(frozenset(), a.ANYTHING)
 
 class Terminal:
     def __init__(self, pattern: str, is_loose: bool, name: str, line: int) -> None:
-        """A loose one need not take all that it can. Raises Unsupported or TooComplex."""
+        """A loose terminal need not match all that it can. Raises Unsupported or TooComplex."""
         self.pattern, self.is_loose, self.name, self.line = pattern, is_loose, name, line
         self.wide = Program(pattern, is_loose, _MAX_COUNT)
         # With these, a higher limit could also take texts away.

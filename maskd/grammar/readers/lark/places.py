@@ -96,7 +96,7 @@ class Places:
         return found
 
     def _is_as_written(self, terminal: Terminal, context: Context, after: int) -> bool:
-        """Whether that is plain without a state for each count."""
+        """Whether the terminal plainly matches as written, seen without a state for each count."""
         if after & self._looking_behind or not self._is_idle_in(terminal, context.ahead, after):
             return False
         if terminal.ends is Ends.ANYWHERE:

@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     CHOICE = enum.auto()
     # Its targets are the body and the way out. Its data is the loop's number, and if it is lazy.
     LOOP = enum.auto()
-    # The data of these is whether the test must fail, and its first step or its characters.
+    # Their data is whether the test must fail, and the test's first step or its characters.
     AHEAD = enum.auto()
     BEHIND = enum.auto()
 

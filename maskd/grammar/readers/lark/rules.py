@@ -167,7 +167,7 @@ class _Writer:
             return value
         name, *given = value.children
         if not isinstance(name := self._value(name, arguments, line), str):
-            raise Mistake(line, "an argument that is used as a template must be one")
+            raise Mistake(line, "this argument is used as a template, but is not a template")
         return self._rule(
             name, tuple(self._value(g.children[0], arguments, line) for g in given), line
         )

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+from in_process import VOCAB
+from support import closed
+
+from maskd.grammar.lower import lower
+from maskd.grammar.route import route
+from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.tools.lower import Setting
+
+XGRAMMAR_FIRST, LLGUIDANCE_FIRST = ("xgrammar", "llguidance"), ("llguidance", "xgrammar")
+CITY = closed(city={"type": "string"})
+
+
+def backends(kind, text, backend=""):
+    setting = Setting(100, lambda text: False, None, VOCAB)
+    return route(lower(Spec(kind, text), setting), backend)
+
+
+def tag(*schemas, **fields):
+    tags = [
+        {
+            "type": "tag",
+            "begin": f"<f{number}>",
+            "content": {"type": "json_schema", "json_schema": schema, **fields},
+            "end": "</f>",
+        }
+        for number, schema in enumerate(schemas)
+    ]
+    body = {"type": "triggered_tags", "triggers": ["<f"], "tags": tags}
+    return json.dumps({"type": "structural_tag", "format": body})
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("json_schema", json.dumps(CITY), LLGUIDANCE_FIRST),
+        ("regex", "a+", LLGUIDANCE_FIRST),
+        ("substring", "a quote", LLGUIDANCE_FIRST),
+        ("ebnf", 'root ::= "a"+', LLGUIDANCE_FIRST),
+        ("lark", 'start: "a"+', LLGUIDANCE_FIRST),
+        ("ebnf", 'root ::= "a" <[98]>', XGRAMMAR_FIRST),
+        ("lark", "start: A\nA: /a+/ & /.{3}/", XGRAMMAR_FIRST),
+        ("ebnf", 'root ::= a "b"\na ::= "a" (= "b")', ("xgrammar",)),
+    ],
+)
+def test_auto_goes_by_the_kind_of_spec_and_the_extensions_that_it_uses(kind, text, expected):
+    assert backends(kind, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (tag(*[CITY] * 16), XGRAMMAR_FIRST),
+        (tag(*[CITY] * 17), LLGUIDANCE_FIRST),
+        (tag(closed(code={"type": "string", "pattern": "^[A-Z]{3}$"})), XGRAMMAR_FIRST),
+        (tag(closed(note={"type": "string", "maxLength": 200})), LLGUIDANCE_FIRST),
+        (
+            tag({"type": "array", "items": {"type": "string"}, "uniqueItems": True}),
+            LLGUIDANCE_FIRST,
+        ),
+        (tag(CITY, style="qwen_xml"), LLGUIDANCE_FIRST),
+    ],
+    ids=["few", "many", "short pattern", "length limit", "distinct items", "XML"],
+)
+def test_a_tag_goes_to_xgrammar_first_only_if_it_compiles_there_quickly(text, expected):
+    assert backends("structural_tag", text) == expected
+
+
+@pytest.mark.parametrize("name", ["xgrammar", "llguidance"])
+def test_a_named_backend_is_the_only_one_tried(name):
+    assert backends("regex", "a", name) == (name,)
+
+
+def test_an_unknown_backend_is_refused_with_the_choices():
+    with pytest.raises(Refused, match="unknown backend 'outlines'; use 'auto'"):
+        backends("regex", "a", "outlines")
