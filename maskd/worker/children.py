@@ -139,10 +139,13 @@ def _run_compiler(limits: AsCompiler, shared: Shared, pipe: Pipe) -> None:
         except RecursionError:
             return Refused("the grammar is nested too deeply")
         except MemoryError:
-            return Refused(OUT_OF_MEMORY)
+            # Nothing can be allocated here, while the traceback still holds the compile's objects.
+            pass
         # The libraries raise all kinds of things on odd input.
         except Exception as error:
             return Refused(f"the compiler failed on this grammar: {error!r:.300}")
+        gc.collect()
+        return Refused(OUT_OF_MEMORY)
 
     # Collect rarely: most of a compile's objects live until it ends, so walking them is wasted.
     gc.set_threshold(_COMPILER_GC_THRESHOLD)

@@ -17,6 +17,7 @@ def run(command):
     return functools.partial(command, "generate", "--model", MODEL)
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_daemon_and_prints_the_output_alone(tmp_path):
     schema = ROOT / "examples/person.json"
     command = ["generate", "--model", MODEL, "--schema", schema, extraction.PROMPTS[0]]

@@ -174,6 +174,7 @@ def test_a_tag_goes_to_the_backend_that_suits_its_schemas(bytewise):
 
 @pytest.mark.parametrize("family", ["qwen_3", "llama", "harmony", "deepseek_v3_1", "kimi"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.slow
 def test_both_backends_read_a_tag_alike(bytewise, family, choice):
     spec = mc.Tools(TOOLS, choice, format=family)
     grammars = [bytewise.compile(spec, name) for name in ("llguidance", "xgrammar")]

@@ -26,6 +26,7 @@ def key_orders(value):
         yield value
 
 
+@pytest.mark.slow
 def test_walks_end_valid_and_no_invalid_value_passes_in_any_key_order(bytewise, backend):
     walker, compiled, valid, accepted = Walker(bytewise), 0, 0, 0
     for seed in range(120):
@@ -80,6 +81,7 @@ EXAMPLES = {
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_every_format_of_the_specification_is_enforced(bytewise, name):
     grammar = bytewise.compile(mc.JsonSchema({"type": "string", "format": name}))
     assert name in FORMATS.checkers

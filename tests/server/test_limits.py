@@ -145,6 +145,7 @@ input()
         other.kill()
 
 
+@pytest.mark.slow
 def test_a_client_that_sends_and_never_reads_is_dropped(tight, client):
     with mc.connect(tight.target, BYTES, recovery_timeout=0) as deaf:
         # Each step is answered with a thousand failures.

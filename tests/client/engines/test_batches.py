@@ -45,6 +45,7 @@ def test_a_packed_pass_gives_each_slot_the_logits_that_it_has_alone(kind):
     [({}, {}), ({"kind": "mistral", "sliding_window": 8}, {}), ({}, {"jump": False})],
     ids=["packed", "sliding", "stock"],
 )
+@pytest.mark.slow
 def test_batches_change_no_token_or_logprob(client, extra, options):
     model, ended, grown = tiny(**extra), {}, [[] for _ in PROMPTS]
     whole = generate(client, model, PROMPTS, SPEC, logprobs=True, **options)

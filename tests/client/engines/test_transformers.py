@@ -53,6 +53,7 @@ def stock(client, model, tokenizer, texts, spec, **options):
     return tokenizer.batch_decode(new, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_spans_skip_real_forward_passes_and_change_no_token(client, model, tokenizer):
     prompts = [encode_prompt(tokenizer, text) for text in TEXTS]
     spec = mc.JsonSchema(SCHEMA)

@@ -45,6 +45,7 @@ def walk(client, seqs, steps, jump):
 
 
 @pytest.mark.parametrize("transport", ["shared_memory", "inline"])
+@pytest.mark.slow
 def test_a_frozen_daemon_is_left_for_another_with_the_same_masks(pair, transport):
     with connect(pair, step_timeout=0.5, transport=transport) as client:
         grammar = client.compile(mc.JsonSchema(NON_ASCII))

@@ -116,6 +116,7 @@ def test_tokens_by_id_and_their_negation(backend):
     assert allowed(cursor) == before
 
 
+@pytest.mark.slow
 def test_a_token_by_its_text_is_never_spelled_out(client, tokenizer, backend):
     grammar = client.compile(mc.Ebnf('root ::= <repo_name> !<file_sep>+ <file_sep> "."'), backend)
     seq = client.open(grammar)

@@ -56,6 +56,7 @@ def test_the_sequences_of_a_killed_worker_are_replayed(fragile, client, jump):
     assert [(seq.tokens, seq.error) for seq in seqs] == [(twin.tokens, None) for twin in twins]
 
 
+@pytest.mark.slow
 def test_a_sequence_that_stalls_its_worker_fails_alone(fragile, client, tokenizer, capsys):
     healthy = spread(client, mc.JsonSchema(NON_ASCII), 4)
     expected, grammar = allowed(client, healthy[0]), client.compile(*stalling("z"))
