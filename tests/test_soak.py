@@ -102,7 +102,7 @@ def test_generations_live_through_kills_and_a_rolling_restart(tokenizer, vocabul
             finished = sum(run.result() for run in runs)
         assert "Traceback" not in daemons[0].log() + daemons[1].log()
     print(f"\n{finished} generations, {CLIENTS * BATCH} at once: none lost, every mask the same")
-    print(f"a usual step: {statistics.median(times):.3f} s")
+    print(f"a usual step: {1000 * statistics.median(times):.1f} ms")
     for kind, steps in worst.items():
         print(
             f"slowest step per {kind} loss: median {statistics.median(steps):.2f} s, "
@@ -158,7 +158,7 @@ def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
 def test_resources_are_level(tokenizer, vocabulary):
     def usage(daemon):
         processes = [psutil.Process(daemon.process.pid), *daemon.children()]
-        memory = sum(p.memory_info().rss - p.memory_info().shared for p in processes)
+        memory = sum(p.memory_full_info().pss for p in processes)
         maps = [m for m in processes[0].memory_maps(False) if ".table" in m.path]
         return memory >> 20, sum(p.num_fds() for p in processes), sum(m.size for m in maps) >> 20
 
@@ -166,7 +166,7 @@ def test_resources_are_level(tokenizer, vocabulary):
     with Daemon("--cache-bytes=16M", "--log-level=info") as daemon:
         for fifth in range(5):
             with mc.connect(daemon.target, vocabulary) as client:
-                for n in range(1000 * fifth, 1000 * fifth + 1000):
+                for n in range(2500 * fifth, 2500 * fifth + 2500):
                     schema = closed(
                         **{
                             f"k{n}": {"enum": [f"a{n}", f"b{n}"]},
@@ -174,7 +174,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                         }
                     )
                     grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
-                    seqs = [client.open(grammar) for _ in range(20)]
+                    seqs = [client.open(grammar) for _ in range(8)]
                     for _ in range(3):
                         choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
                         for seq in seqs:

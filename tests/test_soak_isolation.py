@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def load(target, vocabulary, spec, count, first, token, running):
     client = mc.connect(target, vocabulary, state_cache_bytes=0)
     for tenant in range(sys.maxsize):
         # A new tenant escapes the quarantine.
-        grammar = client.compile(*spec, tenant=str(tenant))
+        grammar = client.compile(*spec, tenant=f"{os.getpid()}-{tenant}")
         seqs = [client.open(grammar) for _ in range(count)]
         running.set()
         for position in range(1000):

@@ -18,6 +18,8 @@ from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
 _MAX_REMEMBERED = 4096
+# A walker keeps a kilobyte for each state that it has met, in any grammar.
+_MAX_WALKER_STATES = 32_000
 _CLASS_ROWS_TO_TRY = 6
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
 _PUNCTUATION = frozenset(b",:]}")
@@ -47,7 +49,7 @@ class Classes(NamedTuple):
 class Classifier:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
-        self._walker = Walker(lambda state: state.steps, vocab, math.inf)
+        self._walker = self._new_walker()
         self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
         self._recent: deque[ClassRow] = deque(maxlen=_CLASS_ROWS_TO_TRY)
         self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
@@ -58,6 +60,9 @@ class Classifier:
         wider = following | _PUNCTUATION if following & _PUNCTUATION else following
         return self._classify(terminals, wider)
 
+    def _new_walker(self) -> Walker:
+        return Walker(lambda state: state.steps, self._vocab, math.inf)
+
     def _find(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
         # Each terminal ends in its own code point above 255, which no byte matches. That keeps the
         # terminals apart, and only a token that runs past one reaches an accepting state.
@@ -66,6 +71,8 @@ class Classifier:
             a.cat(a.not_empty(terminal), a.alt(a.literal(chr(256 + n)), past))
             for n, terminal in enumerate(terminals)
         ]
+        if self._walker.size > _MAX_WALKER_STATES:
+            self._walker = self._new_walker()
         states, state_indexes = self._walker.walk(a.alt(*marked))
         state_indexes[self._banned] = 0
         state_indexes = state_indexes.astype(np.uint32)

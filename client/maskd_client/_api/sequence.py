@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from maskd_client._api.drafts import integers
@@ -110,8 +111,10 @@ class Sequence:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, the modules that closing needs may be gone, and so may this module's names.
+        if not is_finalizing():
+            self.close()
 
     def _accept(self, token: int) -> None:
         log = self._log

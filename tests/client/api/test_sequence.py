@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -228,3 +230,17 @@ def test_a_mask_from_before_a_rollback_is_not_reused(daemon, vocabulary, tokeniz
         seq.rollback(len(first))
         seq.accept(second)
         assert encode(tokenizer, '"}')[0] not in allowed(client, seq)
+
+
+LEFT_OPEN = """
+import copy, sys, maskd_client as mc
+client = mc.connect(sys.argv[1], mc.Vocabulary([b"a", b"$"], [1], [1]))
+# Held by a module, the sequence outlives much of the standard library.
+copy.seq = client.open(client.compile(mc.Regex("a+")))
+type(copy.seq).close = lambda seq, stderr=sys.stderr: stderr.write("closed at exit")
+"""
+
+
+def test_a_sequence_that_is_open_at_exit_runs_no_code(daemon):
+    done = subprocess.run([sys.executable, "-c", LEFT_OPEN, daemon.target], capture_output=True)
+    assert (done.returncode, b"closed at exit" in done.stderr) == (0, False)
