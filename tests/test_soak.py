@@ -163,10 +163,11 @@ def test_resources_are_level(tokenizer, vocabulary):
         return memory >> 20, sum(p.num_fds() for p in processes), sum(m.size for m in maps) >> 20
 
     readings = []
-    with Daemon("--cache-bytes=16M", "--log-level=info") as daemon:
+    # Each compiler has caches of its own, and those of a second would fill too slowly.
+    with Daemon("--cache-bytes=16M", "--compilers=1", "--log-level=info") as daemon:
         for fifth in range(5):
             with mc.connect(daemon.target, vocabulary) as client:
-                for n in range(2500 * fifth, 2500 * fifth + 2500):
+                for n in range(2000 * fifth, 2000 * fifth + 2000):
                     schema = closed(
                         **{
                             f"k{n}": {"enum": [f"a{n}", f"b{n}"]},
@@ -174,7 +175,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                         }
                     )
                     grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
-                    seqs = [client.open(grammar) for _ in range(8)]
+                    seqs = [client.open(grammar) for _ in range(10)]
                     for _ in range(3):
                         choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
                         for seq in seqs:

@@ -26,13 +26,16 @@ TOOLS = [
 ]
 # It names a token, so it has no cached states, and each step needs the daemon.
 ENDLESS = {"ebnf": "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300} <[100]>"}
+# Each letter costs more than the last.
+SLOW = {"ebnf": 'root ::= x <[100]>\nx ::= x x | y\ny ::= [a-z ] | "[" y "]"'}
 
 
 @pytest.fixture(scope="module")
 def servers(daemon):
     # SGLang would answer a prompt from its cache, where rounding may differ.
     flags = (MASKS, *PARSERS, "--disable-radix-cache")
-    masks, drafts = (Server(*flags, *more, MASKD_TARGET=daemon.target) for more in ([], [DRAFTS]))
+    variables = {"MASKD_TARGET": daemon.target, "MASKD_STEP_TIMEOUT": "60"}
+    masks, drafts = (Server(*flags, *more, **variables) for more in ([], [DRAFTS]))
     with masks, drafts:
         yield {"masks": masks, "drafts": drafts}
         for log in (masks.log(), drafts.log()):
@@ -168,6 +171,23 @@ def test_an_invalid_output_of_a_best_effort_grammar_is_an_error(server):
     # Pushed to close each list at once, the model writes two empty ones.
     with pytest.raises(openai.InternalServerError, match="uniqueItems"):
         server.chat("Lists:", twice, logit_bias={"77": 100})
+
+
+def test_a_slow_request_leaves_the_batch_and_comes_back(server, daemon):
+    def ask(is_slow):
+        if not is_slow:
+            return content(server.chat(PROMPTS[0], PERSON))
+        options = {"max_tokens": 8, "logit_bias": {"253": 100}, "extra_body": SLOW}
+        [choice] = server.chat("Write.", **options).choices
+        return choice.message.content, choice.finish_reason
+
+    assert at_once(ask, [True, False]) == [(" a" * 8, "length"), ask(False)]
+    eventually(lambda: server.metric("maskd_client_slow_requests_total") == 1)
+
+    # It can be abandoned while it waits.
+    with server.chat("Write.", stream=True, logit_bias={"253": 100}, extra_body=SLOW):
+        eventually(lambda: server.metric("maskd_client_slow_requests_total") == 2)
+    eventually(lambda: daemon.open_sequences() == 0)
 
 
 def test_an_abandoned_request_leaves_nothing_in_the_daemon(server, daemon):

@@ -20,6 +20,7 @@ from maskd_client.engines.sglang._admission import Admission, Source
 from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 from maskd_client.engines.sglang._ranks import Ranks
+from maskd_client.engines.sglang._slow import SlowRequests
 from maskd_client.engines.sglang._tiktoken import as_vocabulary
 
 
@@ -39,6 +40,7 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     stops |= {tokenizer.eos_token_id} - {None}
     service = Service(options, as_vocabulary(tokenizer), width, stops)
     backend = Backend(service, tokenizer, frozenset(stops), ranks)
+    slow = backend.slow
     grammar_mask._generate_token_bitmask = plan_trees
     if serving.reasoning_parser:
         parser = ReasoningParser(
@@ -52,6 +54,7 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     # caches grammars itself.
     backend.set_cache = lambda key, value: None
     backend.maskd_admission = Admission(service, backend)
+    backend.maskd_slow_requests = slow
     return backend
 
 
@@ -63,11 +66,11 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.service, self.stop_tokens, self.ranks = service, stops, ranks
-        self._tokenizer = tokenizer
+        self._tokenizer, self.slow = tokenizer, SlowRequests()
         self._shared = Shared(service, stops, ranks, self.allocate_vocab_mask)
 
     def allocate_vocab_mask(self, vocab_size: int, batch_size: int, device: Any) -> Plan:
-        return Plan(self.service, self.ranks, batch_size)
+        return Plan(self.service, self.ranks, self.slow, batch_size)
 
     def set_token_filter(
         self,

@@ -56,7 +56,7 @@ def propose(requests: list[Any], limit: int) -> dict[int, list[int]]:
         drafts = client.propose(seqs, limit)
         unknown = {i: seq for i, seq in enumerate(seqs) if seq and seq._log.state is None}
         if unknown:
-            spans = client.step(unknown.values(), max_span=limit).forced()
+            spans = client.step(unknown.values(), max_span=limit, skip_slow=True).forced()
             for (i, seq), span in zip(unknown.items(), spans, strict=True):
                 drafts[i], seq._log.proposal = span, (len(seq._log.tokens), span)
     # A pass adds one token to its draft. The grammar must not see tokens past the request's limit.

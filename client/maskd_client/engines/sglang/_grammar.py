@@ -18,6 +18,7 @@ from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang import _plan
 from maskd_client.engines.sglang._plan import Plan, Planning
 from maskd_client.engines.sglang._ranks import Ranks
+from maskd_client.engines.sglang._slow import OwnStep
 
 
 class Shared(NamedTuple):
@@ -59,11 +60,13 @@ class Constraint(_Object):
         self.when_failed = stop_only(shared.stop_tokens, shared.service.width)
         # The tokens from a draft tree's root to the current node, while the tree is walked.
         self._path: list[int] = []
-        self._request: Any = None
+        # A weak reference, once the grammar belongs to a request.
+        self.request: Any = lambda: None
+        self.own_step: OwnStep | None = None
         self._is_steered = False
 
     def serve_with_maskd(self, request: Any) -> None:
-        self._request = weakref.proxy(request)
+        self.request = weakref.ref(request)
         client, limit = self.shared.service.client, request.sampling_params.max_new_tokens
         if client and isinstance(self._grammar, mc.Grammar) and self._grammar.min_tokens:
             try:
@@ -83,7 +86,7 @@ class Constraint(_Object):
     @finished.setter
     def finished(self, finished: bool) -> None:
         """SGLang's only signal that a request has ended. SGLang may later reset it."""
-        self._finished, request = finished, self._request
+        self._finished, request = finished, self.request()
         if finished and request is not None and request.to_finish and self.error is not None:
             # If the first token is a stop token, SGLang ends the request before the grammar sees
             # it. A failed request would then look like a normal stop with an empty answer.
@@ -140,7 +143,7 @@ class Constraint(_Object):
 
     def seq_with_budget(self) -> mc.Sequence | None:
         """The sequence, with the token budget that is left after the request's reasoning."""
-        client, request = self.shared.service.client, self._request
+        client, request = self.shared.service.client, self.request()
         if self._is_steered and client is not None and self.seq is not None:
             # The reasoning parser also counts the draft tokens in `_path`.
             used = getattr(request.grammar, "_num_accepted", len(self._path)) - len(self._path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 from maskd_client import UsageError
@@ -23,6 +24,10 @@ def register() -> None:
         f"{calls}.get_structure_constraint": _constrain_calls,
         f"{chat}._template_turn_grammar": _constrain_turns,
         "speculative.spec_info.SpeculativeAlgorithm.create_worker": _add_drafts,
+        **{
+            f"managers.scheduler.Scheduler.{name}": partial(_pass_to_slow_requests, name)
+            for name in ("run_batch", "process_batch_result", "get_next_batch_to_run")
+        },
     }.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
 
@@ -85,6 +90,13 @@ def _pass_request_to_grammar(stock: Any, manager: Any, request: Any) -> None:
     grammar = getattr(request.grammar, "grammar", request.grammar)
     if hasattr(grammar, "serve_with_maskd"):
         grammar.serve_with_maskd(request)
+
+
+def _pass_to_slow_requests(name: str, stock: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    backend = scheduler.grammar_manager.grammar_backend
+    if slow := getattr(backend, "maskd_slow_requests", None):
+        return getattr(slow, name)(stock, scheduler, *args, **kwargs)
+    return stock(scheduler, *args, **kwargs)
 
 
 def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from maskd_client._wire.layout import ROOT
 from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang._ranks import Ranks
+from maskd_client.engines.sglang._slow import OwnStep, SlowRequests
 
 Path = tuple[int, ...]
 
@@ -30,19 +31,25 @@ class Constraint(Protocol):
     seq: mc.Sequence | None
     failure: mc.MaskdError | None
     when_failed: Mask
+    request: Any
+    own_step: OwnStep | None
 
     @property
     def error(self) -> mc.MaskdError | None: ...
 
 
 class Plan:
-    def __init__(self, service: Service, ranks: Ranks, row_count: int) -> None:
-        self._service, self._ranks = service, ranks
+    def __init__(self, service: Service, ranks: Ranks, slow: SlowRequests, row_count: int) -> None:
+        self._service, self._ranks, self._slow = service, ranks, slow
         self._masks = [all_tokens(service.width)] * row_count
         self._wanted: dict[int, tuple[Constraint, Path]] = {}
         self._filters: dict[int, list[tuple[tuple[int, ...], bool]]] = defaultdict(list)
         self._positions: dict[int, int] = {}
         self._step: mc.Step | None = None
+        # By batch index: the constraint, its draft, and its first position.
+        self._sent: list[tuple[Constraint, mc.Draft, int]] = []
+        # The batch indexes of the requests that are back with the mask that they left for.
+        self._returned: list[int] = []
 
     def want(self, logits_row: int, constraint: Constraint, path: Path) -> None:
         self.set(logits_row, constraint.when_failed)
@@ -62,7 +69,7 @@ class Plan:
     def __getitem__(self, item: tuple[int, int]) -> int:
         """One int32 of a mask. SGLang's reasoning wrapper reads it when its budget runs out."""
         logits_row, word = item
-        single = Plan(self._service, self._ranks, 1)
+        single = Plan(self._service, self._ranks, SlowRequests(), 1)
         single.set(0, self._masks[logits_row])
         if logits_row in self._wanted:
             single.want(0, *self._wanted[logits_row])
@@ -88,7 +95,14 @@ class Plan:
         }
         if client is not None and trees:
             seqs = [constraint.seq for constraint in trees]
-            self._step = client.step(seqs, drafts=drafts if start > len(trees) else None)
+            for index, constraint in enumerate(trees):
+                own = constraint.own_step
+                if own is not None and own.is_for(seqs[index]) and not drafts[index].tokens:
+                    seqs[index] = None
+                    self._returned.append(index)
+            self._sent = list(zip(trees, drafts, first.values(), strict=True))
+            given = drafts if start > len(trees) else None
+            self._step = client.step(seqs, drafts=given, skip_slow=self._slow.can_leave)
         return self
 
     def apply(self, logits: torch.Tensor) -> None:
@@ -103,7 +117,7 @@ class Plan:
 
     def _resolve(self) -> list[Mask]:
         masks = self._masks.copy()
-        fetched = self._step._position_masks() if self._step else []
+        fetched = self._fetch(self._step) if self._step else []
         self._share_failures()
         for logits_row, position in self._positions.items():
             if self._wanted[logits_row][0].failure is None:
@@ -111,6 +125,25 @@ class Plan:
         for logits_row, filters in self._filters.items():
             for tokens, allowed in filters:
                 masks[logits_row] = engine_masks.edited(masks[logits_row], tokens, allowed)
+        return masks
+
+    def _fetch(self, step: mc.Step) -> list[Mask]:
+        """The mask of each position. Those of a request that sits out allow only stop tokens."""
+        masks, client = step._position_masks().copy(), self._service.client
+        skipped = {index: self._sent[index][0].own_step for index in step.skipped()}
+        for index in skipped:
+            constraint, draft, _ = self._sent[index]
+            assert client is not None
+            assert constraint.seq is not None
+            constraint.own_step = OwnStep.start(client, constraint.seq, draft)
+        for index in [*self._returned, *skipped]:
+            constraint, draft, first = self._sent[index]
+            own, count = constraint.own_step, 1 + len(list(draft.tokens))
+            assert own is not None
+            if index in self._returned or not self._slow.sits_out(
+                constraint.request(), own, skipped[index]
+            ):
+                masks[first : first + count] = own.step._position_masks()[:count]
         return masks
 
     def _share_failures(self) -> None:

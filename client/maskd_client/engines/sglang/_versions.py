@@ -47,13 +47,23 @@ FOR_MASKS = {
     """,
     "layers.dp_attention": "get_dp_tp_group",
     "managers.req": "FINISH_MATCHED_TOKEN(matched) Req.set_finish_with_abort(error_msg)",
+    "managers.scheduler": """
+        Scheduler.run_batch(batch,...)
+        Scheduler.process_batch_result(batch,result)
+        Scheduler.get_next_batch_to_run(running_batch,last_batch)
+        Scheduler._add_request_to_queue(req,is_retracted)
+    """,
+    "managers.scheduler_components.request_list": "KeyedReqList(kind) ListKind.WAITING move",
+    "managers.scheduler_components.request_retirer": """
+        RequestRetirer.retract(req,evict_for_req_count,offload_kv)
+    """,
     "managers.tokenizer_manager": "TokenizerManager.config_value(name)",
     "parser.reasoning_parser": """
         ReasoningParser(model_type,stream_reasoning,force_reasoning,request,tokenizer)
         BaseReasoningFormatDetector.get_think_end_token_ids(tokenizer)
     """,
     "plugins.hook_registry": "HookRegistry.register(target,hook,hook_type) HookType.AROUND",
-    "runtime_context": "get_exec get_parallel get_serving",
+    "runtime_context": "get_disagg get_exec get_parallel get_serving",
     "sampling.grammar_mask": """
         _generate_token_bitmask(grammars,retrieve_next_token_cpu,retrieve_next_sibling_cpu,draft_tokens_cpu,vocab_size)
     """,
