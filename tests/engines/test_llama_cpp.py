@@ -187,7 +187,8 @@ def test_an_unknown_family_has_spans_only_with_its_tokenizer():
 
 
 def test_a_lost_daemon_ends_the_output_with_an_error(client, llm, daemon):
-    grammar = client.compile(mc.JsonSchema(PERSON))
+    # A grammar of its own: the state cache would answer for one that other tests have used.
+    grammar = client.compile(mc.JsonSchema({"const": "never seen"}))
     with daemon.frozen():
         with pytest.raises(mc.DaemonError):
             complete(llm, LogitsProcessor(client, llm, grammar))

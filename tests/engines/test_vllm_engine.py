@@ -167,33 +167,6 @@ def test_steering_completes_an_output_and_reports_length(start, is_async):
     assert (refused.finish_reason, "shortest output" in refused.stop_reason) == ("error", True)
 
 
-def test_speculative_decoding_changes_no_token(start, plain):
-    """Last, since vLLM cannot start again in a process that has run numba."""
-    if INTERPRETED:
-        pytest.skip("the newer runner has no drafter that works on a CPU")
-    speculation = {
-        "method": "ngram",
-        "num_speculative_tokens": 3,
-        "prompt_lookup_max": 2,
-        "prompt_lookup_min": 1,
-    }
-    engine, drafts = start(speculative_config=speculation), []
-    stock = engine.scheduler.get_grammar_bitmask
-    engine.scheduler.get_grammar_bitmask = lambda s: (
-        drafts.extend(s.scheduled_spec_decode_tokens) or stock(s)
-    )
-    outputs, passes = engine.generate()
-    assert tokens(outputs) == plain["tokens"]
-    assert passes < plain["passes"]
-    # Log-probabilities rule out appending, so spans then take the place of shorter drafts.
-    outputs, passes = engine.generate(logprobs=1)
-    assert tokens(outputs) == plain["tokens"]
-    assert passes < 0.65 * plain["passes"]
-    listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
-    jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
-    assert drafts
-
-
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_slow_request_sits_out_passes_and_changes_no_token(start, plain, daemon, is_async):
     engine = start(is_async, {"BACKEND": "xgrammar", "STEP_TIMEOUT": "60"})
@@ -221,3 +194,30 @@ def test_a_slow_request_sits_out_passes_and_changes_no_token(start, plain, daemo
         finished |= {r.request_id: r.outputs[0] for r in llm.step() if r.finished}
     assert list(finished["slow"].token_ids) == list(want.token_ids)
     assert len(want.token_ids) == 5
+
+
+def test_speculative_decoding_changes_no_token(start, plain):
+    """Last, since vLLM cannot start again in a process that has run numba."""
+    if INTERPRETED:
+        pytest.skip("the newer runner has no drafter that works on a CPU")
+    speculation = {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_max": 2,
+        "prompt_lookup_min": 1,
+    }
+    engine, drafts = start(speculative_config=speculation), []
+    stock = engine.scheduler.get_grammar_bitmask
+    engine.scheduler.get_grammar_bitmask = lambda s: (
+        drafts.extend(s.scheduled_spec_decode_tokens) or stock(s)
+    )
+    outputs, passes = engine.generate()
+    assert tokens(outputs) == plain["tokens"]
+    assert passes < plain["passes"]
+    # Log-probabilities rule out appending, so spans then take the place of shorter drafts.
+    outputs, passes = engine.generate(logprobs=1)
+    assert tokens(outputs) == plain["tokens"]
+    assert passes < 0.65 * plain["passes"]
+    listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
+    jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
+    assert drafts
