@@ -9,6 +9,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import maskd_client as mc
@@ -23,6 +24,8 @@ FACTOR = 10
 
 _INTEGER, _BOOLEAN, _TEXT = {"type": "integer"}, {"type": "boolean"}, {"type": "string"}
 _MAX_NESTING = 100
+# A run whose steps take this long is not repeated: noise is then a small part of it.
+_LONG_SECONDS = 1
 _salts = itertools.count()
 
 
@@ -170,7 +173,7 @@ def measure(
         kind = KINDS[name]
         sizes = kind.size, FACTOR * kind.size
         try:
-            runs = [[rig.run(kind, n, backend, key_order) for _ in range(rounds)] for n in sizes]
+            runs = [_repeat(partial(rig.run, kind, n, backend, key_order), rounds) for n in sizes]
         except Refused:
             continue
         small, large = (list(map(min, zip(*each, strict=True))) for each in runs)
@@ -181,6 +184,13 @@ def measure(
             "step_seconds": (small[1], large[1]),
             "steps": (small[2], large[2]),
         }
+
+
+def _repeat(run: Callable[[], tuple[float, ...]], rounds: int) -> list[tuple[float, ...]]:
+    runs = [run()]
+    while len(runs) < rounds and runs[-1][1] < _LONG_SECONDS:
+        runs.append(run())
+    return runs
 
 
 def _xml(arguments: dict[str, Any]) -> str:
