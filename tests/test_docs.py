@@ -83,7 +83,7 @@ def test_a_session_prints_what_the_page_shows(command, monkeypatch, arguments, o
 
 def test_every_command_line_parses():
     blocks = [block for page in PAGES for block in examples(page, "sh")]
-    lines = re.findall(r"^maskd (.*)", "".join(blocks), re.MULTILINE)
+    lines = re.findall(r"^maskd (.*?)(?: &)?$", "".join(blocks), re.MULTILINE)
     assert len([make_parser().parse_args(shlex.split(line, comments=True)) for line in lines]) > 3
 
 
