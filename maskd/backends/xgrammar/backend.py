@@ -24,6 +24,9 @@ NAME = "xgrammar"
 
 # Compiles share the masks of common rules, such as a JSON string, through this cache.
 _RULE_CACHE_BYTES = 64 << 20
+# That limit counts masks alone, and a small rule's entry takes many times as much. So the cache
+# is also replaced after this many compiles.
+_MAX_CACHED_COMPILES = 256
 # The serialized form grows with the square of the rules. Past this many, workers get the source
 # and compile it again, now that it is known to be safe.
 _MAX_SERIALIZED_RULES = 200
@@ -75,9 +78,7 @@ class XgrammarBackend:
         self._vocab = vocab
         # Stop tokens differ by sequence, so the worker adds them to each mask itself.
         self._info = xgr.TokenizerInfo(vocab.tokens, vocab_size=vocab.width, stop_token_ids=[])
-        self._compiler = xgr.GrammarCompiler(
-            self._info, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
-        )
+        self._compiler, self._compiles = self._new_compiler(), itertools.count(1)
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         kind, source = self._source(lowered)
@@ -101,12 +102,18 @@ class XgrammarBackend:
         ban = self._vocab.ban(compiled.named_special)
         return XgrammarGrammar(self._compile(kind, source), ban, compiled.has_spans)
 
+    def _new_compiler(self) -> xgr.GrammarCompiler:
+        return xgr.GrammarCompiler(self._info, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
+
     def _compile(self, kind: str, source: str) -> xgr.CompiledGrammar:
+        if kind == "compiled":
+            return xgr.CompiledGrammar.deserialize_json(source, self._info)
+        if next(self._compiles) % _MAX_CACHED_COMPILES == 0:
+            # Not `clear_cache`, since another thread may be compiling.
+            self._compiler = self._new_compiler()
         # Never compile an xgr.Grammar: the cache prints and rereads it, and that garbles a
         # non-ASCII letter before a hexadecimal digit, as in "größe".
         match kind:
-            case "compiled":
-                return xgr.CompiledGrammar.deserialize_json(source, self._info)
             case "lark":
                 return self._compiler.compile_lark(source)
             case "structural_tag":

@@ -1,0 +1,23 @@
+import json
+
+from support import BYTES, closed
+
+from maskd.backends.compile import Backends, compile_spec
+from maskd.backends.xgrammar import backend
+from maskd.grammar.spec import Spec
+from maskd.tokens.vocab import Vocab
+
+VOCAB = Vocab(list(BYTES.tokens[:256]), frozenset(), 256, "")
+
+
+def test_the_rule_cache_stops_growing_and_earlier_grammars_still_work(monkeypatch):
+    monkeypatch.setattr(backend, "_MAX_CACHED_COMPILES", 5)
+    monkeypatch.setattr(backend, "_MAX_SERIALIZED_RULES", 0)
+    backends, loaded, sizes = Backends(VOCAB), {}, []
+    for n in range(10, 40):
+        spec = Spec("json_schema", json.dumps(closed(k={"const": n})), backend="xgrammar")
+        loaded[n] = backends["xgrammar"].load(compile_spec(spec, VOCAB, backends, 100))
+        sizes.append(backends["xgrammar"]._compiler.get_cache_size_bytes())
+    assert 0 < max(sizes[-10:]) <= 1.2 * max(sizes[:10])
+    for n, grammar in loaded.items():
+        assert grammar.matcher().forced_bytes() == b'{"k": %d}' % n
