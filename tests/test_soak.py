@@ -168,10 +168,11 @@ def test_resources_are_level(tokenizer, vocabulary):
         for fifth in range(5):
             with mc.connect(daemon.target, vocabulary) as client:
                 for n in range(2000 * fifth, 2000 * fifth + 2000):
+                    # Every schema is new, and their sizes are alike in each fifth.
                     schema = closed(
                         **{
                             f"k{n}": {"enum": [f"a{n}", f"b{n}"]},
-                            "n": {"type": "integer", "maximum": n},
+                            "n": {"type": "integer", "maximum": 1000 + 37 * n % 9000},
                         }
                     )
                     grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
@@ -188,8 +189,8 @@ def test_resources_are_level(tokenizer, vocabulary):
                     end="",
                 )
     memory, descriptors, shared = zip(*readings, strict=True)
-    # The caches have filled by then.
-    assert memory[4] <= 1.02 * memory[3]
+    # The caches have filled by then. A reading dips when the compiler has just been replaced.
+    assert memory[4] <= 1.02 * max(memory[:4])
     assert max(descriptors) - min(descriptors) <= 4
     assert len(set(shared)) == 1
 

@@ -56,7 +56,7 @@ class Deriver:
         self._vocab, self._backends, self._splitter = vocab, backends, splitter
         self._classifier = Classifier(vocab)
         self._prefixes = Prefixes(vocab.tokens)
-        self._counters = Counters(max(map(len, vocab.tokens)))
+        self._longest_token = max(map(len, vocab.tokens))
         # Least recently used first.
         self._graphs: dict[Open, _CachedGraph] = {}
 
@@ -97,7 +97,8 @@ class Deriver:
         grammar = WorkerGrammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)
-        ids = StateIds(automaton, marker, vocab, self._classifier, self._counters)
+        # Each graph has its own counters, so that what they remember is freed with it.
+        ids = StateIds(automaton, marker, vocab, self._classifier, Counters(self._longest_token))
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
         structure, stops = Structure(automaton, self._prefixes), opened.stop_tokens
