@@ -167,7 +167,7 @@ def test_resources_are_level(tokenizer, vocabulary):
     with Daemon("--cache-bytes=16M", "--compilers=1", "--log-level=info") as daemon:
         for fifth in range(5):
             with mc.connect(daemon.target, vocabulary) as client:
-                for n in range(2000 * fifth, 2000 * fifth + 2000):
+                for n in range(4000 * fifth, 4000 * fifth + 4000):
                     # Every schema is new, and their sizes are alike in each fifth.
                     schema = closed(
                         **{
@@ -176,7 +176,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                         }
                     )
                     grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
-                    seqs = [client.open(grammar) for _ in range(10)]
+                    seqs = [client.open(grammar) for _ in range(5)]
                     for _ in range(3):
                         choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
                         for seq in seqs:
@@ -189,7 +189,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                     end="",
                 )
     memory, descriptors, shared = zip(*readings, strict=True)
-    # The caches have filled by then. A reading dips when the compiler has just been replaced.
+    # The caches fill by the third fifth. A reading dips if the compiler has just been replaced.
     assert memory[4] <= 1.02 * max(memory[:4])
     assert max(descriptors) - min(descriptors) <= 4
     assert len(set(shared)) == 1
