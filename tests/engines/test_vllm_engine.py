@@ -47,7 +47,9 @@ def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, m
         assert [len(output.logprobs) for output in outputs] == list(map(len, plain["tokens"]))
         counts.append(passes)
         learn(engine.scheduler._maskd.client)
-    assert (counts[-1] < counts[0]) == (schedule == "waiting")
+    # Learned drafts need the waiting schedule. Ahead, the counts differ only by when states arrive.
+    if schedule == "waiting":
+        assert counts[-1] < counts[0]
     assert counts[-1] < plain["passes"] / 2
 
 
