@@ -1,13 +1,11 @@
 import json
 
-from support import BYTES, closed
+from in_process import VOCAB
+from support import closed
 
 from maskd.backends.compile import Backends, compile_spec
 from maskd.backends.xgrammar import backend
 from maskd.grammar.spec import Spec
-from maskd.tokens.vocab import Vocab
-
-VOCAB = Vocab(list(BYTES.tokens[:256]), frozenset(), 256, "")
 
 
 def test_the_rule_cache_stops_growing_and_earlier_grammars_still_work(monkeypatch):
