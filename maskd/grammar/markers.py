@@ -56,7 +56,7 @@ def maybe_empty(language: Re) -> Production:
 @lru_cache(maxsize=64)
 def without(markers: Re) -> Re:
     """All text that holds no marker."""
-    return _spelled_out(markers, a.SCALARS, a.NOTHING) or a.other_than(holding(markers))
+    return spelled_out(markers, a.SCALARS, a.NOTHING) or a.other_than(holding(markers))
 
 
 @lru_cache(maxsize=64)
@@ -65,7 +65,7 @@ def json_without(markers: Re) -> Re:
     raw, escape = strings.spellings(a.SCALARS)[0], strings.any_escape(a.ANYTHING)
     assert escape is not None
     if not (a.overlap(starts(markers), _IN_ESCAPES) or may_hold(markers, _DELIMITERS)) and (
-        inside := _spelled_out(markers, raw.data, escape)
+        inside := spelled_out(markers, raw.data, escape)
     ):
         return a.cat(_QUOTE, inside, _QUOTE)
     return a.both(strings.quoted(a.ANYTHING), a.cat(_QUOTE, without(markers), _QUOTE))
@@ -102,9 +102,11 @@ def may_hold(language: Re, characters: Ranges) -> bool:
     return language.op is Op.NOT or (all(held) if language.op is Op.AND else any(held))
 
 
-def _spelled_out(markers: Re, alphabet: Ranges, escape: Re) -> Re | None:
-    """With no complement, which would keep llguidance and the state cache off their fast paths.
+@lru_cache(maxsize=64)
+def spelled_out(markers: Re, alphabet: Ranges, escape: Re) -> Re | None:
+    """All text of these characters and escapes that holds no marker.
 
+    It has no complement, which would keep llguidance and the state cache off their fast paths.
     None unless a marker's first character comes nowhere else in one, as with `<`.
     """
     if markers is a.NOTHING:

@@ -30,6 +30,7 @@ TRAPS = [
         "true",
     ),
     *("7 ", "1_0", "[1]", '{"a": 1}', '"x"', "-0", "<<", '"}'),
+    *("'", "\\'", "\\/", "\\ud83d", "\u2028", "from=", "pong()", "[pong()]", "```", "True"),
 ]
 CASES = [
     pytest.param(template, names, id=names[0])

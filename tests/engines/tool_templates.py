@@ -30,7 +30,7 @@ SCHEMAS = {
         kind={"type": "string", "enum": ["a<b", "größe", "two words"]},
     )
     | {"required": ["day", "seats"]},
-    "book-trip": closed(
+    "book_trip": closed(
         stops={"type": "array", "items": _STOPS, "minItems": 1, "maxItems": 3},
         tags={
             "type": "array",
@@ -62,7 +62,7 @@ TRIP = {
     "limit": "no limit",
     "cc": "[draft] all",
 }
-CALLS = [("book", BOOKING), ("book-trip", TRIP), ("ping", {})]
+CALLS = [("book", BOOKING), ("book_trip", TRIP), ("ping", {})]
 
 
 def dumps(value):
@@ -160,6 +160,14 @@ def _gemma(value):
     return QUOTE + value + QUOTE if isinstance(value, str) else dumps(value)
 
 
+def _pythonic(show, between=", "):
+    return _each(lambda n, a: f"{n}({', '.join(f'{k}={show(v)}' for k, v in a.items())})", between)
+
+
+def _instead(text, calls):
+    return calls or text
+
+
 def _cohere_values(container):
     pairs = container.items() if isinstance(container, dict) else [(None, v) for v in container]
     written = ""
@@ -234,6 +242,24 @@ TEMPLATES = [
         _each(lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}"), "mistral*", "[TOOL_CALLS] [ARGS]"
     ),
     Template(_json_list("[TOOL_CALLS] "), "mistral*", "[TOOL_CALLS]"),
+    Template(_within("[", _pythonic(repr), "]"), "pythonic*", with_text=_instead),
+    Template(
+        _within("<|python_start|>[", _pythonic(dumps), "]<|python_end|>"),
+        "llama4_pythonic*",
+        "<|python_start|> <|python_end|>",
+        _instead,
+    ),
+    Template(
+        _within("<|tool_call_start|>[", _pythonic(repr), "]<|tool_call_end|>"),
+        "lfm2*",
+        "<|tool_call_start|> <|tool_call_end|>",
+    ),
+    Template(
+        _within("<function_calls>", _pythonic(dumps, "\n"), "</function_calls>"),
+        "olmo3*",
+        "<function_calls> </function_calls>",
+    ),
+    Template(_json_list(""), "xlam*", with_text=_instead),
     Template(_json_list("<|tool_call|>"), "granite*", "<|tool_call|>"),
     Template(_each(lambda n, a: f"<function_call> {_json_call(n, a)}"), "granite-20b-fc*"),
     Template(_json_list("<tool_calls>", "</tool_calls>"), "hunyuan_a13b*"),
@@ -322,7 +348,7 @@ TEMPLATES = [
         M3,
     ),
     Template(_glm(""), "glm_4_7 glm47*", _GLM),
-    Template(_glm("\n"), "glm45* ling3*", _GLM),
+    Template(_glm("\n"), "glm45* ling3* poolside_v1*", _GLM),
     Template(
         _each(lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>"),
         "gemma_4 gemma4*",

@@ -14,8 +14,11 @@ from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.schema.cases import Case, Gap, Goal, Place, String, Values
+from maskd.grammar.schema.formulas import never
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.spec import Spec
+
+NO_VALUE: Goal = ((never(Place(None, "")), True),)
 
 # xgrammar has a state for each count and each place in a marker, and takes about this many.
 _MAX_XGRAMMAR_STATES = 300
@@ -41,6 +44,10 @@ class Clear(Layout):
         self.how, self.style, self.markers = how, how.style, how.style.markers
         # Listed values and keys that were left out, since they cannot be written.
         self.unwritable: list[str] = []
+
+    def share_with(self, outer: Clear) -> None:
+        """Makes this the layout of values inside `outer`, which reports for both."""
+        self.solver, self.gaps, self.unwritable = outer.solver, outer.gaps, outer.unwritable
 
     def member(self, name: str, goal: Goal) -> Production:
         return super().member(name, goal) if self.is_clear(name) else (a.NOTHING,)
@@ -156,7 +163,7 @@ class Clear(Layout):
         is_open = bool(ranges) and ranges[-1][1] == a.END
         lost = a.overlap(ranges, markers.starts(self.markers)) if is_open else ()
         kept = a.overlap(ranges, a.invert(lost))
-        if self.style.syntax != "json":
+        if self.style.syntax not in ("json", "python"):
             return a.chars(kept)
         escapes = [f"\\u{code:04x}" for bounds in lost for code in range(*bounds)]
         return a.alt(*strings.spellings(kept), markers.any_of(escapes))

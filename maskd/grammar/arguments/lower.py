@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from maskd.grammar import cfg
 from maskd.grammar.arguments.gemma import Gemma
 from maskd.grammar.arguments.layout import Clear, How
+from maskd.grammar.arguments.pythonic import Keywords
 from maskd.grammar.arguments.styles import Style
 from maskd.grammar.arguments.xml import Xml
 from maskd.grammar.schema import lower as schemas
 from maskd.grammar.spec import Problem, Refused, Spec
 
-_LAYOUTS = {"json": Clear, "gemma": Gemma, "xml": Xml}
+_LAYOUTS = {"json": Clear, "gemma": Gemma, "python": Keywords, "xml": Xml}
 
 
 class Lowered(NamedTuple):
@@ -28,7 +29,7 @@ def lower(schema: Any, spec: Spec, how: How) -> Lowered:
     except schemas.Unsatisfiable:
         # This raises if the schema is at fault, and not the style.
         schemas.lower(schema, spec, how.max_whitespace)
-    if isinstance(layout, Xml) and not layout.has_object:
+    if isinstance(layout, Xml | Keywords) and not layout.has_object:
         return lower(schema, spec, how._replace(style=how.style.as_json))
     example = f", such as {layout.unwritable[0]!r}" if layout.unwritable else ""
     raise Refused(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from maskd.grammar.arguments.styles import GEMMA_QUOTE, KINDS, STYLES, Style, escaped
+from maskd.grammar.arguments.styles import GEMMA_QUOTE, KINDS, PYTHON, STYLES, Style, escaped
 from maskd.grammar.schema.cases import Array, Case, Goal, Object, join, kind_of
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.read import Reader
@@ -20,6 +21,8 @@ _SPACE = re.compile(r"[ \t\n\r]*")
 
 def read(style_name: str, text: str, schema: Any) -> Any:
     """Takes a text that the masks allowed. Raises ValueError."""
+    if style_name == PYTHON.name:
+        return _keywords(text)
     style = STYLES[style_name]
     if style.syntax == "json":
         return json.loads(text)
@@ -33,6 +36,21 @@ def read(style_name: str, text: str, schema: Any) -> Any:
     if text[reader.position :].strip():
         raise ValueError("text follows the last argument")
     return value
+
+
+class _JsonNames(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        """The masks allow no names but true, false and null."""
+        return ast.Constant(json.loads(node.id))
+
+
+def _keywords(text: str) -> dict[str | None, Any]:
+    try:
+        call = ast.parse(f"f({text})", mode="eval").body
+    except SyntaxError as error:
+        raise ValueError(error.msg) from None
+    assert isinstance(call, ast.Call)
+    return {each.arg: ast.literal_eval(_JsonNames().visit(each.value)) for each in call.keywords}
 
 
 class _Xml:

@@ -22,7 +22,7 @@ class Style:
     """In XML, a member is: open, its key, key_end, head, pad, its value, pad, close, gap."""
 
     name: str
-    syntax: Literal["json", "gemma", "xml"] = "xml"
+    syntax: Literal["json", "gemma", "python", "xml"] = "xml"
     # Text that a parser would act on, so that no key or value may hold it.
     markers: Re = a.NOTHING
     open: str = ""
@@ -83,6 +83,7 @@ def _deepseek(name: str, space: str) -> Style:
 
 
 JSON = Style("json", "json")
+PYTHON = Style("python", "python")
 GEMMA = Style(
     "gemma",
     "gemma",
@@ -166,4 +167,5 @@ KIMI_K3 = Style(
 )
 
 _XML = (QWEN, MIMO, MINIMAX, MINIMAX_M3, DEEPSEEK, DEEPSEEK_V4_1, GLM, COHERE, KIMI_K3)
+# Those that a structural tag may name.
 STYLES = {style.name: style for style in (JSON, GEMMA, *_XML)}

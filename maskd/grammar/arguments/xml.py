@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from maskd.grammar import markers
 from maskd.grammar.arguments import lookalikes
-from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
+from maskd.grammar.arguments.layout import NO_VALUE, Clear, How, between, terminals_of
 from maskd.grammar.arguments.styles import KINDS
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
 from maskd.grammar.regular import algebra as a
@@ -28,10 +28,8 @@ from maskd.grammar.schema.cases import (
     Values,
     kind_of,
 )
-from maskd.grammar.schema.formulas import never
 from maskd.grammar.spec import Spec
 
-_NO_VALUE: Goal = ((never(Place(None, "")), True),)
 _UNMATCHED = (
     "in this format a key comes again after its value, which a mask cannot check for an "
     "undeclared one; declare the keys"
@@ -53,8 +51,7 @@ class Xml(Clear):
         self._strings: set[Symbol] = set()
         # For containers, where they are JSON.
         self._json = Clear(spec, how._replace(style=style.as_json))
-        self._json.solver, self._json.gaps = self.solver, self.gaps
-        self._json.unwritable = self.unwritable
+        self._json.share_with(self)
 
     def grammar(self, goal: Goal) -> Rule:
         root = Rule()
@@ -65,8 +62,8 @@ class Xml(Clear):
                 for body in super()._productions(case):
                     root.productions.append((*marks, *self._before, *(body or if_empty)))
         # Each builder writes the rules of the values that it has been asked for.
-        super().grammar(_NO_VALUE)
-        self._json.grammar(_NO_VALUE)
+        super().grammar(NO_VALUE)
+        self._json.grammar(NO_VALUE)
         return root
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:

@@ -1,78 +1,23 @@
 """How each model family opens and closes a call, as its template writes and its parser reads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal, NamedTuple
+from dataclasses import replace
 
 from maskd.grammar.arguments import styles
 from maskd.grammar.arguments.styles import DSML, M3, Style
-from maskd.grammar.markers import any_of, loosely
+from maskd.grammar.markers import any_of, loosely, space
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.spec import Refused
-
-# Each piece is one terminal of a greedy lexer, so none may run on into the next.
-Pieces = tuple[str | Re, ...]
+from maskd.grammar.tools.form import Call, Format, Pieces
 
 _THINK = ("<think>", "</think>")
 _INDEX = patterns.whole("[0-9]{1,9}")
 _NEWLINE = a.optional(a.literal("\n"))
 _NEWLINES = a.repeat(a.literal("\n"), 0, 3)
 _COMMA = any_of([",", ", "])
-
-
-class Call(NamedTuple):
-    """One call is: begin, the tool's name, after_name, middle, the arguments, end."""
-
-    begin: Pieces = ()
-    after_name: str = ""
-    middle: Pieces = ()
-    end: Pieces = ()
-
-
-@dataclass(frozen=True)
-class Format:
-    """Calls come in a block: trigger, opening, calls with a separator between them, closing."""
-
-    trigger: str
-    call: Call
-    # Its other strings that mean something to a parser. No free text or value holds one.
-    markers: tuple[str, ...] = ()
-    style: Style = styles.JSON
-    opening: Pieces = ()
-    # None where each call is a block of its own.
-    separator: Pieces | None = None
-    closing: Pieces = ()
-    # Whether text and more blocks may follow a block.
-    goes_on: bool = True
-    # The whitespace that may come before a block where no text may.
-    lead: Re = a.EMPTY
-    # What free text must not hold either. The grammar begins after any reasoning.
-    not_in_text: Re = a.NOTHING
-    # Characters that would end a name early. None where a name is a JSON string.
-    unsafe: str | None = '<>"'
-    entities: str = ""
-    # Names the formats that have a frame of their own. The others are free text around blocks.
-    frame: Literal["", "llama", "harmony", "kimi_k3"] = ""
-
-    @cached_property
-    def all_markers(self) -> Re:
-        return any_of([self.trigger, *self.markers])
-
-    @cached_property
-    def argument_style(self) -> Style:
-        # Llama's trigger is JSON, which its parser tells from the inside of a string.
-        return self.style.avoiding([self.trigger] * (self.frame != "llama") + [*self.markers])
-
-    @cached_property
-    def mentions(self) -> str:
-        """The text in which it names special tokens. Names and values are not part of it."""
-        call = self.call
-        pieces = *self.opening, *call.begin, call.after_name, *call.middle, *call.end, *self.closing
-        texts = [piece for piece in pieces if isinstance(piece, str)]
-        return "\n".join([self.trigger, *self.markers, *texts, self.style.mentions])
+_SPACES = a.repeat(space())
 
 
 def _json_call(begin: str | Re, end: str | Re, key: str = "arguments") -> Call:
@@ -167,6 +112,16 @@ def _plamo3() -> Format:
 _HERMES = _hermes("tool_call", _NEWLINE)
 _QWEN_CODER = _qwen_coder("tool_call")
 _MISTRAL_LIST = _json_list("[TOOL_CALLS]")
+_PYTHONIC = Format(
+    "[",
+    Call((), "(", (), (")",)),
+    style=styles.PYTHON,
+    separator=(_COMMA,),
+    closing=("]",),
+    goes_on=False,
+    not_first=a.cat(_SPACES, a.literal("[")),
+    frame="list",
+)
 
 # By xgrammar's names, and by those of vLLM's parsers where xgrammar has none.
 _FORMATS = {
@@ -185,8 +140,45 @@ _FORMATS = {
             any_of(_THINK),
             *[loosely("{", f'"{key}"') for key in ("name", "parameters", "arguments")],
         ),
+        # Its parser takes any output that starts with a brace for a call.
+        not_first=a.literal("{"),
         unsafe=None,
         frame="llama",
+    ),
+    "pythonic": _PYTHONIC,
+    "llama4_pythonic": replace(
+        _PYTHONIC, markers=("<|python_start|>", "<|python_end|>"), may_be_wrapped=True
+    ),
+    "lfm2": Format(
+        "<|tool_call_start|>",
+        _PYTHONIC.call,
+        ("<|tool_call_end|>",),
+        styles.PYTHON,
+        opening=("[",),
+        separator=(_COMMA,),
+        closing=("]<|tool_call_end|>",),
+        goes_on=False,
+    ),
+    "olmo3": Format(
+        "<function_calls>",
+        _PYTHONIC.call,
+        ("</function_calls>",),
+        # Its parser splits the block into lines, at these characters too.
+        styles.PYTHON.avoiding("\x85\u2028\u2029"),
+        separator=("\n",),
+        closing=("</function_calls>",),
+        goes_on=False,
+        # With no block, it reads the whole output as calls.
+        not_first=a.cat(_SPACES, patterns.whole(r"[a-zA-Z][a-zA-Z0-9_\x80-\U0010ffff]*\(")),
+    ),
+    "xlam": replace(
+        _PYTHONIC,
+        # Spelled in JSON's own terminals, as Llama's is.
+        call=Call(("{", '"name"', ": "), "", (", ", '"arguments"', ": "), ("}",)),
+        # Its parser looks for a list after each of these.
+        markers=("```", "[TOOL_CALLS]", "<tool_call>", "</think>"),
+        style=styles.JSON,
+        unsafe=None,
     ),
     "mistral": Format(
         "[TOOL_CALLS]",
@@ -321,7 +313,7 @@ _OTHER_NAMES = {
     ),
     "zaya": ("zaya_xml",),
     "minimax": ("minimax_m2",),
-    "glm_4_7": ("glm45", "glm47", "ling3"),
+    "glm_4_7": ("glm45", "glm47", "ling3", "poolside_v1"),
     "gemma_4": ("gemma4",),
     "harmony": ("openai",),
 }

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from maskd.grammar import markers
+from maskd.grammar.arguments import pythonic
 from maskd.grammar.arguments.styles import escaped
 from maskd.grammar.cfg import Production, Repeat, Rule
 from maskd.grammar.markers import any_of, maybe_empty
@@ -11,7 +12,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.spec import Problem, Refused
-from maskd.grammar.tools.formats import Format, Pieces
+from maskd.grammar.tools.form import Format, Pieces
 from maskd.grammar.tools.request import Request
 
 _PYTHON_TAG = "<|python_tag|>"
@@ -23,8 +24,14 @@ _MESSAGE, _NEXT_MESSAGE = "<|message|>", "<|start|>assistant"
 def write(form: Format, request: Request, calls: list[Part], answer: Part | None) -> Frame:
     """`calls` holds the arguments of each tool that may be called. Raises Refused."""
     writer = _Writer(form, request, calls, answer)
-    by_frame = {"": writer.plain, "llama": writer.llama, "harmony": writer.harmony}
-    return Frame(Rule(by_frame.get(form.frame, writer.kimi_k3)()), writer.slots)
+    by_frame = {
+        "": writer.plain,
+        "llama": writer.llama,
+        "list": writer.bare_list,
+        "harmony": writer.harmony,
+        "kimi_k3": writer.kimi_k3,
+    }
+    return Frame(Rule(by_frame[form.frame]()), writer.slots)
 
 
 def _terminals(pieces: Pieces) -> Production:
@@ -41,11 +48,10 @@ def _free_text(form: Format, *ends: str) -> Re:
     """Free text, followed by one of `ends` if there are any."""
     avoided = a.alt(form.all_markers, form.not_in_text)
     text = markers.until(ends, avoided) if ends else a.other_than(markers.holding(avoided))
-    if form.frame != "llama":
+    if form.not_first is a.NOTHING:
         return text
-    # Llama's parser takes any output that starts with a brace for a call.
     start = a.literal(form.trigger) if form.trigger in ends else a.NOTHING
-    return a.alt(start, a.both(text, a.other_than(a.cat(a.literal("{"), a.ANYTHING))))
+    return a.alt(start, a.both(text, a.other_than(a.cat(form.not_first, a.ANYTHING))))
 
 
 class _Writer:
@@ -55,7 +61,8 @@ class _Writer:
         self._may_answer = request.mode in ("auto", "none")
         self._names = [(self._name(part.tool), Rule()) for part in calls]
         # The end of `begin` sets a name apart from the same word in free text.
-        last = form.call.begin[-1] if form.call.begin else form.trigger
+        trigger = form.trigger if form.separator in (None, (form.trigger,)) else ""
+        last = form.call.begin[-1] if form.call.begin else trigger
         before = last if isinstance(last, str) else ""
         self.slots = [
             Slot(rule, part, before + name + form.call.after_name)
@@ -97,6 +104,19 @@ class _Writer:
             ]
         calls = "{", form.trigger[1:], block
         return [calls, (_PYTHON_TAG, *calls), *self._answers()]
+
+    def bare_list(self) -> list[Production]:
+        """The output is a list of calls or an answer, and never both."""
+        form = self._form
+        if self._mode == "none":
+            return self.plain()
+        calls = form.trigger, self._block()
+        options: list[Production] = [calls, *self._answers()]
+        if form.may_be_wrapped:
+            options.append((form.markers[0], *calls, form.markers[1]))
+        if self._answer is None and self._may_answer:
+            options.append(maybe_empty(_free_text(form)))
+        return options
 
     def kimi_k3(self) -> list[Production]:
         """Every message has a response, which may be empty, before its calls."""
@@ -158,6 +178,8 @@ class _Writer:
         form = self._form
         if form.unsafe is None:
             written, is_safe = strings.dumps(name), True
+        elif form.style.syntax == "python":
+            written, is_safe = name, pythonic.NAME.matches(name)
         else:
             written = escaped(name, form.entities)
             is_safe = (

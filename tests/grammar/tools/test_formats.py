@@ -16,14 +16,14 @@ from maskd.grammar.tools.formats import FORMATS
 BY_NAME = {n.rstrip("*"): t for t in reversed(TEMPLATES) for n in t.names.split()}
 FAMILIES = list(dict.fromkeys(t.names.split()[0].rstrip("*") for t in TEMPLATES))
 XGRAMMARS = list(xgr.builtin_structural_tag._structural_tag_registry)
-STYLED = ["qwen_3_coder", "deepseek_v4", "minimax_m3", "gemma_4", "cohere"]
+STYLED = ["qwen_3_coder", "deepseek_v4", "minimax_m3", "gemma_4", "cohere", "olmo3"]
 INVALID = [
     ("book", BOOKING | {"day": "soon"}),
     ("book", BOOKING | {"title": "x" * 13}),
     ("book", BOOKING | {"seats": 51}),
     ("book", {"day": "2031-03-09"}),
-    ("book-trip", TRIP | {"stops": [{"name": "", "minutes": 1}]}),
-    ("book-trip", TRIP | {"tags": ["x", "x"]}),
+    ("book_trip", TRIP | {"stops": [{"name": "", "minutes": 1}]}),
+    ("book_trip", TRIP | {"tags": ["x", "x"]}),
     ("ping", {"host": "a"}),
     ("pong", {}),
 ]
@@ -47,7 +47,9 @@ def test_every_name_has_a_template_and_none_of_xgrammars_is_missing():
         assert len({FORMATS[name[:-1]] for name in template.names.split() if "*" in name}) <= 1
 
 
-@pytest.mark.parametrize("name", slow_but(FAMILIES, "qwen_3", "llama", "harmony", *STYLED))
+@pytest.mark.parametrize(
+    "name", slow_but(FAMILIES, "qwen_3", "llama", "harmony", "pythonic", *STYLED)
+)
 def test_calls_as_the_template_writes_them(marked, name):
     template = BY_NAME[name]
     calls = template.write(CALLS[: template.most_calls])
@@ -80,7 +82,7 @@ def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
         assert set(marked.passing(grammar, texts + invalid)) ^ set(texts) == set(), grammar.backend
 
 
-@pytest.mark.parametrize("name", ["hermes", "llama", "kimi_k3", "harmony", "minimax"])
+@pytest.mark.parametrize("name", ["hermes", "llama", "kimi_k3", "harmony", "minimax", "xlam"])
 def test_a_response_format_beside_tools(marked, name):
     answer_format = {"type": "json_schema", "schema": closed(name={"type": "integer"})}
     template, call = BY_NAME[name], BY_NAME[name].write(CALLS[1:])
@@ -104,6 +106,7 @@ def test_a_response_format_beside_tools(marked, name):
         ("glm47", "</tool_call>"),
         ("gemma4", QUOTE),
         ("minimax_m3", M3),
+        ("lfm2", "<|tool_call_end|>"),
     ],
 )
 def test_no_value_holds_what_a_parser_would_act_on(marked, backend, name, marker):
@@ -148,7 +151,7 @@ def test_a_string_is_never_read_as_a_value_that_the_schema_forbids(marked):
     assert marked.passing(grammar, good + bad) == good
 
 
-@pytest.mark.parametrize("name", ["qwen_3_coder", "gemma_4", "kimi_k3"])
+@pytest.mark.parametrize("name", ["qwen_3_coder", "gemma_4", "kimi_k3", "olmo3"])
 def test_no_key_comes_twice(marked, name):
     grammar = marked.compile(mc.Tools(TOOLS, format=name))
     good = BY_NAME[name].write([("resize", {"other": "a", "width": 3, "again": "b"})])
@@ -205,6 +208,9 @@ def test_names_are_escaped_or_refused_and_name_no_special_token(marked):
     for family, spelled in (("qwen_3", name), ("kimi_k3", "say &quot;hi&quot; &amp;")):
         text = BY_NAME[family].write([(spelled, {"s": ""})])
         assert marked.error(marked.compile(mc.Tools(tools, format=family)), text) is None
+    for family in ("qwen3_xml", "mistral", "glm47", "gemma4", "harmony"):
+        grammar = marked.compile(mc.Tools([{"name": "a.b-c"}], format=family))
+        assert marked.error(grammar, BY_NAME[family].write([("a.b-c", {})])) is None
     for family, name in (("minimax", 'a"'), ("gemma4", "a{"), ("hermes", "</tool_call>")):
         with pytest.raises(mc.GrammarError, match="rename the tool") as refusal:
             marked.compile(mc.Tools([{"name": name}], format=family))
