@@ -1,5 +1,6 @@
 """Masks, spans and drafts in vLLM's engine core."""
 
+import itertools
 import json
 import pickle
 from unittest import mock
@@ -21,6 +22,9 @@ from maskd_client.engines.vllm import _drafts
 
 pytest_plugins = ["vllm_core"]
 
+# Each letter is a choice, so nothing in them is forced.
+LETTERS = ["".join(letters) for letters in itertools.product("RB", repeat=6)]
+
 
 @pytest.mark.parametrize(("is_async", "share"), [(False, 0.5), (True, 0.65)])
 def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, share):
@@ -39,7 +43,7 @@ def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, s
 @pytest.mark.parametrize("schedule", ["waiting", "ahead"])
 def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, monkeypatch):
     if schedule == "ahead":
-        monkeypatch.setattr(_drafts, "_MAX_GUESSING_REQUESTS", 0)
+        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
     engine, counts = start(True), []
     for _ in range(2):
         outputs, passes = engine.generate(logprobs=1)
@@ -47,10 +51,33 @@ def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, m
         assert [len(output.logprobs) for output in outputs] == list(map(len, plain["tokens"]))
         counts.append(passes)
         learn(engine.scheduler._maskd.client)
-    # Learned drafts need the waiting schedule. Ahead, the counts differ only by when states arrive.
+    # The next test is for guesses made ahead.
     if schedule == "waiting":
         assert counts[-1] < counts[0]
     assert counts[-1] < plain["passes"] / 2
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
+def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, monkeypatch):
+    monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
+    engine, schema = start(True), {"type": "string", "enum": LETTERS}
+    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
+
+    def generate(token):
+        [output], passes = engine.generate(["x"], schema=schema, logit_bias={token: 100})
+        learn(engine.scheduler._maskd.client)
+        return json.loads(output.text), passes
+
+    (_, cold), *_, (text, warm) = (generate(red) for _ in range(6))
+    assert text == "R" * 6
+    assert warm < cold
+    before = dict(_metrics.counts)
+    assert generate(blue)[0] == "B" * 6
+    proposed, accepted = (
+        _metrics.counts[name] - before[name]
+        for name in ("draft_tokens_proposed", "draft_tokens_accepted")
+    )
+    assert proposed > accepted
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")

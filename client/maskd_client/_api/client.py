@@ -199,9 +199,7 @@ class Client:
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:
             raise UsageError(f"max_tokens cannot be negative: {limit}")
-        dispatcher = self._dispatcher
-        dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
-        logs = check_sequences(list(seqs), dispatcher, waits=False)
+        logs = check_sequences(list(seqs), self._dispatcher, waits=False)
         return [[] if log is None or log.pending else log.propose(limit) for log in logs]
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:

@@ -42,6 +42,8 @@ class Graph:
         self.dropped = False
         # How many sequences have been opened on it.
         self.sequences = 0
+        # How many times new states have arrived.
+        self.arrivals = 0
         self.size = 0
         # A state stays serialized until a sequence reaches it, as most never do.
         self.messages: dict[int, bytes] = {}
@@ -59,7 +61,7 @@ class StateCache:
         self.max_bytes, self.size, self._width = max_bytes, 0, width
         # The daemon's limits. A step that exceeds one goes to the daemon, which refuses it.
         self.max_tokens = self.max_draft_tokens = 0
-        # How many times new states have arrived.
+        # How many times new states have arrived, in any graph.
         self.arrivals = 0
         self.lock = threading.Lock()
         # Least recently opened first.

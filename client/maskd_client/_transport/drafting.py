@@ -51,6 +51,8 @@ class _Deferred(NamedTuple):
     trail: Trail
     tokens: list[int]
     start: int
+    # The graph's count of arrivals when the log was last tried.
+    tried_at: int
 
 
 class Drafter:
@@ -65,29 +67,25 @@ class Drafter:
 
     def learn(self, trail: Trail, tokens: list[int], start: int) -> None:
         """Counts the log's tokens from offset `start` on."""
-        known, tenant, name = len(trail.states), trail.settings.tenant, trail.graph.name
-        by_state = self._next_tokens
-        for state, token in zip(trail.states[start:], tokens[start:], strict=False):
-            if state.structure:
-                if (seen := by_state.get(key := (tenant, name, state.id))) is None:
-                    seen = by_state[key] = _NextTokens()
-                seen.count(token if token in state.structure else None)
-        if len(by_state) > _MAX_STATES:
-            self._next_tokens = dict(list(by_state.items())[_MAX_STATES // 4 :])
-        if (start := max(start, known)) < min(len(tokens), _MAX_DEFERRED_TOKENS):
-            self._deferred.append(_Deferred(trail.copy(), tokens[:_MAX_DEFERRED_TOKENS], start))
+        if (start := self._count(trail, tokens, start)) < min(len(tokens), _MAX_DEFERRED_TOKENS):
+            self._deferred.append(_Deferred(trail.copy(), tokens[:_MAX_DEFERRED_TOKENS], start, -1))
 
     def catch_up(self, arrivals: int) -> None:
         """Learns from the deferred logs, if `StateCache.arrivals` says that new states came."""
-        if arrivals != self._arrivals:
-            self._arrivals = arrivals
-            for _ in range(len(self._deferred)):
-                try:
-                    trail, tokens, start = self._deferred.popleft()
-                except IndexError:
-                    return
+        if arrivals == self._arrivals:
+            return
+        self._arrivals = arrivals
+        for _ in range(len(self._deferred)):
+            try:
+                trail, tokens, start, tried_at = deferred = self._deferred.popleft()
+            except IndexError:
+                return
+            # This runs on the engine's thread, so a log is tried only when its own graph has grown.
+            if (now := trail.graph.arrivals) != tried_at:
                 trail.follow(tokens, len(tokens), may_ask=False)
-                self.learn(trail, tokens, start)
+                deferred = _Deferred(trail, tokens, self._count(trail, tokens, start), now)
+            if deferred.start < len(tokens) and not trail.graph.dropped:
+                self._deferred.append(deferred)
 
     def draft(self, trail: Trail, state: State, tokens: list[int], limit: int) -> list[int]:
         """At most `limit` draft tokens for the log `tokens`, which ends in `state`."""
@@ -114,3 +112,16 @@ class Drafter:
                 break
             state = following
         return draft
+
+    def _count(self, trail: Trail, tokens: list[int], start: int) -> int:
+        """Returns the offset from which the log is still uncounted, for want of its states."""
+        known, tenant, name = len(trail.states), trail.settings.tenant, trail.graph.name
+        by_state = self._next_tokens
+        for state, token in zip(trail.states[start:], tokens[start:], strict=False):
+            if state.structure:
+                if (seen := by_state.get(key := (tenant, name, state.id))) is None:
+                    seen = by_state[key] = _NextTokens()
+                seen.count(token if token in state.structure else None)
+        if len(by_state) > _MAX_STATES:
+            self._next_tokens = dict(list(by_state.items())[_MAX_STATES // 4 :])
+        return max(start, known)

@@ -152,13 +152,16 @@ class TokenLog:
         self.state = state
         return state
 
-    def propose(self, limit: int) -> list[int]:
+    def propose(self, limit: int, fewest: int = 1) -> list[int]:
         self._score_proposal()
         if (state := self.state or self.find_state()) is None or self.trail is None:
             return []
-        draft = self.dispatcher.drafter.draft(self.trail, state, self.tokens, limit)
-        if draft:
-            self.proposal = len(self.tokens), draft.copy()
+        drafter = self.dispatcher.drafter
+        drafter.catch_up(self.dispatcher.cache.arrivals)
+        draft = drafter.draft(self.trail, state, self.tokens, limit)
+        if len(draft) < fewest:
+            return []
+        self.proposal = len(self.tokens), draft.copy()
         return draft
 
     def train_drafter(self) -> None:

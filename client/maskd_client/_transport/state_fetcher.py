@@ -207,6 +207,7 @@ class StateFetcher:
                 answers[detour.log].detours[end] = detour.state
         for question, answer in zip(questions, answers, strict=False):
             question.answer = answer
+        graph.arrivals += 1
         self.cache.arrivals += 1
 
     def _pause(self, key: GraphKey, seconds: float) -> None:

@@ -113,6 +113,13 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         """Whether its last step was answered from the state cache."""
         return self.seq is not None and self.seq._log.state is not None
 
+    def guess(self, fewest: int, most: int) -> list[int]:
+        """A learned draft for what follows the span. Empty if it would be shorter than `fewest`."""
+        if self.seq is None or self.fetch is None or most < fewest:
+            return _NO_DRAFT
+        log = self.seq._log
+        return log.propose(most, fewest) if log.state is not None else _NO_DRAFT
+
     def unfetched(self, draft: list[int]) -> list[int] | None:
         """The draft's tokens after the forced span if they need a new step, and else None."""
         if self.seq is None:

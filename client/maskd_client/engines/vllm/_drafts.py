@@ -6,16 +6,18 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from maskd_client.engines.vllm import _speculation, _worker
+from maskd_client.engines.vllm import _slow, _speculation, _worker
 from maskd_client.engines.vllm._constraint import Constraint
 from maskd_client.engines.vllm._speculation import MAX_PADDED_REQUESTS
 
 log = init_logger("vllm.maskd")
 
-# A guess, which is a learned draft, needs the previous forward pass's tokens, and so gives up async
-# scheduling. That pays up to this many requests, if this share of them is in cached states.
-_MAX_GUESSING_REQUESTS = 32
+# A guess is a learned draft. It is best made from the previous forward pass's tokens, which gives
+# up async scheduling. That pays up to this many requests, if this share is in cached states.
+_MAX_WAITING_REQUESTS = 32
 _MIN_CACHED_SHARE = 0.6
+# A request that guesses under async scheduling then sits out a pass, so short guesses do not pay.
+_MIN_GUESS_AHEAD = 2
 
 
 class Drafts:
@@ -27,26 +29,52 @@ class Drafts:
         self.on = wanted and (self.is_only_drafter or _can_share(config))
         self._limit, self._passes_in_flight = scheduler.num_spec_tokens, 0
         self._chosen: set[str] = set()
-        self._has_guessed = False
+        self._has_waited = False
+        # The requests whose guess was made without waiting, until its forward pass has ended.
+        self._unsure: dict[str, Constraint] = {}
         if self.is_only_drafter:
             # Otherwise vLLM would schedule empty draft positions for every request.
             scheduler.dynamic_sd_lookup = [0] * len(scheduler.dynamic_sd_lookup)
 
     def should_wait_for_pass(self) -> bool:
         """Whether to schedule the next forward pass only after the one in flight has ended."""
-        return self._passes_in_flight > 0 and (self._has_guessed or self._may_guess())
+        return self._passes_in_flight > 0 and (self._has_waited or self._pays_to_wait())
 
     def choose(self) -> None:
         """Sets the requests' drafts. Call it before a forward pass is scheduled."""
         self._chosen = set()
-        self._has_guessed = not self._passes_in_flight and self._may_guess()
-        if not self._has_guessed:
-            for constraint in self._enforcing.values():
-                if constraint.ahead:
-                    # The forward pass in flight will sample the span's first tokens.
-                    start = constraint.request.num_output_placeholders
-                    self._offer(constraint.request, constraint.ahead[start:])
-            return
+        self._has_waited = not self._passes_in_flight and self._pays_to_wait()
+        if self._has_waited:
+            self._choose_after_waiting()
+        else:
+            self._choose_ahead()
+
+    def _choose_ahead(self) -> None:
+        unsure, limit = self._unsure, self._limit
+        for request_id in [key for key in unsure if key not in self._enforcing]:
+            del unsure[request_id]
+        for request_id, constraint in self._enforcing.items():
+            request, span = constraint.request, constraint.ahead
+            # The forward pass in flight will sample this many tokens before the draft's first.
+            start = request.num_output_placeholders
+            if request_id in unsure:
+                if start:
+                    # Its position in the output depends on how much of its guess was right.
+                    _slow.sit_out(self._scheduler, request)
+                    continue
+                del unsure[request_id]
+            known = max(start, len(span))
+            if self.is_only_drafter and (
+                guess := constraint.guess(
+                    known - len(span) + _MIN_GUESS_AHEAD, start + limit - len(span)
+                )
+            ):
+                unsure[request_id], span = constraint, span + guess
+            if span:
+                self._offer(request, span[start:])
+
+    def _choose_after_waiting(self) -> None:
+        self._unsure.clear()
         constraints = [c for c in self._enforcing.values() if c.fetch is not None]
         if constraints and (client := constraints[0].client) is not None:
             guesses = client.propose([c.seq for c in constraints], self._limit)
@@ -78,11 +106,11 @@ class Drafts:
     def after_pass(self, scheduled: Any) -> None:
         self._passes_in_flight -= scheduled.total_num_scheduled_tokens > 0
 
-    def _may_guess(self) -> bool:
+    def _pays_to_wait(self) -> bool:
         """Waiting pays only if most requests can be guessed for, which needs a cached state."""
         if (
             not self.on
-            or not 0 < (running := len(self._scheduler.running)) <= _MAX_GUESSING_REQUESTS
+            or not 0 < (running := len(self._scheduler.running)) <= _MAX_WAITING_REQUESTS
         ):
             return False
         if not self.is_only_drafter:

@@ -11,6 +11,12 @@ from maskd_client import _metrics
 from maskd_client.engines.vllm._constraint import Constraint, Fetch
 
 
+def sit_out(scheduler: Any, request: Any) -> None:
+    """Keeps a running request out of the forward pass that is scheduled next."""
+    after_next = scheduler.current_step + 2
+    request.next_decode_eligible_step = max(request.next_decode_eligible_step, after_next)
+
+
 class SlowRequests:
     def __init__(self, scheduler: Any, enforcing: dict[str, Constraint]) -> None:
         self._scheduler, self._enforcing = scheduler, enforcing
@@ -43,10 +49,7 @@ class SlowRequests:
             # A draft would need another step.
             request.spec_token_ids = []
             if not self.may_run(request):
-                after_next = self._scheduler.current_step + 2
-                request.next_decode_eligible_step = max(
-                    request.next_decode_eligible_step, after_next
-                )
+                sit_out(self._scheduler, request)
 
     def may_run(self, request: Any) -> bool:
         """Whether the request's next mask has arrived. Starts a separate step for it if needed."""
