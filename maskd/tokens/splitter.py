@@ -87,15 +87,23 @@ class Splitter:
         """Counts the leading tokens that later text cannot change.
 
         If a longer token begins with some suffix of the bytes, later text could merge with that
-        suffix, so every token that overlaps it is held back.
+        suffix, so every token that overlaps it is held back. What that merge leaves of a token
+        could join the token before: Llama 3 has ` {` `}}`, but ` {}` `}\\n`.
         """
         starts = range(max(0, len(forced) - self._longest), len(forced))
-        open_from = next((i for i in starts if self._is_extensible(forced[i:])), len(forced))
+        cuts = [i for i in starts if self._is_extensible(forced[i:])]
         count, end = len(tokens), len(forced)
-        while end > open_from:
+        while cuts and end > cuts[0]:
             count -= 1
             end -= len(self._tokens[tokens[count]])
-        return count
+        if not count:
+            return 0
+        start = end - len(self._tokens[tokens[count - 1]])
+        return count - any(self._is_token(forced[start:cut]) for cut in cuts if cut > end)
+
+    def _is_token(self, text: bytes) -> bool:
+        index = bisect.bisect_left(self._sorted, text)
+        return self._sorted[index : index + 1] == [text]
 
     def _is_extensible(self, tail: bytes) -> bool:
         index = bisect.bisect_right(self._sorted, tail)

@@ -1,6 +1,8 @@
 """How forced bytes become tokens, with a byte-level tokenizer and a SentencePiece one."""
 
 import pytest
+import tokenizers
+import transformers
 from in_process import vocab_of
 from support import encode
 
@@ -62,3 +64,17 @@ def test_sentencepiece_adds_no_leading_space_and_falls_back_to_bytes(sentencepie
     assert pieces.split(b"name")[0] == [b"name"]
     assert pieces.split(b" name")[0] == [b" name"]
     assert pieces.split("𓀀".encode())[0] == [b"\xf0", b"\x93", b"\x80", b"\x80"]
+
+
+def test_a_token_that_could_take_a_part_of_the_next_is_not_settled():
+    # These merges have this order in Llama 3. Ċ is a newline and Ġ a space.
+    merges = [("}", "Ċ"), ("}", "}"), ("Ġ", "{"), ("Ġ{", "}")]
+    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    texts = [*byte_level.alphabet(), *map("".join, merges)]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({t: n for n, t in enumerate(texts)}, merges)
+    )
+    backend.pre_tokenizer, backend.decoder = byte_level, tokenizers.decoders.ByteLevel()
+    pieces = Texts(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>"))
+    assert pieces.split(b": {}}\n")[0] == [b":", b" {}", b"}\n"]
+    assert pieces.split(b": {}}") == ([b":", b" {", b"}}"], 1)
