@@ -11,7 +11,6 @@ from maskd.grammar.automaton import stored
 from maskd.grammar.automaton.symbols import spell
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import LLGUIDANCE
-from maskd.tokens.sieve import JSON_TELLTALE
 
 # Parts are shared by the tool lists that have the same tool.
 _MAX_REMEMBERED = 2048
@@ -43,8 +42,8 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
 @lru_cache(_MAX_REMEMBERED)
 def _telltale(rule: cfg.Unordered) -> bytes:
     """Only a token that holds a whole entry, and a byte on each side, can break a new rule."""
-    if rule.is_json:
-        return JSON_TELLTALE
+    if rule.telltale:
+        return rule.telltale
     firsts, shortest = set[int](), _MAX_TELLTALE_BYTES
     for entry in rule.entries():
         shortest = min(shortest, sum(map(_fewest_bytes, entry)))

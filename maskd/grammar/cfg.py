@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 from maskd.grammar.regular.algebra import NOTHING, Re
 
+# Matches a token that may hold a whole entry: an array item, or a key's colon and its value, and
+# then a comma or a closing bracket.
+JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
+
 _MAX_REMEMBERED = 2048
 
 
@@ -91,7 +95,7 @@ class Unordered(Rule):
     it stands for a fixed order, whose plain rules would be too many.
     """
 
-    __slots__ = ("counts", "free", "is_json", "named", "separator", "supplies")
+    __slots__ = ("counts", "free", "named", "separator", "supplies", "telltale")
 
     def __init__(
         self,
@@ -99,10 +103,13 @@ class Unordered(Rule):
         named: Sequence[Production],
         free: dict[Keyed, int],
         separator: Production,
-        is_json: bool,
+        telltale: bytes,
     ) -> None:
-        """`free` tells how many distinct keys each adds, as far as `counts.low` needs them."""
-        self.counts, self.separator, self.is_json = counts, separator, is_json
+        """`free` tells how many distinct keys each adds, as far as `counts.low` needs them.
+
+        `telltale` is a regex for the tokens that may hold a whole entry, or empty if none is known.
+        """
+        self.counts, self.separator, self.telltale = counts, separator, telltale
         self.named, self.free, self.supplies = list(named), list(free), list(free.values())
         entry = Helper(self, self.entries())
         super().__init__([(entry, Repeat(Helper(self, [(*separator, entry)]), 0, None))])

@@ -17,14 +17,11 @@ import numpy as np
 from maskd.grammar.automaton import threads
 from maskd.grammar.automaton.keys import Unseen
 from maskd.grammar.automaton.threads import UNSURE, Threads
+from maskd.grammar.cfg import JSON_TELLTALE
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Ranges, Re
 from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
-
-# Matches a token that may hold a whole entry: an array item, or a key's colon and its value, and
-# then a comma or a closing bracket.
-JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
 
 _MAX_REMEMBERED = 4096
 _MAX_VERDICTS = 256

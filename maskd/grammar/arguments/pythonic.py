@@ -48,6 +48,9 @@ class Keywords(Clear):
         self._literals.grammar(NO_VALUE)
         return root
 
+    def telltale(self) -> bytes:
+        return rb"=.+[,)]"
+
     def enclose(self, bracket: str, inside: Production) -> Production:
         return inside
 
@@ -65,9 +68,6 @@ class Keywords(Clear):
 
 class _Literals(Clear):
     """Templates differ in their quotes, and in writing True or true. The parsers read them all."""
-
-    def has_json_marks(self) -> bool:
-        return False
 
     def member(self, name: str, goal: Goal) -> Production:
         return *self.listed_item(name), self.mark(":"), self.value(goal)

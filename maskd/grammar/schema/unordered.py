@@ -34,7 +34,7 @@ def rule(
     if content not in builder.unordered:
         supplies = _supplies(free, counts.low - len(required))
         builder.unordered[content] = Unordered(
-            counts, named, supplies, builder.comma, builder.has_json_marks()
+            counts, named, supplies, builder.comma, builder.telltale()
         )
     return builder.unordered[content]
 

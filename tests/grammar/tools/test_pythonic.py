@@ -2,6 +2,7 @@
 
 import pytest
 from support import closed
+from tool_templates import small_tokenizer
 
 import maskd_client as mc
 
@@ -82,3 +83,15 @@ def test_a_custom_tools_input_is_a_string_with_escapes(marked, definition):
 def test_free_text_cannot_begin_as_a_call_does(marked, name, good, bad):
     grammar = marked.compile(mc.Tools([{"name": "f"}], format=name))
     assert marked.passing(grammar, good + bad) == good
+
+
+def test_one_token_cannot_bring_a_repeated_or_missing_argument(daemon):
+    good, bad = ["(a=1, b=1", "(b=1, a=1)"], ["(b=1, b=", "(b=1)", "(a=1, a="]
+    tokenizer, vocabulary = small_tokenizer([], good + bad)
+    schema = closed(a={"type": "integer"}) | {"additionalProperties": {"type": "integer"}}
+    spec = mc.Tools([{"name": "f", "parameters": schema}], "required", format="pythonic")
+    with mc.connect(daemon.target, vocabulary) as client, client.open(client.compile(spec)) as seq:
+        seq.accept(tokenizer.encode("[f").ids)
+        [mask] = client.step([seq]).bitmask()
+    ids = {text: tokenizer.token_to_id(text) for text in good + bad}
+    assert [text for text, n in ids.items() if mask[n // 32] >> n % 32 & 1] == good
