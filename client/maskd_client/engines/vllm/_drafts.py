@@ -14,7 +14,7 @@ log = init_logger("vllm.maskd")
 
 # A guess is a learned draft. It is best made from the previous forward pass's tokens, which gives
 # up async scheduling. That pays up to this many requests, if this share is in cached states.
-_MAX_WAITING_REQUESTS = 32
+_MAX_WAITING_REQUESTS = 16
 _MIN_CACHED_SHARE = 0.6
 # A request that guesses under async scheduling then sits out a pass, so short guesses do not pay.
 _MIN_GUESS_AHEAD = 2
