@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskd.grammar.automaton import threads
+from maskd.grammar.automaton import groups, threads
 from maskd.grammar.automaton.keys import Unseen
 from maskd.grammar.automaton.threads import UNSURE, Threads
 from maskd.grammar.cfg import JSON_TELLTALE
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Ranges, Re
+from maskd.tokens import key_tokens
 from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
@@ -68,6 +69,7 @@ class Sieve:
         self._leaving = lru_cache(_MAX_REMEMBERED)(self._find_leaving)
         self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
         self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
+        self._key_tokens = lru_cache(_MAX_VERDICTS)(key_tokens.find)
         self._matching(JSON_TELLTALE, None)
 
     def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
@@ -89,6 +91,8 @@ class Sieve:
 
     def _find_verdicts(self, readings: Readings, in_key: bool, raw: bytes) -> Verdicts:
         allowed = unpack(raw, len(self._vocab.tokens))
+        if (at_fork := self._at_fork(readings.exact, allowed)) is not None:
+            return at_fork
         if (found := self._suspects(readings)) is None:
             suspects = np.flatnonzero(allowed)
         else:
@@ -98,6 +102,18 @@ class Sieve:
             return self._walk(readings.exact, in_key, allowed)
         step = threads.guess if in_key else threads.step
         return self._judge(suspects.tolist(), readings.exact, step)
+
+    def _at_fork(self, exact: Threads, allowed: Any) -> Verdicts | None:
+        """None unless the text can only be at a point where an object's keys part."""
+        if len(exact) != 1 or exact[0][0] is not EMPTY or not (fork := groups.fork_at(exact[0][1])):
+            return None
+        (branch, wanted), tokens = fork, np.flatnonzero(allowed).tolist()
+        fitting = self._key_tokens(branch, self._trie.starts)
+        if len(others := [token for token in tokens if token not in fitting]) > _MAX_SUSPECTS:
+            return None
+        verdicts = self._judge(others, exact, threads.step)
+        verdicts.banned.extend(t for t in tokens if t in fitting and not fitting[t] & wanted)
+        return verdicts
 
     def _judge(
         self, suspects: list[int], exact: Threads, step: Callable[[Threads, int], Threads]

@@ -46,6 +46,16 @@ def backends():
     return vocab, Backends(vocab)
 
 
+def checked_mask(cursor, vocab):
+    allowed = np.flatnonzero(unpack(cursor.finish(*cursor.raw_mask()), vocab.width)).tolist()
+    taken, length = [], len(cursor.tokens)
+    for token in range(vocab.width):
+        taken += [token] * cursor.push(token)
+        cursor.truncate(length)
+    assert allowed == taken, [vocab.tokens[token] for token in cursor.tokens]
+    return allowed
+
+
 def check(backends, name, seed, backend, whitespace, spare):
     vocab, rng, schema = backends[0], random.Random(seed), json.dumps(SCHEMAS[name])
     options = {"extra_properties": True, "key_order": "any", "steerable": spare is not None}
@@ -53,13 +63,8 @@ def check(backends, name, seed, backend, whitespace, spare):
     compiled = compile_spec(spec, *backends, 9)
     opened = Open(frozenset([STOP]), spare and compiled.min_tokens + spare)
     cursor = WorkerGrammar(compiled, backends[1][backend], vocab, None).open(opened, Guides(vocab))
-    for length in range(12):
-        allowed = np.flatnonzero(unpack(cursor.finish(*cursor.raw_mask()), vocab.width)).tolist()
-        taken = []
-        for token in range(vocab.width):
-            taken += [token] * cursor.push(token)
-            cursor.truncate(length)
-        assert allowed == taken, [vocab.tokens[token] for token in cursor.tokens]
+    for _ in range(12):
+        allowed = checked_mask(cursor, vocab)
         likely = [token for token in allowed if token > STOP or vocab.tokens[token] in b'"ab1,: ']
         if not cursor.push(rng.choice(likely or allowed)) or cursor.stopped:
             break
@@ -68,6 +73,20 @@ def check(backends, name, seed, backend, whitespace, spare):
 @pytest.mark.parametrize("name", ["few strings", "nested", "either"])
 def test_the_mask_is_what_the_matcher_takes(backends, name):
     check(backends, name, 1, "llguidance", "compact", None)
+
+
+@pytest.mark.parametrize("key_order", ["any", "schema"])
+def test_so_it_is_where_one_token_fits_many_numbered_keys(backends, key_order):
+    vocab, names = backends[0], [f"a{n:b}" for n in range(140)]
+    schema = json.dumps({"properties": dict.fromkeys(names, INT), "type": "object"})
+    spec = Spec("json_schema", schema, whitespace="compact", key_order=key_order)
+    compiled = compile_spec(spec, *backends, 9)
+    grammar = WorkerGrammar(compiled, backends[1][compiled.backend], vocab, None)
+    cursor = grammar.open(Open(frozenset([STOP])), Guides(vocab))
+    document = dict.fromkeys(["a0", "a10", "a1100", "a1111111", "a10001000"], 1)
+    for byte in json.dumps(document, separators=(",", ":")).encode():
+        assert (token := vocab.tokens.index(bytes([byte]))) in checked_mask(cursor, vocab)
+        assert cursor.push(token)
 
 
 @pytest.mark.slow

@@ -22,7 +22,9 @@ class Branch:
     def __init__(self, entries: list[_Entry], length: int) -> None:
         self.bits = sum(1 << index for index, _, _ in entries)
         _, text, rest = entries[0]
-        self.head = a.terminal(a.literal(text[:length]))
+        # A character for each byte.
+        self.text = text[:length]
+        self.head = a.terminal(a.literal(self.text))
         self.rest = rest if len(entries) == 1 and length == len(text) else None
         self._entries = [(index, text[length:], rest) for index, text, rest in entries]
 

@@ -122,10 +122,15 @@ class Group:
 
     def choice(self, among: list[Branch], memory: Memory) -> list[Re]:
         """The branches with an entry that may come next."""
-        wanted = ~memory.used & (-1 if self.has_room(memory) else (1 << self.counts.required) - 1)
-        if self.counts.gates is not None:
-            wanted &= 0 if memory.free else order.coming(self.counts, memory.used, self._spare)
+        wanted = self.wanted(memory)
         return [a.cat(b.head, self._after_head(b, memory)) for b in among if b.bits & wanted]
+
+    def wanted(self, memory: Memory) -> int:
+        """A bit for each named entry that may come next."""
+        bits = ~memory.used & (-1 if self.has_room(memory) else (1 << self.counts.required) - 1)
+        if self.counts.gates is not None:
+            bits &= 0 if memory.free else order.coming(self.counts, memory.used, self._spare)
+        return bits
 
     def takes_free_entry(self, memory: Memory) -> bool:
         if not (self.free and self.has_room(memory)) or self.supply.length(memory.free) is None:
@@ -207,14 +212,14 @@ class Between(Inside):
 class _Named(Inside):
     """After a branch's head. Most entries are never taken, and this is all that they cost."""
 
-    __slots__ = ("_branch",)
+    __slots__ = ("branch",)
 
     def __init__(self, group: Group, memory: Memory, branch: Branch) -> None:
         super().__init__(group, memory)
-        self._branch = branch
+        self.branch = branch
 
     def write(self) -> Re:
-        branch = self._branch
+        branch = self.branch
         if branch.rest is None:
             return a.alt(*self.group.choice(branch.branches, self.memory))
         return a.cat(branch.rest, self.group.between(self.memory.using(branch, self.group.counts)))
@@ -223,7 +228,15 @@ class _Named(Inside):
         return text_of(self.expand())
 
     def having(self, memory: Memory) -> Re:
-        return self.group.state(_Named, memory, self._branch)
+        return self.group.state(_Named, memory, self.branch)
+
+
+def fork_at(state: Re) -> tuple[Branch, int] | None:
+    """If the state is where named entries part: their branch, and those that may come next."""
+    head = state.parts[0] if state.op is a.Op.CAT else state
+    if isinstance(head, _Named) and head.branch.rest is None:
+        return head.branch, head.group.wanted(head.memory)
+    return None
 
 
 class _FreeEntry(Inside):
