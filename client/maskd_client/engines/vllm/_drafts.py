@@ -31,7 +31,7 @@ class Drafts:
         self._chosen: set[str] = set()
         self._has_waited = False
         # The requests whose guess was made without waiting, until its forward pass has ended.
-        self._unsure: dict[str, Constraint] = {}
+        self._unsure: set[str] = set()
         if self.is_only_drafter:
             # Otherwise vLLM would schedule empty draft positions for every request.
             scheduler.dynamic_sd_lookup = [0] * len(scheduler.dynamic_sd_lookup)
@@ -50,9 +50,7 @@ class Drafts:
             self._choose_ahead()
 
     def _choose_ahead(self) -> None:
-        unsure, limit = self._unsure, self._limit
-        for request_id in [key for key in unsure if key not in self._enforcing]:
-            del unsure[request_id]
+        unsure = self._unsure = {key for key in self._unsure if key in self._enforcing}
         for request_id, constraint in self._enforcing.items():
             request, span = constraint.request, constraint.ahead
             # The forward pass in flight will sample this many tokens before the draft's first.
@@ -62,14 +60,12 @@ class Drafts:
                     # Its position in the output depends on how much of its guess was right.
                     _slow.sit_out(self._scheduler, request)
                     continue
-                del unsure[request_id]
-            known = max(start, len(span))
-            if self.is_only_drafter and (
-                guess := constraint.guess(
-                    known - len(span) + _MIN_GUESS_AHEAD, start + limit - len(span)
-                )
-            ):
-                unsure[request_id], span = constraint, span + guess
+                unsure.remove(request_id)
+            # A guess begins where the span ends, and this much of it is already in flight.
+            lost = start - len(span)
+            if guess := constraint.guess(max(0, lost) + _MIN_GUESS_AHEAD, lost + self._limit):
+                unsure.add(request_id)
+                span = span + guess
             if span:
                 self._offer(request, span[start:])
 
