@@ -77,6 +77,8 @@ def connect(stub, tokenizer_id, grammar_id):
     )
     for session in sessions:
         session.requests.put(None)
+        # A live call that the garbage collector cancels can deadlock inside grpcio.
+        session.responses.cancel()
 
 
 def codes(reply):
