@@ -14,11 +14,8 @@ from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.schema.builder import MAX_WHITESPACE
 from maskd.grammar.schema.cases import Case, Gap, Goal, Place, String, Values
-from maskd.grammar.schema.formulas import never
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.spec import Spec
-
-NO_VALUE: Goal = ((never(Place(None, "")), True),)
 
 # xgrammar has a state for each count and each place in a marker, and takes about this many.
 _MAX_XGRAMMAR_STATES = 300

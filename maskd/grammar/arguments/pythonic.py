@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 
 from maskd.grammar import markers
-from maskd.grammar.arguments.layout import NO_VALUE, Clear, How, between, terminals_of
+from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
 from maskd.grammar.cfg import Keyed, Production, Rule
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns, strings
@@ -45,7 +45,7 @@ class Keywords(Clear):
             if isinstance(case, Object):
                 self.has_object, marks = True, tuple(map(self.gap, case.gaps))
                 root.productions += [(*marks, *body) for body in self._productions(case)]
-        self._literals.grammar(NO_VALUE)
+        self._literals.write_values()
         return root
 
     def telltale(self) -> bytes:

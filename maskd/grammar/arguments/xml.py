@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from maskd.grammar import markers
 from maskd.grammar.arguments import lookalikes
-from maskd.grammar.arguments.layout import NO_VALUE, Clear, How, between, terminals_of
+from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
 from maskd.grammar.arguments.styles import KINDS
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
 from maskd.grammar.regular import algebra as a
@@ -61,9 +61,8 @@ class Xml(Clear):
                 self.has_object, marks = True, tuple(map(self.gap, case.gaps))
                 for body in super()._productions(case):
                     root.productions.append((*marks, *self._before, *(body or if_empty)))
-        # Each builder writes the rules of the values that it has been asked for.
-        super().grammar(NO_VALUE)
-        self._json.grammar(NO_VALUE)
+        self.write_values()
+        self._json.write_values()
         return root
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:

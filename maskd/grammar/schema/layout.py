@@ -14,13 +14,17 @@ from maskd.grammar.schema.cases import Array, Case, Goal, Number, Object, String
 class Layout(Builder):
     def grammar(self, goal: Goal) -> Rule:
         root = self.value(goal)
+        self.write_values()
+        return root
+
+    def write_values(self) -> None:
+        """Writes the rules that `value` has handed out, and those that they need in turn."""
         while self._unwritten:
             rule, cases = self._unwritten.popleft()
             for case in cases:
                 marks = tuple(map(self.gap, case.gaps))
                 rule.productions += [(*marks, *body) for body in self._productions(case)]
             self.reserve(0)
-        return root
 
     def mark_lone_strings(self) -> None:
         """Among the rules written so far. Only below a fork can a text be read in two ways."""
