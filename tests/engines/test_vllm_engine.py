@@ -63,6 +63,17 @@ def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, mo
     engine, schema = start(True), {"type": "string", "enum": LETTERS}
     red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
 
+    stock, was_scheduled = engine.scheduler.schedule, []
+
+    def schedule(*args, **kwargs):
+        # No span here is long enough to put so many tokens in flight.
+        guessing = [r.request_id for r in engine.scheduler.running if r.num_output_placeholders > 2]
+        output = stock(*args, **kwargs)
+        was_scheduled.extend(key in output.num_scheduled_tokens for key in guessing)
+        return output
+
+    engine.scheduler.schedule = schedule
+
     def generate(token):
         [output], passes = engine.generate(["x"], schema=schema, logit_bias={token: 100})
         learn(engine.scheduler._maskd.client)
@@ -78,6 +89,7 @@ def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, mo
         for name in ("draft_tokens_proposed", "draft_tokens_accepted")
     )
     assert proposed > accepted
+    assert set(was_scheduled) == {False}
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")

@@ -208,7 +208,7 @@ def test_names_are_escaped_or_refused_and_name_no_special_token(marked):
     for family, spelled in (("qwen_3", name), ("kimi_k3", "say &quot;hi&quot; &amp;")):
         text = BY_NAME[family].write([(spelled, {"s": ""})])
         assert marked.error(marked.compile(mc.Tools(tools, format=family)), text) is None
-    for family in ("qwen3_xml", "mistral", "glm47", "gemma4", "harmony"):
+    for family in (f for f in FAMILIES if FORMATS[f].style.syntax != "python"):
         grammar = marked.compile(mc.Tools([{"name": "a.b-c"}], format=family))
         assert marked.error(grammar, BY_NAME[family].write([("a.b-c", {})])) is None
     for family, name in (("minimax", 'a"'), ("gemma4", "a{"), ("hermes", "</tool_call>")):
