@@ -2,7 +2,7 @@
 services:
   maskd:
     build: ..
-    image: maskd:0.2.0
+    image: maskd:0.3.0
     command: [serve, "--metrics-listen=0.0.0.0:9464"]
     read_only: true
     cap_drop: [ALL]

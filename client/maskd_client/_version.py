@@ -1,3 +1,4 @@
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-PROTOCOL_VERSION = 1
+# A daemon serves the clients of its own version and of every earlier one.
+PROTOCOL_VERSION = 2

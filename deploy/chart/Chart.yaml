@@ -1,6 +1,6 @@
 apiVersion: v2
 name: maskd
 description: A pool of maskd daemons that several inference engines share
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.29.0-0"

@@ -40,7 +40,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: maskd
-          image: maskd:0.2.0-cuda
+          image: maskd:0.3.0-cuda
           restartPolicy: Always
           args: [serve, --cuda, "--metrics-listen=0.0.0.0:9464"]
           ports:

@@ -24,7 +24,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: maskd
-          image: maskd:0.2.0
+          image: maskd:0.3.0
           restartPolicy: Always
           args: [serve, "--metrics-listen=0.0.0.0:9464"]
           ports:

@@ -25,15 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser, tools: bool = True) -> None:
     add = parser.add_argument_group("grammar options").add_argument
     add(
         "--whitespace",
-        choices=["spaced", "compact", "flexible"],
-        help="the layout of JSON (spaced)",
+        choices=["auto", "spaced", "compact", "flexible"],
+        help="the layout of JSON (auto)",
     )
     add("--extra-properties", action="store_true", help="allow names that a schema does not give")
     add("--best-effort", action="store_true", help="check at the end what masks cannot enforce")
     add(
         "--key-order",
-        choices=["schema", "any"],
-        help="the order of an object's keys (schema; any for tool calls)",
+        choices=["auto", "schema", "any"],
+        help="the order of an object's keys (auto; any for tool calls)",
     )
     if tools:
         add("--tool-format", metavar="FAMILY", help="the syntax of tool calls (qwen_3)")
@@ -102,7 +102,7 @@ def _from_data(data: Any, path: str, args: argparse.Namespace) -> mc.Spec:
         spec = mc.from_response_format(data, **options)
     elif not is_schema and isinstance(data.get("schema"), dict):
         # Taken as a schema, this would allow anything.
-        spec = mc.JsonSchema(data["schema"], **options)
+        spec = mc.JsonSchema(data["auto", "schema"], **options)
     else:
         spec = mc.JsonSchema(data, **options)
     if spec is None:

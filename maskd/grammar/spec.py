@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 Kind = Literal[
     "json_schema", "regex", "choice", "ebnf", "lark", "structural_tag", "tools", "substring"
 ]
-Whitespace = Literal["spaced", "compact", "flexible"]
-KeyOrder = Literal["schema", "any"]
+Whitespace = Literal["auto", "spaced", "compact", "flexible"]
+KeyOrder = Literal["auto", "schema", "any"]
 
 XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
 
@@ -21,12 +21,12 @@ class Spec:
     kind: Kind
     text: str = ""
     choices: tuple[str, ...] = ()
-    whitespace: Whitespace = "spaced"
+    whitespace: Whitespace = "auto"
     extra_properties: bool = False
     best_effort: bool = False
     backend: str = ""
     steerable: bool = False
-    key_order: KeyOrder = "schema"
+    key_order: KeyOrder = "auto"
     # Set by the daemon where a worker could not follow the grammar: no cfg.Unordered is written.
     plain_rules: bool = False
 

@@ -24,11 +24,14 @@ _WHITESPACE: dict[int, Whitespace] = {
     pb.WHITESPACE_SPACED: "spaced",
     pb.WHITESPACE_COMPACT: "compact",
     pb.WHITESPACE_FLEXIBLE: "flexible",
+    pb.WHITESPACE_AUTO: "auto",
 }
 _KEY_ORDERS: dict[int, KeyOrder] = {
     pb.KEY_ORDER_UNSPECIFIED: "schema",
     pb.KEY_ORDER_ANY: "any",
-    pb.KEY_ORDER_ANY_IF_POSSIBLE: "any",
+    pb.KEY_ORDER_AUTO: "auto",
+    # Clients of 0.2 send this for tool calls, and daemons are upgraded before them.
+    2: "any",
 }
 
 

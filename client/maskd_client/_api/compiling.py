@@ -13,7 +13,6 @@ import grpc
 from maskd_client import _errors, _metrics
 from maskd_client._api.specs import Grammar
 from maskd_client._errors import DaemonUnavailable, GrammarError
-from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._wire.layout import too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -69,14 +68,11 @@ def run(
         if limit and (size := request.grammar.ByteSize()) > limit:
             _metrics.count("refusals")
             raise GrammarError(too_large(size, limit))
-        sent = pb.CompileRequest()
-        sent.CopyFrom(request)
-        sent.grammar.CopyFrom(for_daemon(request.grammar, connection.daemon.capabilities))
         try:
             if future is None:
-                response = method(sent, timeout=remaining, metadata=metadata)
+                response = method(request, timeout=remaining, metadata=metadata)
             else:
-                call = method.future(sent, timeout=remaining, metadata=metadata)
+                call = method.future(request, timeout=remaining, metadata=metadata)
                 future.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
                 response = call.result()
         except grpc.RpcError as failure:
@@ -87,7 +83,7 @@ def run(
             error = DaemonUnavailable(f"lost the daemon at {connection.target}")
         else:
             source = request.grammar.SerializeToString()
-            grammar = _read(response, sent)
+            grammar = _read(response, request)
             dispatcher.grammars.put(source, grammar.id, grammar)
             return grammar
         if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:
@@ -99,7 +95,8 @@ def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
     if response.HasField("refusal"):
         _metrics.count("refusals")
         raise _errors.from_problem(response.refusal)
-    compiled, source = response.grammar, request.grammar
+    compiled, source = response.grammar, pb.Grammar()
+    source.CopyFrom(request.grammar)
     source.backend = compiled.backend
     # A replay may reach another version of the daemon. If that cannot enforce a grammar that was
     # exact here, it must refuse it.

@@ -3,29 +3,26 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from maskd_client._api import functions
 from maskd_client._errors import GrammarError
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-Whitespace = Literal["spaced", "compact", "flexible"]
-KeyOrder = Literal["schema", "any"]
+Whitespace = Literal["auto", "spaced", "compact", "flexible"]
+KeyOrder = Literal["auto", "schema", "any"]
 
 _WHITESPACE = {
+    "auto": pb.WHITESPACE_AUTO,
     "spaced": pb.WHITESPACE_SPACED,
     "compact": pb.WHITESPACE_COMPACT,
     "flexible": pb.WHITESPACE_FLEXIBLE,
 }
-_KEY_ORDERS = {"schema": pb.KEY_ORDER_UNSPECIFIED, "any": pb.KEY_ORDER_ANY}
-
-
-class _Default(str):
-    """An option's value that the caller did not ask for."""
-
-
-# Equal to "any", but a daemon that lacks the option keeps the schema's order and does not refuse.
-ANY_IF_POSSIBLE = cast(KeyOrder, _Default("any"))
+_KEY_ORDERS = {
+    "auto": pb.KEY_ORDER_AUTO,
+    "schema": pb.KEY_ORDER_UNSPECIFIED,
+    "any": pb.KEY_ORDER_ANY,
+}
 
 
 class Spec:
@@ -39,18 +36,19 @@ class Spec:
 class JsonSchema(Spec):
     """A document that satisfies a schema, given as a dict, JSON text or a pydantic model.
 
-    `whitespace` is "spaced" (as `json.dumps`), "compact" or "flexible" (bounded runs).
-    Unless `extra_properties` is set, an object that lists properties and is silent on
-    others gets only the names that the schema gives. With `best_effort`, what masks cannot
-    enforce is not refused, but checked when the output ends. `key_order` is "schema" (as
-    `properties` lists them) or "any".
+    `whitespace` is "auto" (the model chooses a layout, and keeps to it within each object),
+    "spaced" (as `json.dumps`), "compact" or "flexible" (bounded runs anywhere). Unless
+    `extra_properties` is set, an object that lists properties and is silent on others gets only
+    the names that the schema gives. With `best_effort`, what masks cannot enforce is not refused,
+    but checked when the output ends. `key_order` is "auto" (required keys as `properties` lists
+    them, optional ones anywhere), "schema" (all as listed) or "any".
     """
 
     schema: Any
-    whitespace: Whitespace = "spaced"
+    whitespace: Whitespace = "auto"
     extra_properties: bool = False
     best_effort: bool = False
-    key_order: KeyOrder = "schema"
+    key_order: KeyOrder = "auto"
 
     def _message(self) -> pb.Grammar:
         schema = self.schema
@@ -131,10 +129,10 @@ class StructuralTag(Spec):
     """
 
     spec: Any
-    whitespace: Whitespace = "spaced"
+    whitespace: Whitespace = "auto"
     extra_properties: bool = False
     best_effort: bool = False
-    key_order: KeyOrder = "schema"
+    key_order: KeyOrder = "auto"
 
     def _message(self) -> pb.Grammar:
         return pb.Grammar(structural_tag=_json_text(self.spec), schema_options=_options(self))
@@ -158,10 +156,10 @@ class Tools(Spec):
     _: KW_ONLY
     parallel_tool_calls: bool = True
     format: str = "qwen_3"
-    whitespace: Whitespace = "spaced"
+    whitespace: Whitespace = "auto"
     extra_properties: bool = False
     best_effort: bool = False
-    key_order: KeyOrder = ANY_IF_POSSIBLE
+    key_order: KeyOrder = "any"
     response_format: Any = None
 
     def _message(self) -> pb.Grammar:
@@ -255,12 +253,11 @@ def _options(spec: JsonSchema | StructuralTag | Tools) -> pb.SchemaOptions:
         raise ValueError(f"whitespace is {spec.whitespace!r}, not one of {list(_WHITESPACE)}")
     if spec.key_order not in _KEY_ORDERS:
         raise ValueError(f"key_order is {spec.key_order!r}, not one of {list(_KEY_ORDERS)}")
-    is_default = isinstance(spec.key_order, _Default)
     return pb.SchemaOptions(
         whitespace=_WHITESPACE[spec.whitespace],
         extra_properties=spec.extra_properties,
         best_effort=spec.best_effort,
-        key_order=pb.KEY_ORDER_ANY_IF_POSSIBLE if is_default else _KEY_ORDERS[spec.key_order],
+        key_order=_KEY_ORDERS[spec.key_order],
     )
 
 

@@ -19,16 +19,7 @@ from maskd_client._transport.credentials import Credentials, for_call, for_chann
 from maskd_client._transport.links import GrpcLink, Link, SocketLink
 from maskd_client._transport.targets import Address
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import (
-    CUDA_IPC,
-    FAIR_STEPS,
-    INLINE,
-    KEY_ORDER,
-    SHARED_MEMORY,
-    STATES,
-    SUBSTRING,
-    TOOL_FORMATS,
-)
+from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 from maskd_client._wire.proto import maskd_pb2_grpc
 
@@ -37,7 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("maskd_client")
 
-_CAPABILITIES = (SHARED_MEMORY, CUDA_IPC, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS)
 # A daemon that has just started may still be importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
 _CUDA_CLOSE_TIMEOUT = 2.0
@@ -134,12 +124,17 @@ class Connection:
         request = pb.HandshakeRequest(
             protocol_version=PROTOCOL_VERSION,
             client_version=__version__,
-            capabilities=_CAPABILITIES,
+            capabilities=[CUDA_IPC],
         )
         timeout = min(self._options.timeout, self._ping_timeout)
         try:
             return self.stub.Handshake(request, timeout=timeout, metadata=self.metadata())
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise DaemonError(
+                    f"the daemon at {self.target} is too old for maskd_client {__version__}; "
+                    f"upgrade the daemon first ({error.details()})"
+                ) from None
             raise _errors.from_rpc(error, self.target) from None
 
     def _check_health(self) -> bool:
@@ -194,8 +189,6 @@ class Connection:
         return session, table
 
     def _shared_memory_session(self) -> tuple[GrpcLink, Table]:
-        if SHARED_MEMORY not in self.daemon.capabilities:
-            raise OSError("the daemon does not offer it")
         self._start.shared_memory = True
         with contextlib.ExitStack() as undo:
             session = self._begin_session()

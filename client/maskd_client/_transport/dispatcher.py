@@ -16,13 +16,11 @@ from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.state_cache import StateCache
-from maskd_client._transport.capabilities import clear_fair_step_fields
 from maskd_client._transport.connection import Connection, Options, log
 from maskd_client._transport.drafting import Drafter
 from maskd_client._transport.grammar_cache import GrammarCache
 from maskd_client._transport.reconnect import Reconnector
 from maskd_client._transport.state_fetcher import StateFetcher
-from maskd_client._wire.layout import FAIR_STEPS, STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # Closing a sequence waits this long for a step to travel with, which saves a message.
@@ -84,8 +82,6 @@ class Dispatcher:
         self.drafter = Drafter()
         # Cleared at each reconnection, since a new daemon may not hold these grammars.
         self.grammars = GrammarCache()
-        self._has_states = STATES in first.daemon.capabilities
-        self._has_fair_steps = FAIR_STEPS in first.daemon.capabilities
         self.lock = threading.Lock()
         self._reconnector = reconnector
         self._changed = threading.Condition(self.lock)
@@ -111,8 +107,6 @@ class Dispatcher:
             return
         step = request.step.id = next(self._step_ids)
         self._listeners[step] = listener
-        if not self._has_fair_steps:
-            clear_fair_step_fields(request.step)
         self._send(request)
 
     def wait(self, listener: Listener, done: Callable[[], bool]) -> None:
@@ -152,12 +146,10 @@ class Dispatcher:
             old, listeners = self.connection, list(self._listeners.values())
             log.info("moved to the daemon at %s", connection.target)
             self.connection, self.table, self._outage = connection, connection.table, None
-            daemon = connection.daemon.daemon_version, STATES in connection.daemon.capabilities
-            if daemon != (self.daemon_version, self._has_states):
+            if connection.daemon.daemon_version != self.daemon_version:
                 # Another version may give other masks.
                 self.cache.clear()
-            self.daemon_version, self._has_states = daemon
-            self._has_fair_steps = FAIR_STEPS in connection.daemon.capabilities
+            self.daemon_version = connection.daemon.daemon_version
             self.grammars.clear()
             self._listeners.clear()
             self._closes.clear()

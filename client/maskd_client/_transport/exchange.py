@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Collection
 
 from maskd_client import _errors, _metrics
-from maskd_client._errors import DaemonUnavailable, GrammarError, MaskdError
+from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._masks.mask import Mask
-from maskd_client._transport.capabilities import for_daemon
 from maskd_client._transport.dispatcher import Dispatcher
 from maskd_client._transport.log import MAX_UINT32, Drafted, TokenLog, Tree
 from maskd_client._wire.layout import ROOT, SECONDS_PER_TOKEN
@@ -201,8 +200,7 @@ class Exchange:
     def _replay(self) -> None:
         self._read_spans()
         self._replays += bool(self._lost)
-        sources = self._sources(self._next_to_replay())
-        self._asked = list(sources)
+        self._asked = self._next_to_replay()
         _metrics.count("replays", len(self._asked))
         request = pb.SessionRequest()
         step = request.step
@@ -216,7 +214,7 @@ class Exchange:
                 tokens, cap = tokens if self._spans_logged else [*tokens, *span], 0
             opened = log.add_open(step)
             if (first := sent_with.setdefault(log.settings.key.grammar_id, log.id)) == log.id:
-                opened.source.CopyFrom(sources[index])
+                opened.source.CopyFrom(log.settings.source)
             else:
                 opened.source_of = first
             step.sequences.append(log.id)
@@ -237,19 +235,6 @@ class Exchange:
         count = max(1, sum(total <= _REPLAY_TOKENS for total in totals))
         self._queued = indexes[count:]
         return indexes[:count]
-
-    def _sources(self, indexes: list[int]) -> dict[int, pb.Grammar]:
-        """Each grammar's spec. An option that the daemon lacks fails only that sequence."""
-        sources, connection = {}, self._dispatcher.connection
-        for index in indexes:
-            source = self._logs[index].settings.source
-            try:
-                sources[index] = (
-                    for_daemon(source, connection.daemon.capabilities) if connection else source
-                )
-            except GrammarError as error:
-                self._errors[index] = error
-        return sources
 
     def _add_options(self, step: pb.Step, caps: list[int] | None) -> None:
         """Adds the step's options and drafts, and starts its deadline."""

@@ -13,7 +13,6 @@ import grpc
 
 from maskd_client._masks.state_cache import Graph, GraphKey, StateCache
 from maskd_client._transport.connection import Connection, log
-from maskd_client._wire.layout import STATES
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 _CALL_TIMEOUT = 120.0
@@ -77,10 +76,12 @@ class StateFetcher:
 
     def ask(self, graph: Graph, source: pb.Grammar, question: Question) -> None:
         """Queues the question. Never waits for the daemon."""
-        now, connection = time.monotonic(), self._connection()
-        if connection is None or STATES not in connection.daemon.capabilities:
-            return
-        if graph.dropped or now < self._paused_until.get(graph.key, 0):
+        now = time.monotonic()
+        if (
+            self._connection() is None
+            or graph.dropped
+            or now < self._paused_until.get(graph.key, 0)
+        ):
             return
         with self._lock:
             self._enqueue(_Work(graph, source, now, [question]))

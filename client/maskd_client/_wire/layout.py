@@ -18,18 +18,8 @@ ROOT = -1
 # A draft token that is outside the vocabulary.
 INVALID_TOKEN = -1
 
-# The capabilities that a handshake exchanges, starting with the transports.
+# The transports. A handshake tells which of the first two a daemon has.
 CUDA_IPC, SHARED_MEMORY, INLINE = "cuda_ipc", "shared_memory", "inline"
-# The daemon derives states for the client's state cache.
-STATES = "states"
-# It accepts SchemaOptions.key_order.
-KEY_ORDER = "key_order"
-# It accepts Tools.answer_schema, and enforces custom tools.
-TOOL_FORMATS = "tool_formats"
-# It accepts Grammar.substring.
-SUBSTRING = "substring"
-# It accepts Open.tenant and Step.skip_slow.
-FAIR_STEPS = "fair_steps"
 
 # The shared-memory file's layout is described at `Started` in the protocol.
 WORD = struct.Struct("<Q")

@@ -1,6 +1,5 @@
 """What the default options leave out of a schema, and which options a text needs."""
 
-import argparse
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -20,13 +19,13 @@ _WIDEST = {
 }
 
 
-def narrowings(found: list[Piece], args: argparse.Namespace) -> Iterator[str]:
+def narrowings(found: list[Piece]) -> Iterator[str]:
     """Where a default loses values that the schema allows, and not only ways to write them."""
-    closed, untyped, ordered = list[str](), list[str](), list[str]()
+    closed, untyped = list[str](), list[str]()
     for piece in found:
         schemas = subschemas(piece.schema)
         for pointer, schema in schemas.items():
-            if not isinstance(properties := schema.get("properties"), dict):
+            if not isinstance(schema.get("properties"), dict):
                 continue
             # A schema under `if` or `not` only tests a value, so no default narrows it.
             if {"if", "not"} & set(pointer.removeprefix(value_of(pointer)).split("/")):
@@ -37,8 +36,6 @@ def narrowings(found: list[Piece], args: argparse.Namespace) -> Iterator[str]:
                 closed += [place] * (not keywords & _SPEAKS_OF_OTHERS)
                 is_arguments = piece.definition is not None and not pointer
                 untyped += [place] * ("type" not in keywords and not is_arguments)
-            if piece.spec.key_order == "schema" and not args.key_order:
-                ordered += [place] * _has_early_optional(properties, schema.get("required"))
     if closed:
         yield (
             f"by default only the listed properties are written at {_some(closed)}; pass "
@@ -46,11 +43,6 @@ def narrowings(found: list[Piece], args: argparse.Namespace) -> Iterator[str]:
         )
     if untyped:
         yield f'by default a schema with properties and no "type" is an object, at {_some(untyped)}'
-    if ordered:
-        yield (
-            f"by default keys come in the schema's order, so an optional one at {_some(ordered)} "
-            "is lost once a later one is written; pass --key-order any to allow it"
-        )
 
 
 def flags_that_accept(client: mc.Client, spec: mc.Spec, backend: str, text: str) -> list[str]:
@@ -70,11 +62,6 @@ def flags_that_accept(client: mc.Client, spec: mc.Spec, backend: str, text: str)
         return []
     fewer = (flags for count in (1, 2) for flags in itertools.combinations(_WIDEST, count))
     return list(next(filter(accepts, fewer), _WIDEST))
-
-
-def _has_early_optional(properties: dict[str, Any], required: Any) -> bool:
-    required = required if isinstance(required, list) else []
-    return any(name not in required for name in list(properties)[:-1])
 
 
 def _some(places: list[str]) -> str:

@@ -37,7 +37,7 @@ def check(client: mc.Client, path: str, args: argparse.Namespace) -> Report:
     except mc.GrammarError as error:
         errors = every_refusal(client, spec, args.backend, error)
         report = _refused([_problem(each) | mistakes.place_of(each, spec) for each in errors])
-    return report | {"warnings": [*warnings, *narrowings(found, args)]}
+    return report | {"warnings": [*warnings, *narrowings(found)]}
 
 
 def _refused(problems: list[Report]) -> Report:

@@ -31,7 +31,7 @@ class Keywords(Clear):
     """What stands between a call's parentheses."""
 
     def __init__(self, spec: Spec, how: How) -> None:
-        if spec.whitespace == "flexible":
+        if spec.whitespace in ("auto", "flexible"):
             # OLMo's parser takes each line for a call.
             spec = dataclasses.replace(spec, whitespace="spaced")
         super().__init__(spec, how)

@@ -32,12 +32,8 @@ class Builder:
         self._marks: dict[str, Symbol] = {mark: mark for mark in "{}[],:"}
         if spec.whitespace == "spaced":
             self._marks |= {",": ", ", ":": ": "}
-        elif spec.whitespace == "flexible":
-            gap = patterns.whole(rf"[ \t\n\r]{{0,{max_whitespace}}}")
-            for mark in self._marks:
-                before = algebra.EMPTY if mark in "{[" else gap
-                after = algebra.EMPTY if mark in "}]" else gap
-                self._marks[mark] = algebra.cat(before, algebra.literal(mark), after)
+        elif spec.whitespace != "compact":
+            self._marks = _loose_marks(spec.whitespace == "flexible", max_whitespace)
         self.comma: Production = (self._marks[","],)
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:
@@ -127,6 +123,19 @@ class Builder:
 
     def scalar(self, value: object) -> str:
         return strings.dumps(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _loose_marks(is_flexible: bool, max_whitespace: int) -> dict[str, Symbol]:
+    """No usual layout has whitespace before a comma or a colon, and without it they are forced."""
+    gap = patterns.whole(rf"[ \t\n\r]{{0,{max_whitespace}}}")
+    before = dict.fromkeys("}],:" if is_flexible else "}]", gap)
+    after = dict.fromkeys("{[,", gap) | {":": gap if is_flexible else patterns.whole(" ?")}
+    return {
+        mark: algebra.cat(
+            before.get(mark, algebra.EMPTY), algebra.literal(mark), after.get(mark, algebra.EMPTY)
+        )
+        for mark in "{}[],:"
+    }
 
 
 def keyed(opening: Production, after: Production) -> Keyed:

@@ -25,19 +25,13 @@ from maskd.server.transport import states
 from maskd.server.transport.local_socket import LocalSocket
 from maskd.server.transport.outlet import Outlet
 from maskd_client._version import PROTOCOL_VERSION, __version__
-from maskd_client._wire.layout import (
-    CUDA_IPC,
-    FAIR_STEPS,
-    KEY_ORDER,
-    MAX_NAME_CHARS,
-    SHARED_MEMORY,
-    STATES,
-    SUBSTRING,
-    TOOL_FORMATS,
-)
+from maskd_client._wire.layout import CUDA_IPC, MAX_NAME_CHARS, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+# Every daemon has these. A client of protocol 1 uses only what the handshake confirms.
+_CAPABILITIES = [SHARED_MEMORY, "states", "key_order", "tool_formats", "substring", "fair_steps"]
 
 SERVICE = pb.DESCRIPTOR.services_by_name["MaskService"]
 
@@ -140,16 +134,15 @@ class MaskService:
     async def Handshake(self, data: bytes, context: Context) -> pb.HandshakeResponse:
         async with self._call(context):
             request = wire.parse(pb.HandshakeRequest, data, allow_unknown=True)
-            if request.protocol_version != PROTOCOL_VERSION:
+            if not 1 <= request.protocol_version <= PROTOCOL_VERSION:
                 raise _ProtocolMismatch(
                     f"the client speaks protocol {request.protocol_version}, "
-                    f"and maskd {__version__} speaks {PROTOCOL_VERSION}"
+                    f"and maskd {__version__} speaks 1 to {PROTOCOL_VERSION}"
                 )
             if self.draining:
                 raise Unavailable("it is draining")
         log.info("a client of version %.40r connected", request.client_version)
-        offered = [SHARED_MEMORY, STATES, KEY_ORDER, TOOL_FORMATS, SUBSTRING, FAIR_STEPS]
-        offered += [CUDA_IPC] * self.settings.cuda
+        offered = _CAPABILITIES + [CUDA_IPC] * self.settings.cuda
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(
             daemon_version=__version__,

@@ -4,8 +4,6 @@ import pytest
 from tool_templates import TEMPLATES
 
 import maskd_client as mc
-from maskd_client._transport.capabilities import for_daemon
-from maskd_client._wire.layout import KEY_ORDER
 
 WRITE = {t.names.split()[0].rstrip("*"): t.write for t in TEMPLATES}
 PATCH = r"""
@@ -98,12 +96,3 @@ def test_the_shapes_of_tools_and_choices(marked, choice, allowed):
 def test_bad_requests_are_refused(marked, spec, message):
     with pytest.raises(mc.GrammarError, match=message):
         marked.compile(spec)
-
-
-def test_what_an_older_daemon_would_ignore_is_not_sent_to_it():
-    plain = mc.Tools([{"name": "custom"}])._message()
-    assert for_daemon(plain, [KEY_ORDER]) == plain
-    answering = mc.Tools([{"name": "f"}], response_format={"type": "json_object"})
-    for spec in (mc.Tools(custom("regex", "a")), answering):
-        with pytest.raises(mc.GrammarError, match="upgrade the daemon"):
-            for_daemon(spec._message(), [KEY_ORDER])

@@ -97,11 +97,11 @@ def test_health_and_reflection(channel):
     assert database.FindFileContainingSymbol("maskd.v1.Step").name == "maskd/v1/maskd.proto"
 
 
-def test_the_handshake_agrees_on_capabilities_and_refuses_another_protocol(stub):
+def test_the_handshake_agrees_on_capabilities_and_refuses_a_newer_protocol(stub):
     request = pb.HandshakeRequest(protocol_version=1, capabilities=["shared_memory", "telepathy"])
     assert stub.Handshake(request).capabilities == ["shared_memory"]
-    with pytest.raises(grpc.RpcError, match="speaks protocol 2"):
-        stub.Handshake(pb.HandshakeRequest(protocol_version=2))
+    with pytest.raises(grpc.RpcError, match="speaks protocol 3"):
+        stub.Handshake(pb.HandshakeRequest(protocol_version=3))
 
 
 def test_an_unknown_option_is_refused(stub, tokenizer_id):

@@ -32,6 +32,8 @@ class _WhitespaceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     WHITESPACE_COMPACT: _Whitespace.ValueType  # 2
     WHITESPACE_FLEXIBLE: _Whitespace.ValueType  # 3
     """A bounded run wherever JSON allows one inside the document."""
+    WHITESPACE_AUTO: _Whitespace.ValueType  # 4
+    """Compact, spaced or indented. Spans keep to the layout that each object has begun with."""
 
 class Whitespace(_Whitespace, metaclass=_WhitespaceEnumTypeWrapper): ...
 
@@ -42,6 +44,8 @@ WHITESPACE_SPACED: Whitespace.ValueType  # 1
 WHITESPACE_COMPACT: Whitespace.ValueType  # 2
 WHITESPACE_FLEXIBLE: Whitespace.ValueType  # 3
 """A bounded run wherever JSON allows one inside the document."""
+WHITESPACE_AUTO: Whitespace.ValueType  # 4
+"""Compact, spaced or indented. Spans keep to the layout that each object has begun with."""
 global___Whitespace = Whitespace
 
 class _KeyOrder:
@@ -54,10 +58,8 @@ class _KeyOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The order in which the schema lists them."""
     KEY_ORDER_ANY: _KeyOrder.ValueType  # 1
     """Each key at most once, in any order."""
-    KEY_ORDER_ANY_IF_POSSIBLE: _KeyOrder.ValueType  # 2
-    """A daemon treats this as KEY_ORDER_ANY. It tells a client that the order is only a default:
-    if the daemon lacks the capability, the client omits the option instead of failing.
-    """
+    KEY_ORDER_AUTO: _KeyOrder.ValueType  # 3
+    """Required keys in the order in which the schema lists them, and the others at any point."""
 
 class KeyOrder(_KeyOrder, metaclass=_KeyOrderEnumTypeWrapper): ...
 
@@ -65,10 +67,8 @@ KEY_ORDER_UNSPECIFIED: KeyOrder.ValueType  # 0
 """The order in which the schema lists them."""
 KEY_ORDER_ANY: KeyOrder.ValueType  # 1
 """Each key at most once, in any order."""
-KEY_ORDER_ANY_IF_POSSIBLE: KeyOrder.ValueType  # 2
-"""A daemon treats this as KEY_ORDER_ANY. It tells a client that the order is only a default:
-if the daemon lacks the capability, the client omits the option instead of failing.
-"""
+KEY_ORDER_AUTO: KeyOrder.ValueType  # 3
+"""Required keys in the order in which the schema lists them, and the others at any point."""
 global___KeyOrder = KeyOrder
 
 class _FailureCode:
@@ -138,13 +138,11 @@ class HandshakeRequest(google.protobuf.message.Message):
     CLIENT_VERSION_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
-    """Currently 1. Within a version, fields and capabilities are only ever added."""
+    """Currently 2. Each version only adds to the one before, and a daemon serves all up to its own."""
     client_version: builtins.str
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the client can use. Known so far: "shared_memory", "cuda_ipc", "states",
-        "key_order", "tool_formats", "substring", "fair_steps".
-        """
+        """What the client wants to know of. Only "cuda_ipc" differs from one daemon to another."""
 
     def __init__(
         self,
@@ -270,7 +268,6 @@ class SchemaOptions(google.protobuf.message.Message):
     best_effort: builtins.bool
     """Accept a schema that masks cannot enforce exactly; see CompiledGrammar.unenforced."""
     key_order: global___KeyOrder.ValueType
-    """Needs the capability "key_order"."""
     def __init__(
         self,
         *,
@@ -301,9 +298,7 @@ class Tools(google.protobuf.message.Message):
     format: builtins.str
     """The model family whose syntax to use, as xgrammar or one of vLLM's tool parsers names it."""
     answer_schema: builtins.str
-    """JSON text. If given, an output that is not a tool call must match this schema. This field
-    needs the capability "tool_formats", and so does a tool of type "custom".
-    """
+    """JSON text. If given, an output that is not a tool call must match this schema."""
     def __init__(
         self,
         *,
@@ -357,7 +352,7 @@ class Grammar(google.protobuf.message.Message):
     structural_tag: builtins.str
     """JSON text in xgrammar's structural tag format."""
     substring: builtins.str
-    """Any non-empty contiguous part of this text. Needs the capability "substring"."""
+    """Any non-empty contiguous part of this text."""
     backend: builtins.str
     """"xgrammar" or "llguidance". Empty leaves the choice to the daemon."""
     steerable: builtins.bool
@@ -627,9 +622,7 @@ class Open(google.protobuf.message.Message):
     including the reasoning and the stop token. Needs a steerable grammar.
     """
     tenant: builtins.str
-    """Tenants share the workers' time equally, and a quarantine applies to one tenant only. Needs
-    the capability "fair_steps".
-    """
+    """Tenants share the workers' time equally, and a quarantine applies to one tenant only."""
     @property
     def source(self) -> global___Grammar:
         """For a replay. If the grammar is not cached, the step waits while it is compiled."""
@@ -724,9 +717,7 @@ class Step(google.protobuf.message.Message):
     position after the span.
     """
     skip_slow: builtins.bool
-    """Do not wait for sequences whose grammar is slow: fail them with FAILURE_CODE_SLOW. Needs the
-    capability "fair_steps".
-    """
+    """Do not wait for sequences whose grammar is slow: fail them with FAILURE_CODE_SLOW."""
     @property
     def opens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Open]:
         """The sequences to open. Each must also be in `sequences`."""

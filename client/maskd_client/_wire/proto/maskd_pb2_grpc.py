@@ -30,7 +30,7 @@ class MaskServiceStub(object):
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:
@@ -104,7 +104,7 @@ class MaskServiceServicer(object):
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:
@@ -136,7 +136,7 @@ class MaskServiceServicer(object):
     """
 
     def Handshake(self, request, context):
-        """Exchanges versions. Fails with FAILED_PRECONDITION if the protocols differ.
+        """Exchanges versions. Fails with FAILED_PRECONDITION if the client's protocol is newer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,8 +164,7 @@ class MaskServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Derive(self, request, context):
-        """Describes a grammar's states, from which a client can answer steps itself. Needs the
-        capability "states".
+        """Describes a grammar's states, from which a client can answer steps itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -224,7 +223,7 @@ class MaskService(object):
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:

@@ -22,7 +22,7 @@ class MaskServiceStub:
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:
@@ -58,7 +58,7 @@ class MaskServiceStub:
         maskd_client._wire.proto.maskd_pb2.HandshakeRequest,
         maskd_client._wire.proto.maskd_pb2.HandshakeResponse,
     ]
-    """Exchanges versions. Fails with FAILED_PRECONDITION if the protocols differ."""
+    """Exchanges versions. Fails with FAILED_PRECONDITION if the client's protocol is newer."""
 
     RegisterTokenizer: grpc.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.RegisterTokenizerRequest,
@@ -82,9 +82,7 @@ class MaskServiceStub:
         maskd_client._wire.proto.maskd_pb2.DeriveRequest,
         maskd_client._wire.proto.maskd_pb2.DeriveResponse,
     ]
-    """Describes a grammar's states, from which a client can answer steps itself. Needs the
-    capability "states".
-    """
+    """Describes a grammar's states, from which a client can answer steps itself."""
 
     Status: grpc.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
@@ -97,7 +95,7 @@ class MaskServiceAsyncStub:
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:
@@ -132,7 +130,7 @@ class MaskServiceAsyncStub:
         maskd_client._wire.proto.maskd_pb2.HandshakeRequest,
         maskd_client._wire.proto.maskd_pb2.HandshakeResponse,
     ]
-    """Exchanges versions. Fails with FAILED_PRECONDITION if the protocols differ."""
+    """Exchanges versions. Fails with FAILED_PRECONDITION if the client's protocol is newer."""
 
     RegisterTokenizer: grpc.aio.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.RegisterTokenizerRequest,
@@ -156,9 +154,7 @@ class MaskServiceAsyncStub:
         maskd_client._wire.proto.maskd_pb2.DeriveRequest,
         maskd_client._wire.proto.maskd_pb2.DeriveResponse,
     ]
-    """Describes a grammar's states, from which a client can answer steps itself. Needs the
-    capability "states".
-    """
+    """Describes a grammar's states, from which a client can answer steps itself."""
 
     Status: grpc.aio.UnaryUnaryMultiCallable[
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
@@ -171,7 +167,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
 
     The conversation:
 
-    1. Handshake. The reply names the capabilities that both sides have.
+    1. Handshake. It fails if the daemon is too old for the client.
     2. RegisterTokenizer with an id. On NOT_FOUND, call it again with the tokenizer.
     3. Compile, once per grammar, at any time and beside any session.
     4. Session, one stream per engine:
@@ -208,7 +204,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request: maskd_client._wire.proto.maskd_pb2.HandshakeRequest,
         context: _ServicerContext,
     ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.HandshakeResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.HandshakeResponse]]:
-        """Exchanges versions. Fails with FAILED_PRECONDITION if the protocols differ."""
+        """Exchanges versions. Fails with FAILED_PRECONDITION if the client's protocol is newer."""
 
     @abc.abstractmethod
     def RegisterTokenizer(
@@ -240,9 +236,7 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request: maskd_client._wire.proto.maskd_pb2.DeriveRequest,
         context: _ServicerContext,
     ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.DeriveResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.DeriveResponse]]:
-        """Describes a grammar's states, from which a client can answer steps itself. Needs the
-        capability "states".
-        """
+        """Describes a grammar's states, from which a client can answer steps itself."""
 
     @abc.abstractmethod
     def Status(

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from maskd_client import UsageError
 from maskd_client._api.client import STATE_CACHE_BYTES
-from maskd_client._api.specs import ANY_IF_POSSIBLE
 
 _PREFIX = "maskd_"
 _DEFAULT_FOR_REQUESTS = ("whitespace", "extra_properties", "best_effort", "key_order", "steer")
@@ -66,7 +65,7 @@ class Options:
     recovery_timeout: float = _option(2.0, _seconds)
     backend: str = _option("auto", _one_of("auto", "xgrammar", "llguidance"))
     # If empty, the engine's own whitespace setting decides.
-    whitespace: str = _option("", _one_of("spaced", "compact", "flexible"))
+    whitespace: str = _option("", _one_of("auto", "spaced", "compact", "flexible"))
     extra_properties: bool = _option(False, _boolean)
     best_effort: bool = _option(True, _boolean)
     spans: bool = _option(True, _boolean)
@@ -74,8 +73,8 @@ class Options:
     shadow: bool = _option(False, _boolean)
     steer: bool = _option(False, _boolean)
     state_cache_bytes: int = _option(STATE_CACHE_BYTES, read_size)
-    # If empty, tool calls take keys in any order, and other JSON in the schema's order.
-    key_order: str = _option("", _one_of("schema", "any"))
+    # If empty, it is "any" for tool calls, and "auto" for other JSON.
+    key_order: str = _option("", _one_of("auto", "schema", "any"))
     request_options: tuple[str, ...] = _option(_DEFAULT_FOR_REQUESTS, _names)
     drafts: bool = _option(True, _boolean)
 
@@ -113,10 +112,10 @@ class Options:
 
     def for_schemas(self, compact: bool, for_calls: bool = False) -> dict[str, Any]:
         return {
-            "whitespace": self.whitespace or ("compact" if compact else "spaced"),
+            "whitespace": self.whitespace or ("compact" if compact else "auto"),
             "extra_properties": self.extra_properties,
             "best_effort": self.best_effort,
-            "key_order": self.key_order or (ANY_IF_POSSIBLE if for_calls else "schema"),
+            "key_order": self.key_order or ("any" if for_calls else "auto"),
         }
 
     def explain(self, error: BaseException, field: str) -> str:
