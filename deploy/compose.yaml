@@ -14,7 +14,7 @@ services:
     build:
       context: ../client
       dockerfile_inline: |
-        FROM vllm/vllm-openai:v0.35.0
+        FROM vllm/vllm-openai:v0.36.0
         COPY . /tmp/maskd-client
         RUN pip install /tmp/maskd-client
     command:

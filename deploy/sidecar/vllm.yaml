@@ -50,7 +50,7 @@ spec:
             - {name: maskd, mountPath: /run/maskd}
       containers:
         - name: vllm
-          image: vllm-with-maskd:0.35.0
+          image: vllm-with-maskd:0.36.0
           args:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --scheduler-cls=maskd_client.engines.vllm.Scheduler

@@ -11,7 +11,7 @@ import urllib.request
 
 import openai
 import psutil
-from cases import MODEL
+from cases import MODEL, ROOT
 from daemons import eventually
 
 SCHEDULER = "--scheduler-cls=maskd_client.engines.vllm.Scheduler"
@@ -24,13 +24,18 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
-FLAGS = f"""--model={MODEL} --host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024
+FLAGS = """--host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024
 --max-num-seqs=8 --max-num-batched-tokens=512 --enable-auto-tool-choice --tool-call-parser=hermes"""
+
+CURRENT = ROOT / ".venv-engines/vllm/current"
 
 
 class Server:
+    """vLLM 0.32's build for CPUs, which takes spans but no drafts."""
+
     # `vllm serve` looks up a distribution called vllm, and the CPU build has another name.
-    command = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split())
+    command = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={MODEL}")
+    command += tuple(FLAGS.split())
     environment = ENVIRONMENT
 
     def __init__(self, *flags, **variables):
@@ -103,3 +108,19 @@ class Server:
     def _is_up(self):
         assert self._process.poll() is None, self.log()[-6000:]
         return "Application startup complete" in self.log()
+
+
+class CurrentServer(Server):
+    """`vllm serve` from the official wheel, with its GPU kernels in Triton's interpreter.
+
+    A forward pass takes about 0.3 s, and several times that when it samples at a temperature.
+    """
+
+    command = (sys.executable, CURRENT / "bin/vllm", "serve", MODEL, *FLAGS.split())
+    environment = ENVIRONMENT | {
+        "PYTHONPATH": str(CURRENT),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "TRITON_INTERPRET": "1",
+        # With no device visible, vLLM does not insist that Triton has a driver.
+        "CUDA_VISIBLE_DEVICES": "",
+    }
