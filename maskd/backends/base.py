@@ -60,6 +60,8 @@ class Compiled:
     narrowing: Narrowing | None = None
     # False if the library might take too long to find its forced text.
     has_spans: bool = True
+    # Its spans keep to the layout that each JSON object has begun with.
+    holds_layout: bool = False
 
 
 class Matcher(Protocol):

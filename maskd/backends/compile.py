@@ -100,5 +100,13 @@ def _compile(
             narrowing.prepare(compiled, lowered),
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
             checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
+            holds_layout=compiled.has_spans and _holds_layout(spec, lowered),
         )
     raise refusals[0]
+
+
+def _holds_layout(spec: Spec, lowered: Lowered) -> bool:
+    """Not beside a regex, raw text or a grammar file's rules, which may only look like JSON."""
+    is_json = all(part.has_schema and part.style.syntax == "json" for part in lowered.parts)
+    has_json = spec.kind in ("json_schema", "tools", "structural_tag") and bool(lowered.parts)
+    return spec.whitespace == "auto" and has_json and is_json

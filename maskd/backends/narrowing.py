@@ -41,10 +41,14 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
 
 @lru_cache(_MAX_REMEMBERED)
 def _telltale(rule: cfg.Unordered) -> bytes:
-    """Only a token that holds a whole entry, and a byte on each side, can break a new rule."""
+    """Only a token that holds a whole entry, and a byte on each side, can break a new rule.
+
+    If its entries keep an order, the start of the wrong one is enough.
+    """
+    has_order = rule.counts.in_order or rule.counts.gates is not None
     if rule.telltale:
-        return rule.telltale
-    firsts, shortest = set[int](), _MAX_TELLTALE_BYTES
+        return rule.telltale + rb'|\{\s*".' * has_order
+    firsts, shortest = set[int](), 1 if has_order else _MAX_TELLTALE_BYTES
     for entry in rule.entries():
         shortest = min(shortest, sum(map(_fewest_bytes, entry)))
         if not _fewest_bytes(head := entry[0]) or isinstance(head, cfg.Rule | cfg.Repeat):

@@ -81,6 +81,17 @@ class Counts(NamedTuple):
     # Only if the named entries keep their order, with free ones last: for each required entry,
     # how many optional ones stand before it.
     gates: tuple[int, ...] | None = None
+    # Only without gates: the required entries keep their order, and the others come anywhere.
+    in_order: bool = False
+    # It is a JSON object that never runs out of keys, so a mask depends on its earlier free keys
+    # only where a token could finish one of them again.
+    has_endless_keys: bool = False
+
+    def unused(self, used: int) -> int:
+        """A bit for each named entry that is not among these, and does not wait for another."""
+        if not self.in_order:
+            return ~used
+        return ~used & (-1 << self.required | 1 << self.required - self.missing(used))
 
     def missing(self, used: int) -> int:
         """How many required entries are not among these bits."""
@@ -142,7 +153,7 @@ class Tally:
         self._rule, self._required, self._all = rule, 0, 0
 
     def add(self, index: int) -> bool:
-        named, required, low, high, _ = self._rule.counts
+        named, required, low, high, *_ = self._rule.counts
         self._required += index < required
         self._all += 1 if index < named else self._rule.supplies[index - named]
         return self._required == required and low <= min(self._all, low if high is None else high)

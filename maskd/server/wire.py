@@ -126,7 +126,8 @@ def read_open(request: pb.Open, width: int) -> Open | Failure:
             Fault.INVALID_EDIT, f"stop_tokens needs at least one id, and all below {width}"
         )
     max_tokens = request.max_tokens if request.HasField("max_tokens") else None
-    opened = Open(stop_tokens, max_tokens, tenant=request.tenant[:MAX_NAME_CHARS])
+    tenant = request.tenant[:MAX_NAME_CHARS]
+    opened = Open(stop_tokens, max_tokens, tenant=tenant, spans=not request.without_spans)
     if not request.HasField("reasoning"):
         return opened
     marker = reasoning.token if reasoning.HasField("token") else reasoning.text.encode()

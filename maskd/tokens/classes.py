@@ -6,7 +6,7 @@ done once per terminal, such as the inside of a JSON string, and shared by every
 
 import math
 from collections import deque
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
+from maskd.tokens import spacing
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
 
@@ -21,6 +22,7 @@ _MAX_REMEMBERED = 4096
 # A walker keeps a kilobyte for each state that it has met, in any grammar.
 _MAX_WALKER_STATES = 32_000
 _CLASS_ROWS_TO_TRY = 6
+_MAX_SPLIT_ROWS = 256
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
 _PUNCTUATION = frozenset(b",:]}")
 
@@ -53,12 +55,42 @@ class Classifier:
         self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
         self._recent: deque[ClassRow] = deque(maxlen=_CLASS_ROWS_TO_TRY)
         self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
+        self._kinds = cache(self._find_kinds)
+        self._split = lru_cache(_MAX_SPLIT_ROWS)(self._split_by_kind)
 
     def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
         """`following` holds the bytes that may come after any of the terminals."""
         # Treat all of JSON's punctuation alike, so that one cached result serves for any of it.
         wider = following | _PUNCTUATION if following & _PUNCTUATION else following
         return self._classify(terminals, wider)
+
+    def by_spacing(self, classes: Classes, mode: spacing.Mode) -> Classes:
+        """Splits the classes further, so that the tokens of each leave JSON's layout alike."""
+        class_row = self._split(classes.class_row, mode)
+        before = classes.outcomes.take(classes.class_row.classes.take(class_row.examples))
+        before[0] = 0
+        pairs = before << 32 | self._kinds(mode).take(class_row.examples) * (before > 0)
+        _, firsts, outcomes = np.unique(pairs, return_index=True, return_inverse=True)
+        remains = [classes.remains[outcome] for outcome in before.take(firsts).tolist()]
+        return Classes(class_row, outcomes, class_row.examples.take(firsts).tolist(), remains)
+
+    def _find_kinds(self, mode: spacing.Mode) -> NDArray[np.intp]:
+        numbers: dict[object, int] = {}
+        kinds = [
+            numbers.setdefault(spacing.read(mode, t), len(numbers)) for t in self._vocab.tokens
+        ]
+        return np.pad(np.array(kinds, np.intp), (0, self._vocab.width - len(kinds)))
+
+    def _split_by_kind(self, class_row: ClassRow, mode: spacing.Mode) -> ClassRow:
+        live, kinds = np.flatnonzero(class_row.classes), self._kinds(mode)
+        own = class_row.classes.take(live)
+        odd = kinds.take(live) != kinds.take(class_row.examples).take(own)
+        if not odd.any():
+            return class_row
+        pairs = own[odd].astype(np.intp) << 32 | kinds.take(live[odd])
+        classes = class_row.classes.astype(np.uint32)
+        classes[live[odd]] = len(class_row.examples) + np.unique(pairs, return_inverse=True)[1]
+        return ClassRow(classes)
 
     def _new_walker(self) -> Walker:
         return Walker(lambda state: state.steps, self._vocab, math.inf)

@@ -112,6 +112,7 @@ class Open(NamedTuple):
     grammar: int = 0
     parent: int | None = None
     tenant: str = ""
+    spans: bool = True
 
 
 # (tokens, parents)
@@ -165,9 +166,17 @@ class Load(NamedTuple):
     compiled: Compiled
 
 
+class Ahead(NamedTuple):
+    """What comes next in each sequence of a job or a step."""
+
+    spans: list[Sequence[int]]
+    # By index, a draft for the log as this step leaves it.
+    guesses: dict[int, Sequence[int]]
+
+
 class Spans(NamedTuple):
     job: int
-    spans: list[Sequence[int]]
+    spans: Ahead
     # By index in the job.
     failures: dict[int, Failure]
 
@@ -175,7 +184,7 @@ class Spans(NamedTuple):
 class Masks(NamedTuple):
     job: int
     # None if the spans were already sent in a Spans message.
-    spans: list[Sequence[int]] | None
+    spans: Ahead | None
     # Per sequence: a negative mask code, or the number of a mask sent in this reply or an earlier
     # one. NO_TOKENS for a sequence that failed.
     codes: list[int]
@@ -210,6 +219,7 @@ class Derive(NamedTuple):
     known: int
     logs: list[list[int]]
     explore: bool
+    watches_keys: bool = False
 
 
 class State(NamedTuple):
@@ -229,6 +239,8 @@ class State(NamedTuple):
     by_context: bool = False
     structure: Sequence[int] = ()
     blind: bool = False
+    guess: Sequence[int] = ()
+    in_keyed_object: Sequence[bool] = ()
 
 
 class Detour(NamedTuple):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 
 from maskd.backends.base import Backend
+from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.mask_codes import Outbox
@@ -13,6 +14,7 @@ from maskd.worker.messages import (
     LOST,
     NO_TOKENS,
     ROOT,
+    Ahead,
     Failed,
     Failure,
     Fault,
@@ -64,11 +66,12 @@ class Worker:
         self._vocab, self._splitter = vocab, splitter
         self._progress, self._is_aside = progress, is_aside
         self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
+        self._habit = Habit()
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
-        grammar = WorkerGrammar(message.compiled, backend, self._vocab, self._splitter)
+        grammar = WorkerGrammar(message.compiled, backend, self._vocab, self._splitter, self._habit)
         self._grammars[message.grammar] = grammar
 
     def forget(self, message: Forget) -> None:
@@ -94,10 +97,11 @@ class Worker:
             self._resume(work)
         yield from self._compute_masks(work, None if job.jump else spans)
 
-    def _apply_edits(self, work: _Work) -> Generator[None, None, list[Sequence[int]]]:
+    def _apply_edits(self, work: _Work) -> Generator[None, None, Ahead]:
         job, progress, spent = work.job, self._progress, work.spent
         keys, keep, append, max_spans, _ = job.edits
         spans: list[Sequence[int]] = [()] * len(keys)
+        guesses: dict[int, Sequence[int]] = {}
         # New sequences go first: a fork copies its parent before the parent moves on.
         order: Sequence[int] = range(len(keys))
         if job.opens:
@@ -116,6 +120,9 @@ class Worker:
                     span = spans[index] = span[: max_spans[index]] if max_spans else span
                     if job.jump:
                         cursor.skip(len(span))
+                self._habit.note(cursor.spacing)
+                if guess := cursor.guess():
+                    guesses[index] = guess
             except Exception as error:
                 work.failures[index], spans[index] = self._fail(key, error), ()
             if (now := time.monotonic()) > work.until:
@@ -123,11 +130,9 @@ class Worker:
             else:
                 spent[index] += now - work.clock
                 work.clock = now
-        return spans
+        return Ahead(spans, guesses)
 
-    def _compute_masks(
-        self, work: _Work, spans: list[Sequence[int]] | None
-    ) -> Iterator[Masks | None]:
+    def _compute_masks(self, work: _Work, spans: Ahead | None) -> Iterator[Masks | None]:
         keys, drafts = work.job.edits.sequences, work.job.edits.drafts
         progress, cursors, outbox = self._progress, self._cursors, self._outbox
         masks: list[bytes | int] = [NO_TOKENS] * len(keys)

@@ -135,12 +135,16 @@ class Client:
         *,
         reasoning: Reasoning | None = None,
         request_id: str = "",
+        spans: bool = True,
     ) -> Sequence:
         """Starts a sequence. Its stop tokens are allowed only where the grammar may end.
 
         With `max_tokens`, the output is steered to be complete within that many tokens, counting
         its reasoning and its stop token. GrammarError is raised if no output is that short. The
         first such call waits for a compile, unless the grammar was compiled as steerable.
+
+        Within a forced span, the mask allows only the span's own token. With `spans=False` there
+        are none, and each mask allows every token that fits, as a sampler that bans tokens needs.
         """
         self._check_open()
         if not isinstance(grammar, Grammar):
@@ -163,9 +167,9 @@ class Client:
                 raise GrammarError(
                     f"max_tokens is {limit}, but the shortest output takes {needed} tokens"
                 )
-        key, tokens = GraphKey(grammar.id, stops, marker), self._vocabulary.tokens
+        key, vocabulary = GraphKey(grammar.id, stops, marker, bool(spans)), self._vocabulary
         settings = SequenceSettings(
-            key, grammar._source, not grammar.unenforced, tokens, limit, budget, grammar._tenant
+            key, grammar._source, not grammar.unenforced, vocabulary, limit, budget, grammar._tenant
         )
         return Sequence(grammar, TokenLog(self._dispatcher, settings, _name(request_id)))
 
@@ -193,14 +197,14 @@ class Client:
         """A draft for each sequence: its forced span, then the structure that usually follows.
 
         The drafts are for speculative decoding. They are learned from this client's finished
-        sequences of the same tenant, and never from a free string or a number. This call never
-        waits for the daemon, so a draft may be empty.
+        sequences of the same tenant, and never from a free string or a number. Until then, they
+        guess JSON's layout. This call never waits for the daemon, so a draft may be empty.
         """
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:
             raise UsageError(f"max_tokens cannot be negative: {limit}")
         logs = check_sequences(list(seqs), self._dispatcher, waits=False)
-        return [[] if log is None or log.pending else log.propose(limit) for log in logs]
+        return [[] if log is None else log.propose(limit) for log in logs]
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
         """Masks for logits of up to `max_rows` rows on a torch device, for use in a CUDA graph."""

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from maskd_client._errors import UsageError
+from maskd_client._masks.keys import key_endings
 from maskd_client._transport.connection import Tokenizer
 from maskd_client._wire.layout import tokenizer_id
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -31,6 +33,10 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> bytes:
         """The exact bytes that the grammar saw for these tokens."""
         return b"".join([self.tokens[token] for token in tokens])
+
+    @cached_property
+    def _key_endings(self) -> frozenset[bytes]:
+        return key_endings(self.tokens)
 
 
 def read_vocabulary(tokenizer: Any) -> Vocabulary:

@@ -22,10 +22,13 @@ class GraphKey(NamedTuple):
     grammar_id: str
     stop_tokens: frozenset[int]
     marker: str | int | None
+    spans: bool
 
     def write(self, opening: pb.Open) -> None:
         opening.grammar_id = self.grammar_id
         opening.stop_tokens.extend(self.stop_tokens)
+        if not self.spans:
+            opening.without_spans = True
         if isinstance(self.marker, str):
             opening.reasoning.text = self.marker
         elif self.marker is not None:

@@ -13,6 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
+from maskd_client._masks.keys import Keys
 from maskd_client._masks.mask import Listed, Mask, Only
 from maskd_client._wire.layout import mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -56,8 +57,11 @@ class State:
         "by_context",
         "classes",
         "edges",
+        "guess",
         "id",
+        "in_keyed_object",
         "is_plain",
+        "keys",
         "mask",
         "need",
         "reasoning",
@@ -78,16 +82,22 @@ class State:
         self.id = self.taken = self.need = self.slack = self.spent = 0
         # The tokens that drafts may be learned from.
         self.structure: Sequence[int] = ()
-        self.blind = self.by_context = self.reasoning = False
+        # The daemon's draft, for use until something has been learned of this state.
+        self.guess: Sequence[int] = ()
+        self.blind = self.by_context = self.reasoning = self.in_keyed_object = False
+        # Only in a log's own copy of the state.
+        self.keys: Keys | None = None
         # The state is usable for any log without a budget, with no further check.
         self.is_plain = False
 
-    def having_spent(self, spent: int) -> State:
-        """A copy for one log, which has written `spent` bytes of the state's slack."""
+    def for_log(self, spent: int, keys: Keys | None) -> State:
+        """A copy for one log, which has written `spent` bytes of the state's slack, and `keys`."""
         twin = State(self.mask, self.edges)
         twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
-        twin.id, twin.structure = self.id, self.structure
+        twin.id, twin.structure, twin.guess, twin.keys = self.id, self.structure, self.guess, keys
+        twin.in_keyed_object = self.in_keyed_object
+        twin.blind = self.blind or (keys is not None and keys.may_repeat)
         return twin
 
 
@@ -148,7 +158,8 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         state = State(mask, dict(zip(tokens, message.targets, strict=True)))
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
     state.id, state.structure = message.id, tuple(message.structure)
-    state.is_plain = not (state.slack or state.by_context or state.blind)
+    state.guess, state.in_keyed_object = message.guess[:], any(message.in_keyed_object[:1])
+    state.is_plain = not (state.slack or state.by_context or state.blind or state.in_keyed_object)
     return state
 
 
@@ -157,7 +168,9 @@ def read_rest_of_span(first: State, message: pb.CachedState, width: int) -> list
     assert first.span is not None
     states = [_in_span(first.span, taken, message, width) for taken in range(1, len(first.span))]
     for state in states:
-        state.slack, state.is_plain = first.slack and _ANY_SLACK, not first.slack
+        state.slack, state.guess = first.slack and _ANY_SLACK, first.guess[state.taken :]
+        state.in_keyed_object = any(message.in_keyed_object[state.taken : state.taken + 1])
+        state.is_plain = not (first.slack or state.in_keyed_object)
     return states
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskd_client._masks.states import END, State
@@ -92,7 +93,10 @@ class Drafter:
         draft: list[int] = []
         settings, name, chance, offset = trail.settings, trail.graph.name, 1.0, len(tokens)
         has_budget = settings.max_tokens != math.inf
+        # The rest of the daemon's latest guess, as far as the draft has followed it.
+        guess: Sequence[int] = ()
         while len(draft) < limit:
+            guess = state.guess or guess
             if state.span is not None:
                 token = state.span[state.taken]
             elif state.structure and (
@@ -101,15 +105,18 @@ class Drafter:
                 if (chance := chance * seen.share) < _MIN_CHANCE:
                     break
                 token = seen.token
+            elif guess:
+                token = guess[0]
             else:
                 break
+            guess = guess[1:] if guess and guess[0] == token else ()
             following = None if has_budget else trail.graph.states.get(state.edges.get(token, 0))
             if following is None or not following.is_plain:
                 context = [*(draft[-1:] or tokens[-1:]), token]
                 following = trail.after(state, context, offset + len(draft) + 1)
             draft.append(token)
             if following is None or following is END:
-                break
+                return [*draft, *guess][:limit]
             state = following
         return draft
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 
 from maskd_client import _errors, _metrics
 from maskd_client._errors import DaemonUnavailable, MaskdError
@@ -60,7 +60,7 @@ class Exchange:
         self._steered: dict[int, set[int]] = {}
         self._errors: dict[int, MaskdError] = {}
         # The indexes in the request in flight, and those of them that need a replay.
-        self._asked: Collection[int] = range(count)
+        self._asked: Sequence[int] = range(count)
         self._lost: set[int] = set()
         # The indexes that wait for a later part of a split replay.
         self._queued: list[int] = []
@@ -68,6 +68,7 @@ class Exchange:
         self._first_resent: float | None = None
         # The offset of each span in its log, so that repeating an interrupted wait is harmless.
         self._starts = [len(log.tokens) for log in logs] if jump else []
+        self._guesses: dict[int, list[int]] = {}
         self._unread_spans: pb.Spans | None = None
         self._has_spans = self._has_masks = self._spans_logged = self._settled = not logs
         if logs:
@@ -116,6 +117,8 @@ class Exchange:
             return
         if reply.HasField("spans"):
             self._unread_spans = reply.spans
+            for guess in reply.spans.guesses:
+                self._guesses[self._asked[guess.index]] = guess.tokens[:]
         elif reply.failures:
             # Spans that arrived before these failures remain valid.
             self._read_spans()
@@ -171,6 +174,9 @@ class Exchange:
                 if span and not log.closed:
                     log.put_span(start, span)
         self._spans_logged = True
+        while self._guesses:
+            index, guess = self._guesses.popitem()
+            self._logs[index].guess = len(self._logs[index].tokens), guess
         for index, error in self._errors.items():
             self._logs[index].fail(error)
 

@@ -46,6 +46,7 @@ class TokenLog:
         "draft",
         "error",
         "fast_states",
+        "guess",
         "id",
         "is_slow",
         "last_step",
@@ -112,6 +113,8 @@ class TokenLog:
         self.learned = 0
         # The offset and the tokens of the draft last proposed.
         self.proposal: tuple[int, list[int]] | None = None
+        # The daemon's latest draft, and the offset that it is for.
+        self.guess: tuple[int, list[int]] | None = None
 
     def fork(self) -> TokenLog:
         trail = self.trail and self.trail.fork()
@@ -133,7 +136,7 @@ class TokenLog:
         if self.steered_at is not None and self.steered_at > length:
             self.steered_at = None
         if length < self.mask_at:
-            self.mask, self.mask_at, self.draft = None, length, None
+            self.mask, self.mask_at, self.draft, self.guess = None, length, None, None
 
     def find_state(self) -> State | None:
         """Finds the cached state at the log's end. This may also confirm a final stop token."""
@@ -154,11 +157,13 @@ class TokenLog:
 
     def propose(self, limit: int, fewest: int = 1) -> list[int]:
         self._score_proposal()
-        if (state := self.state or self.find_state()) is None or self.trail is None:
-            return []
-        drafter = self.dispatcher.drafter
-        drafter.catch_up(self.dispatcher.cache.arrivals)
-        draft = drafter.draft(self.trail, state, self.tokens, limit)
+        state = None if self.pending else self.state or self.find_state()
+        if state is not None and self.trail is not None:
+            drafter = self.dispatcher.drafter
+            drafter.catch_up(self.dispatcher.cache.arrivals)
+            draft = drafter.draft(self.trail, state, self.tokens, limit)
+        else:
+            draft = self._rest_of_guess()[:limit]
         if len(draft) < fewest:
             return []
         self.proposal = len(self.tokens), draft.copy()
@@ -254,6 +259,14 @@ class TokenLog:
             self.state = self.mask = self.last_step = None
             if self.opened:
                 self.dispatcher.close_sequence(self.id)
+
+    def _rest_of_guess(self) -> list[int]:
+        if self.guess is None or self.error is not None:
+            return []
+        offset, guess = self.guess
+        taken = len(self.tokens) - offset
+        is_right = 0 <= taken < len(guess) and self.tokens[offset:] == guess[:taken]
+        return guess[taken:] if is_right else []
 
     def _score_proposal(self) -> None:
         """Counts the last draft only if the log has advanced, since it may be proposed again."""

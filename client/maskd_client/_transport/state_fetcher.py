@@ -157,7 +157,7 @@ class StateFetcher:
             if room > 0:
                 logs.append(question.tokens.copy())
                 room -= len(logs[-1])
-        request = pb.DeriveRequest(tokenizer_id=connection.tokenizer_id)
+        request = pb.DeriveRequest(tokenizer_id=connection.tokenizer_id, watches_keys=True)
         graph.key.write(request.open)
         request.explore = not logs and 2 * cache.size < cache.max_bytes
         for tokens in logs:

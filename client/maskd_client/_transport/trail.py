@@ -5,12 +5,21 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from maskd_client._masks.keys import Keys
 from maskd_client._masks.state_cache import GraphKey
 from maskd_client._masks.states import START, State
 from maskd_client._transport.state_fetcher import Question, StateFetcher
 from maskd_client._wire.proto import maskd_pb2 as pb
+
+
+class Vocabulary(Protocol):
+    @property
+    def tokens(self) -> Sequence[bytes]: ...
+
+    @property
+    def _key_endings(self) -> frozenset[bytes]: ...
 
 
 class SequenceSettings(NamedTuple):
@@ -20,8 +29,7 @@ class SequenceSettings(NamedTuple):
     source: pb.Grammar
     # True unless the grammar is best-effort: the masks alone make every output valid.
     exact: bool
-    # The bytes of each token.
-    vocabulary: Sequence[bytes]
+    vocabulary: Vocabulary
     max_tokens: float
     reasoning_budget: float
     tenant: str
@@ -77,10 +85,14 @@ class Trail:
             elif states[-1].reasoning and offset > max(budget, checked):
                 # Only the daemon knows whether this token belongs to the forced marker.
                 return None
+            elif states[-1].blind and offset > checked:
+                # Only the daemon knows whether this token repeats a key.
+                return None
             else:
                 state = self.after(states[-1], tokens[max(0, offset - 2) : offset], offset)
                 if state is None and self._detours and offset in self._detours:
                     state = self._within_budget(self._state(self._detours[offset]), offset)
+                    state = state and self._for_log(state, states[-1], tokens[offset - 1], 0)
             if state is not None:
                 states.append(state)
             elif not self._read_answer(tokens):
@@ -102,15 +114,29 @@ class Trail:
         if following is not None and not following.is_plain:
             if following.by_context:
                 following = self._state(graph.contexts.get((state_id, *context), 0))
-            if following is not None and following.slack and state.slack:
-                spent = state.spent + len(self.settings.vocabulary[token])
-                following = following.having_spent(spent) if spent <= following.slack else None
+            if following is not None:
+                counts = following.slack and state.slack
+                spent = state.spent + len(self.settings.vocabulary.tokens[token]) if counts else 0
+                following = self._for_log(following, state, token, spent)
         return self._within_budget(following, offset)
 
     def ask_ahead(self, tokens: list[int], draft: list[int]) -> None:
         """Fetches the states along a draft that left the cached ones, if the fetcher is idle."""
         if self._fetcher.idle and self.settings.max_tokens == math.inf:
             self._fetcher.ask(self.graph, self.settings.source, Question(tokens + draft))
+
+    def _for_log(self, state: State, before: State, token: int, spent: int) -> State | None:
+        """Adds what this log has counted and remembered. None if its slack is used up."""
+        keys, vocabulary = None, self.settings.vocabulary
+        if before.keys is not None and (state.in_keyed_object or state.blind):
+            keys = before.keys.after(vocabulary.tokens[token])
+        elif state.in_keyed_object:
+            keys = Keys(vocabulary._key_endings, is_lost=before.blind).begin(
+                vocabulary.tokens[token]
+            )
+        if spent > state.slack:
+            return None
+        return state.for_log(spent, keys) if spent or keys else state
 
     def _state(self, state_id: int) -> State | None:
         return self.graph.states.get(state_id) or self._fetcher.cache.load(self.graph, state_id)

@@ -87,11 +87,13 @@ class Writer:
 
     def _define_with_bits(self, rule: cfg.Unordered, label: str) -> None:
         """The parameter has a bit for each entry that has been used."""
-        name, (count, required, low, high, _) = self.names[rule], rule.counts
+        name, (count, required, low, high, *_) = self.names[rule], rule.counts
         high = count if high is None else min(high, count)
         entries = []
         for n, entry in enumerate(rule.named):
             unused = f"bit_clear({n})"
+            if rule.counts.in_order and 0 < n < required:
+                unused = f"and({unused}, bit_set({n - 1}))"
             if n >= required and high < count:
                 unused = f"and({unused}, bit_count_lt([{required}:{count}], {high - required}))"
             entries.append(f"{self._production(entry)} {name}_t::set_bit({n}) %if {unused}")

@@ -38,6 +38,8 @@ class Clear(Layout):
 
     def __init__(self, spec: Spec, how: How) -> None:
         super().__init__(spec, how.max_whitespace)
+        # Each subclass is another syntax.
+        self.writes_json = type(self) is Clear
         self.how, self.style, self.markers = how, how.style, how.style.markers
         # Listed values and keys that were left out, since they cannot be written.
         self.unwritable: list[str] = []

@@ -7,6 +7,7 @@ not, so that the tokens of a vocabulary lead to few states. It counts that key a
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +69,8 @@ class Texts(NamedTuple):
                 return None
         if counts.gates is None:
             cheapest = sorted(others.values(), key=lambda text: (len(text), text))[:more]
-            chosen = sorted([*needed.values(), *cheapest])
+            firsts = needed.values() if counts.in_order else sorted(needed.values())
+            chosen = list(heapq.merge(firsts, sorted(cheapest)))
         else:
             chosen = order.cheapest(counts, needed, others, more)
         text = shortest.joined(self.separator + entry for entry in chosen)
@@ -90,13 +92,14 @@ class Texts(NamedTuple):
 class Group:
     """`parts` are the separator, the named entries, and the three parts of each free one.
 
-    `starts` are the bytes, if any, that were left off the front of each named entry.
+    `starts` are the bytes, if any, that were left off the front of each named entry. With
+    `forgets`, endless keys may repeat: that reading is for a client that watches for repeats.
     """
 
     def __init__(
-        self, counts: cfg.Counts, parts: Sequence[Re], starts: Sequence[bytes] = ()
+        self, counts: cfg.Counts, parts: Sequence[Re], forgets: bool, starts: Sequence[bytes] = ()
     ) -> None:
-        self.counts = counts
+        self.counts, self.forgets = counts, forgets and counts.has_endless_keys
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
@@ -127,7 +130,9 @@ class Group:
 
     def wanted(self, memory: Memory) -> int:
         """A bit for each named entry that may come next."""
-        bits = ~memory.used & (-1 if self.has_room(memory) else (1 << self.counts.required) - 1)
+        bits = self.counts.unused(memory.used)
+        if not self.has_room(memory):
+            bits &= (1 << self.counts.required) - 1
         if self.counts.gates is not None:
             bits &= 0 if memory.free else order.coming(self.counts, memory.used, self._spare)
         return bits
@@ -244,6 +249,9 @@ class _FreeEntry(Inside):
 
     def write(self) -> Re:
         group, memory = self.group, self.memory
+        if group.forgets:
+            entries = [a.cat(before, a.terminal(key), after) for before, key, after in group.free]
+            return a.cat(a.alt(*entries), self._following())
         seen = group.supply.spellings(memory.keys)
         entries = [
             a.cat(before, a.terminal(keys.unseen(key, seen)), group.state(KeyEnd, memory, after))
@@ -253,7 +261,12 @@ class _FreeEntry(Inside):
 
     def ending(self, text_of: TextOf) -> bytes | None:
         entry = next(self.group.texts(text_of).reserves(self.memory.free), None)
-        return shortest.joined([entry, text_of(self.group.state(KeyEnd, self.memory, a.EMPTY))])
+        return shortest.joined([entry, text_of(self._following())])
+
+    def _following(self) -> Between:
+        count = self.memory.unknown + 1
+        count = min(count, self.group.counts.low) if self.group.forgets else count
+        return self.group.between(self.memory._replace(unknown=count))
 
 
 class KeyEnd(Inside):

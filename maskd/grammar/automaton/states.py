@@ -14,9 +14,10 @@ from maskd.grammar.regular.algebra import Op, Re
 class Automaton:
     """A state is the language of what may still follow."""
 
-    def __init__(self, flat: FlatRules) -> None:
+    def __init__(self, flat: FlatRules, forgets: bool = False) -> None:
+        """`forgets` is as for `groups.Group`."""
         self.endings = Shortest()
-        self._flat = flat
+        self._flat, self._forgets = flat, forgets
         self._nodes: dict[int, Re] = {}
         counted = (n for n in flat.nodes if n[0] == Op.CALL.value and n[1])
         self.has_free_keys = any(len(parts) > 1 + data[0].named for _, parts, data in counted)
@@ -93,4 +94,5 @@ class Automaton:
         return self._nodes[number]
 
     def _group(self, counts: cfg.Counts, parts: tuple[int, ...]) -> Re:
-        return groups.Group(counts, list(map(self._node, parts))).between(groups.Memory())
+        group = groups.Group(counts, list(map(self._node, parts)), self._forgets)
+        return group.between(groups.Memory())

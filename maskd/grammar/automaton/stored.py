@@ -77,8 +77,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Reader:
-    def __init__(self, is_loose: Callable[[cfg.Unordered], bool]) -> None:
-        self._is_loose, self._symbols = is_loose, Symbols(self._call)
+    def __init__(self, is_loose: Callable[[cfg.Unordered], bool], forgets: bool) -> None:
+        self._is_loose, self._forgets, self._symbols = is_loose, forgets, Symbols(self._call)
         self._calls: dict[cfg.Rule, Re] = {}
 
     def read(self, stored: Stored, parts: Sequence[Stored] = ()) -> Re:
@@ -109,4 +109,5 @@ class Reader:
         starts = [body[0] if isinstance(body[0], str) else "" for body in rule.named]
         rests = [body[bool(start) :] for start, body in zip(starts, rule.named, strict=True)]
         parts = self._symbols.parts(rule, rests)
-        return Group(rule.counts, parts, [s.encode(errors="surrogatepass") for s in starts])
+        encoded = [start.encode(errors="surrogatepass") for start in starts]
+        return Group(rule.counts, parts, self._forgets, encoded)

@@ -22,6 +22,7 @@ class Builder:
 
     def __init__(self, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> None:
         self.spec, self.solver = spec, Solver()
+        self.writes_json = True
         # Empty rules that mark a production as allowing too much.
         self.gaps: dict[Rule, Gap] = {}
         self.unordered: dict[object, Rule] = {}

@@ -16,6 +16,7 @@ from maskd.grammar.schema.cases import Gap, KeyRule, Object, Place, String, Valu
 
 _MAX_REGIONS = 64
 _MAX_VARIANTS = 64
+_MAX_KEY_STATES = 200
 # In a chain of rules, a step costs the square of the members that may be skipped.
 _MAX_PLAIN_OPTIONAL = 128
 # Counting takes a rule for each place and count.
@@ -103,17 +104,33 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     fits = not builder.spec.plain_rules or len(members) <= unordered.MAX_PLAIN_ENTRIES
     required = [member.body for member in members if member.required]
     optional = [member.body for member in members if not member.required]
-    if builder.spec.key_order == "any" and (is_distinct if others else fits):
-        inside = unordered.rule(required, optional, others, low, high, builder)
-    elif _is_large(members, low, high) and (
-        is_distinct if others else not builder.spec.plain_rules
-    ):
+    order = builder.spec.key_order
+    is_fixed = order == "schema" or (order == "auto" and not optional and not others)
+    endless = bool(others) and builder.writes_json and _has_endless_keys(case, names)
+    if not is_fixed and (is_distinct if others else fits):
+        inside = unordered.rule(required, optional, others, low, high, builder, None, endless)
+    elif is_distinct if others else _is_large(members, low, high) and not builder.spec.plain_rules:
         places = (place for place, member in enumerate(members) if member.required)
         gates = tuple(place - before for before, place in enumerate(places))
-        inside = unordered.rule(required, optional, others, low, high, builder, gates)
+        inside = unordered.rule(required, optional, others, low, high, builder, gates, endless)
     else:
-        inside = _in_order(members, others, last, is_distinct, low, high, builder)
+        inside = _in_order(members, others, last, low, high, builder)
     yield *marks, *builder.enclose("{", (inside,))
+
+
+def _has_endless_keys(case: Object, names: Re) -> bool:
+    """Whether every key can go on in two ways. Leaving out the named ones does not change that."""
+    try:
+        regions = _regions(names, case.rules)
+        automata = [algebra.automaton(keys, _MAX_KEY_STATES) for keys, _ in regions]
+    except algebra.TooComplex:
+        return False
+    return all(
+        sum(end - start for ranges in edges.values() for start, end in ranges) > 1
+        for states in automata
+        for state, edges in states.items()
+        if state.nullable
+    )
 
 
 def _is_large(members: list[_Member], low: int, high: int | None) -> bool:
@@ -127,7 +144,6 @@ def _in_order(
     members: list[_Member],
     others: list[Keyed],
     lasts: list[Keyed],
-    is_distinct: bool,
     low: int,
     high: int | None,
     builder: Builder,
@@ -145,10 +161,8 @@ def _in_order(
         lead = comma if count else ()
         options: list[Production] = [()] if count >= max(1, low) and last is None else []
         room = None if high is None else high - count
-        if others and is_distinct and count + 1 < low:
-            options.append((*lead, unordered.rule((), (), others, low - count, room, builder)))
-        # Otherwise unnamed keys may repeat, so together they count as one towards the minimum.
-        elif other is not None and room != 0 and count + 1 >= low:
+        # Plain rules let unnamed keys repeat, so together they count as one towards the minimum.
+        if other is not None and room != 0 and count + 1 >= low:
             if last is None:
                 more = Repeat(builder.rule((*comma, other)), 0, room and room - 1)
                 options.append((*lead, other, *([more] if more.high != 0 else [])))

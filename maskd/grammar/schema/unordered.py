@@ -22,12 +22,16 @@ def rule(
     high: int | None,
     builder: Builder,
     gates: tuple[int, ...] | None = None,
+    has_endless_keys: bool = False,
 ) -> Rule:
-    """One entry or more. With `gates`, in the fixed order that `Counts` describes."""
+    """One entry or more. `Counts` describes the last two arguments."""
     if high is not None and high <= len(required):
         optional, free, gates = (), (), gates and (0,) * len(gates)
     named = (*required, *optional)
-    counts = Counts(len(named), len(required), max(1, low, len(required)), high, gates)
+    in_order = builder.spec.key_order == "auto" and gates is None and len(required) > 1
+    low = max(1, low, len(required))
+    has_endless_keys &= bool(free) and high is None
+    counts = Counts(len(named), len(required), low, high, gates, in_order, has_endless_keys)
     if (len(named) < 2 and not free) or builder.spec.plain_rules:
         return _by_sets(counts, named, builder)
     content = counts, named, tuple(free)
@@ -60,7 +64,7 @@ def _by_sets(counts: Counts, named: Sequence[Production], builder: Builder) -> R
         options: list[Production] = [()] * (used & required == required and count >= counts.low)
         if counts.high is None or count < counts.high:
             lead = builder.comma if used else ()
-            unused = (n for n in range(len(named)) if not used >> n & 1)
+            unused = (n for n in range(len(named)) if counts.unused(used) >> n & 1)
             options += [(*lead, *named[n], rules[used | 1 << n]) for n in unused]
         rules[used] = builder.rule(*options)
     return rules[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from maskd.backends.base import Compiled
@@ -14,6 +14,7 @@ from maskd.server.processes.forker import Forker
 from maskd.server.processes.stalls import StallWatch
 from maskd.worker.messages import (
     LOST,
+    Ahead,
     AsWorker,
     Drop,
     Failure,
@@ -49,7 +50,7 @@ class Receiver(Protocol):
     def account_of(self, key: int) -> Account | None:
         """The sequence's account, or None if the sequence is not in this job."""
 
-    def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None: ...
+    def on_spans(self, spans: Ahead, failures: dict[int, Failure]) -> None: ...
 
     def on_masks(self, reply: Masks, numbered: list[bytes]) -> None: ...
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from maskd.server.processes.worker_handle import Account, WorkerHandle
 from maskd.server.step.sequences import HeldSequence
-from maskd.worker.messages import LOST, NO_TOKENS, Edits, Failure, Job, Masks, Open
+from maskd.worker.messages import LOST, NO_TOKENS, Ahead, Edits, Failure, Job, Masks, Open
 
 _job_ids = itertools.count(1)
 
 
 class Reply(NamedTuple):
-    spans: list[Sequence[int]] | None
+    spans: Ahead | None
     # One per position: the mask, or its mask code if it needs no bytes. None in a reply that has
     # only the spans.
     masks: list[bytes | int] | None
@@ -35,7 +35,7 @@ class Batch:
         self.edits, self.jump, self._answer = edits, jump, answer
         self.held: list[HeldSequence | None] = []
         self._parts: list[_Part] = []
-        self._spans: list[Sequence[int]] = [()] * len(edits.sequences)
+        self._spans = Ahead([()] * len(edits.sequences), {})
         self._masks: list[bytes | int] = [NO_TOKENS] * len(edits.sequences)
         self._drafts: list[list[bytes | int]] = [[NO_TOKENS] * len(d[0]) for d in edits.drafts]
         self._valid = [0] * len(edits.drafts)
@@ -150,7 +150,7 @@ class _Part:
         sequence = key in self._keys and self._batch.held[self.indexes[self._keys.index(key)]]
         return sequence.account if sequence else None
 
-    def on_spans(self, spans: list[Sequence[int]], failures: dict[int, Failure]) -> None:
+    def on_spans(self, spans: Ahead, failures: dict[int, Failure]) -> None:
         self._record(spans, failures)
         self._batch._advance()
 
@@ -172,10 +172,12 @@ class _Part:
         self.has_spans = self.has_masks = True
         self._batch._advance()
 
-    def _record(self, spans: list[Sequence[int]] | None, failures: dict[int, Failure]) -> None:
+    def _record(self, spans: Ahead | None, failures: dict[int, Failure]) -> None:
         if spans is not None:
-            for index, span in zip(self.indexes, spans, strict=True):
-                self._batch._spans[index] = span
+            for index, span in zip(self.indexes, spans.spans, strict=True):
+                self._batch._spans.spans[index] = span
+            for local, guess in spans.guesses.items():
+                self._batch._spans.guesses[self.indexes[local]] = guess
         for local, failure in failures.items():
             self._batch.fail(self.indexes[local], failure)
         self.has_spans = True

@@ -206,8 +206,10 @@ class Session:
                 reply.failures.append(wire.write_failure(sequence, failure))
         if result.spans is not None:
             reply.spans.SetInParent()
-            reply.spans.counts.extend(list(map(len, result.spans)))
-            reply.spans.tokens.extend(list(chain.from_iterable(result.spans)))
+            reply.spans.counts.extend(list(map(len, result.spans.spans)))
+            reply.spans.tokens.extend(list(chain.from_iterable(result.spans.spans)))
+            for index, guess in result.spans.guesses.items():
+                reply.spans.guesses.add(index=index, tokens=guess)
         if result.masks is None:
             metrics.tokens["forced"].inc(len(reply.spans.tokens))
         else:

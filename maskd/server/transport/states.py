@@ -31,12 +31,13 @@ async def derive(
     if time.monotonic() < entry.underivable_until:
         return pb.DeriveResponse()
     asked = Derive(
-        Open(opened.stop_tokens, marker=opened.marker, grammar=entry.serial),
+        Open(opened.stop_tokens, marker=opened.marker, grammar=entry.serial, spans=opened.spans),
         None,
         request.graph,
         request.known_states,
         [each.tokens[: settings.max_tokens] for each in request.logs[:_MAX_LOGS]],
         request.explore,
+        request.watches_keys,
     )
     try:
         response = _write(await processes.deriver.derive(asked, entry.spec, entry.compiled))

@@ -1,6 +1,7 @@
 """Answers each request for states within a time slice, from a bounded cache of graphs."""
 
 import contextlib
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.classes import Classifier
+from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.following import OutOfTime, follow
@@ -30,6 +32,7 @@ _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
 # The CPU time that each graph may spend on states that no log has reached yet.
 _EXPLORING_SECONDS = 0.75
+_TWO_KEYS = re.compile(rb'"\s*:.+,\s*"[^"]*"', re.DOTALL)
 
 
 @dataclass
@@ -57,31 +60,32 @@ class Deriver:
         self._classifier = Classifier(vocab)
         self._prefixes = Prefixes(vocab.tokens)
         self._longest_token = max(map(len, vocab.tokens))
+        self._habit = Habit()
+        # A client looks for a repeat only among the keys that ended before a token.
+        self._can_be_watched = not any(map(_TWO_KEYS.search, vocab.tokens))
         # Least recently used first.
-        self._graphs: dict[Open, _CachedGraph] = {}
+        self._graphs: dict[tuple[Open, bool], _CachedGraph] = {}
 
     def answer(self, request: Derive) -> Derived | None:
         """Returns None if the request must be sent again with the grammar's source."""
         try:
             return self._answer(request)
         except (Refused, Failed, MatcherGaveUp, RecursionError):
-            self._graphs.pop(request.opened, None)
+            self._graphs.pop((request.opened, request.watches_keys), None)
             return Derived(0)
 
     def _answer(self, request: Derive) -> Derived | None:
-        cached = self._graphs.pop(request.opened, None)
+        cached = self._graphs.pop((request.opened, request.watches_keys), None)
         if cached is None:
             if request.source is None:
                 return None
-            cached = _CachedGraph(
-                1 + secrets.randbits(63), self._graph(request.opened, *request.source)
-            )
+            cached = _CachedGraph(1 + secrets.randbits(63), self._graph(request, *request.source))
         self._make_room()
-        self._graphs[request.opened] = cached
+        self._graphs[request.opened, request.watches_keys] = cached
         graph, deadline, detours = cached.graph, time.monotonic() + _SLICE_SECONDS, []
         with contextlib.suppress(OutOfTime):
             for log in request.logs:
-                detours.append(follow(graph, log, deadline))
+                detours.append(follow(graph, log, deadline, self._habit))
                 if time.monotonic() > deadline:
                     break
         explores = request.explore and cached.explore(deadline)
@@ -91,14 +95,19 @@ class Deriver:
             cached.name, graph.states[first:end], detours, end < len(graph.states), explores
         )
 
-    def _graph(self, opened: Open, spec: Spec, compiled: Compiled) -> Graph:
-        vocab, marker = self._vocab, None
-        automaton = Automaton(build.write(exact_rules(spec, vocab)))
-        grammar = WorkerGrammar(compiled, self._backends[compiled.backend], vocab, self._splitter)
+    def _graph(self, request: Derive, spec: Spec, compiled: Compiled) -> Graph:
+        vocab, marker, opened = self._vocab, None, request.opened
+        forgets, backend = (
+            request.watches_keys and self._can_be_watched,
+            self._backends[compiled.backend],
+        )
+        automaton = Automaton(build.write(exact_rules(spec, vocab)), forgets)
+        grammar = WorkerGrammar(compiled, backend, vocab, self._splitter, self._habit, forgets)
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)
         # Each graph has its own counters, so that what they remember is freed with it.
-        ids = StateIds(automaton, marker, vocab, self._classifier, Counters(self._longest_token))
+        counters = Counters(self._longest_token)
+        ids = StateIds(automaton, marker, vocab, self._classifier, counters, compiled.holds_layout)
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
         structure, stops = Structure(automaton, self._prefixes), opened.stop_tokens

@@ -3,7 +3,8 @@
 import math
 import time
 
-from maskd.worker.deriver.graph import ENDED, UNKNOWN, Graph, Node
+from maskd.tokens.spacing import Habit
+from maskd.worker.deriver.graph import ENDED, Graph, Node
 from maskd.worker.messages import Detour
 from maskd.worker.sequence.state_ids import BLIND, StateId
 
@@ -17,17 +18,17 @@ class OutOfTime(Exception):
     """The time slice ended. The states derived so far are kept, so a retry gets further."""
 
 
-def follow(graph: Graph, log: list[int], deadline: float) -> list[Detour]:
-    """Walks the log as the client's `Trail` does.
+def follow(graph: Graph, log: list[int], deadline: float, habit: Habit) -> list[Detour]:
+    """Walks the log as the client's `Trail` does, and notes its layout in `habit`.
 
     Returns a detour wherever that would get stuck.
     """
-    return _Follower(graph, log, deadline).run()
+    return _Follower(graph, log, deadline, habit).run()
 
 
 class _Follower:
-    def __init__(self, graph: Graph, log: list[int], deadline: float) -> None:
-        self._graph, self._log, self._deadline = graph, log, deadline
+    def __init__(self, graph: Graph, log: list[int], deadline: float, habit: Habit) -> None:
+        self._graph, self._log, self._deadline, self._habit = graph, log, deadline, habit
         self._detours: list[Detour] = []
         # The last state id whose length counts were all exact, and its offset in the log.
         self._exact = graph.ids.start, 0
@@ -42,10 +43,11 @@ class _Follower:
                 break
             if node.slack == math.inf and not taken and not graph.ids.lacks_text(node.key):
                 self._exact = node.key, offset - 1
+            self._habit.note(node.key.spacing)
             spent = 0 if node.slack == math.inf else spent + len(graph.tokens[token])
             span, target = node.state.span, None
             if not span:
-                if (number := node.target(token)) in (UNKNOWN, ENDED) and not node.state.blind:
+                if (number := node.target(token)) == ENDED:
                     break
                 target = graph.nodes.get(number)
             elif token == span[taken]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -156,6 +157,7 @@ class Graph:
         if key.span not in (None, span) or len(span) > _MAX_SPAN:
             return None
         state = State(node.number, 0 if node.slack == math.inf else int(node.slack))
+        state = state._replace(in_keyed_object=[True] * self.ids.is_in_keyed_object(key))
         knows_context = key.span is not None or (key.opening is not None and not key.opening[1])
         if not knows_context and cursor.span_depends_on_context():
             state = state._replace(by_context=True)
@@ -163,6 +165,7 @@ class Graph:
                 return state
             target = self._offer(node, (), key._replace(span=span), 0, relax=False)
             return state._replace(tokens=witness[-CONTEXT_TOKENS:], targets=[target])
+        state = state._replace(guess=cursor.guess())
         if span:
             return self._with_span(node, state, span)
         if cursor.mask_depends_on_key():
@@ -170,7 +173,8 @@ class Graph:
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
-        fixed = set(self._structure.tokens(key.rest)) - self._stop_tokens
+        is_usual = partial(self._is_usual, key)
+        fixed = set(self._structure.tokens(key.rest, is_usual)) - self._stop_tokens
         structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
         return self._with_mask(node, state._replace(structure=structure), mask)
 
@@ -189,7 +193,13 @@ class Graph:
                 return None
             passed.append(key)
         target = self._offer(node, span, passed[-1]._replace(span=()), 1)
-        return state._replace(span=span, targets=[target], need=self._need(node, passed, 1))
+        keyed = list(map(self.ids.is_in_keyed_object, [node.key, *passed[:-1]]))
+        return state._replace(
+            span=span,
+            targets=[target],
+            need=self._need(node, passed, 1),
+            in_keyed_object=keyed * any(keyed),
+        )
 
     def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
         reached: list[StateId | None] = []
@@ -204,8 +214,11 @@ class Graph:
                 return None
             targets = np.zeros(len(examples), "<u2")
             for n in np.unique(outcomes[allowed]).tolist():
-                reached.append(key := state_of(n))
-                targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
+                if self._is_usual(node.key, self.tokens[examples[n]]):
+                    reached.append(key := state_of(n))
+                    targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
+                elif self._reasoning_need is not None:
+                    reached.append(state_of(n))
             node.class_row, blobs = class_row, list[bytes]()
             state = state._replace(
                 mask=self._blob(mask, blobs),
@@ -227,9 +240,14 @@ class Graph:
             reached.append(key := self.ids.after(node.key, token))
             text = self.tokens[token]
             cost = self._cost(token) + _UNLIKELY * (text in beginnings and not text.isdigit())
-            edges[token] = self._offer(node, (token,), key, cost)
+            if self._is_usual(node.key, text):
+                edges[token] = self._offer(node, (token,), key, cost)
         need = self._need(node, reached, 0)
         return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
+
+    def _is_usual(self, key: StateId, text: bytes) -> bool:
+        """Each run of whitespace would take a state, so odd ones are left to detours."""
+        return self.ids.spacing_after(key, text).is_usual
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
         """How many tokens must be left so that a token budget cannot narrow this state's mask.
@@ -242,7 +260,8 @@ class Graph:
         needs = [1 + ending(node.key), *[2 + n * stride + ending(k) for n, k in enumerate(reached)]]
         if isinstance(node.key.rest, bytes):
             needs.append(self._reasoning_need)
-        return int(min(max(needs) + _KEY_BYTES * self.ids.lacks_text(node.key), _NEVER_FITS))
+        lacks_keys = self.ids.lacks_text(node.key) or self.ids.is_in_keyed_object(node.key)
+        return int(min(max(needs) + _KEY_BYTES * lacks_keys, _NEVER_FITS))
 
     def _offer(
         self, parent: Node, path: Sequence[int], key: StateId | None, cost: int, relax: bool = True

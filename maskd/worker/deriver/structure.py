@@ -5,7 +5,7 @@ decoding only from those, so that one user's text cannot show in another's timin
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular import algebra as a
@@ -36,13 +36,13 @@ class Structure:
         self._automaton, self._prefixes = automaton, prefixes
         self._steps: dict[Re, dict[int, Re]] = {}
 
-    def tokens(self, state: Re) -> list[int]:
+    def tokens(self, state: Re, is_wanted: Callable[[bytes], bool]) -> list[int]:
         found: list[int] = []
         reached = [(b"", state)]
         for text, rest in reached:
             for byte, following in self._steps_from(rest).items():
                 longer = text + bytes([byte])
-                if (tokens := self._prefixes.spelling(longer)) is not None:
+                if (tokens := self._prefixes.spelling(longer)) is not None and is_wanted(longer):
                     found += tokens
                     reached += [(longer, following)] * (len(reached) < _MAX_PREFIXES)
         return found
@@ -70,5 +70,7 @@ def _fixed_bytes(language: Re) -> set[int]:
 def _is_listed(language: Re) -> bool:
     if language.op is Op.CHARS:
         return sum(end - start for start, end in language.data) == 1
+    if language.op is Op.REPEAT and (item := language.parts[0]).op is Op.CHARS:
+        return all(_WHITESPACE.issuperset(range(*bounds)) for bounds in item.data)
     parts = a.sequence(language) if language.op is Op.CAT else language.parts
     return language.op in (Op.EMPTY, Op.CAT, Op.ALT) and all(map(_is_listed, parts))

@@ -13,6 +13,7 @@ from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Ban, Vocab
 from maskd.worker.sequence.budget import BudgetCursor
 from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import Marker
 
 _MAX_REMEMBERED = 16
@@ -37,8 +38,14 @@ class Answers:
     """
 
     def __init__(
-        self, grammar: LoadedGrammar, ban: Ban, vocab: Vocab, splitter: Splitter | None
+        self,
+        grammar: LoadedGrammar,
+        ban: Ban,
+        vocab: Vocab,
+        splitter: Splitter | None,
+        holder: Holder | None,
     ) -> None:
+        self._holder = holder
         self._grammar, self._ban, self._vocab, self._splitter = grammar, ban, vocab, splitter
         self._starts = remembering(self._find_starts, _MAX_REMEMBERED)
 
@@ -51,7 +58,7 @@ class Answers:
         tokens = self._speller(stop_tokens).spell(start) if start else []
         if tokens is None or (tokens and matcher.accept_all(tokens) < len(tokens)):
             return None
-        common = matcher, self._splitter, stop_tokens, self._vocab.width, tokens
+        common = matcher, self._splitter, self._holder, stop_tokens, self._vocab.width, tokens
         if budget is None:
             return Cursor(*common)
         speller = self._speller(stop_tokens)

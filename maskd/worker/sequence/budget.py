@@ -12,7 +12,8 @@ from maskd.tokens.guide import Guide
 from maskd.tokens.spelling import Speller
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Bitmask
-from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.cursor import Cursor, Span
+from maskd.worker.sequence.holding import Holder
 
 
 class BudgetCursor(Cursor):
@@ -25,6 +26,7 @@ class BudgetCursor(Cursor):
         self,
         matcher: Matcher,
         splitter: Splitter | None,
+        holder: Holder | None,
         stop_tokens: frozenset[int],
         width: int,
         start: list[int],
@@ -36,7 +38,7 @@ class BudgetCursor(Cursor):
         self._max_tokens, self._guide, self._speller = max_tokens, guide, speller
         # The automaton's state for each length of the log, computed only when it is needed.
         self._states = [guide.start]
-        super().__init__(matcher, splitter, stop_tokens, width, start)
+        super().__init__(matcher, splitter, holder, stop_tokens, width, start)
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -91,10 +93,10 @@ class BudgetCursor(Cursor):
                 return count
         return len(tokens)
 
-    def _find_span(self) -> tuple[tuple[int, ...], int]:
+    def _find_span(self) -> Span:
         """Shortens the span if the tokenizer's split of it would not fit the token budget."""
-        span, _ = super()._find_span()
-        if span and (count := self._fitting_prefix(span)) < len(span):
-            self._matcher.rollback(len(span) - count)
-            span, self._ahead = span[:count], count
-        return span, 0
+        span = super()._find_span()
+        if span.tokens and (count := self._fitting_prefix(span.tokens)) < len(span.tokens):
+            self._matcher.rollback(len(span.tokens) - count)
+            span, self._ahead = Span(span.tokens[:count]), count
+        return span

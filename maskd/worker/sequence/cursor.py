@@ -5,19 +5,30 @@ from __future__ import annotations
 import copy
 import itertools
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from maskd.backends.base import Matcher
+from maskd.tokens.spacing import OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
 from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of
 from maskd.worker.messages import NO_TOKENS, only_token
+from maskd.worker.sequence.holding import Forced, Holder
 from maskd.worker.sequence.narrowed import NarrowedMatcher
 
-_NO_SPAN: tuple[tuple[int, ...], int] = ((), 0)
 # A longer forced text becomes several spans, so that no one step takes long.
 _MAX_SPAN_BYTES = 4096
+_MAX_GUESS = 16
+
+
+class Span(NamedTuple):
+    tokens: tuple[int, ...] = ()
+    # The tokens that are likely to follow it.
+    likely: tuple[int, ...] = ()
+
+
+_NO_SPAN = Span()
 
 
 class Cursor:
@@ -35,6 +46,7 @@ class Cursor:
         self,
         matcher: Matcher,
         splitter: Splitter | None,
+        holder: Holder | None,
         stop_tokens: frozenset[int],
         width: int,
         start: list[int],
@@ -44,7 +56,7 @@ class Cursor:
         They are never rolled back.
         """
         self.tokens = start
-        self._matcher, self._splitter = matcher, splitter
+        self._matcher, self._splitter, self._holder = matcher, splitter, holder
         self._stop_tokens, self._width = stop_tokens, width
         self.stopped = False
         # Everything that `finish` depends on besides its arguments, for use in a cache key.
@@ -52,9 +64,12 @@ class Cursor:
         # How many tokens the matcher is ahead of the log. Finding a span advances the matcher to
         # the span's end, and it stays there while the log catches up.
         self._ahead = 0
-        # For each length of the log: a span, and how much of it has been taken.
-        self._spans = [_NO_SPAN] * len(start)
-        self._spans.append(self._find_span())
+        # For each length of the log: a span, how much of it has been taken, and the JSON's layout.
+        self._spans = [(_NO_SPAN, 0)] * len(start)
+        self._spacings = [OUTSIDE]
+        for token in start:
+            self._spacings.append(self._spacing_after(token, None))
+        self._spans.append((self._find_span(), 0))
 
     def answer(self) -> list[int]:
         """The tokens that the grammar constrains: the log without its stop token."""
@@ -64,6 +79,7 @@ class Cursor:
         twin = copy.copy(self)
         twin._matcher = self._matcher.fork()
         twin.tokens, twin._spans = self.tokens.copy(), self._spans.copy()
+        twin._spacings = self._spacings.copy()
         return twin
 
     def push(self, token: int) -> bool:
@@ -71,10 +87,11 @@ class Cursor:
         if self.stopped or not 0 <= token < self._width:
             return False
         span, taken = self._spans[-1]
-        follows = taken < len(span) and span[taken] == token
+        follows = taken < len(span.tokens) and span.tokens[taken] == token
         if self._ahead and not follows:
             self._matcher.rollback(self._ahead)
             self._ahead = 0
+        spacing = self._spacing_after(token, None if follows else self._matcher)
         if self._ahead:
             self._ahead -= 1
         elif token in self._stop_tokens:
@@ -84,26 +101,29 @@ class Cursor:
         elif not self._matcher.accept(token):
             return False
         self.tokens.append(token)
+        self._spacings.append(spacing)
         if follows:
             self._spans.append((span, taken + 1))
         else:
-            self._spans.append(_NO_SPAN if self.stopped else self._find_span())
+            self._spans.append((_NO_SPAN if self.stopped else self._find_span(), 0))
         return True
 
     def skip(self, count: int) -> None:
         """Jumps forward: appends the first `count` tokens of the forced span."""
         span, taken = self._spans[-1]
-        tokens = span[taken : taken + count]
+        tokens = span.tokens[taken : taken + count]
         if self._ahead:
             self._ahead -= count
         elif self._matcher.accept_all(tokens) < count:
             raise MatcherGaveUp("the matcher refused its own forced tokens")
         self.tokens += tokens
+        for token in tokens:
+            self._spacings.append(self._spacing_after(token, None))
         self._spans += [(span, taken + n) for n in range(1, count + 1)]
 
     def push_sampled(self, token: int) -> bool:
         """Appends a token if the mask allows it. Inside a span, only the span's next token is."""
-        span, taken = self._spans[-1]
+        (span, _), taken = self._spans[-1]
         return (taken == len(span) or span[taken] == token) and self.push(token)
 
     def truncate(self, length: int) -> None:
@@ -111,18 +131,29 @@ class Cursor:
             if steps := len(self.tokens) + self._ahead - length - self.stopped:
                 self._matcher.rollback(steps)
             self.stopped, self._ahead = False, 0
-            del self.tokens[length:], self._spans[length + 1 :]
+            del self.tokens[length:], self._spans[length + 1 :], self._spacings[length + 1 :]
 
     def span(self) -> tuple[int, ...]:
         span, taken = self._spans[-1]
-        return span[taken:]
+        return span.tokens[taken:]
+
+    def guess(self) -> tuple[int, ...]:
+        """A draft that needs no earlier request: the span, and what is likely to follow it."""
+        span, taken = self._spans[-1]
+        if not span.likely:
+            return ()
+        return (*span.tokens[taken : taken + _MAX_GUESS], *span.likely)[:_MAX_GUESS]
+
+    @property
+    def spacing(self) -> Spacing:
+        return self._spacings[-1]
 
     def span_depends_on_context(self) -> bool:
         """At the start of a span: whether other preceding tokens could give a different span."""
         if self._ahead:
             self._matcher.rollback(self._ahead)
             self._ahead = 0
-        forced = self._forced()
+        forced = self._forced().text
         return bool(forced and self._splitter and self._splitter.depends_on_context(forced))
 
     def mask_depends_on_key(self) -> bool:
@@ -132,7 +163,7 @@ class Cursor:
         """The next position's mask code, or None if that mask needs bytes."""
         if self.stopped:
             return NO_TOKENS
-        span, taken = self._spans[-1]
+        (span, _), taken = self._spans[-1]
         return only_token(span[taken]) if taken < len(span) else None
 
     def raw_mask(self) -> tuple[bytes, bool]:
@@ -145,13 +176,29 @@ class Cursor:
         mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
         return mask | stop if can_end else mask & others
 
-    def _forced(self) -> bytes:
-        return self._matcher.forced_bytes()[:_MAX_SPAN_BYTES]
+    def _spacing_after(self, token: int, matcher: Matcher | None) -> Spacing:
+        return self._holder.after(self._spacings[-1], token, matcher) if self._holder else OUTSIDE
 
-    def _find_span(self) -> tuple[tuple[int, ...], int]:
-        if self._splitter is None or not (forced := self._forced()):
+    def _forced(self) -> Forced:
+        if self._holder is None:
+            return Forced(self._matcher.forced_bytes()[:_MAX_SPAN_BYTES])
+        text, likely = self._holder.forced(self._matcher, self._spacings[-1])
+        return Forced(text[:_MAX_SPAN_BYTES], likely)
+
+    def _find_span(self) -> Span:
+        if self._splitter is None:
             return _NO_SPAN
-        tokens, length = self._splitter.split(self.tokens[-CONTEXT_TOKENS:], forced)
+        forced, likely = self._forced()
+        span = self._settled(self._splitter, forced) if forced else ()
+        if self._holder is None or not (forced or likely):
+            return Span(span) if span else _NO_SPAN
+        # With no context, so that a cached state's guess holds nothing of a user's text.
+        guess = self._splitter.split((), forced + likely).tokens
+        return Span(span, guess[len(span) :] if guess[: len(span)] == span else ())
+
+    def _settled(self, splitter: Splitter, forced: bytes) -> tuple[int, ...]:
+        """The tokens of forced text that no later text changes. The matcher moves past them."""
+        tokens, length = splitter.split(self.tokens[-CONTEXT_TOKENS:], forced)
         # A stop token, or a special one that the grammar does not name, cuts the span short.
         if not self._stop_tokens.isdisjoint(tokens):
             tokens = tuple(itertools.takewhile(lambda t: t not in self._stop_tokens, tokens))
@@ -162,7 +209,7 @@ class Cursor:
         self._ahead = min(length, allowed)
         if allowed > length:
             self._matcher.rollback(allowed - length)
-        return tokens[: self._ahead], 0
+        return tokens[: self._ahead]
 
     def _must_end(self) -> bool:
         """Whether only a stop token can follow, so that no later text can merge with a span."""

@@ -20,7 +20,10 @@ from maskd.tokens.vocab import Vocab
 
 
 class NarrowedGrammar:
-    def __init__(self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab) -> None:
+    def __init__(
+        self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: bool
+    ) -> None:
+        self._forgets = forgets
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
 
     def matcher(self) -> NarrowedMatcher:
@@ -28,7 +31,8 @@ class NarrowedGrammar:
 
     @cached_property
     def _start(self) -> Readings:
-        reader = stored.Reader(partial(cfg.Unordered.is_loose, max_named=self.narrowing.max_named))
+        is_loose = partial(cfg.Unordered.is_loose, max_named=self.narrowing.max_named)
+        reader = stored.Reader(is_loose, self._forgets)
         start = threads.start(reader.read(self.narrowing.frame, self.narrowing.parts))
         return Readings(start, start)
 

@@ -6,12 +6,14 @@ import pickle
 from maskd.backends.base import Backend, Compiled
 from maskd.grammar.automaton.build import FlatRules
 from maskd.tokens.guide import Guide
+from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import Failed, Fault, Open
 from maskd.worker.sequence.answers import Answers, Budget
 from maskd.worker.sequence.checks import Checker
 from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.narrowed import NarrowedGrammar
 from maskd.worker.sequence.reasoning import ReasoningCursor
@@ -44,19 +46,30 @@ class WorkerGrammar:
     """A worker's loaded copy of a compiled grammar."""
 
     def __init__(
-        self, compiled: Compiled, backend: Backend, vocab: Vocab, splitter: Splitter | None
+        self,
+        compiled: Compiled,
+        backend: Backend,
+        vocab: Vocab,
+        splitter: Splitter | None,
+        habit: Habit | None = None,
+        forgets: bool = False,
     ) -> None:
+        """Its sequences guess layouts by `habit`. `forgets` is as for `groups.Group`."""
         loaded = backend.load(compiled)
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
         if compiled.narrowing:
-            loaded = NarrowedGrammar(loaded, compiled.narrowing, vocab)
-        self._answers = Answers(loaded, vocab.ban(compiled.named_special), vocab, splitter)
+            loaded = NarrowedGrammar(loaded, compiled.narrowing, vocab, forgets)
+        ban, holder = vocab.ban(compiled.named_special), None
+        if compiled.holds_layout and splitter is not None:
+            holder = Holder(vocab, habit or Habit())
+        self._answers = Answers(loaded, ban, vocab, splitter, holder)
+        self._without_spans = Answers(loaded, ban, vocab, None, None)
         self._endings = pickle.loads(compiled.endings) if compiled.endings else None
         self._vocab, self._min_tokens = vocab, compiled.min_tokens
 
     def open(self, opened: Open, guides: Guides) -> AnyCursor:
         """Raises Failed."""
-        marker = None
+        marker, answers = None, self._answers if opened.spans else self._without_spans
         if opened.marker is not None:
             marker = find_marker(opened.marker, self._vocab, opened.stop_tokens)
         budget, room = None, math.inf
@@ -69,8 +82,8 @@ class WorkerGrammar:
                 message = f"max_tokens is {opened.max_tokens}, but the shortest output takes"
                 raise Failed(Fault.GRAMMAR, f"{message} {needed} tokens")
         if marker is None:
-            cursor = self._answers.begin(opened.stop_tokens, budget)
+            cursor = answers.begin(opened.stop_tokens, budget)
             assert cursor is not None
             return cursor
         reasoning_budget = math.inf if opened.reasoning_budget is None else opened.reasoning_budget
-        return ReasoningCursor(marker, self._answers, budget, reasoning_budget, room)
+        return ReasoningCursor(marker, answers, budget, reasoning_budget, room)

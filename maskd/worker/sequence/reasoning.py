@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from maskd.tokens.spacing import OUTSIDE, Spacing
 from maskd.tokens.vocab import Bitmask
 from maskd.worker.messages import only_token
 from maskd.worker.sequence.answers import Answers, Budget
@@ -86,6 +87,13 @@ class ReasoningCursor:
         if len(self.tokens) < self._forced_at:
             return ()
         return self._marker.remaining(self._progress[-1])
+
+    def guess(self) -> tuple[int, ...]:
+        return () if self._answer is None else self._answer.guess()
+
+    @property
+    def spacing(self) -> Spacing:
+        return OUTSIDE if self._answer is None else self._answer.spacing
 
     def span_depends_on_context(self) -> bool:
         return self._answer is not None and self._answer.span_depends_on_context()

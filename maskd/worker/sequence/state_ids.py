@@ -13,6 +13,7 @@ from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 from maskd.tokens.classes import Classifier, ClassRow
+from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.marker import Marker
@@ -29,6 +30,8 @@ class StateId(NamedTuple):
     # Set only for the answer's first tokens, where a span's context is not the log's last tokens.
     # Holds the answer's bytes in the marker's last token, and the count of tokens since.
     opening: tuple[bytes, int] | None = None
+    # The layout that the open objects have shown, which spans keep to.
+    spacing: Spacing = OUTSIDE
 
 
 # Stands for every state whose mask depends on undeclared keys that were written earlier. They are
@@ -52,7 +55,9 @@ class StateIds:
         vocab: Vocab,
         classifier: Classifier,
         counters: Counters,
+        holds_layout: bool,
     ) -> None:
+        self._holds_layout = holds_layout
         self._automaton, self._marker, self._tokens = automaton, marker, vocab.tokens
         self._classifier, self._counters = classifier, counters
         self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
@@ -60,24 +65,43 @@ class StateIds:
     def after(self, state: StateId, token: int) -> StateId | None:
         """The exact state id after a token, or None if the automaton rejects the token."""
         if isinstance(state.rest, Re):
-            return _moved(state, self._automaton.after(state.rest, self._tokens[token]))
+            rest = self._automaton.after(state.rest, self._tokens[token])
+            return _moved(state, rest, self.spacing_after(state, self._tokens[token]))
         assert self._marker is not None
         progress, answer = self._marker.advance(state.rest, token)
         if answer is None:
             return StateId(progress)
         rest = self._automaton.after(self._automaton.start, answer)
-        return None if rest is a.NOTHING else StateId(rest, None, (answer, 0))
+        spacing = OUTSIDE.after(answer) if self._holds_layout else OUTSIDE
+        return None if rest is a.NOTHING else StateId(rest, None, (answer, 0), spacing)
+
+    def spacing_after(self, state: StateId, text: bytes) -> Spacing:
+        return state.spacing.after(text) if self._follows_layout(state) else OUTSIDE
+
+    def is_in_keyed_object(self, state: StateId) -> bool:
+        """Whether it is inside an object whose keys the client must watch, or may begin one."""
+        if state is BLIND or isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
+            return False
+        tails = a.alt(*[tail for _, tail in self._automaton.terminals(state.rest)])
+        return any(place.group.forgets for place in memories.open_groups(tails))
 
     def without_keys(self, state: StateId) -> StateId:
         """Removes the user's undeclared keys from a state id.
 
         The first such key affects no mask until it ends, so only its bytes are dropped. Once one
-        has ended, the state is BLIND.
+        has ended, the state is BLIND. Groups that forget their keys have none to remove, but the
+        client can watch those only where the text is sure to be JSON.
         """
+        if (
+            self._automaton.has_free_keys
+            and self._is_free(state)
+            and self.is_in_keyed_object(state)
+        ):
+            return BLIND
         if not (open_groups := self._open_groups(state)):
             return state
         assert isinstance(state.rest, Re)
-        is_blind = any(group.memory.free for group in open_groups)
+        is_blind = any(place.memory.free and not place.group.forgets for place in open_groups)
         return BLIND if is_blind else state._replace(rest=memories.without_text(state.rest))
 
     def lacks_text(self, state: StateId) -> bool:
@@ -88,7 +112,7 @@ class StateIds:
         """Merges the states that differ only in a length count that is far from its limit."""
         if isinstance(state.rest, bytes):
             return state
-        return StateId(self._counters.relax(state.rest), state.span, state.opening)
+        return state._replace(rest=self._counters.relax(state.rest))
 
     def successors(self, state: StateId) -> Successors:
         """`after` for every token at once, except for special tokens inside the answer."""
@@ -101,7 +125,10 @@ class StateIds:
         fronts = self._automaton.terminals(state.rest)
         terminals = tuple(sorted({terminal.parts[0] for terminal, _ in fronts}, key=id))
         following = frozenset().union(*[self._first_bytes(tail) for _, tail in fronts])
-        class_row, outcomes, examples, remains = self._classifier.classify(terminals, following)
+        classes = self._classifier.classify(terminals, following)
+        if self._follows_layout(state):
+            classes = self._classifier.by_spacing(classes, state.spacing.mode)
+        class_row, outcomes, examples, remains = classes
         ways = [(terminals.index(t.parts[0]), t.data, tail) for t, tail in fronts]
 
         def state_of(outcome: int) -> StateId | None:
@@ -110,7 +137,8 @@ class StateIds:
             if (left := remains[outcome]) is None:
                 return self.after(state, examples[outcome])
             options = [a.cat(a.terminal(left[n], slack), tail) for n, slack, tail in ways]
-            return _moved(state, options[0] if len(ways) == 1 else a.alt(*options))
+            spacing = self.spacing_after(state, self._tokens[examples[outcome]])
+            return _moved(state, options[0] if len(ways) == 1 else a.alt(*options), spacing)
 
         return Successors(class_row, outcomes, examples, state_of)
 
@@ -119,6 +147,18 @@ class StateIds:
         if state is None:
             return math.inf
         return self._automaton.endings.length(state.rest) if isinstance(state.rest, Re) else 0
+
+    def _follows_layout(self, state: StateId) -> bool:
+        """As `Holder.after` decides it: a bracket in free text begins no JSON."""
+        return self._holds_layout and (
+            state.spacing.container is not None or not self._is_free(state)
+        )
+
+    def _is_free(self, state: StateId) -> bool:
+        if isinstance(state.rest, bytes):
+            return True
+        self._automaton.steps(state.rest)
+        return state.rest.after(ONLY_IN_FREE_TEXT[0]) is not a.NOTHING
 
     def _open_groups(self, state: StateId) -> list[groups.Inside]:
         if isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
@@ -131,9 +171,9 @@ class StateIds:
         return [byte for start, end in ranges for byte in range(start, end)]
 
 
-def _moved(state: StateId, rest: Re) -> StateId | None:
+def _moved(state: StateId, rest: Re, spacing: Spacing) -> StateId | None:
     if rest is a.NOTHING:
         return None
     if state.opening is None or state.opening[1] + 1 == CONTEXT_TOKENS:
-        return StateId(rest)
-    return StateId(rest, None, (state.opening[0], state.opening[1] + 1))
+        return StateId(rest, None, None, spacing)
+    return StateId(rest, None, (state.opening[0], state.opening[1] + 1), spacing)

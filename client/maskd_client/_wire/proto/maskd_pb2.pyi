@@ -608,6 +608,7 @@ class Open(google.protobuf.message.Message):
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
+    WITHOUT_SPANS_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
@@ -623,6 +624,8 @@ class Open(google.protobuf.message.Message):
     """
     tenant: builtins.str
     """Tenants share the workers' time equally, and a quarantine applies to one tenant only."""
+    without_spans: builtins.bool
+    """The sequence gets no spans, and each of its masks allows every token that fits the grammar."""
     @property
     def source(self) -> global___Grammar:
         """For a replay. If the grammar is not cached, the step waits while it is compiled."""
@@ -646,9 +649,10 @@ class Open(google.protobuf.message.Message):
         max_tokens: builtins.int | None = ...,
         reasoning: global___Reasoning | None = ...,
         tenant: builtins.str = ...,
+        without_spans: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "without_spans", b"without_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -880,19 +884,47 @@ class Spans(google.protobuf.message.Message):
 
     COUNTS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
     @property
     def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def guesses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Guess]: ...
     def __init__(
         self,
         *,
         counts: collections.abc.Iterable[builtins.int] | None = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        guesses: collections.abc.Iterable[global___Guess] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "guesses", b"guesses", "tokens", b"tokens"]) -> None: ...
 
 global___Spans = Spans
+
+@typing.final
+class Guess(google.protobuf.message.Message):
+    """A draft for a log as the step leaves it: any span that was not appended, and then the JSON
+    that follows if the model keeps to the layout of the latest documents.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """An index into Step.sequences."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "tokens", b"tokens"]) -> None: ...
+
+global___Guess = Guess
 
 @typing.final
 class Masks(google.protobuf.message.Message):
@@ -1001,15 +1033,18 @@ class DeriveRequest(google.protobuf.message.Message):
     KNOWN_STATES_FIELD_NUMBER: builtins.int
     LOGS_FIELD_NUMBER: builtins.int
     EXPLORE_FIELD_NUMBER: builtins.int
+    WATCHES_KEYS_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
     graph: builtins.int
     """The `graph` of the last response, or 0 at first."""
     known_states: builtins.int
     explore: builtins.bool
     """Then spend some time on the states that are likely to come next."""
+    watches_keys: builtins.bool
+    """The client follows CachedState.in_keyed_object. Otherwise such states are `blind`."""
     @property
     def open(self) -> global___Open:
-        """Only its grammar_id, its stop_tokens and its reasoning marker count."""
+        """Only its grammar_id, its stop_tokens, its reasoning marker and without_spans count."""
 
     @property
     def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLog]:
@@ -1024,9 +1059,10 @@ class DeriveRequest(google.protobuf.message.Message):
         known_states: builtins.int = ...,
         logs: collections.abc.Iterable[global___TokenLog] | None = ...,
         explore: builtins.bool = ...,
+        watches_keys: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["explore", b"explore", "graph", b"graph", "known_states", b"known_states", "logs", b"logs", "open", b"open", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["explore", b"explore", "graph", b"graph", "known_states", b"known_states", "logs", b"logs", "open", b"open", "tokenizer_id", b"tokenizer_id", "watches_keys", b"watches_keys"]) -> None: ...
 
 global___DeriveRequest = DeriveRequest
 
@@ -1127,12 +1163,14 @@ class CachedState(google.protobuf.message.Message):
     REASONING_FIELD_NUMBER: builtins.int
     STRUCTURE_FIELD_NUMBER: builtins.int
     BLIND_FIELD_NUMBER: builtins.int
+    GUESS_FIELD_NUMBER: builtins.int
+    IN_KEYED_OBJECT_FIELD_NUMBER: builtins.int
     id: builtins.int
     by_context: builtins.bool
     mask: builtins.int
     """Two blobs: the mask, and each token's class in one or two little-endian bytes. A token
     that is not in `tokens` leads to its class's entry of `class_targets`, two bytes each.
-    Every token that the mask disallows leads to 0.
+    Every token that the mask disallows leads to 0, and so does unusual whitespace.
     """
     classes: builtins.int
     class_targets: builtins.bytes
@@ -1148,7 +1186,7 @@ class CachedState(google.protobuf.message.Message):
     blind: builtins.bool
     """The masks depend on keys or items written earlier in the log, so ask the daemon for each. A
     blind state has `classes` and no `mask`. After a token that leads to 0, a Detour gives the
-    log's state.
+    log's state. Only a step checks the token that follows a blind state.
     """
     @property
     def span(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1160,6 +1198,18 @@ class CachedState(google.protobuf.message.Message):
     def structure(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The allowed tokens that write only keys, punctuation, listed values or whitespace. Learning
         drafts from any other would let one user's text show in another's timing.
+        """
+
+    @property
+    def guess(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As a Guess, for a state that nothing has been learned of. It begins with the span."""
+
+    @property
+    def in_keyed_object(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """For this state, and then for the place before each later token of its span: whether that is
+        inside a JSON object with undeclared keys. The masks there let a key repeat, so the client
+        reads the keys from the token that opened the object on, and asks the daemon wherever one
+        token could finish a repeat. Empty means all false.
         """
 
     def __init__(
@@ -1178,8 +1228,10 @@ class CachedState(google.protobuf.message.Message):
         reasoning: builtins.bool = ...,
         structure: collections.abc.Iterable[builtins.int] | None = ...,
         blind: builtins.bool = ...,
+        guess: collections.abc.Iterable[builtins.int] | None = ...,
+        in_keyed_object: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blind", b"blind", "by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "id", b"id", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind", b"blind", "by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "guess", b"guess", "id", b"id", "in_keyed_object", b"in_keyed_object", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
 
 global___CachedState = CachedState
 

@@ -1,0 +1,173 @@
+"""Following the whitespace of JSON, so that an object can keep the layout that it began with.
+
+This only says which whitespace to expect. Whether it is allowed is for the grammar to say.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+# JSON allows this byte nowhere, so a grammar that takes it is in free text.
+ONLY_IN_FREE_TEXT = b"\x01"
+
+# What `Spacing.last` holds after a string, after any other finished value, and within a number.
+_STRING, _VALUE, _NUMBER = b'"', b"v", b"0"
+_CLOSERS = {b"{": b"}", b"[": b"]"}
+_BRACKET = re.compile(rb"[{\[]")
+_REST_OF_STRING = re.compile(rb'(?:[^"\\]|\\.)*("|\\|)', re.DOTALL)
+_LEXEME = re.compile(rb'([ \t\r\n]+|[{}\[\],:"])|([a-z]+)|[^ \t\r\n{}\[\],:"a-z]+')
+_LINE = re.compile(rb"(?:\r?\n( *|\t*))| ?")
+_MAX_INDENT_STEP = 8
+
+
+class Mode(enum.Enum):
+    OUTSIDE = enum.auto()
+    BETWEEN = enum.auto()
+    IN_STRING = enum.auto()
+    ESCAPED = enum.auto()
+
+
+class Container(NamedTuple):
+    """An open object or array, and the whitespace that it has shown. None if not yet shown."""
+
+    bracket: bytes
+    parent: Container | None
+    # The line break and the indentation of the line that it began on, if there was a break.
+    line: bytes
+    opening: bytes | None = None
+    colon: bytes | None = None
+    comma: bytes | None = None
+
+    @property
+    def inner_line(self) -> bytes:
+        return next((g for g in (self.comma, self.opening) if g and b"\n" in g), self.line)
+
+    @property
+    def closing(self) -> bytes:
+        before, newline, _ = (self.opening or b"").rpartition(b"\n")
+        return (
+            (self.line or before[-1:].strip(b" \t\n") + newline) if newline else self.opening or b""
+        )
+
+
+class Spacing(NamedTuple):
+    mode: Mode = Mode.OUTSIDE
+    container: Container | None = None
+    # The last mark or kind of value, and the whitespace since.
+    last: bytes = b""
+    gap: bytes = b""
+
+    def after(self, text: bytes) -> Spacing:
+        mode, lexemes = read(self.mode, text)
+        if not lexemes:
+            return self if mode is self.mode else self._replace(mode=mode)
+        _, container, last, gap = self
+        for lexeme in lexemes:
+            if container is not None and lexeme.isspace():
+                gap += lexeme
+                continue
+            container = container and _having_shown(container, last, gap)
+            last, gap = lexeme, b""
+            if lexeme in _CLOSERS:
+                container = Container(lexeme, container, container.inner_line if container else b"")
+            elif lexeme in b"}]":
+                container, last = container and container.parent, _VALUE
+        return OUTSIDE if container is None else Spacing(mode, container, last, gap)
+
+    def expected(self, habit: Container | None = None) -> bytes | None:
+        """The whitespace that belongs here, as shown by this object or else by `habit`.
+
+        After a value, it is the whitespace before the closing bracket.
+        """
+        if (own := self.container) is None or self.mode is not Mode.BETWEEN:
+            return None
+        if self.last in (_STRING, _VALUE) or (self.last == _NUMBER and self.gap):
+            return own.closing
+        if own.bracket == b"[" or self.last not in b"{:,":
+            return None
+        shown = {b"{": None, b":": own.colon, b",": own.comma}[self.last]
+        if shown is not None or habit is None:
+            return shown
+        if self.last == b":":
+            return habit.colon
+        if self.last == b",":
+            return own.colon if habit.comma is None or b"\n" in habit.comma else habit.comma
+        if b"\n" in (opening := habit.opening or b"") and own.line:
+            return own.line + opening.removeprefix(habit.closing)
+        return opening
+
+    @property
+    def closer(self) -> bytes:
+        return _CLOSERS[self.container.bracket] if self.container else b""
+
+    @property
+    def is_usual(self) -> bool:
+        """False within whitespace that no pretty-printer writes, which is not worth a state."""
+        if not self.gap or self.container is None:
+            return True
+        longest = len(self.container.inner_line) + _MAX_INDENT_STEP + 1
+        return len(self.gap) <= longest and _LINE.fullmatch(self.gap) is not None
+
+
+OUTSIDE = Spacing()
+
+
+class Habit:
+    """The layout of the latest document. A model's is the same from one schema to the next."""
+
+    def __init__(self) -> None:
+        self.shown = Container(b"{", None, b"", b"", b" ", b" ")
+
+    def note(self, spacing: Spacing) -> None:
+        """Only outer objects count, since inner ones are often written on one line."""
+        own = spacing.container
+        if own is not None and own.colon is not None:
+            outer = own.parent
+            if outer is None or (outer.bracket == b"[" and outer.parent is None):
+                self.shown = own
+
+
+def read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
+    """The mode after the text, and all in it that matters to the layout."""
+    if mode is Mode.IN_STRING and b'"' not in text and b"\\" not in text:
+        return mode, ()
+    return _read_short(mode, text) if len(text) < 64 else _read(mode, text)
+
+
+def _read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
+    lexemes, start = [], 0
+    if mode is Mode.OUTSIDE:
+        if (bracket := _BRACKET.search(text)) is None:
+            return mode, ()
+        mode, start = Mode.BETWEEN, bracket.start()
+    while start < len(text):
+        if mode is Mode.ESCAPED:
+            mode, start = Mode.IN_STRING, start + 1
+            continue
+        found = (_REST_OF_STRING if mode is Mode.IN_STRING else _LEXEME).match(text, start)
+        assert found is not None
+        start = found.end()
+        if mode is Mode.IN_STRING:
+            mode = {b'"': Mode.BETWEEN, b"\\": Mode.ESCAPED}.get(found[1], mode)
+        else:
+            lexemes.append(found[1] or (_VALUE if found[2] else _NUMBER))
+            mode = Mode.IN_STRING if found[1] == _STRING else mode
+    return mode, tuple(lexemes)
+
+
+_read_short = lru_cache(1 << 14)(_read)
+
+
+def _having_shown(own: Container, last: bytes, gap: bytes) -> Container:
+    if last in _CLOSERS:
+        # An object whose first member is on a line of its own has each of them so.
+        is_indented = b"\n" in gap and last == b"{"
+        return own._replace(opening=gap, comma=gap[gap.rindex(b"\n") :] if is_indented else None)
+    if own.bracket == b"[":
+        return own
+    if last == b":" and own.colon is None:
+        return own._replace(colon=gap)
+    return own._replace(comma=gap) if last == b"," else own
