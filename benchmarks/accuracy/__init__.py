@@ -1,0 +1,1 @@
+"""Accuracy on tasks with no mask, with stock xgrammar and with maskd."""
