@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp test-mlx
-.PHONY: test-sglang-server bench-vllm bench-sglang bench-serving test-deploy
+.PHONY: test-vllm-readme test-sglang-server bench-vllm bench-sglang bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -36,10 +36,14 @@ SGLANG_TESTS := PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(E
 $(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
 	scripts/engine_environment.sh $*
 
-test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-core test-tool-formats test-sglang test-sglang-server
+test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-readme test-vllm-core
+test-engines: test-tool-formats test-sglang test-sglang-server
 
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
+
+test-vllm-readme: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_readme.py
 
 VLLM_CORE := tests/engines/test_vllm_setup.py tests/engines/test_vllm_engine.py
 

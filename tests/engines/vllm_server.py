@@ -33,6 +33,7 @@ CURRENT = ROOT / ".venv-engines/vllm/current"
 class Server:
     """vLLM 0.32's build for CPUs, which takes spans but no drafts."""
 
+    model = MODEL
     # `vllm serve` looks up a distribution called vllm, and the CPU build has another name.
     command = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={MODEL}")
     command += tuple(FLAGS.split())
@@ -81,12 +82,14 @@ class Server:
             }
         messages = [{"role": "user", "content": prompt}]
         options = {"temperature": 0, "max_tokens": 150} | options
-        return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
+        return self.client.chat.completions.create(model=self.model, messages=messages, **options)
 
     def calls(self, messages, stream, **options):
         """The tool calls of one turn, as the next turn's messages hold them."""
         create = self.client.chat.completions.create
-        response = create(model=MODEL, messages=messages, stream=stream, temperature=1, **options)
+        response = create(
+            model=self.model, messages=messages, stream=stream, temperature=1, **options
+        )
         if not stream:
             return [call.model_dump() for call in response.choices[0].message.tool_calls]
         calls = {}
@@ -113,10 +116,9 @@ class Server:
 class CurrentServer(Server):
     """`vllm serve` from the official wheel, with its GPU kernels in Triton's interpreter.
 
-    A forward pass takes about 0.3 s, and several times that when it samples at a temperature.
+    Each request costs about 0.3 s a pass, so keep the outputs short.
     """
 
-    command = (sys.executable, CURRENT / "bin/vllm", "serve", MODEL, *FLAGS.split())
     environment = ENVIRONMENT | {
         "PYTHONPATH": str(CURRENT),
         "VLLM_TARGET_DEVICE": "cpu",
@@ -124,3 +126,7 @@ class CurrentServer(Server):
         # With no device visible, vLLM does not insist that Triton has a driver.
         "CUDA_VISIBLE_DEVICES": "",
     }
+
+    @property
+    def command(self):
+        return (sys.executable, CURRENT / "bin/vllm", "serve", self.model, *FLAGS.split())
