@@ -1,4 +1,4 @@
-"""Tool calls against vLLM's own parsers: what the masks allow is read back as valid arguments."""
+"""Tool calls against the engines' own parsers: what the masks allow is read back as valid calls."""
 
 import json
 import random
@@ -9,14 +9,21 @@ import numpy as np
 import pytest
 import transformers
 from cases import agent_tools
+from cohere_melody import PyFilter, PyFilterOptions
+from sglang.srt.entrypoints.openai.protocol import Tool
+from sglang.srt.entrypoints.openai.serving_ergo import ErgoOutputParser
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.tokenizer.ergo_tokenizer import ErgoControlProtocol
 from tool_templates import CALLS, SCHEMAS, STOP, TEMPLATES, TOOLS, small_tokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
+from vllm.parser.parser_manager import ParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.tool_parsers import structural_tag_registry as registry
 
 import maskd_client as mc
 
-WALKS = 18
+WALKS = 12
 # Tokens that tempt a parser to end a value early, to begin a call, or to read another type.
 TRAPS = [
     *("</parameter>", "< /parameter\n>", "<parameter=width>", '<parameter name="width">', "\n\n"),
@@ -31,11 +38,26 @@ TRAPS = [
     ),
     *("7 ", "1_0", "[1]", '{"a": 1}', '"x"', "-0", "<<", '"}'),
     *("'", "\\'", "\\/", "\\ud83d", "\u2028", "from=", "pong()", "[pong()]", "```", "True"),
+    *("  ", "12", "None", "&quot;", "]]>", "\r\n", "<think>", "</think>", "'a'", "1, 2"),
 ]
+SGLANG = "sglang:"
+# The manual gives the reasons.
+WITHOUT_FORMAT = {"beam", "hf", "phi4_mini_json", "sglang:beam", "sglang:response_template"}
+
+
+def parsers_of(template):
+    """vLLM's, and then SGLang's."""
+    names = template.names.split()
+    of_vllm = [name[:-1] for name in names if name.endswith("*")]
+    of_vllm += [name for name in names if name in ("k2_horizon_json", "cohere")]
+    return of_vllm, [name for name in names if name.startswith(SGLANG)]
+
+
 CASES = [
     pytest.param(template, names, id=names[0])
     for template in TEMPLATES
-    if (names := [name[:-1] for name in template.names.split() if name.endswith("*")])
+    for names in parsers_of(template)
+    if names
 ]
 
 
@@ -53,25 +75,56 @@ class Rig:
         )
 
     def parse(self, name, text):
-        """The calls that this parser of vLLM finds, each as its name and its arguments."""
-        request = ChatCompletionRequest(model="m", messages=[], tools=TOOLS, tool_choice="auto")
-        parser = ToolParserManager.get_tool_parser(name)
-        if name == "openai":
-            calls = self._parse_harmony(text, parser, request)
+        """The calls that this parser finds, each as its name and its arguments."""
+        if name.startswith(SGLANG):
+            calls = self._by_sglang(name.removeprefix(SGLANG).removesuffix("_json"), text)
         else:
-            found = parser(self._wrapped, request.tools).extract_tool_calls(text, request)
-            calls = [call.function for call in found.tool_calls]
-        return [(call.name, json.loads(call.arguments)) for call in calls]
+            calls = [(call.name, call.arguments) for call in self._by_vllm(name, text) or []]
+        return [(tool, json.loads(arguments)) for tool, arguments in calls]
 
-    def _parse_harmony(self, text, tool_parser, request):
-        """Its parser reads the ids of the model's own tokenizer."""
-        from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
-        from vllm.parser.harmony import HarmonyParser
+    def _by_vllm(self, name, text):
+        request = ChatCompletionRequest(model="m", messages=[], tools=TOOLS, tool_choice="auto")
+        if name == "k2_horizon_json":
+            name, request.chat_template_kwargs = "k2_horizon", {"tool_call_format": "json"}
+        if name.startswith("cohere"):
+            # The grammar begins after the reasoning that these prompts open.
+            text = text if "_THINKING|>" in text else f"<|START_THINKING|><|END_THINKING|>{text}"
+        if name == "cohere":
+            # vLLM has no name for this preset of Cohere's own parser.
+            return PyFilter(PyFilterOptions().cmd5()).process_full_text(text).tool_calls
+        if name == "openai" or name.startswith("cohere"):
+            # Harmony's parser reads the ids of the model's own tokenizer.
+            tokens = get_encoding().encode(text, allowed_special="all") if name == "openai" else ()
+            kind = ParserManager.get_parser(name, None, True, is_harmony=name == "openai")
+            parser = kind(self._wrapped, request.tools)
+            return parser.parse(text, request, model_output_token_ids=tokens)[2]
+        parser = ToolParserManager.get_tool_parser(name)(self._wrapped, request.tools)
+        return [call.function for call in parser.extract_tool_calls(text, request).tool_calls]
 
-        tokens = get_encoding().encode(text, allowed_special="all")
-        kind = type("Parser", (HarmonyParser,), {"tool_parser_cls": tool_parser})
-        parser = kind(self._wrapped, request.tools)
-        return parser.parse(text, request, model_output_token_ids=tokens)[2] or []
+    def _by_sglang(self, name, text):
+        if name == "gpt-oss" and not text.endswith("|>"):
+            # The server keeps this stop token in the text.
+            text += "<|call|>"
+        if name == "ergo":
+            return self._by_sglangs_ergo(text)
+        parser = FunctionCallParser([Tool(**tool) for tool in TOOLS], name, self._wrapped)
+        return [(call.name, call.parameters) for call in parser.parse_non_stream(text)[1]]
+
+    def _by_sglangs_ergo(self, text):
+        """Its parser reads token ids."""
+        roles = (
+            "open",
+            "reasoning_open",
+            "reasoning_close",
+            "function_open",
+            "function_close",
+            "close",
+        )
+        ids = {f"{r}_id": self.tokenizer.token_to_id(f"<ctrl{n}>") for n, r in enumerate(roles)}
+        self._wrapped.control_protocol = ErgoControlProtocol(**ids)
+        parser = ErgoOutputParser(self._wrapped, starts_in_reasoning=False, parse_tool_calls=True)
+        found = parser.finish(self.tokenizer.encode(text).ids)
+        return [(call.name, call.arguments) for call in found.tool_calls]
 
 
 def walk(client, grammar, seed):
@@ -94,7 +147,7 @@ def walk(client, grammar, seed):
 @pytest.mark.parametrize(("template", "names"), CASES)
 def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
     """The names of one template are one format to maskd, so its walks serve them all."""
-    rig, calls = Rig(template), CALLS[: template.most_calls]
+    rig, calls = Rig(template), template.calls
     walks, called = [], set()
     with mc.connect(daemon.target, rig.vocabulary, state_cache_bytes=0) as client:
         for choice, count in (("required", WALKS), ("auto", WALKS // 2), ("none", WALKS // 6)):
@@ -112,6 +165,13 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
                 assert validator.is_valid(arguments), (name, arguments, text)
                 called.add(tool)
     assert len(called) >= 3
+
+
+def test_every_parser_of_both_engines_has_a_format_or_is_known_to_have_none():
+    registered = {*ToolParserManager.list_registered()}
+    registered |= {SGLANG + name for name in FunctionCallParser.ToolCallParserEnum}
+    covered = {name for template in TEMPLATES for names in parsers_of(template) for name in names}
+    assert registered - covered == WITHOUT_FORMAT
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from cases import closed
 from maskd_client._api.vocabulary import read_vocabulary
 
 BAR = "\uff5c"
-DSML, M3, QUOTE = f"{BAR}DSML{BAR}", "]<]minimax[>[", '<|"|>'
+DSML, GCML, M3, QUOTE = f"{BAR}DSML{BAR}", f"{BAR}GCML{BAR}", "]<]minimax[>[", '<|"|>'
 STOP = "<eos>"
 
 _STOPS = closed(name={"type": "string", "minLength": 1}, minutes={"type": "integer", "minimum": 0})
@@ -115,23 +115,86 @@ def _deepseek_json(call, between):
     return _within(_deepseek("calls begin"), calls, _deepseek("calls end"))
 
 
-def _dsml(block, space=""):
+def _dsml(block, space="", mark=DSML):
     def call(name, arguments):
         members = "\n".join(
-            f'<{DSML}{space}parameter name="{k}" string="{dumps(isinstance(v, str))}">'
-            f"{_raw(v)}</{DSML}{space}parameter>"
+            f'<{mark}{space}parameter name="{k}" string="{dumps(isinstance(v, str))}">'
+            f"{_raw(v)}</{mark}{space}parameter>"
             for k, v in arguments.items()
         )
-        return f'<{DSML}{space}invoke name="{name}">\n{members}\n</{DSML}{space}invoke>\n'
+        return f'<{mark}{space}invoke name="{name}">\n{members}\n</{mark}{space}invoke>\n'
 
-    return _within(f"\n\n<{DSML}{block}>\n", _each(call), f"</{DSML}{block}>")
+    return _within(f"\n\n<{mark}{block}>\n", _each(call), f"</{mark}{block}>")
 
 
-def _minimax(name, arguments):
-    members = "".join(
-        f'<parameter name="{k}">{_raw(v)}</parameter>\n' for k, v in arguments.items()
+def _invoke(prefix="", pad=""):
+    def call(name, arguments):
+        members = "".join(
+            f'<{prefix}parameter name="{k}">{pad}{_raw(v)}{pad}</{prefix}parameter>\n'
+            for k, v in arguments.items()
+        )
+        return f'<{prefix}invoke name="{name}">\n{members}</{prefix}invoke>'
+
+    return call
+
+
+def _invokes(tag):
+    return _within(f"\n<{tag}>\n", _each(_invoke(), "\n"), f"\n</{tag}>")
+
+
+def _step3(name, arguments):
+    begin, sep, end = (f"<{BAR}tool_{each}{BAR}>" for each in ("call_begin", "sep", "call_end"))
+    return f"{begin}function{sep}{_invoke('steptml:')(name, arguments)}{end}"
+
+
+def _minicpm(name, arguments):
+    def shown(value):
+        needs_cdata = isinstance(value, str) and not set(value).isdisjoint("<&\n")
+        return f"<![CDATA[{value}]]>" if needs_cdata else _raw(value)
+
+    members = "".join(f'<param name="{k}">{shown(v)}</param>' for k, v in arguments.items())
+    return f'<function name="{name}">{members}</function>'
+
+
+def _muse(name, arguments):
+    block = f"<atem:function_calls>\n{_invoke('atem:')(name, arguments)}\n</atem:function_calls>"
+    return f" to={name}<|message|>{block}"
+
+
+def _muse_message(text, calls):
+    if calls:
+        return f" to=self<|message|>{text}<|eom|><|start|>assistant{calls}"
+    return f" to=user<|message|>{text}<|eot|>"
+
+
+def _compact(value):
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _inkling(name, arguments):
+    call = _compact({"name": name, "args": arguments})
+    return f"<|message_model|>{name}<|content_invoke_tool_json|>{call}<|end_message|>"
+
+
+def _harmony_message(text, calls):
+    if calls:
+        calls = calls.removeprefix("<|start|>assistant")
+        return f"<|channel|>analysis<|message|>{text}<|end|><|start|>assistant{calls}"
+    return f"<|channel|>final<|message|>{text}<|return|>"
+
+
+def _command(calls):
+    lines = (
+        "    " + dumps({"tool_call_id": str(index), "tool_name": name, "parameters": arguments})
+        for index, (name, arguments) in enumerate(calls)
     )
-    return f'<invoke name="{name}">\n{members}</invoke>\n'
+    return "<|START_ACTION|>[\n" + ",\n".join(lines) + "\n]<|END_ACTION|>"
+
+
+def _command_message(text, calls):
+    if calls:
+        return f"<|START_THINKING|>{text}<|END_THINKING|>{calls}"
+    return f"<|START_RESPONSE|>{text}<|END_RESPONSE|>"
 
 
 def _m3(value):
@@ -141,27 +204,41 @@ def _m3(value):
     return _raw(value)
 
 
-def _glm(nl):
+def _glm(nl, tag="tool_call", key="arg_key", value="arg_value", after_name=""):
     def call(name, arguments):
         members = "".join(
-            f"<arg_key>{k}</arg_key>{nl}<arg_value>{_raw(v)}</arg_value>{nl}"
-            for k, v in arguments.items()
+            f"<{key}>{k}</{key}>{nl}<{value}>{_raw(v)}</{value}>{nl}" for k, v in arguments.items()
         )
-        return f"<tool_call>{name}{nl}{members}</tool_call>"
+        return f"<{tag}>{name}{after_name}{nl}{members}</{tag}>"
 
     return _each(call, nl)
 
 
-def _gemma(value):
+def _tags(*names):
+    return " ".join(f"<{name}> </{name}>" for name in names)
+
+
+def _hunyuan(names, suffix, nl):
+    block, *tags = (tag + suffix for tag in ("tool_calls", "tool_call", "arg_key", "arg_value"))
+    separator = f"<tool_sep{suffix}>" if nl else ""
+    write = _within(f"<{block}>{nl}", _glm(nl, *tags, separator), f"{nl}</{block}>")
+    return Template(write, names, f"{_tags(block, *tags)} {separator}")
+
+
+def _gemma(value, quote=QUOTE):
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_gemma(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_gemma(item, quote)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(_gemma, value))}]"
-    return QUOTE + value + QUOTE if isinstance(value, str) else dumps(value)
+        return f"[{','.join(_gemma(item, quote) for item in value)}]"
+    return quote + value + quote if isinstance(value, str) else dumps(value)
 
 
 def _pythonic(show, between=", "):
     return _each(lambda n, a: f"{n}({', '.join(f'{k}={show(v)}' for k, v in a.items())})", between)
+
+
+def _llama_message(text, calls):
+    return text + "<|python_tag|>" * bool(calls) + calls
 
 
 def _instead(text, calls):
@@ -204,12 +281,20 @@ def _plamo_call(name, arguments):
 
 class Template(NamedTuple):
     write: Callable[[list[tuple[str, dict]]], str]
-    # The names under which maskd takes it. Those of vLLM's parsers end with "*".
+    # The names under which maskd takes it. Those of vLLM's parsers end with "*", and those of
+    # SGLang's begin with "sglang:". Each engine's names are one format.
     names: str
     special_tokens: str = ""
     # A message that has this text, and then these calls.
     with_text: Callable[[str, str], str] = lambda text, calls: text + calls
     most_calls: int | None = None
+    # A character that its parser loses.
+    lost: str = ""
+
+    @property
+    def calls(self):
+        """As much of CALLS as it can hold."""
+        return json.loads(dumps(CALLS[: self.most_calls]).replace(self.lost, ""))
 
 
 _TOOL_CALL = "<tool_call> </tool_call>"
@@ -222,13 +307,35 @@ _KIMI = [
     "call_argument_begin",
     "call_end",
 ]
+_K2 = "ifm|tool_call", "ifm|arg_key", "ifm|arg_value"
+_STEP3 = Template(
+    _within(f"<{BAR}tool_calls_begin{BAR}>", _each(_step3), f"<{BAR}tool_calls_end{BAR}>"),
+    "step3*",
+    " ".join(
+        f"<{BAR}tool_{name}{BAR}>"
+        for name in ("calls_begin", "calls_end", "call_begin", "call_end", "sep")
+    ),
+)
+_MUSE = Template(
+    _within("", _each(_muse, "<|eom|><|start|>assistant"), "<|eot|>"),
+    "muse* musespark*",
+    "<|start|> <|message|> <|eom|> <|eot|>",
+    _muse_message,
+)
+_HARMONY = "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>"
+_COHERE = " ".join(
+    f"<|{edge}_{name}|>"
+    for name in ("THINKING", "RESPONSE", "TEXT", "ACTION")
+    for edge in ("START", "END")
+)
 TEMPLATES = [
     Template(
         _hermes("tool_call", "\n"),
-        "qwen_3 hermes* qwen3_json* ernie45* granite4* ripple*",
+        "qwen_3 hermes* qwen3_json* ernie45* granite4* sglang:qwen",
         _TOOL_CALL,
     ),
-    Template(_hermes("tool_call", ""), "exaone", _TOOL_CALL),
+    Template(_hermes("tool_call", "\n"), "ripple* sglang:trinity", _TOOL_CALL),
+    Template(_hermes("tool_call", ""), "exaone sglang:hermes", _TOOL_CALL),
     Template(
         _hermes("longcat_tool_call", "\n"), "longcat*", "<longcat_tool_call> </longcat_tool_call>"
     ),
@@ -236,22 +343,35 @@ TEMPLATES = [
         _each(lambda n, a: _json_call(n, a, "parameters"), "; "),
         "llama llama3_json* llama4_json*",
         "<|python_tag|>",
-        lambda text, calls: text + "<|python_tag|>" * bool(calls) + calls,
+        _llama_message,
     ),
     Template(
-        _each(lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}"), "mistral*", "[TOOL_CALLS] [ARGS]"
+        _each(lambda n, a: _json_call(n, a, "parameters"), ";"),
+        "sglang:llama3",
+        "<|python_tag|>",
+        _llama_message,
     ),
-    Template(_json_list("[TOOL_CALLS] "), "mistral*", "[TOOL_CALLS]"),
+    Template(
+        _within("[", _each(lambda n, a: _json_call(n, a, "parameters"), ", "), "]"),
+        "plain_json",
+        with_text=_instead,
+    ),
+    Template(
+        _each(lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}"),
+        "mistral* sglang:mistral",
+        "[TOOL_CALLS] [ARGS]",
+    ),
+    Template(_json_list("[TOOL_CALLS] "), "mistral* sglang:mistral", "[TOOL_CALLS]"),
     Template(_within("[", _pythonic(repr), "]"), "pythonic*", with_text=_instead),
     Template(
         _within("<|python_start|>[", _pythonic(dumps), "]<|python_end|>"),
-        "llama4_pythonic*",
+        "llama4_pythonic* sglang:pythonic",
         "<|python_start|> <|python_end|>",
         _instead,
     ),
     Template(
         _within("<|tool_call_start|>[", _pythonic(repr), "]<|tool_call_end|>"),
-        "lfm2*",
+        "lfm2* sglang:lfm2",
         "<|tool_call_start|> <|tool_call_end|>",
     ),
     Template(
@@ -265,7 +385,7 @@ TEMPLATES = [
     Template(_json_list("<tool_calls>", "</tool_calls>"), "hunyuan_a13b*"),
     Template(
         _within("<|tools_prefix|>[", _each(lambda n, a: dumps({n: a}), ", "), "]<|tools_suffix|>"),
-        "apertus*",
+        "apertus* sglang:apertus2509",
         "<|tools_prefix|> <|tools_suffix|>",
     ),
     Template(
@@ -295,7 +415,7 @@ TEMPLATES = [
             ),
             "<|tool_calls_section_end|>",
         ),
-        "kimi kimi_k2*",
+        "kimi kimi_k2* sglang:kimi_k2",
         " ".join(f"<|tool_{name}|>" for name in _KIMI),
     ),
     Template(
@@ -304,7 +424,7 @@ TEMPLATES = [
             _numbered(_kimi_k3),
             "<|close|>tools<|sep|><|close|>message<|sep|>",
         ),
-        "kimi_k3*",
+        "kimi_k3* sglang:kimi_k3",
         "<|open|> <|close|> <|sep|>",
         lambda text, calls: text + (calls or "<|close|>response<|sep|><|close|>message<|sep|>"),
     ),
@@ -312,30 +432,35 @@ TEMPLATES = [
         _deepseek_json(
             lambda n, a: f"function{_deepseek('sep')}{n}\n```json\n{dumps(a)}\n```", "\n"
         ),
-        "deepseek_r1 deepseek_v3*",
+        "deepseek_r1 deepseek_v3* sglang:deepseekv3",
         _DEEPSEEK,
     ),
     Template(
         _deepseek_json(lambda n, a: n + _deepseek("sep") + dumps(a), ""),
-        "deepseek_v3_1 deepseek_v31*",
+        "deepseek_v3_1 deepseek_v31* sglang:deepseekv31",
         _DEEPSEEK,
     ),
-    Template(_dsml("function_calls"), "deepseek_v3_2 deepseek_v32*", DSML),
-    Template(_dsml("tool_calls"), "deepseek_v4*", DSML),
-    Template(_dsml(" calls", " "), "deepseek_v4_1 deepseek_v41*", DSML),
+    Template(_dsml("function_calls"), "deepseek_v3_2 deepseek_v32* sglang:deepseekv32", DSML),
+    Template(_dsml("tool_calls"), "deepseek_v4* sglang:deepseekv4", DSML),
+    Template(_dsml(" calls", " "), "deepseek_v4_1 deepseek_v41* sglang:deepseekv41", DSML),
     Template(
         _qwen("tool_call"),
-        "qwen_3_coder qwen_3_5 qwen3_coder* qwen3_xml* step3p5* step5* granite_toolcall_parser*",
+        "qwen_3_coder qwen_3_5 qwen3_coder* qwen3_xml* step3p5* step5* granite_toolcall_parser* "
+        "sglang:qwen3_coder sglang:step3p5 sglang:step5 sglang:nanbeige "
+        "sglang:granite_toolcall_parser",
         _TOOL_CALL,
     ),
+    Template(_qwen("tool_call"), "qwen4* sglang:qwen4", _TOOL_CALL),
     Template(_qwen("seed:tool_call"), "seed_oss*", "<seed:tool_call> </seed:tool_call>"),
     Template(
-        _qwen("zyphra_tool_call"), "zaya* zaya_xml*", "<zyphra_tool_call> </zyphra_tool_call>"
+        _qwen("zyphra_tool_call"),
+        "zaya* zaya_xml* sglang:zyphra_xml",
+        "<zyphra_tool_call> </zyphra_tool_call>",
     ),
-    Template(_qwen("tool_call", ""), "mimo*", _TOOL_CALL),
+    Template(_qwen("tool_call", ""), "mimo* sglang:mimo", _TOOL_CALL),
     Template(
-        _within("\n<minimax:tool_call>\n", _each(_minimax), "</minimax:tool_call>"),
-        "minimax minimax_m2*",
+        _invokes("minimax:tool_call"),
+        "minimax minimax_m2* sglang:minimax-m2",
         "<minimax:tool_call> </minimax:tool_call>",
     ),
     Template(
@@ -344,14 +469,16 @@ TEMPLATES = [
             _each(lambda n, a: f'{M3}<invoke name="{n}">{_m3(a)}{M3}</invoke>\n'),
             f"{M3}</tool_call>",
         ),
-        "minimax_m3*",
+        "minimax_m3* sglang:minimax-m3",
         M3,
     ),
-    Template(_glm(""), "glm_4_7 glm47*", _GLM),
-    Template(_glm("\n"), "glm45* ling3* poolside_v1*", _GLM),
+    Template(
+        _glm(""), "glm_4_7 glm47* sglang:glm47 sglang:flint sglang:ling3 sglang:poolside_v1", _GLM
+    ),
+    Template(_glm("\n"), "glm45* ling3* poolside_v1* sglang:glm", _GLM),
     Template(
         _each(lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>"),
-        "gemma_4 gemma4*",
+        "gemma_4 gemma4* sglang:gemma4",
         f"<|tool_call> <tool_call|> {QUOTE}",
     ),
     Template(
@@ -365,6 +492,8 @@ TEMPLATES = [
             "</cofl:tool_calls>",
         ),
         "cohere",
+        _COHERE,
+        _command_message,
     ),
     Template(
         _each(
@@ -374,12 +503,97 @@ TEMPLATES = [
             "<|start|>assistant",
         ),
         "harmony openai*",
-        "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
-        lambda text, calls: (
-            f"<|channel|>analysis<|message|>{text}<|end|><|start|>assistant{calls}"
-            if calls
-            else f"<|channel|>final<|message|>{text}<|return|>"
+        _HARMONY,
+        _harmony_message,
+    ),
+    Template(
+        _each(
+            lambda n, a: (
+                f"<|start|>assistant<|channel|>commentary to=functions.{n} <|constrain|>json"
+                f"<|message|>{dumps(a)}<|call|>"
+            )
         ),
+        "sglang:gpt-oss",
+        _HARMONY,
+        _harmony_message,
+    ),
+    _MUSE,
+    _MUSE._replace(names="muse_glimmer* sglang:muse"),
+    Template(
+        _within("", _each(_inkling), "<|content_model_end_sampling|>"),
+        "inkling* sglang:inkling sglang:inkling2",
+        "<|message_model|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> "
+        "<|end_message|> <|content_model_end_sampling|>",
+        lambda text, calls: f"<|message_model|><|content_text|>{text}<|end_message|>{calls}",
+    ),
+    Template(
+        _each(lambda n, a: f"<ctrl3>{_compact({'name': n, 'arguments': a})}<ctrl4>"),
+        "ergo* sglang:ergo",
+        "<ctrl0> <ctrl1> <ctrl2> <ctrl3> <ctrl4> <ctrl5>",
+    ),
+    Template(
+        _command,
+        "cohere_command3* cohere_command4* sglang:cohere_command4",
+        _COHERE,
+        _command_message,
+    ),
+    Template(
+        _each(lambda n, a: f"<|function_call|>{_json_call(n, a)}"),
+        "gigachat3* sglang:gigachat3",
+        "<|function_call|> <|message_sep|> <|role_sep|>",
+        most_calls=1,
+    ),
+    Template(
+        _each(
+            lambda n, a: (
+                f"<|action_start|> <|plugin|>\n{_json_call(n, a, 'parameters')}<|action_end|>"
+            )
+        ),
+        "sglang:interns1",
+        "<|action_start|> <|plugin|> <|action_end|>",
+    ),
+    _hunyuan("hy_v3* sglang:hunyuan", ":6124c78e", "\n"),
+    _hunyuan("hy_v4* sglang:hunyuan", ":6124c78e", ""),
+    _STEP3,
+    _STEP3._replace(names="sglang:step3", lost="<"),
+    Template(
+        _within("<ifm|tool_calls>\n", _glm("\n", *_K2), "\n</ifm|tool_calls>"),
+        "k2_horizon* sglang:k2_horizon",
+        _tags("ifm|tool_calls", *_K2),
+    ),
+    Template(
+        _within("<ifm|tool_calls>\n", _hermes("ifm|tool_call", ""), "\n</ifm|tool_calls>"),
+        "k2_horizon_json sglang:k2_horizon_json",
+        _tags("ifm|tool_calls", *_K2),
+    ),
+    Template(
+        _each(
+            lambda n, a: (
+                "<dots_function_call>\n" + _invoke(pad="\n")(n, a) + "\n</dots_function_call>"
+            ),
+            "\n",
+        ),
+        "dots* sglang:dots",
+        _tags("dots_function_call"),
+    ),
+    Template(_each(_minicpm, "\n"), "minicpm5* sglang:minicpm5", "<![CDATA["),
+    Template(
+        _each(
+            lambda n, a: f"<start_function_call>call:{n}{_gemma(a, '<escape>')}<end_function_call>"
+        ),
+        "functiongemma*",
+        "<start_function_call> <end_function_call> <escape>",
+    ),
+    Template(_dsml("tool_calls", mark=GCML), "sglang:gigachat35 sglang:gigachat4", GCML),
+    Template(_invokes("ernie:tool_call"), "sglang:ernie55", _tags("ernie:tool_call")),
+    Template(
+        _glm("", "iquest_tool_call"), "sglang:iquest_q1", f"{_GLM} {_tags('iquest_tool_call')}"
+    ),
+    Template(_glm(""), "sglang:spark25", _GLM),
+    Template(
+        _glm("", key="param_key", value="param_value"),
+        "sglang:xing4_0",
+        _tags("tool_call", "param_key", "param_value"),
     ),
 ]
 

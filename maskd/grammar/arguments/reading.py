@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from maskd.grammar.arguments.styles import GEMMA_QUOTE, KINDS, PYTHON, STYLES, Style, escaped
+from maskd.grammar.arguments.misreading import CDATA
+from maskd.grammar.arguments.styles import KINDS, Style, escaped, named
 from maskd.grammar.schema.cases import Array, Case, Goal, Object, join, kind_of
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.read import Reader
@@ -21,15 +22,15 @@ _SPACE = re.compile(r"[ \t\n\r]*")
 
 def read(style_name: str, text: str, schema: Any) -> Any:
     """Takes a text that the masks allowed. Raises ValueError."""
-    if style_name == PYTHON.name:
+    style = named(style_name)
+    if style.syntax == "python":
         return _keywords(text)
-    style = STYLES[style_name]
     if style.syntax == "json":
         return json.loads(text)
     if style.syntax == "gemma":
-        pieces = text.split(GEMMA_QUOTE)
+        pieces = text.split(style.quote)
         pieces[::2] = [_GEMMA_KEY.sub(lambda m: f"{json.dumps(m[1])}:", p) for p in pieces[::2]]
-        pieces[1::2] = map(json.dumps, pieces[1::2])
+        pieces[1::2] = [json.dumps(_string(piece, style)) for piece in pieces[1::2]]
         return json.loads("".join(pieces))
     reader = _Xml(style, text)
     value = reader.members([((Reader(Document(schema)).root(), True),)])
@@ -91,6 +92,8 @@ class _Xml:
         else:
             text = self._until(style.close).removeprefix(style.pad).removesuffix(style.pad)
             value = _typed(text, kinds)
+            if isinstance(value, str):
+                value = _string(value, style)
         if style.repeats_key and self._until(">") != key:
             raise ValueError(f"{key!r} is closed under another name")
         return value
@@ -143,4 +146,15 @@ def _typed(text: str, kinds: set[str]) -> Any:
         value = json.loads(text.lower() if text in ("True", "False") else text)
         if not isinstance(value, str) and kind_of(value) in kinds:
             return value
+    return text
+
+
+def _string(text: str, style: Style) -> str:
+    """As the format's parser returns it."""
+    text, escape = text.strip(style.misreading.trims), style.misreading.escape
+    if escape == "cdata" and text.startswith(CDATA[0]):
+        return text.removeprefix(CDATA[0]).removesuffix(CDATA[1])
+    with contextlib.suppress(ValueError):
+        if escape == "json" and isinstance(inside := json.loads(text), str):
+            return inside
     return text

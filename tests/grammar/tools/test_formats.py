@@ -44,7 +44,9 @@ def written(name, *arguments):
 def test_every_name_has_a_template_and_none_of_xgrammars_is_missing():
     assert set(BY_NAME) == set(FORMATS) >= set(XGRAMMARS)
     for template in TEMPLATES:
-        assert len({FORMATS[name[:-1]] for name in template.names.split() if "*" in name}) <= 1
+        for mark in ("*", "sglang:"):
+            names = [name.rstrip("*") for name in template.names.split() if mark in name]
+            assert len({FORMATS[name] for name in names}) <= 1
 
 
 @pytest.mark.parametrize(
@@ -52,8 +54,8 @@ def test_every_name_has_a_template_and_none_of_xgrammars_is_missing():
 )
 def test_calls_as_the_template_writes_them(marked, name):
     template = BY_NAME[name]
-    calls = template.write(CALLS[: template.most_calls])
-    backwards = template.write([("book", dict(reversed(BOOKING.items())))])
+    calls = template.write(template.calls)
+    backwards = template.write([("book", dict(reversed(template.calls[0][1].items())))])
     answer, both = template.with_text("a < b <<", ""), template.with_text("On it <", calls)
     invalid = [template.write([call]) for call in INVALID]
     auto = marked.compile(mc.Tools(TOOLS, format=name))
@@ -70,8 +72,8 @@ def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
     spec, template = mc.Tools(TOOLS, "required", format=name), BY_NAME[name]
     grammars = [marked.compile(spec, b, steerable=True) for b in ("llguidance", "xgrammar")]
     # On xgrammar a string with a length limit forgoes "<".
-    calls = [("book", BOOKING | {"title": "x & y"}), *CALLS[1:]]
-    texts = [template.write(calls[: template.most_calls])]
+    calls = [("book", template.calls[0][1] | {"title": "x & y"}), *template.calls[1:]]
+    texts = [template.write(calls)]
     for seed in range(6):
         grammar = grammars[seed % 2]
         seq = walk_within(marked.client, grammar, grammar.min_tokens + 40 * seed, seed)
@@ -187,7 +189,7 @@ def test_keys_that_minimax_m3_repeats_are_undeclared_only_with_best_effort(marke
         ("qwen3_xml", ["<tool_call><function=ping>", "So\n<function=ping>\n</function>"]),
         ("minimax_m2", ["<invoke name='ping'>"]),
         ("deepseek_v4", ['<\uff5cDSML\uff5cinvoke name="ping">', "<\uff5cDSML\uff5ctoolcalls>"]),
-        ("llama3_json", ['{"a": 1}', 'So { "name": 1', 'So {"parameters": {}']),
+        ("llama3_json", ['{"a": 1}', 'So { "name": "f", "parameters": {', 'So {"parameters": {}']),
         ("hermes", ["<<tool_call>", "<tool_<tool_call>x"]),
     ],
 )
@@ -209,8 +211,9 @@ def test_names_are_escaped_or_refused_and_name_no_special_token(marked):
         text = BY_NAME[family].write([(spelled, {"s": ""})])
         assert marked.error(marked.compile(mc.Tools(tools, format=family)), text) is None
     for family in (f for f in FAMILIES if FORMATS[f].style.syntax != "python"):
-        grammar = marked.compile(mc.Tools([{"name": "a.b-c"}], format=family))
-        assert marked.error(grammar, BY_NAME[family].write([("a.b-c", {})])) is None
+        name = {"functiongemma": "a_b", "sglang:gpt-oss": "a-b"}.get(family, "a.b-c")
+        grammar = marked.compile(mc.Tools([{"name": name}], format=family))
+        assert marked.error(grammar, BY_NAME[family].write([(name, {})])) is None, family
     for family, name in (("minimax", 'a"'), ("gemma4", "a{"), ("hermes", "</tool_call>")):
         with pytest.raises(mc.GrammarError, match="rename the tool") as refusal:
             marked.compile(mc.Tools([{"name": name}], format=family))
