@@ -128,7 +128,7 @@ GET, ALL, NOW, BAD = (
     [
         ({}, ["", "Hi <tool", f"Hi {GET} and {ALL}{NOW}."], [BAD, GET[:-1], "<tool_call>x"]),
         ({"tool_choice": "required"}, [GET, ALL + NOW], ["Hi", ""]),
-        ({"tool_choice": "none"}, ["Hi"], ["<think>"]),
+        ({"tool_choice": "none"}, ["Hi", "<think>"], ["<tool_call>"]),
         ({"tool_choice": {"type": "function", "function": {"name": "now"}}}, [NOW], [GET, NOW * 2]),
         ({"parallel_tool_calls": False}, ["Hi", "Hi " + GET], [GET + NOW]),
         ({"format": "llama"}, ['{"name": "get", "parameters": {"n": 3}}'], ['{"name": "x"']),

@@ -50,14 +50,13 @@ class Trail:
         self._answered = -1
 
     def fork(self) -> Trail:
-        twin = Trail(self._fetcher, self.settings)
-        if twin.graph is self.graph:
-            twin.states += self.states
-            twin._detours, twin._answered = self._detours.copy(), self._answered
+        """A fork is no new request, so it does not make its grammar count as recurring."""
+        twin = self.copy()
+        twin._question, twin._detours = None, self._detours.copy()
         return twin
 
     def copy(self) -> Trail:
-        """A snapshot for the same log. Unlike `fork`, it takes no lock."""
+        """A snapshot for the same log."""
         twin = copy.copy(self)
         twin.states = self.states.copy()
         return twin
