@@ -80,13 +80,14 @@ def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowere
     return meant, arguments.lower(meant, spec, how)
 
 
-def from_regex(pattern: str, name: str = "") -> Part:
-    return Part(_one_terminal(read_regex(pattern)), name)
+def from_regex(pattern: str, is_coarse: bool, name: str = "") -> Part:
+    return Part(_one_terminal(read_regex(pattern, is_coarse)), name)
 
 
-def read_regex(pattern: str) -> algebra.Re:
+def read_regex(pattern: str, is_coarse: bool) -> algebra.Re:
+    """With `is_coarse`, so that xgrammar compiles it in good time. Raises Refused."""
     try:
-        language = patterns.whole(pattern)
+        language = patterns.bare(pattern, is_coarse)
         if algebra.is_empty(language):
             raise Refused("bad regex: it matches no text")
     except patterns.BadPattern as error:

@@ -6,25 +6,27 @@ import dataclasses
 
 from maskd.grammar import markers
 from maskd.grammar.arguments.layout import Clear, How, between
-from maskd.grammar.arguments.styles import GEMMA_QUOTE
 from maskd.grammar.cfg import Keyed, Production
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema.builder import keyed
-from maskd.grammar.schema.cases import Goal, Place
+from maskd.grammar.schema.cases import Case, Goal, Place
 from maskd.grammar.spec import Spec
 
 
 class Gemma(Clear):
     def __init__(self, spec: Spec, how: How) -> None:
-        is_loose = how.is_loose or spec.whitespace == "flexible"
+        is_loose = how.is_loose or (spec.whitespace == "flexible" and not how.style.is_rigid)
         # Its template writes no spaces.
         super().__init__(
             dataclasses.replace(spec, whitespace="flexible" if is_loose else "compact"), how
         )
         free = patterns.whole(rf"[ \t\n]{{0,{how.max_whitespace}}}")
         self._after_colon = markers.maybe_empty(free) if is_loose else ()
+
+    def cases(self, goal: Goal) -> tuple[Case, ...]:
+        return self.style.misreading.kept(super().cases(goal))
 
     def member(self, name: str, goal: Goal) -> Production:
         if (key := self.raw_key(name)) is None:
@@ -37,12 +39,14 @@ class Gemma(Clear):
         return keyed(key, (*self._after_colon, self.value(goal)))
 
     def text(self, language: Re, place: Place | None) -> Production:
-        return self.raw(language, place, GEMMA_QUOTE, GEMMA_QUOTE)
+        return self.raw(language, place, self.style.quote, self.style.quote)
 
     def around_grammar(self) -> tuple[str, str]:
-        return GEMMA_QUOTE, GEMMA_QUOTE
+        return self.style.quote, self.style.quote
 
     def scalar(self, value: object) -> str:
         return (
-            GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else super().scalar(value)
+            self.style.quote + value + self.style.quote
+            if isinstance(value, str)
+            else super().scalar(value)
         )

@@ -43,7 +43,8 @@ class Xml(Clear):
         super().__init__(spec, how)
         style = how.style
         self.comma = ()
-        self._is_loose = how.is_loose or spec.whitespace == "flexible"
+        self._is_loose = how.is_loose or (spec.whitespace == "flexible" and not style.is_rigid)
+        self._may_skip_pad = self._is_loose or style.pad_is_optional
         free = patterns.whole(rf"[ \t\n\r]{{0,{how.max_whitespace}}}")
         self._after = markers.maybe_empty(free if self._is_loose else style.gap)
         self._before = self._after if self._is_loose else ()
@@ -70,11 +71,11 @@ class Xml(Clear):
         cases = super().cases(goal)
         kinds = {case.kind for case in cases}
         if self.style.heads or "string" not in kinds or len(kinds) == 1:
-            return cases
+            return self.style.misreading.kept(cases)
         if all(case in cases for case in EVERYTHING):
             return (String(), Array(low=1), Object(low=1)) if self.style.item else (String(),)
         confusing = lookalikes.among(cases)
-        return tuple(self._apart(case, confusing) for case in cases)
+        return self.style.misreading.kept(tuple(self._apart(case, confusing) for case in cases))
 
     def _apart(self, case: Case, confusing: Re) -> Case:
         if isinstance(case, String):
@@ -172,7 +173,7 @@ class Xml(Clear):
         style = self.style
         if language is a.ANYTHING:
             # Whatever a parser trims, the rest is valid.
-            head = self._head("string", "" if self._is_loose else style.pad)
+            head = self._head("string", "" if self._may_skip_pad else style.pad)
             yield *head, *self.text(language, place)
             return
         for pad in self._pads():
@@ -196,7 +197,7 @@ class Xml(Clear):
             yield *self._head(kind, pad), between("", language, pad + self.style.close)
 
     def _pads(self) -> tuple[str, ...]:
-        return (self.style.pad, "") if self._is_loose and self.style.pad else (self.style.pad,)
+        return (self.style.pad, "") if self._may_skip_pad and self.style.pad else (self.style.pad,)
 
     def _head(self, kind: str, pad: str) -> Production:
         head = (self.style.heads[KINDS.index(kind)] if self.style.heads else "") + pad

@@ -4,19 +4,27 @@ Each has a narrow reading, of texts that validators agree are valid, and a wide 
 every valid text. The wide one serves where a format must not match.
 """
 
-from functools import cache
+import string
+from collections.abc import Callable
+from functools import cache, partial
 
-from maskd.grammar.regular import algebra, patterns
+from maskd.grammar.regular import addresses, algebra, patterns
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,32}})?([zZ]|[+-]{_CLOCK})"
+_OFFSET = f"([zZ]|[+-]{_CLOCK})"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,32}})?{_OFFSET}"
 _N = r"\d{1,32}"
-_DURATION_TIME = f"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
-_DURATION_DATE = f"({_N}D|{_N}M({_N}D)?|{_N}Y({_N}M({_N}D)?)?)"
+_SECONDS = rf"{_N}(\.\d{{1,9}})?S"
+# As in ISO 8601, a unit may be skipped, and seconds may have a fraction.
+_DURATION_TIME = f"T({_N}H({_N}M)?({_SECONDS})?|{_N}M({_SECONDS})?|{_SECONDS})"
+_DURATION_DATE = f"({_N}D|{_N}M({_N}D)?|{_N}Y({_N}M)?({_N}D)?)"
+_DURATION = f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|{_N}W)"
+_LOCAL_TIME = rf"{_CLOCK}(:[0-5]\d(\.\d{{1,32}})?)?"
+_PORT = r"(\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
 
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
@@ -34,41 +42,54 @@ def _ipv6() -> str:
     return f"({'|'.join(options)})"
 
 
-def _label(length: int) -> str:
-    """No hyphen at an end, nor two at the third place, which announce an encoding."""
-    edge, inner = "[A-Za-z0-9]", "[A-Za-z0-9-]"
-    third_and_on = f"({inner}|({edge}{inner}|-{edge}){inner}{{0,{length - 5}}})"
-    return f"{edge}(({inner}{third_and_on}?)?{edge})?"
+def _uri(letters: str, relative: bool, schemes: str = "") -> str:
+    """With `letters` it is an IRI, and with `schemes` it has one of them and a host."""
 
-
-def _host(dots: int) -> str:
-    """Few long labels or many short ones: either way under 254 characters, with no counter."""
-    return rf"({_label(63)}(\.{_label(63)}){{{dots},2}}|{_label(30)}(\.{_label(30)}){{3,7}})"
-
-
-def _uri(letters: str, relative: bool) -> str:
     def one(extra: str) -> str:
         return rf"([A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|%{_HEX}{_HEX})"
 
-    path = one(":@/")
-    authority = rf"//({one(':')}*@)?(\[{_ipv6()}\]|{one('')}*)(:\d{{0,5}})?(/{path}*)?"
-    end = rf"(\?{one(':@/?')}*)?(#{one(':@/?')}*)?"
+    path, private = one(":@/"), "\ue000-\uf8ff" * bool(letters)
+    # In an IRI, jsonschema takes no shortened address.
+    ipv6 = f"({_GROUP}:){{7}}{_GROUP}" if letters and not schemes else _ipv6()
+    future = rf"v{_HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+"
+    user, after = f"//({one(':')}*@)?", f"(/{path}*)?"
+    authority = rf"{user}(\[({ipv6}|{future})\]|{one('')}*)(:\d*)?{after}"
+    end = rf"(\?{one(f':@/?{private}')}*)?(#{one(':@/?')}*)?"
+    if schemes:
+        host = rf"(\[{ipv6}\]|[A-Za-z0-9._{letters}-]+)"
+        return f"({schemes}):{user}{host}(:{_PORT})?{after}{end}"
     absolute = rf"[A-Za-z][A-Za-z0-9+.-]*:({authority}|/?({one(':@')}{path}*)?)"
     if not relative:
         return absolute + end
     return f"({absolute}|{authority}|/({one(':@')}{path}*)?|{one('@')}+(/{path}*)?|){end}"
 
 
-def _regex(depth: int) -> str:
+def _ascending(symbols: str, between: str) -> str:
+    """Two of them, the second no earlier than the first."""
+    return "|".join(f"{first}{between}[{first}-{symbols[-1]}]" for first in symbols)
+
+
+def _regex(depth: int, is_coarse: bool) -> str:
     """Syntax that ECMA-262 and Python share, with groups nested to a fixed depth."""
-    escape = r"\\[dDwWsSnrt^$.*+?()\[\]{}|\\/]"
-    span = "[0-4]-[5-9]|[01]-[1-4]|a-[a-z]|[a-z]-z|A-[A-Z]|[A-Z]-Z"
-    char_class = rf"\[\^?([^\\\[\]^\n-]|{escape}|\\-|{span})+-?\]"
+    coded = f"x{_HEX}{{2}}|u{_HEX}{{4}}"
+    escape = rf"\\([dDwWsSnrtfv -/:-@\[-`{{-~]|{coded})"
+    runs = string.digits, string.ascii_lowercase, string.ascii_uppercase
+    others = "[ !]-~|\u0430-\u044f|\u0410-\u042f|\u4e00-[\u9fa5-\u9fff]"
+    span = "|".join([*[_ascending(run, "-") for run in runs], others])
+    if is_coarse:
+        span = "[0-4]-[5-9]|[01]-[1-4]|a-[a-z]|[a-z]-z|A-[A-Z]|[A-Z]-Z"
+    member = rf"[^\\\[\]^\n-]|{escape}|{span}"
+    char_class = rf"\[\^?-?({member})({member}|[\[^])*-?\]"
     atom = rf"[^\\^$*+?()\[\]{{}}|\n]|{escape}|{char_class}"
     if depth:
-        atom += rf"|\((\?:)?{_regex(depth - 1)}\)"
-    count = r"\{(\d{1,3},?|[0-4],[4-9]|\d,[1-9]\d{1,2})\}"
-    return rf"(({atom})(([*+?]|{count})\??)?|[\^$|]|\\b)*"
+        atom += rf"|\((\?[:=!])?{_regex(depth - 1, is_coarse)}\)"
+    pairs = rf"{_ascending(string.digits, ',')}|\d,[1-9]\d{{1,3}}|[1-9]\d,[1-9]\d{{2,3}}"
+    tens = [rf"{n}\d,[{n + 1}-9]\d" for n in range(1, 9)]
+    tens += [f"{n}{m},{n}[{m}-9]" for n in range(1, 10) for m in range(10)]
+    count = rf"\{{(\d{{1,4}},?|{pairs}|{'|'.join(tens)})\}}"
+    if is_coarse:
+        count = r"\{(\d{1,3},?|[0-4],[4-9]|\d,[1-9]\d{1,2})\}"
+    return rf"(({atom})(([*+?]|{count})\??)?|[\^$|]|\\[bB])*"
 
 
 def _uuid(version: int) -> str:
@@ -103,28 +124,29 @@ def _base64(extra: str) -> str:
     return f"({digit}{{4}})*({digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
 
 
-_ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]"
-# Either form of the local part stays within 64 characters.
-_EMAIL = (
-    rf"({_ATOM}{{1,64}}|{_ATOM}{{1,31}}\.{_ATOM}{{1,31}}|{_ATOM}{{1,15}}(\.{_ATOM}{{1,15}}){{2,3}})"
-)
 _POINTER = "(/([^/~]|~[01])*)*"
-_VARIABLE = r"[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*(:[1-9]\d{0,2}|\*)?"
-_TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
 _UNICODE = "\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
+_VARIABLE_NAME = f"([A-Za-z0-9_]|%{_HEX}{_HEX})*[A-Za-z0-9_]"
+_VARIABLE = rf"[A-Za-z0-9_]({_VARIABLE_NAME})?(\.{_VARIABLE_NAME})*(:[1-9]\d{{0,2}}|\*)?"
+_EXPANSION = rf"\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}}"
+_TEMPLATE = rf"([!#$&-;=?-\[\]_a-z~{_UNICODE}]|%{_HEX}{_HEX}|{_EXPANSION})*"
+_LITERAL = f"{_IPV4}|IPv6:{_ipv6()}"
 _ANY = r"[\s\S]*"
 _WITH_SCHEME = f"[A-Za-z][A-Za-z0-9+.-]*:{_ANY}"
 _WIDE_DATE, _WIDE_TIME = r"\d{4}-\d\d-\d\d", rf"\d\d:\d\d:\d\d{_ANY}"
 
-_FORMATS = {
+# A pattern, or what makes the language, given whether it is to be coarse.
+_Narrow = str | Callable[[bool], algebra.Re]
+
+_FORMATS: dict[str, tuple[_Narrow, str]] = {
     "date": (_DATE, _WIDE_DATE),
     "time": (_TIME, _WIDE_TIME),
     "date-time": (f"{_DATE}[tT]{_TIME}", f"{_WIDE_DATE}[tT ]{_WIDE_TIME}"),
-    "duration": (f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|{_N}W)", f"[+-]?P{_ANY}"),
-    "email": (f"{_EMAIL}@{_host(1)}", f"{_ANY}@{_ANY}"),
-    "idn-email": (f"{_EMAIL}@{_host(1)}", f"{_ANY}@{_ANY}"),
-    "hostname": (_host(0), "[^ /:@]+"),
-    "idn-hostname": (_host(0), "[^ /:@]+"),
+    "duration": (_DURATION, f"[+-]?P{_ANY}"),
+    "email": (partial(addresses.address, literal=_LITERAL), f"{_ANY}@{_ANY}"),
+    "idn-email": (partial(addresses.international_address, literal=_LITERAL), f"{_ANY}@{_ANY}"),
+    "hostname": (addresses.host, "[^ /:@]+"),
+    "idn-hostname": (addresses.international_host, "[^ /:@]+"),
     "ipv4": (_IPV4, r"\d+\.\d+\.\d+\.\d+"),
     "ipv6": (_ipv6(), "[0-9a-fA-F.]*:[0-9a-fA-F.:]*"),
     "uri": (_uri("", False), _WITH_SCHEME),
@@ -134,14 +156,21 @@ _FORMATS = {
     "uri-template": (_TEMPLATE, _ANY),
     "uuid": (f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", "[0-9a-fA-F-]{36,}"),
     "json-pointer": (_POINTER, _POINTER),
-    "relative-json-pointer": (f"(0|[1-9][1-9]{{0,8}})(#|{_POINTER})", rf"\d{_ANY}"),
-    "regex": (_regex(2), _ANY),
+    "relative-json-pointer": (f"(0|[1-9]{{1,9}}0?)(#|{_POINTER})", rf"\d{_ANY}"),
+    "regex": (lambda coarse: patterns.whole(_regex(2 if coarse else 4, coarse)), _ANY),
 }
 _INTERFACES = f"{_IPV4}(/{_IPV4_PREFIX})?", f"{_ipv6()}(/{_IPV6_PREFIX})?"
-_ADDRESS = f"{_EMAIL}@{_host(1)}"
-_NAME = "[A-Za-z0-9_'\xc0-\xd6\xd8-\xf6\xf8-\u024f-]{1,32}"
+_NAME = "[A-Za-z0-9_'\xc0-\xd6\xd8-\xf6\xf8-\u024f\u0400-\u0481\u4e00-\u9fef-]+"
+
+
+def _named_address(is_coarse: bool) -> algebra.Re:
+    address = addresses.deliverable_address(is_coarse)
+    name = patterns.whole(rf'(({_NAME} )+|"[^"\\\x00-\x1f]+" )<')
+    return algebra.alt(address, algebra.cat(name, address, algebra.literal(">")))
+
+
 # Validators pass over these, so any text may match them.
-_PYDANTIC = {
+_PYDANTIC: dict[str, _Narrow] = {
     **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
     "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
     "ipv4interface": _INTERFACES[0],
@@ -150,16 +179,38 @@ _PYDANTIC = {
     "ipv4network": _ipv4_network(),
     "ipv6network": _ipv6_network(),
     "ipvanynetwork": f"{_ipv4_network()}|{_ipv6_network()}",
-    "name-email": f"{_ADDRESS}|({_NAME} ){{1,6}}<{_ADDRESS}>",
+    "name-email": _named_address,
     "base64": _base64("+/"),
     "base64url": _base64("_-"),
     "fraction": rf"-?{_N}(\.{_N}|/[1-9]\d{{0,31}})?",
 }
-_FORMATS |= {name: (narrow, _ANY) for name, narrow in _PYDANTIC.items()}
-NAMES = frozenset(_FORMATS)
+# What pydantic takes for a type whose schema names one of the specification's formats.
+_PYTHON: dict[str, _Narrow] = {
+    "python-datetime": f"{_DATE}[tT ]{_LOCAL_TIME}{_OFFSET}?",
+    "python-naive-datetime": f"{_DATE}[tT ]{_LOCAL_TIME}",
+    "python-time": f"{_LOCAL_TIME}{_OFFSET}?",
+    "python-timedelta": f"-?{_DURATION}".replace(_N, r"\d{1,6}"),
+    "python-email": addresses.deliverable_address,
+    "python-http-url": _uri(_UNICODE, False, "https?"),
+}
+NAMES = frozenset(_FORMATS | _PYDANTIC)
+_FORMATS |= {name: (narrow, _ANY) for name, narrow in (_PYDANTIC | _PYTHON).items()}
+_LONGEST = {"hostname": addresses.MAX_HOST}
+_LONGEST |= dict.fromkeys(("email", "idn-email", "python-email"), addresses.MAX_ADDRESS)
+
+
+def is_known(name: object) -> bool:
+    """False for a format that is only an annotation."""
+    return isinstance(name, str) and name in _FORMATS
 
 
 @cache
-def language(name: str, wide: bool) -> algebra.Re | None:
-    """None for a format that is only an annotation."""
-    return patterns.whole(_FORMATS[name][wide]) if name in _FORMATS else None
+def narrow(name: str, is_coarse: bool = False) -> tuple[algebra.Re, int | None]:
+    """The language, and a limit on length that goes with it. A coarse reading needs none."""
+    given = _FORMATS[name][0]
+    language = patterns.whole(given) if isinstance(given, str) else given(is_coarse)
+    return language, None if is_coarse else _LONGEST.get(name)
+
+
+def wide(name: str) -> algebra.Re:
+    return patterns.whole(_FORMATS[name][1])

@@ -9,11 +9,16 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import patterns
+from maskd.grammar.regular import patterns, strings
 from maskd.grammar.regular.algebra import Re, TooComplex
 
+# On each side of a point.
 MAX_DIGITS = 32
 
+# Without one: enough for 1,024 bits, and few enough for a double.
+_MAX_INTEGER_DIGITS, _MAX_DOUBLE_DIGITS = 312, 304
+_USUAL_DIGITS, _BLOCK = 10, 8
+_DIVIDED_DIGITS, _MAX_NAMED_DIGITS = 20, 80
 # Divisibility must survive a reader that parses into a double.
 _DOUBLE_DIGITS = 15
 _MAX_MODULUS = 1100
@@ -25,11 +30,19 @@ _MIN_EXPONENT, _MAX_EXPONENT = -323, 307
 _PLAIN_DECADES = range(-4, 16)
 _LARGEST = Fraction(repr(sys.float_info.max))
 
-_DIGIT = patterns.whole("[0-9]")
+_DIGIT, _NONZERO = patterns.whole("[0-9]"), patterns.whole("[1-9]")
 _DIGITS = a.repeat(_DIGIT)
-_MINUS, _POINT = a.literal("-"), a.literal(".")
+_MINUS, _POINT, _ZERO = map(a.literal, "-.0")
 # With MAX_DIGITS digits before it, a larger one could overflow a double.
 _FINITE_EXPONENT = patterns.whole(r"([eE](-\d{1,3}|\+?([01]?\d?\d|2[0-6]\d)))?")
+# The rest of a double's range, as serializers write it.
+_TOP = repr(sys.float_info.max)[2:18]
+_UP_TO_TOP = [
+    rf"{_TOP[:n]}([0-{int(digit) - 1}]\d{{0,{15 - n}}}|{digit})" for n, digit in enumerate(_TOP)
+]
+_HUGE = patterns.whole(
+    rf"[1-9](\.\d{{1,16}})?[eE]\+?(2[7-9]\d|30[0-7])|1(\.({'|'.join(_UP_TO_TOP)}))?[eE]\+?308"
+)
 _ANY_FRACTION = a.optional(a.cat(_POINT, _DIGITS))
 # As many significant digits as it takes to name any double.
 _DISTINCT_DIGITS = 17
@@ -56,28 +69,19 @@ def language(
     non_divisors: frozenset[Fraction],
 ) -> Re:
     """Raises TooComplex if a divisor needs too many states."""
-    # A bound that only huge or tiny numbers meet stretches the limit on digits.
-    needed = max(low.value if low else 0, -high.value if high else 0, 0)
-    whole_digits = max(MAX_DIGITS, len(str(int(needed))) + 1)
-    places = max([MAX_DIGITS, *[_places(b.value) + 1 for b in (low, high) if b and low and high]])
-    divisors = [*non_divisors, *filter(None, [divisor])]
-    if divisors:
-        places = max(1, *map(_places, divisors), 6 if non_divisors else 0)
-        whole_digits = 20 if integer else max(1, _DOUBLE_DIGITS - places)
-    rules = [a.other_than(_multiples(step, whole_digits)) for step in sorted(non_divisors)]
-    if divisor:
-        rules.append(_multiples(divisor, whole_digits))
-
-    positive = patterns.whole(f"[1-9][0-9]{{0,{whole_digits - 1}}}")
-    whole = a.alt(a.literal("0"), a.cat(a.optional(_MINUS), positive))
+    # A whole number is a multiple of 3/4 if it is one of 3.
+    step = Fraction(divisor.numerator) if divisor and divisor.numerator > 1 else None
     whole_bounds = _for_integers(low, max), _for_integers(high, min)
+    wholes = _wholes(*whole_bounds, integer, step, non_divisors)
     if integer:
-        return _within(a.both(whole, *rules), *whole_bounds, whole_digits)
-    whole = a.cat(a.optional(_MINUS), a.alt(a.literal("0"), positive))
-    fraction = a.cat(_POINT, a.repeat(_DIGIT, 1, places))
-    if not (low or high or divisors):
-        return a.cat(whole, a.optional(fraction), _FINITE_EXPONENT)
-    decimals = a.both(a.cat(whole, fraction), *rules)
+        return wholes
+    whole_digits = _digits_for(low, high, MAX_DIGITS)
+    places = max([MAX_DIGITS, *[_places(b.value) + 1 for b in (low, high) if b and low and high]])
+    fraction = _fraction(places)
+    if not (low or high or divisor or non_divisors):
+        usual = a.cat(_signed(whole_digits), a.optional(fraction), _FINITE_EXPONENT)
+        huge = a.cat(a.optional(_MINUS), _HUGE)
+        return a.alt(usual, huge, _long(None, None, MAX_DIGITS, _MAX_DOUBLE_DIGITS, a.EMPTY))
     is_stretched = max(places, whole_digits) > _MAX_ORDINARY_DECADE
     # With so many digits, a text could overflow a double.
     ends = [
@@ -86,11 +90,109 @@ def language(
     ]
     least = _inward(low or ends[0], math.inf, is_stretched)
     most = _inward(high or ends[1], -math.inf, is_stretched)
-    return a.alt(
-        _within(a.both(whole, *rules), *whole_bounds, whole_digits),
-        _within(decimals, least, most, whole_digits),
-        a.NOTHING if divisors else _scientific(low, high, fraction),
+    if divisor or non_divisors:
+        return a.alt(wholes, _within(_divided(divisor, non_divisors), least, most, MAX_DIGITS))
+    decimals = _within(a.cat(_signed(whole_digits), fraction), least, most, whole_digits)
+    return a.alt(wholes, decimals, _scientific(low, high, fraction))
+
+
+def _digits_for(low: Bound | None, high: Bound | None, usual: int) -> int:
+    """A bound that only huge numbers meet stretches the limit on digits."""
+    needed = max(low.value if low else 0, -high.value if high else 0, 0)
+    return max(usual, len(str(int(needed))) + 1)
+
+
+def _positive(digits: int) -> Re:
+    return a.cat(_NONZERO, a.repeat(_DIGIT, 0, digits - 1))
+
+
+def _signed(digits: int) -> Re:
+    return a.cat(a.optional(_MINUS), a.alt(_ZERO, _positive(digits)))
+
+
+def _fraction(places: int) -> Re:
+    return a.cat(_POINT, a.repeat(_DIGIT, 1, places))
+
+
+def _wholes(
+    low: Bound | None,
+    high: Bound | None,
+    integer: bool,
+    divisor: Fraction | None,
+    non_divisors: frozenset[Fraction],
+) -> Re:
+    """Those with no point and no exponent. Raises TooComplex."""
+    named = [len(str(abs(int(bound.value)))) for bound in (low, high) if bound]
+    # Under a divisor, each digit takes a state for each remainder.
+    usual = _DIVIDED_DIGITS if divisor or non_divisors else _USUAL_DIGITS
+    digits = max([usual, *[n + 1 for n in named if n < _MAX_NAMED_DIGITS]])
+    if non_divisors and not integer:
+        digits = _DOUBLE_DIGITS
+    short = a.alt(_ZERO, a.cat(a.optional(_MINUS), _positive(digits)))
+    short = _within(a.both(short, *_rules(divisor, non_divisors, digits)), low, high, digits)
+    limit = _MAX_INTEGER_DIGITS if integer else _MAX_DOUBLE_DIGITS
+    if non_divisors:
+        return short
+    return a.alt(short, _long(low, high, digits, limit, _last_digits(int(divisor or 1))))
+
+
+def _long(low: Bound | None, high: Bound | None, fewest: int, limit: int, last: Re) -> Re:
+    """Whole numbers of over `fewest` digits that end in `last`."""
+    options = []
+    for sign, near, far in ((1, low, high), (-1, high, low)):
+        if far and sign * far.value < 10**fewest:
+            continue
+        near = near if near and sign * near.value >= 10**fewest else None
+        most = _digits_for(low, high, limit)
+        if far and (limit == _MAX_INTEGER_DIGITS or sign * far.value < 10**limit):
+            most = len(str(abs(int(far.value))))
+        else:
+            far = None
+        inner = _run(fewest - last.shortest, most - 1 - last.shortest)
+        texts = a.cat(_MINUS if sign < 0 else a.EMPTY, _NONZERO, inner, last)
+        options.append(_within(texts, *(near, far)[::sign], most))
+    return a.alt(*options)
+
+
+def _run(fewest: int, most: int) -> Re:
+    """So many digits. They are counted in blocks, since xgrammar pays for each place."""
+    blocks, spare = divmod(most - fewest + 1, _BLOCK)
+    if blocks < _BLOCK:
+        return a.repeat(_DIGIT, fewest, most)
+    block = a.repeat(_DIGIT, _BLOCK, _BLOCK)
+    # Masks are quicker outside a block, so a number of usual length is in none.
+    lead = min(fewest, 2 * _BLOCK)
+    first, odd = divmod(fewest - lead, _BLOCK)
+    return a.cat(
+        a.repeat(_DIGIT, lead, lead),
+        a.repeat(block, first, first + blocks - 1),
+        a.repeat(_DIGIT, odd, odd + spare + _BLOCK - 1),
     )
+
+
+def _last_digits(divisor: int) -> Re:
+    """The endings of its multiples, if it is made of twos and fives and they are few."""
+    for width in range(_DOUBLE_DIGITS):
+        if 10**width % divisor == 0 and 10**width // divisor <= _MAX_MODULUS:
+            return strings.one_of(str(10**width + n)[1:] for n in range(0, 10**width, divisor))
+    return a.NOTHING
+
+
+def _divided(divisor: Fraction | None, non_divisors: frozenset[Fraction]) -> Re:
+    """Those with a point. Raises TooComplex."""
+    if divisor and not non_divisors and divisor == Fraction(1, 10 ** _places(divisor)):
+        # Rounding to a double adds no place.
+        fraction = _fraction(_places(divisor)) if divisor < 1 else a.cat(_POINT, _ZERO)
+        return a.cat(_signed(_DIVIDED_DIGITS), fraction)
+    places = max(1, _places(divisor)) if divisor else _DOUBLE_DIGITS
+    splits = [(_DOUBLE_DIGITS - n, n) for n in range(1, min(places, _DOUBLE_DIGITS - 1) + 1)]
+    texts = a.alt(*[a.cat(_signed(before), _fraction(after)) for before, after in splits])
+    return a.both(texts, *_rules(divisor, non_divisors, _DOUBLE_DIGITS - 1))
+
+
+def _rules(divisor: Fraction | None, non_divisors: frozenset[Fraction], digits: int) -> list[Re]:
+    rules = [a.other_than(_multiples(step, digits)) for step in sorted(non_divisors)]
+    return [*rules, _multiples(divisor, digits)] if divisor else rules
 
 
 @cache
@@ -100,7 +202,7 @@ def comparable() -> Re:
     decimals = [rf"[1-9]\d{{{n - 1}}}\.\d{{1,{most - n}}}" for n in range(1, most)]
     small = rf"0\.0*(0|[1-9]\d{{0,{most - 1}}})"
     scientific = rf"[1-9](\.\d{{1,{most - 1}}})?[eE](-[0-2]?|\+?[0-3]?)\d?\d"
-    whole = f"[0-9]{{1,{MAX_DIGITS}}}"
+    whole = f"[0-9]{{1,{_MAX_DOUBLE_DIGITS}}}"
     return patterns.whole(f"-?({'|'.join([whole, small, *decimals, scientific])})")
 
 
@@ -196,7 +298,7 @@ def _larger(value: Fraction, or_equal: bool) -> Re:
 def _scientific(low: Bound | None, high: Bound | None, fraction: Re) -> Re:
     """As in 1.5e-07. A decade that holds a bound is left to plain texts, if they are usual."""
     limits = [low and _for_doubles(low, math.inf), high and _for_doubles(high, -math.inf)]
-    mantissa = a.cat(patterns.whole("[1-9]"), a.optional(fraction))
+    mantissa = a.cat(_NONZERO, a.optional(fraction))
     options = []
     for sign in (1, -1):
         least, most = [None if b is None else sign * b.value for b in limits][::sign]
@@ -265,7 +367,7 @@ def _multiples(step: Fraction, whole_digits: int) -> Re:
 @lru_cache(maxsize=64)
 def _divisible(modulus: int, places: int, whole_digits: int) -> Re:
     """Unsigned texts that are whole multiples of `modulus` when scaled by 10 ** places."""
-    zeros = a.repeat(a.literal("0"))
+    zeros = a.repeat(_ZERO)
 
     def digit_then(remainder: int, following: Callable[[int], Re]) -> Re:
         groups: dict[Re, str] = {}

@@ -3,22 +3,34 @@
 JSON Schema means ECMA-262, yet users validate with Python, and the two disagree: on what
 `\\d`, `\\w`, `\\s` and `.` match, and on `$` before a last newline. So a pattern is read either
 narrowly, as what matches under both, or widely, as what matches under either.
+
+Under the flag `u`, and in a bare regex, Rust's reading of `\\w` and `.` takes the place of
+ECMA's. `\\d` stays ASCII, since a digit of another script is only a spelling.
 """
 
 import re
 import sys
 import warnings
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import regex
 
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular.algebra import Ranges, Re
+from maskd.grammar.regular.algebra import Re
+from maskd.grammar.regular.spellings import characters_of, to_python
 
 # Python's own parser, so that the syntax is read exactly as a validator reads it.
 _parser: Any = sys.modules["re._parser"]
+
+# Masks slow down with each range of a class, so where that matters, these stand for all letters.
+ACCENTED = "\xc0-\xd6\xd8-\xf6\xf8-\u024f\u1e00-\u1eff"
+# Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana, Han and Hangul.
+OTHER_SCRIPTS = (
+    "\u0388-\u038a\u0391-\u03a1\u03a3-\u03a9\u03ac-\u03ce\u0400-\u0481\u05d0-\u05ea\u0621-\u064a"
+    "\u0902-\u0939\u093e-\u094d\u0e01-\u0e32\u0e34-\u0e3a\u0e40-\u0e4e\u3041-\u3096\u30a1-\u30fa"
+    "\u30fc\u4e00-\u9fef\uac00-\ud7a3"
+)
 
 _ECMA = {
     "DIGIT": a.ranges_of("0123456789"),
@@ -30,11 +42,9 @@ _ECMA = {
         ]
     ),
 }
-_ECMA_SYNTAX = re.compile(
-    r"\\[pP]\{[^}]*\}|\\u\{\w+\}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\c[A-Za-z]|\\."
-    r"|\[\^\]|\[\^?\]?|\]|\(\?<(?![=!])",
-    re.DOTALL,
-)
+_ALPHABETS = int(re.ASCII | re.UNICODE)
+# A flag of our own, above those of `re`.
+_COARSE = 1 << 16
 _POSITIONAL = ("AT", "ASSERT", "ASSERT_NOT", "FAILURE")
 
 
@@ -69,61 +79,24 @@ def whole(pattern: str) -> Re:
     return _read(pattern, False, a.EMPTY).at_start
 
 
-def _read(pattern: str, wide: bool, after: Re) -> _Rest:
+@lru_cache(maxsize=512)
+def bare(pattern: str, is_coarse: bool = False) -> Re:
+    """As `whole`, for a regex outside a schema. If coarse, `\\w` has only the usual letters."""
+    return _read(pattern, False, a.EMPTY, re.UNICODE | _COARSE * is_coarse).at_start
+
+
+def _read(pattern: str, wide: bool, after: Re, flags: int = 0) -> _Rest:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            parsed = _parser.parse(_to_python(pattern))
+            parsed = _parser.parse(to_python(pattern))
     except (re.error, regex.error, OverflowError, ValueError) as error:
-        raise BadPattern(str(error)) from None
-    return _Reader(wide, parsed.state.flags).items(parsed, _Rest(after, after))
-
-
-def _to_python(pattern: str) -> str:
-    in_class = False
-
-    def rewrite(match: re.Match[str]) -> str:
-        nonlocal in_class
-        text = match[0]
-        if text[0] in "[]":
-            if text == "[^]" and not in_class:
-                return r"[\s\S]"
-            in_class = text[0] == "[" and not (in_class and text[-1] == "]")
-        elif text[:3] in (r"\p{", r"\P{"):
-            members = "".join(
-                rf"\U{low:08x}-\U{end - 1:08x}" for low, end in characters_of(text, regex)
-            )
-            return members if in_class else f"[{members}]"
-        elif text[:3] == r"\u{":
-            return rf"\U{int(text[3:-1], 16):08x}"
-        elif text[:2] == r"\u" and len(text) > 2:
-            pair = bytes.fromhex(text.replace("\\u", "")).decode("utf-16-be")
-            return rf"\U{ord(pair):08x}"
-        elif text[:2] == r"\c" and len(text) > 2:
-            return rf"\x{ord(text[2]) % 32:02x}"
-        elif text == r"\z":
-            return r"\Z"
-        elif text == "(?<" and not in_class:
-            return "(?P<"
-        return text
-
-    return _ECMA_SYNTAX.sub(rewrite, pattern)
-
-
-@cache
-def _every_character() -> str:
-    return np.arange(a.END, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
-@lru_cache(maxsize=64)
-def characters_of(escape: str, library: Any) -> Ranges:
-    return tuple(found.span() for found in library.finditer(f"{escape}+", _every_character()))
+        raise BadPattern(str(getattr(error, "msg", error))) from None
+    return _Reader(wide, flags).items(parsed, _Rest(after, after))
 
 
 class _Reader:
     def __init__(self, wide: bool, flags: int) -> None:
-        if flags & re.MULTILINE:
-            raise Unsupported("the multiline flag")
         self._wide, self._flags = wide, flags
 
     def items(self, items: Any, rest: _Rest) -> _Rest:
@@ -173,6 +146,8 @@ class _Reader:
         return _union(options[low : high + 1])
 
     def _anchor(self, name: str, rest: _Rest) -> _Rest:
+        if self._flags & re.MULTILINE and name in ("AT_BEGINNING", "AT_END"):
+            raise Unsupported("an anchor under the multiline flag")
         if name.startswith("AT_BEGINNING"):
             return _Rest(rest.at_start, a.NOTHING)
         if not name.startswith("AT_END"):
@@ -181,7 +156,9 @@ class _Reader:
         return _Rest(*(a.alt(*[a.literal(e) for e in ends if r.matches(e)]) for r in rest))
 
     def _group(self, argument: Any) -> "_Reader":
-        return _Reader(self._wide, (self._flags | argument[1]) & ~argument[2])
+        _, added, removed, _ = argument
+        removed |= _ALPHABETS & ~added if added & _ALPHABETS else 0
+        return _Reader(self._wide, (self._flags | added) & ~removed)
 
     def _sequence(self, items: Any) -> Re:
         return a.cat(*[self._plain(op.name, argument) for op, argument in items])
@@ -194,7 +171,7 @@ class _Reader:
                 negated = argument[0][0].name == "NEGATE"
                 return self._class(argument[negated:], negated)
             case "ANY":
-                breaks = "\n" if self._wide else "\n\r\u2028\u2029"
+                breaks = "\n" if self._wide or self._flags & re.UNICODE else "\n\r\u2028\u2029"
                 return a.chars(a.invert(a.ranges_of("" if self._flags & re.DOTALL else breaks)))
             case "BRANCH":
                 return a.alt(*map(self._sequence, argument[1]))
@@ -223,12 +200,17 @@ class _Reader:
         ecma, python = list(ranges), list(ranges)
         for category in categories:
             name, complement = category.removeprefix("NOT_"), category.startswith("NOT_")
+            is_rusts = name == "WORD" and self._flags & re.UNICODE
+            usual = f"[0-9A-Za-z_{ACCENTED}{OTHER_SCRIPTS}]" if self._flags & _COARSE else r"\w"
+            other = characters_of(usual, regex) if is_rusts else _ECMA[name]
             # Python's digits and word characters include ECMA's, which spares a scan of Unicode.
             same = self._flags & re.ASCII or (
-                name != "SPACE" and wide == complement and len(categories) == 1
+                name != "SPACE" and not is_rusts and wide == complement and len(categories) == 1
             )
-            unicode = _ECMA[name] if same else characters_of("\\" + name[0].lower(), re)
-            ecma += a.invert(_ECMA[name]) if complement else _ECMA[name]
+            unicode = other if same else characters_of("\\" + name[0].lower(), re)
+            if name == "SPACE" and self._flags & re.ASCII:
+                unicode = a.ranges_of(" \t\n\v\f\r")
+            ecma += a.invert(other) if complement else other
             python += a.invert(unicode) if complement else unicode
         matched = a.merge(ecma + python)
         if categories and not wide:

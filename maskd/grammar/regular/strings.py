@@ -1,12 +1,14 @@
 """The JSON text, quotes included, of the strings in a language."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Op, Ranges, Re
+from maskd.grammar.regular.machines import sets_in
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _MAX_FLAT = 32
@@ -15,10 +17,10 @@ _MAX_FORKS = 8
 _QUOTE = a.literal('"')
 _MUST_ESCAPE = a.merge([(0, 0x20), *a.ranges_of('"\\')])
 _RAW = a.invert(_MUST_ESCAPE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _HEX = "[0-9a-fA-F]"
-_ANY_ESCAPE = patterns.whole(rf'\\(["\\/bfnrt]|u{_HEX}{{4}})')
-# Where characters are counted, a surrogate escape comes only as half of a pair.
-_ONE_ESCAPED_CHARACTER = patterns.whole(
+# Half of a surrogate pair is no character, and UTF-8 cannot hold it.
+_ANY_ESCAPE = patterns.whole(
     rf'\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
 )
@@ -27,6 +29,11 @@ _ONE_ESCAPED_CHARACTER = patterns.whole(
 def dumps(text: str) -> str:
     """As `json.dumps` without `ensure_ascii`, but a lone surrogate stays an escape."""
     return _encode(text).encode(errors="backslashreplace").decode()
+
+
+def is_text(value: object) -> bool:
+    """False for a string with half of a surrogate pair."""
+    return not isinstance(value, str) or value.isascii() or not _SURROGATE.search(value)
 
 
 def one_of(texts: Iterable[str]) -> Re:
@@ -57,7 +64,7 @@ def any_escape(language: Re) -> Re | None:
     """
     if language.op is not Op.REPEAT or language.parts[0] is not a.ANY_CHAR:
         return None
-    return _ANY_ESCAPE if language is a.ANYTHING else _ONE_ESCAPED_CHARACTER
+    return _ANY_ESCAPE
 
 
 @lru_cache(maxsize=512)
@@ -74,6 +81,19 @@ def quoted(language: Re) -> Re:
         *[a.cat(_QUOTE, _spell(part, spelled), _QUOTE) for part in wanted],
         *[a.other_than(a.cat(_QUOTE, _spell(part, spelled), _QUOTE)) for part in unwanted],
     )
+
+
+@lru_cache(maxsize=512)
+def quoted_for_lexer(language: Re) -> Re:
+    """The same texts as `quoted`. A lexer is quicker if a length counts only what may come."""
+    if language.op is Op.AND and len(language.parts) == 2:
+        for counter, pattern in (language.parts, language.parts[::-1]):
+            if any_escape(counter) and pattern.plain:
+                used = a.chars(a.merge(pair for each in sets_in([pattern]) for pair in each))
+                if used.data and used.data[-1][1] <= 0x80:
+                    tight = a.both(pattern, a.repeat(used, *counter.data))
+                    return a.cat(_QUOTE, _spell(tight, {}), _QUOTE)
+    return quoted(language)
 
 
 def every_spelling(character: str) -> Re:

@@ -54,7 +54,7 @@ def one_of_values(place: Place, values: Any) -> Formula:
     for value in values:
         if isinstance(value, dict | list):
             containers.append(_container(place, value))
-        else:
+        elif strings.is_text(value):
             scalars.setdefault(kind_of(value), {})[value] = None
 
     def cases(holds: bool, _: bool) -> Sequence[Case]:
@@ -139,7 +139,7 @@ def count(value: Any) -> int:
 def pattern(place: Place, value: Any) -> Formula:
     if reason := why_unsupported(value):
         return f.unenforced(place, "string", reason)
-    return _text_test(place, lambda wide: patterns.search(value, wide))
+    return _text_test(place, lambda wide: (patterns.search(value, wide), None))
 
 
 def why_unsupported(pattern: Any) -> str | None:
@@ -154,16 +154,25 @@ def why_unsupported(pattern: Any) -> str | None:
     return None
 
 
-def text_format(place: Place, value: Any) -> Formula | None:
-    if not isinstance(value, str) or formats.language(value, False) is None:
+def text_format(place: Place, value: Any, is_coarse: bool) -> Formula | None:
+    if not formats.is_known(value):
         return None
-    return _text_test(place, lambda wide: formats.language(value, wide) or algebra.NOTHING)
+
+    def read(wide: bool) -> tuple[algebra.Re, int | None]:
+        return (formats.wide(value), None) if wide else formats.narrow(value, is_coarse)
+
+    return _text_test(place, read)
 
 
-def _text_test(place: Place, language: Callable[[bool], algebra.Re]) -> Formula:
+def _text_test(place: Place, read: Callable[[bool], tuple[algebra.Re, int | None]]) -> Formula:
+    """`read` gives the wide or the narrow reading, with its limit on length."""
+
     def cases(holds: bool, wide: bool) -> Sequence[Case]:
-        texts = language(wide) if holds else algebra.other_than(language(not wide))
-        return [String(language=texts, place=place)]
+        texts, high = read(wide == holds)
+        if holds:
+            return [String(language=texts, high=high, place=place)]
+        others = algebra.other_than(algebra.with_length(texts, 0, high))
+        return [String(language=others, place=place)]
 
     return f.Test(place, "string", cases)
 
@@ -180,22 +189,30 @@ def required(place: Place, names: Any) -> Formula:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise Malformed("a list of names")
     unique = tuple(dict.fromkeys(names))
-    present = Object(properties=tuple((name, ()) for name in unique), required=frozenset(unique))
     absent = ((f.never(place), True),)
+    members = tuple((name, () if strings.is_text(name) else absent) for name in unique)
+    present = Object(properties=members, required=frozenset(unique))
     return f.test(place, "object", [present], [Object(properties=((n, absent),)) for n in unique])
 
 
-def properties(place: Place, members: dict[str, Formula]) -> Formula:
+def properties(place: Place, members: dict[str, Formula], closes: bool = True) -> Formula:
+    """With `closes`, other keys are left out by default."""
+    members = {name: member for name, member in members.items() if strings.is_text(name)}
+
     def cases(holds: bool, _: bool) -> Sequence[Case]:
         if holds:
             goals = tuple((name, ((member, True),)) for name, member in members.items())
-            return [Object(properties=goals, declared=tuple(members), lists_properties=True)]
+            return [Object(properties=goals, declared=tuple(members), lists_properties=closes)]
         return [
             Object(properties=((name, ((member, False),)),), required=frozenset([name]))
             for name, member in members.items()
         ]
 
     return f.Test(place, "object", cases)
+
+
+def keeps_unknown_fields(place: Place, value: Any) -> Formula | None:
+    return f.test(place, "object", [Object(speaks_of_others=True)], []) if value is True else None
 
 
 def keys_rule(
@@ -205,7 +222,7 @@ def keys_rule(
 
     def cases(holds: bool, _: bool) -> Sequence[Case]:
         rule = (KeyRule(place, pattern, frozenset(names), tuple(others), ((value, holds),)),)
-        named = tuple((name, ()) for name in names)
+        named = tuple((name, ()) for name in names if strings.is_text(name))
         if holds:
             return [Object(properties=named, rules=rule, speaks_of_others=True)]
         return [Object(properties=named, witnesses=rule)]

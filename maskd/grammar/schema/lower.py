@@ -9,7 +9,7 @@ from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.schema.read import Reader
-from maskd.grammar.spec import Problem, Refused, Spec
+from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec
 
 
 class Unsatisfiable(Refused):
@@ -32,7 +32,8 @@ def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowe
 def lower_with(schema: Any, layout: Layout) -> Lowered:
     """A standard schema in the syntax of a new layout, which holds the options. Raises Refused."""
     document = Document(schema)
-    goal = ((Reader(document).root(), True),)
+    is_coarse = layout.spec.backend == XGRAMMAR or layout.spec.plain_rules
+    goal = ((Reader(document, is_coarse).root(), True),)
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)
     if root not in finite:

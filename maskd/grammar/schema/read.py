@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from maskd.grammar.schema import formulas as f
@@ -28,8 +29,9 @@ _SPLITS = ("anyOf", "if", "dependencies", "dependentRequired", "dependentSchemas
 
 
 class Reader:
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    def __init__(self, document: Document, is_coarse: bool = False) -> None:
+        """With `is_coarse`, formats are read so that xgrammar can compile them."""
+        self.document, self.is_coarse = document, is_coarse
         self._formulas: dict[int, Formula] = {}
 
     def root(self) -> Formula:
@@ -37,6 +39,12 @@ class Reader:
         if not isinstance(root, dict | bool):
             raise Refused(f"a schema is an object or a boolean, not {type(root).__name__}")
         return self.formula(root, self.document.scope, Place(root, ""))
+
+    @cached_property
+    def at_top(self) -> set[int]:
+        """The ids of the schemas that apply to the whole document."""
+        always, sometimes = _SchemaObject(self, self.document.root, self.document.scope).in_place()
+        return set(map(id, always + sometimes))
 
     def formula(self, schema: Any, scope: Scope, place: Place) -> Formula:
         """`scope` is that inside the schema; `place` is where a boolean one stands."""
@@ -94,14 +102,19 @@ class _SchemaObject:
             case "pattern":
                 return keywords.pattern(place, value)
             case "format":
-                return keywords.text_format(place, value)
+                return keywords.text_format(place, value, self._reader.is_coarse)
             case "uniqueItems":
                 return keywords.unique_items(place, value)
             case "required":
                 return keywords.required(place, value)
             case "properties":
                 members = {key: self._child(place, item) for key, item in _mapping(value).items()}
-                return keywords.properties(place, members)
+                # Inside a document, an object that lists nothing is free-form. At the top, it is
+                # how a tool says that it has no arguments.
+                closes = bool(members) or id(self._schema) in self._reader.at_top
+                return keywords.properties(place, members, closes)
+            case "x-kubernetes-preserve-unknown-fields":
+                return keywords.keeps_unknown_fields(place, value)
             case "patternProperties":
                 rules = [self._keys(place, item, key) for key, item in _mapping(value).items()]
                 return f.all_of(place, *rules)
@@ -231,7 +244,7 @@ class _SchemaObject:
     def _unevaluated(self, place: Place, value: Any) -> Formula | None:
         """Enforced where what is evaluated does not depend on the value."""
         of_items = place.keyword == "unevaluatedItems"
-        always, sometimes = self._in_place()
+        always, sometimes = self.in_place()
         inner = [s for s in always if s is not self._schema]
         covering = ("additionalItems",) if of_items else ("additionalProperties",)
         if any(place.keyword in s for s in inner) or any(
@@ -255,7 +268,7 @@ class _SchemaObject:
         start = max((len(p) for p in prefixes if isinstance(p, list)), default=0)
         return self._items_from(place, value, start)
 
-    def _in_place(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    def in_place(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The schemas that apply to the same value: always, and only in some branches."""
         found: tuple[dict[int, Any], dict[int, Any]] = {}, {}
         stack = [(self._schema, self._scope, False)]

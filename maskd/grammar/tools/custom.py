@@ -8,10 +8,12 @@ from maskd.grammar.regular.algebra import Re
 from maskd.grammar.spec import Refused, Spec
 
 
-def read(syntax: str, text: str, read_foreign: Callable[[str], cfg.Rule]) -> Re | cfg.Rule:
+def read(
+    syntax: str, text: str, read_foreign: Callable[[str], cfg.Rule], is_coarse: bool
+) -> Re | cfg.Rule:
     """A regular language where that is plain to see, since its masks are cheap. Raises Refused."""
     if syntax == "regex":
-        return parts.read_regex(text)
+        return parts.read_regex(text, is_coarse)
     try:
         root = files.read(Spec("lark", text), None).root
     except source.Foreign as foreign:

@@ -9,7 +9,7 @@ from maskd.grammar import cfg, nesting, parts
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.parts import Frame, Part
 from maskd.grammar.readers.source import Vocabulary
-from maskd.grammar.spec import Problem, Refused, Spec, read_json
+from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec, read_json
 from maskd.grammar.tools import custom, formats, frame, request
 
 # So that a custom tool's grammar is the same object each time, and its part is found again.
@@ -29,7 +29,7 @@ class Setting(NamedTuple):
 def lower(spec: Spec, setting: Setting) -> tuple[Frame, str]:
     """Also returns the text in which it names special tokens. Raises Refused."""
     asked = request.read(spec)
-    form = formats.find(asked.format, setting.is_special_token)
+    form = formats.find(asked.format, setting.is_special_token, setting.vocabulary.tokens)
     how = How(form.argument_style, is_tool=True)
     calls = [_call(tool, spec, how, f"part{n}", setting) for n, tool in enumerate(asked.tools)]
     answer = None
@@ -46,7 +46,9 @@ def _call(tool: request.Tool, spec: Spec, how: How, name: str, setting: Setting)
         nesting.check(Spec("json_schema", tool.schema), setting.max_nesting)
         if tool.grammar is not None:
             nesting.check(Spec(*tool.grammar), setting.max_nesting)
-            how = how._replace(input=_read_custom(*tool.grammar, setting.read_lark))
+            how = how._replace(
+                input=_read_custom(*tool.grammar, setting.read_lark, spec.backend == XGRAMMAR)
+            )
     except Refused as refusal:
         raise Refused(refusal.problem._replace(tool=tool.name)) from None
     part = parts.from_arguments(tool.schema, spec, how, name, tool.name)

@@ -38,7 +38,7 @@ def tools(member, **options):
         ({"type": "dict", "properties": {"a": {"type": "float"}}}, [{"a": 0.5}], [{"a": ""}]),
         ({"type": "any"}, [1, "a"], []),
         (TEXT | {"enum": None, "items": None, "format": None}, ["a"], [None]),
-        ({"type": "object", "properties": [], "required": None}, [{}], [{"a": 1}]),
+        ({"type": "object", "properties": [], "required": None}, [{}, {"a": 1}], [[]]),
         (INT | {"format": "uint8"}, [0, 255], [-1, 256]),
         (INT | {"format": "int32", "minimum": 1}, [2**31 - 1], [0, 2**31]),
         (TEXT | {"format": "byte"}, ["YQ=="], ["a"]),

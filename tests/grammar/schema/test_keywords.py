@@ -185,7 +185,7 @@ def test_the_masks_agree_with_a_validator(bytewise, backend, name):
 @pytest.mark.parametrize(
     ("schema", "options", "good", "bad"),
     [
-        (INT, {}, ["9" * 32], ["9" * 33, "01", "-0"]),
+        (INT, {}, ["9" * n for n in (10, 11, 19, 33, 312)], ["9" * 313, "01", "-0"]),
         ({"type": "number"}, {}, ["0." + "1" * 32, "1E+269", "1e-999"], ["0." + "1" * 33, "1e999"]),
         ({"exclusiveMaximum": 1}, {}, ["0.999999"], ["0." + "9" * 20]),
         ({}, {"whitespace": "flexible"}, ["[" + " " * 64 + "]"], ["[" + " " * 65 + "]", "[] "]),

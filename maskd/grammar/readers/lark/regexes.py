@@ -12,7 +12,7 @@ from lark import load_grammar
 
 from maskd.grammar.readers.source import Mistake
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import patterns
+from maskd.grammar.regular import spellings
 from maskd.grammar.regular.algebra import Ranges
 
 _parser: Any = sys.modules["re._parser"]
@@ -99,7 +99,7 @@ def _from_rust(pattern: str) -> str:
 
 def _named(text: str) -> Ranges:
     if text[0] != "[":
-        return a.overlap(patterns.characters_of(text, regex), a.SCALARS)
+        return a.overlap(spellings.characters_of(text, regex), a.SCALARS)
     test = regex.compile(f"[{text.replace('^', '')}]", regex.ASCII)
     ranges = a.ranges_of("".join(filter(test.match, map(chr, range(128)))))
     return a.invert(ranges) if "^" in text else ranges
@@ -124,7 +124,7 @@ def members(op: Any, argument: Any, flags: int) -> Ranges:
     for kind, value in items:
         if kind.name == "CATEGORY":
             letter = value.name.rpartition("_")[2][0].lower()
-            found = patterns.characters_of(f"(?{'a' if flags & re.ASCII else 'u'}:\\{letter})", re)
+            found = spellings.characters_of(f"(?{'a' if flags & re.ASCII else 'u'}:\\{letter})", re)
             ranges += a.invert(found) if "NOT" in value.name else found
         elif kind.name != "NEGATE":
             low, high = value if kind.name == "RANGE" else (value, value)
