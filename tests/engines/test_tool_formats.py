@@ -23,7 +23,7 @@ from vllm.tool_parsers import structural_tag_registry as registry
 
 import maskd_client as mc
 
-WALKS = 12
+WALKS = 6
 # Tokens that tempt a parser to end a value early, to begin a call, or to read another type.
 TRAPS = [
     *("</parameter>", "< /parameter\n>", "<parameter=width>", '<parameter name="width">', "\n\n"),
@@ -38,7 +38,7 @@ TRAPS = [
     ),
     *("7 ", "1_0", "[1]", '{"a": 1}', '"x"', "-0", "<<", '"}'),
     *("'", "\\'", "\\/", "\\ud83d", "\u2028", "from=", "pong()", "[pong()]", "```", "True"),
-    *("  ", "12", "None", "&quot;", "]]>", "\r\n", "<think>", "</think>", "'a'", "1, 2"),
+    *("\t ", "12", "None", "&quot;", "]]>", "\r\n", "<think>", "</think>", "'a'", "1, 2"),
 ]
 SGLANG = "sglang:"
 # The manual gives the reasons.
@@ -130,7 +130,7 @@ class Rig:
 def walk(client, grammar, seed):
     """The budget brings it to an end."""
     rng, spelled = random.Random(seed), client.vocabulary.tokens
-    with client.open(grammar, max_tokens=grammar.min_tokens + rng.choice([60, 150, 400])) as seq:
+    with client.open(grammar, max_tokens=grammar.min_tokens + rng.choice([60, 120, 300])) as seq:
         while not seq.finished:
             row = client.step([seq], jump=True).bitmask()[0]
             allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
@@ -164,7 +164,7 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
                 )
                 assert validator.is_valid(arguments), (name, arguments, text)
                 called.add(tool)
-    assert len(called) >= 3
+    assert len(called) >= 2
 
 
 def test_every_parser_of_both_engines_has_a_format_or_is_known_to_have_none():

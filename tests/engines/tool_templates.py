@@ -294,7 +294,8 @@ class Template(NamedTuple):
     @property
     def calls(self):
         """As much of CALLS as it can hold."""
-        return json.loads(dumps(CALLS[: self.most_calls]).replace(self.lost, ""))
+        calls = CALLS[: self.most_calls]
+        return [(name, json.loads(dumps(given).replace(self.lost, ""))) for name, given in calls]
 
 
 _TOOL_CALL = "<tool_call> </tool_call>"
@@ -331,10 +332,11 @@ _COHERE = " ".join(
 TEMPLATES = [
     Template(
         _hermes("tool_call", "\n"),
-        "qwen_3 hermes* qwen3_json* ernie45* granite4* sglang:qwen",
+        "qwen_3 hermes* qwen3_json* granite4* sglang:qwen sglang:trinity",
         _TOOL_CALL,
     ),
-    Template(_hermes("tool_call", "\n"), "ripple* sglang:trinity", _TOOL_CALL),
+    Template(_hermes("tool_call", "\n"), "ripple*", _TOOL_CALL),
+    Template(_hermes("tool_call", "\n"), "ernie45*", _TOOL_CALL),
     Template(_hermes("tool_call", ""), "exaone sglang:hermes", _TOOL_CALL),
     Template(
         _hermes("longcat_tool_call", "\n"), "longcat*", "<longcat_tool_call> </longcat_tool_call>"

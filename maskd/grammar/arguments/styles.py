@@ -58,6 +58,8 @@ class Style:
     misreading: Misreading = FAITHFUL
     # The parser converts a string to another type that the schema names, though written as one.
     is_coerced: bool = False
+    # In Python's syntax, the parser reads a parameter that has a keyword's name.
+    takes_keywords: bool = False
 
     @property
     def mentions(self) -> str:

@@ -77,6 +77,7 @@ class Format:
     # What a parser takes for the trigger and `call.begin` together.
     bare_trigger: str = ""
     # The markers of reasoning and the like, which free text may hold even as special tokens.
+    # No value does: a reasoning parser would act on them there.
     prose_markers: tuple[str, ...] = THINK
     # The markers around reasoning that may come first, even where no other text may.
     thoughts: tuple[tuple[str, str], ...] = ()
@@ -112,7 +113,7 @@ class Format:
     def argument_style(self) -> Style:
         # A trigger that is only JSON or a bracket means nothing inside a string.
         is_marker = self.frame not in ("llama", "list")
-        return self.style.avoiding(self.triggers * is_marker + self.markers)
+        return self.style.avoiding(self.triggers * is_marker + self.markers + self.prose_markers)
 
     @cached_property
     def mentions(self) -> str:

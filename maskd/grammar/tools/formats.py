@@ -14,7 +14,8 @@ _HUNYUAN_TRIGGER = re.compile(rb"<tool_calls(:[\w.-]{1,64})?>")
 _PLAIN_NAMES = {
     "qwen_3": json_calls.QWEN,
     "exaone": json_calls.EXAONE,
-    "hermes qwen3_json ernie45 granite4": json_calls.HERMES,
+    "hermes qwen3_json granite4": json_calls.HERMES,
+    "ernie45": json_calls.ERNIE45,
     "ripple": json_calls.RIPPLE,
     "longcat": json_calls.LONGCAT,
     "llama llama3_json llama4_json": json_calls.LLAMA,
@@ -66,8 +67,7 @@ _PLAIN_NAMES = {
     "inkling": messages.INKLING,
 }
 _SGLANG_NAMES = {
-    "qwen": json_calls.QWEN,
-    "trinity": sglang.TRINITY,
+    "qwen trinity": json_calls.QWEN,
     "hermes": json_calls.HERMES,
     "llama3": sglang.LLAMA,
     "mistral": json_calls.MISTRAL,

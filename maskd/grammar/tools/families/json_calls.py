@@ -55,6 +55,7 @@ def _bare_list(key: str) -> Format:
         separator=(COMMA,),
         closing=("]",),
         goes_on=False,
+        prose_markers=(),
         not_first=a.cat(_SPACES, a.literal("[")),
         unsafe=None,
         frame="list",
@@ -103,7 +104,8 @@ def _plamo3() -> Format:
 
 QWEN = _hermes("tool_call", a.literal("\n"))
 EXAONE = _hermes("tool_call", a.EMPTY)
-HERMES = _hermes("tool_call", NEWLINE, "<response>", "</response>")
+HERMES = _hermes("tool_call", NEWLINE)
+ERNIE45 = _hermes("tool_call", NEWLINE, "<response>", "</response>")
 RIPPLE = _coerced(HERMES)
 LONGCAT = _hermes("longcat_tool_call", NEWLINE, "<longcat_think>", "</longcat_think>")
 LLAMA = Format(
@@ -114,6 +116,7 @@ LLAMA = Format(
     styles.COERCED_JSON,
     separator=(any_of(['; {"name"', ';{"name"']),),
     goes_on=False,
+    prose_markers=(),
     not_in_text=a.alt(
         a.cat(loosely("{", '"name"'), LLAMA_REST),
         *[loosely("{", f'"{key}"') for key in ("parameters", "arguments")],

@@ -19,6 +19,7 @@ PYTHONIC = Format(
     separator=(COMMA,),
     closing=("]",),
     goes_on=False,
+    prose_markers=(),
     not_first=a.cat(_SPACES, a.literal("[")),
     frame="list",
 )
@@ -27,7 +28,7 @@ LFM2 = Format(
     "<|tool_call_start|>",
     _CALL,
     ("<|tool_call_end|>",),
-    styles.PYTHON,
+    replace(styles.PYTHON, takes_keywords=True),
     opening=("[",),
     separator=(COMMA,),
     closing=("]<|tool_call_end|>",),

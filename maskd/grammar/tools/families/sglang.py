@@ -7,7 +7,7 @@ from maskd.grammar.markers import any_of
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.tools.families import json_calls, messages, python_calls, xml_calls
-from maskd.grammar.tools.form import NEWLINE, THINK, Call, Format
+from maskd.grammar.tools.form import NEWLINE, Call, Format
 
 APERTUS = replace(json_calls.APERTUS, opening=("[",))
 MISTRAL_LIST = replace(json_calls.MISTRAL_LIST, opening=(" [",), separator=(", ",))
@@ -17,8 +17,6 @@ INTERN = replace(
     call=json_calls.call(' <|plugin|>\n{"name": ', "}<|action_end|>", "parameters"),
     goes_on=True,
 )
-# Its parser deletes these even from a string.
-TRINITY = replace(json_calls.QWEN, style=styles.JSON.avoiding(THINK))
 GPT_OSS = replace(
     messages.HARMONY,
     call=Call(
