@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-gpu test-packaging soak lint bench proto check-proto surface pin
 .PHONY: test-engines test-vllm-server test-vllm-core test-tool-formats test-sglang test-llama-cpp test-mlx
-.PHONY: test-vllm-readme test-sglang-server bench-vllm bench-sglang bench-serving test-deploy
+.PHONY: test-vllm-current test-sglang-server bench-vllm bench-sglang bench-serving test-deploy
 
 install: .venv/.installed
 
@@ -36,16 +36,17 @@ SGLANG_TESTS := PYTHONPATH=$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python $(E
 $(ENGINES)/%/.installed: tests/engines/environments/%.txt scripts/engine_environment.sh client/pyproject.toml | install
 	scripts/engine_environment.sh $*
 
-test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-readme test-vllm-core
+test-engines: test-llama-cpp test-mlx test-vllm-server test-vllm-current test-vllm-core
 test-engines: test-tool-formats test-sglang test-sglang-server
 
 test-vllm-server: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_server.py
 
-test-vllm-readme: $(ENGINES)/vllm/.installed
-	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_vllm_readme.py
+test-vllm-current: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) \
+		tests/engines/test_vllm_readme.py tests/engines/test_vllm_agent.py
 
-VLLM_CORE := tests/engines/test_vllm_setup.py tests/engines/test_vllm_engine.py
+VLLM_CORE := $(patsubst %,tests/engines/test_vllm_%.py,setup front_end requests engine)
 
 test-vllm-core: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) $(VLLM_CORE)
@@ -53,11 +54,12 @@ test-vllm-core: $(ENGINES)/vllm/.installed
 		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) $(VLLM_CORE)
 
 test-tool-formats: $(ENGINES)/vllm/.installed
-	PYTHONPATH=$(ENGINES)/vllm/current \
-		$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) tests/engines/test_tool_formats.py
+	PYTHONPATH=$(ENGINES)/vllm/current:$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python \
+		$(ENGINE_TESTS) tests/engines/test_tool_formats.py tests/engines/test_vllm_parsers.py
 
 test-sglang: $(ENGINES)/vllm/.installed
-	$(SGLANG_TESTS) tests/engines/test_sglang.py tests/engines/test_sglang_drafts.py
+	$(SGLANG_TESTS) tests/engines/test_sglang.py tests/engines/test_sglang_drafts.py \
+		tests/engines/test_sglang_parsers.py
 
 test-sglang-server: $(ENGINES)/vllm/.installed
 	$(SGLANG_TESTS) tests/engines/test_sglang_server.py

@@ -87,11 +87,10 @@ class Server:
     def calls(self, messages, stream, **options):
         """The tool calls of one turn, as the next turn's messages hold them."""
         create = self.client.chat.completions.create
-        response = create(
-            model=self.model, messages=messages, stream=stream, temperature=1, **options
-        )
+        options = {"temperature": 1} | options
+        response = create(model=self.model, messages=messages, stream=stream, **options)
         if not stream:
-            return [call.model_dump() for call in response.choices[0].message.tool_calls]
+            return [call.model_dump() for call in response.choices[0].message.tool_calls or ()]
         calls = {}
         for delta in (d for chunk in response for d in chunk.choices[0].delta.tool_calls or ()):
             function = {"name": delta.function.name, "arguments": ""}
