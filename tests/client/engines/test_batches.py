@@ -21,7 +21,14 @@ PROMPTS += [PROMPTS[2], [9]]
 def tiny(kind="llama", **extra):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "sliding_window": None}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+    if kind == "granitemoehybrid":
+        sizes |= {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        sizes |= {"mamba_n_heads": 2, "shared_intermediate_size": 16, "num_local_experts": 0}
     return tiny_model(kind, **sizes | extra)
+
+
+def test_a_model_with_recurrent_layers_is_not_packed():
+    assert not _packed.can_pack(tiny("granitemoehybrid", layer_types=["mamba", "attention"]))
 
 
 @pytest.mark.parametrize("kind", _packed.FAMILIES)

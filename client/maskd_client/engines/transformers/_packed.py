@@ -16,7 +16,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import DynamicLayer
 
 # Their attention is plain and causal, and nothing else in them looks at another position.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "granite", "olmo2", "smollm3")
+FAMILIES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "granite",
+    "granitemoehybrid",
+    "olmo2",
+    "smollm3",
+)
 
 _ATTENTION = "maskd_packed"
 # Slots with at most this many new tokens attend in one padded call. The others get a call each,
