@@ -66,8 +66,7 @@ def lower(spec: Spec, setting: tools.Setting) -> Lowered:
     """Raises Refused."""
     match spec.kind:
         case "tools":
-            frame, mentions = tools.lower(spec, setting)
-            found = [slot.part for slot in frame.slots]
+            frame, found, mentions = tools.lower(spec, setting)
             return Lowered("tools", found, mentions=mentions, calls=frame)
         case "json_schema":
             part = parts.from_schema(read_json(spec.text, "schema"), spec)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
+from maskd.grammar.arguments import lenient
 from maskd.grammar.arguments import lower as arguments
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.arguments.styles import JSON, Style
@@ -77,6 +78,8 @@ def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> P
 @lru_cache(_MAX_REMEMBERED)
 def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowered]:
     meant = standard(json.loads(schema), how.is_tool)
+    if spec.best_effort and how.is_tool:
+        return lenient.lower(meant, spec, how)
     return meant, arguments.lower(meant, spec, how)
 
 

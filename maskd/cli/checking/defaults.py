@@ -10,7 +10,7 @@ from maskd.cli.checking.pieces import Piece, subschemas, value_of
 from maskd.cli.checking.trace import trace
 
 _SPEAKS_OF_OTHERS = {"additionalProperties", "unevaluatedProperties", "patternProperties"}
-_SPEAKS_OF_OTHERS |= {"propertyNames"}
+_SPEAKS_OF_OTHERS |= {"propertyNames", "x-kubernetes-preserve-unknown-fields"}
 _MAX_NAMED = 3
 _WIDEST = {
     "--whitespace flexible": ("whitespace", "flexible"),
@@ -29,6 +29,9 @@ def narrowings(found: list[Piece]) -> Iterator[str]:
                 continue
             # A schema under `if` or `not` only tests a value, so no default narrows it.
             if {"if", "not"} & set(pointer.removeprefix(value_of(pointer)).split("/")):
+                continue
+            # Inside a document, one that lists none is free-form.
+            if not schema["properties"] and value_of(pointer):
                 continue
             place = f"#{pointer}" + (f" of tool {piece.tool!r}" if piece.tool else "")
             keywords = schema.keys() | schemas.get(value_of(pointer), {}).keys()

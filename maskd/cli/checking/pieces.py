@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 import maskd_client as mc
 from maskd._api.outputs import SCHEMA_OPTIONS
+from maskd.grammar.schema.mend import MAPS, at
 from maskd.grammar.tags.lower import tool_of
 from maskd_client._api.specs import to_message
 
 PARAMETERS = ("parameters", "inputSchema", "input_schema")
-# The keywords whose values are schemas by name, and those with one schema or a list of them.
-MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+# The keywords with one schema or a list of them.
 _APPLIED = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "propertyNames"}
 _APPLIED |= {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"}
 _APPLIED |= {"additionalProperties", "unevaluatedProperties"}
@@ -110,14 +110,3 @@ def value_of(pointer: str) -> str:
 
 def child(pointer: str, key: str) -> str:
     return f"{pointer}/{key.replace('~', '~0').replace('/', '~1')}"
-
-
-def at(value: Any, pointer: str) -> Any:
-    """None if the pointer leads nowhere."""
-    for step in pointer.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            value = value[int(key) if isinstance(value, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return value

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import maskd_client as mc
-from maskd.cli.checking.pieces import MAPS, Piece, at, pieces, subschemas, value_of
+from maskd.cli.checking.pieces import Piece, pieces, subschemas, value_of
+from maskd.grammar.arguments.lenient import PASSED_OVER
+from maskd.grammar.schema.mend import remove
 
 # Finding each refusal takes a compile.
 _MAX_PER_SCHEMA = 100
 _ADVICE = ", or pass best_effort=True to have it checked when the output ends"
 _CONTRADICTION = "no value can satisfy"
 _NEGATING = {"not", "oneOf", "if", "maxContains"}
-_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 
 
 def every_refusal(
@@ -35,11 +35,14 @@ def _of_piece(client: mc.Client, piece: Piece, backend: str) -> Iterator[mc.Gram
         except mc.GrammarError as error:
             if not (removed and _may_come_from_removing(error, negations)):
                 yield error
-            if not _remove(piece.schema, error):
+            if error.pointer is None or not remove(
+                piece.schema, error.pointer, error.keyword or ""
+            ):
                 return
             continue
         for gap in () if piece.spec.best_effort else grammar.unenforced:
-            refusal = mc.GrammarError(f"{gap}{_ADVICE}")
+            reason, is_refusal, _ = str(gap).partition(PASSED_OVER)
+            refusal = mc.GrammarError(reason if is_refusal else reason + _ADVICE)
             vars(refusal).update(vars(gap))
             yield refusal
         return
@@ -50,31 +53,3 @@ def _may_come_from_removing(error: mc.GrammarError, negations: list[str]) -> boo
     """Under a negation, removing a keyword can itself leave no value."""
     value = value_of((error.pointer or "").rpartition("/")[0])
     return _CONTRADICTION in str(error) and any(f"{p}/".startswith(f"{value}/") for p in negations)
-
-
-def _remove(root: Any, error: mc.GrammarError) -> bool:
-    """False if the refusal names nothing that is in the schema."""
-    if error.pointer is None:
-        return False
-    keyword = error.keyword
-    schema = at(root, error.pointer.rpartition("/")[0] if keyword else error.pointer)
-    if not isinstance(schema, dict) or not schema or (keyword and keyword not in schema):
-        return False
-    if not keyword:
-        schema.clear()
-    elif not _remove_members(keyword, schema[keyword]):
-        del schema[keyword]
-    return True
-
-
-def _remove_members(keyword: str, value: Any) -> bool:
-    """One member that is no schema must not hide the refusals of the others."""
-    members: Any = ()
-    if keyword in MAPS and isinstance(value, dict):
-        members = value.items()
-    elif keyword in _LISTS and isinstance(value, list):
-        members = enumerate(value)
-    bad = [key for key, member in members if not isinstance(member, dict)]
-    for key in bad:
-        value[key] = {}
-    return bool(bad)

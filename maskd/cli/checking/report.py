@@ -16,6 +16,7 @@ from maskd.cli.checking.refusals import every_refusal
 from maskd.cli.checking.spelling import misspellings
 from maskd.cli.checking.trace import trace
 from maskd.cli.errors import CommandError, with_flags
+from maskd.grammar.arguments.lenient import PASSED_OVER
 from maskd.server.logs import about
 
 Report = dict[str, Any]
@@ -88,7 +89,8 @@ def lines(report: Report, text: str | None) -> Iterator[tuple[str, str]]:
             "green",
         )
     for problem in report.get("unenforced", ()):
-        yield f"  checked at the end: {problem['message']}", "yellow"
+        reason, is_passed_over, _ = problem["message"].partition(PASSED_OVER)
+        yield f"  {'passed over' if is_passed_over else 'checked at the end'}: {reason}", "yellow"
     if text is not None and "text" in report:
         yield from _about_text(report["text"], text)
     for warning in report.get("warnings", ()):

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import re
+from collections.abc import Callable
+from typing import Any
 
 from maskd.grammar import markers
-from maskd.grammar.arguments.layout import Clear, How, between
+from maskd.grammar.arguments.keys import readable, written
+from maskd.grammar.arguments.layout import How, between
+from maskd.grammar.arguments.lookalikes import Coerced
 from maskd.grammar.cfg import Keyed, Production
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
@@ -14,8 +20,11 @@ from maskd.grammar.schema.builder import keyed
 from maskd.grammar.schema.cases import Case, Goal, Place
 from maskd.grammar.spec import Spec
 
+_KEY = re.compile(r"\s*+([^:}][^:]*):")
+_PLAIN = re.compile(r"[^][{},<]+|.", re.DOTALL)
 
-class Gemma(Clear):
+
+class Gemma(Coerced):
     def __init__(self, spec: Spec, how: How) -> None:
         is_loose = how.is_loose or (spec.whitespace == "flexible" and not how.style.is_rigid)
         # Its template writes no spaces.
@@ -27,6 +36,15 @@ class Gemma(Clear):
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:
         return self.style.misreading.kept(super().cases(goal))
+
+    def raw_key(self, name: str) -> str | None:
+        if set(name).isdisjoint("[]{},") or readable(self.style).matches(name):
+            return super().raw_key(name)
+        self.unwritable.append(name)
+        return None
+
+    def raw_keys(self, keys: Re) -> Re:
+        return written(keys, self.style)
 
     def member(self, name: str, goal: Goal) -> Production:
         if (key := self.raw_key(name)) is None:
@@ -50,3 +68,25 @@ class Gemma(Clear):
             if isinstance(value, str)
             else super().scalar(value)
         )
+
+
+def read(text: str, quote: str, unquote: Callable[[str], str]) -> Any:
+    """The value of a text that the masks allowed. Raises ValueError."""
+    pieces, brackets, place = [""], list[str](), 0
+    while place < len(text):
+        expects_key = brackets[-1:] == ["{"] and pieces[-1] in ("{", ",")
+        if expects_key and (key := _KEY.match(text, place)):
+            piece, place = f"{json.dumps(key[1])}:", key.end()
+        elif text.startswith(quote, place):
+            end = text.index(quote, place + len(quote))
+            piece, place = json.dumps(unquote(text[place + len(quote) : end])), end + len(quote)
+        else:
+            found = _PLAIN.match(text, place)
+            assert found is not None
+            piece, place = found[0], found.end()
+            if piece in ("[", "{"):
+                brackets.append(piece)
+            elif piece in ("]", "}"):
+                del brackets[-1:]
+        pieces.append(piece)
+    return json.loads("".join(pieces))

@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
 from maskd.grammar.arguments.gemma import Gemma
-from maskd.grammar.arguments.layout import Clear, How
+from maskd.grammar.arguments.layout import How
+from maskd.grammar.arguments.lookalikes import Coerced
 from maskd.grammar.arguments.pythonic import Keywords
 from maskd.grammar.arguments.styles import Style
 from maskd.grammar.arguments.xml import Xml
 from maskd.grammar.schema import lower as schemas
 from maskd.grammar.spec import Problem, Refused, Spec
 
-_LAYOUTS = {"json": Clear, "gemma": Gemma, "python": Keywords, "xml": Xml}
+_LAYOUTS = {"json": Coerced, "gemma": Gemma, "python": Keywords, "xml": Xml}
 
 
 class Lowered(NamedTuple):

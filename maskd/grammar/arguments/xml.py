@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from maskd.grammar import markers
-from maskd.grammar.arguments import lookalikes
+from maskd.grammar.arguments import lookalikes, terminals
+from maskd.grammar.arguments.keys import written
 from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
+from maskd.grammar.arguments.lookalikes import Coerced
 from maskd.grammar.arguments.styles import KINDS
 from maskd.grammar.cfg import Keyed, Production, Rule, Symbol
 from maskd.grammar.regular import algebra as a
@@ -30,13 +32,14 @@ from maskd.grammar.schema.cases import (
 )
 from maskd.grammar.spec import Spec
 
+_FIRSTS = dict(zip(KINDS, ('"', "-0123456789", "tf", "n", "[", "{"), strict=True))
 _UNMATCHED = (
     "in this format a key comes again after its value, which a mask cannot check for an "
     "undeclared one; declare the keys"
 )
 
 
-class Xml(Clear):
+class Xml(Coerced):
     """A value's rule runs from after its key to the end of its closing tag."""
 
     def __init__(self, spec: Spec, how: How) -> None:
@@ -51,10 +54,13 @@ class Xml(Clear):
         self.has_object = False
         self._strings: set[Symbol] = set()
         # For containers, where they are JSON.
-        self._json = Clear(spec, how._replace(style=style.as_json))
+        self._json = Coerced(spec, how._replace(style=style.as_json))
         self._json.share_with(self)
+        # The containers that stand beside a string, each as one terminal if it can be.
+        self._terminals: dict[Case, Re | None] = {}
 
     def grammar(self, goal: Goal) -> Rule:
+        self.find_unions(goal)
         root = Rule()
         if_empty = () if self._is_loose else markers.maybe_empty(self.style.if_empty)
         for case in super().cases(goal):
@@ -68,24 +74,49 @@ class Xml(Clear):
 
     def cases(self, goal: Goal) -> tuple[Case, ...]:
         """Where no type is written, each text must read back as the case that wrote it."""
-        cases = super().cases(goal)
+        style = self.style
+        cases = super().cases(goal) if style.heads else Clear.cases(self, goal)
         kinds = {case.kind for case in cases}
-        if self.style.heads or "string" not in kinds or len(kinds) == 1:
-            return self.style.misreading.kept(cases)
+        if style.heads or "string" not in kinds or len(kinds) == 1:
+            return style.misreading.kept(cases)
         if all(case in cases for case in EVERYTHING):
-            return (String(), Array(low=1), Object(low=1)) if self.style.item else (String(),)
-        confusing = lookalikes.among(cases)
-        return self.style.misreading.kept(tuple(self._apart(case, confusing) for case in cases))
-
-    def _apart(self, case: Case, confusing: Re) -> Case:
-        if isinstance(case, String):
-            return replace(case, language=a.both(case.language, a.other_than(confusing)))
-        if isinstance(case, Values) and case.kind == "string":
-            return replace(case, values=tuple(v for v in case.values if not confusing.matches(v)))
-        if isinstance(case, Array | Object) and self.style.item:
+            return (String(), Array(low=1), Object(low=1)) if style.item else (String(),)
+        tried, kept = lookalikes.types_of(cases, style), frozenset[str]()
+        if style.is_coerced and not style.item and String() in cases and Array() in cases:
+            # Whether or not a text is JSON, it is valid.
+            cases, kept = tuple(c for c in cases if c.kind != "array"), frozenset(["array"])
+        confusing = lookalikes.among(cases, tried, kept)
+        if style.item:
             # An empty container would be read back as an empty string.
-            return replace(case, low=max(1, case.low))
-        return case
+            cases = tuple(
+                replace(c, low=max(1, c.low)) if isinstance(c, Array | Object) else c for c in cases
+            )
+        else:
+            confusing = a.alt(confusing, *map(self._shadow, cases))
+        return style.misreading.kept(lookalikes.without(cases, confusing))
+
+    def _shadow(self, case: Case) -> Re:
+        """The strings that a greedy lexer could not tell from this case, if it is a container.
+
+        There are none if it can be one terminal. Else they are those that begin as it does.
+        """
+        if not isinstance(case, Array | Object):
+            return a.NOTHING
+        if case not in self._terminals:
+            rule = self.rule(*self._json._productions(case))
+            self._json.write_values()
+            self._terminals[case] = terminals.as_one(rule, self._json)
+        if self._terminals[case] is not None:
+            return a.NOTHING
+        bracket, seconds = "{", '"}'
+        if isinstance(case, Array):
+            items = self._json.cases(case.item(0))
+            bracket, seconds = "[", "".join(["]", *[_FIRSTS[item.kind] for item in items]])
+        seconds += "" if isinstance(self._json.mark(bracket), str) else " \t\n\r"
+        return a.cat(a.literal(bracket), a.chars(a.ranges_of(seconds)), a.ANYTHING)
+
+    def raw_keys(self, keys: Re) -> Re:
+        return written(keys, self.style)
 
     def member(self, name: str, goal: Goal) -> Production:
         if (key := self.raw_key(name)) is None:
@@ -148,6 +179,8 @@ class Xml(Clear):
         elif style.item:
             before = (*self._head(case.kind, ""), *self._before) if style.heads else ()
             yield from ((*before, *body, style.close) for body in super()._productions(case))
+        elif whole := self._terminals.get(case):
+            yield from self._scalar(case.kind, whole)
         else:
             inside = self.rule(*self._json._productions(case))
             for pad in self._pads():

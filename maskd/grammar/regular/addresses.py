@@ -20,6 +20,7 @@ _MAX_LABEL, _MAX_LOCAL = 63, 64
 _SHORT = 30
 _DOT, _AT, _HYPHEN = map(a.literal, ".@-")
 _ALNUM, _INNER = whole("[A-Za-z0-9]"), whole("[A-Za-z0-9-]")
+_LOWER = whole("[a-z0-9]")
 _ATOM = "A-Za-z0-9!#$%&'*+/=?^_`{|}~\\-"
 _FIRST_IN_OTHER_SCRIPT = a.chars(
     a.overlap(
@@ -123,12 +124,15 @@ def _international_labels(is_coarse: bool) -> Re:
     # Normalising could reorder two marks that stack, so none follows another.
     word = _word(13, alphabets, a.alt(alphabets, spacing), a.chars(stacking))
     words = [word, _word(11, a.chars(letters), a.chars(letters), a.NOTHING)]
-    words += [_word(13, a.chars(backwards), a.chars(backwards), a.NOTHING)]
     accented = a.chars(a.overlap(letters, ((0x80, 0x250),)))
-    run = whole("[a-z0-9]{0,14}|[a-z0-9]{1,7}-[a-z0-9]{1,6}")
-    words += [a.cat(run, a.repeat(a.cat(accented, run), 1, 2))]
-    label = a.alt(_unencoded_label(_MAX_LABEL - 1), *words)
-    return a.cat(label, a.repeat(a.cat(_DOT, label), 0, 3))
+    for count, length in ((1, 24), (2, 13)):
+        run, hyphen = _word(length, _LOWER, _LOWER, a.NOTHING), a.optional(_HYPHEN)
+        before, after = a.optional(a.cat(run, hyphen)), a.optional(a.cat(hyphen, run))
+        words += [a.cat(before, a.repeat(a.cat(accented, after), count, count))] * (not is_coarse)
+    # Beside a label that runs to the left, none may begin with a digit.
+    leftward = _word(13, a.chars(backwards), a.chars(backwards), a.NOTHING)
+    labels = a.alt(_unencoded_label(_MAX_LABEL - 1), *words), a.alt(leftward, whole("[a-z]{1,62}"))
+    return a.alt(*[a.cat(label, a.repeat(a.cat(_DOT, label), 0, 3)) for label in labels])
 
 
 def _word(most: int, first: Re, later: Re, mark: Re) -> Re:

@@ -4,7 +4,14 @@ Every keyword stays where it was if it can, since references and refusals point 
 """
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
+
+from maskd.grammar.regular import algebra, formats, patterns
+
+# Where a Python type takes other texts than its `format` says, the client names them by this.
+PYTHON_FORMAT = "x-maskd-format"
 
 _MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 _MAPS |= {"$defs", "definitions"}
@@ -27,18 +34,55 @@ def standard(schema: Any, is_tool: bool = False) -> Any:
 
     Tools come from OpenAPI and SDKs, so more forms are read in them.
     """
+
+    def change(each: dict[str, Any]) -> dict[str, Any]:
+        result = _from_openapi(_from_sdks(each)) if is_tool else each
+        _gather_required(result)
+        if formats.is_known(result.get(PYTHON_FORMAT)):
+            result["format"] = result[PYTHON_FORMAT]
+        _prefer_pattern(result)
+        return result
+
+    return rewritten(schema, change)
+
+
+def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """`change` gets a shallow copy of each schema object, outermost first."""
     if isinstance(schema, list):
-        return [standard(item, is_tool) for item in schema]
+        return [rewritten(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    result = _from_openapi(_from_sdks(schema)) if is_tool else dict(schema)
-    _gather_required(result)
+    result = change(dict(schema))
     for keyword, value in result.items():
         if keyword in _MAPS and isinstance(value, dict):
-            result[keyword] = {name: standard(item, is_tool) for name, item in value.items()}
+            result[keyword] = {name: rewritten(item, change) for name, item in value.items()}
         elif isinstance(value, dict | list) and keyword not in _DATA:
-            result[keyword] = standard(value, is_tool)
+            result[keyword] = rewritten(value, change)
     return result
+
+
+def _prefer_pattern(schema: dict[str, Any]) -> None:
+    """Drops a format that shares no text with a pattern, which says more exactly what is meant."""
+    parts = [schema]
+    if isinstance(merged := schema.get("allOf"), list):
+        schema["allOf"] = [dict(each) if isinstance(each, dict) else each for each in merged]
+        parts += [each for each in schema["allOf"] if isinstance(each, dict)]
+    elif "pattern" not in schema:
+        return
+    texts = tuple(part["pattern"] for part in parts if isinstance(part.get("pattern"), str))
+    for part in parts if texts else ():
+        if formats.is_known(part.get("format")) and _are_disjoint(part["format"], texts):
+            del part["format"]
+            part.pop(PYTHON_FORMAT, None)
+
+
+@lru_cache(maxsize=512)
+def _are_disjoint(name: str, texts: tuple[str, ...]) -> bool:
+    try:
+        matching = [patterns.search(text) for text in texts]
+        return algebra.is_empty(algebra.both(formats.narrow(name)[0], *matching))
+    except (patterns.BadPattern, patterns.Unsupported, algebra.TooComplex):
+        return False
 
 
 def _gather_required(schema: dict[str, Any]) -> None:

@@ -16,6 +16,14 @@ class Unsatisfiable(Refused):
     """No value satisfies the schema, or none that the layout can write."""
 
 
+class Unchecked(Refused):
+    """Not even a validator could check these keywords."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems[0])
+        self.problems = problems
+
+
 class Lowered(NamedTuple):
     root: cfg.Rule
     # Empty if every text of the grammar satisfies the schema.
@@ -29,11 +37,15 @@ def lower(schema: Any, spec: Spec, max_whitespace: int = MAX_WHITESPACE) -> Lowe
     return lowered
 
 
+def is_coarse(spec: Spec) -> bool:
+    """Whether xgrammar may have to compile it, which pays for each state of a string."""
+    return spec.backend == XGRAMMAR or spec.plain_rules
+
+
 def lower_with(schema: Any, layout: Layout) -> Lowered:
     """A standard schema in the syntax of a new layout, which holds the options. Raises Refused."""
     document = Document(schema)
-    is_coarse = layout.spec.backend == XGRAMMAR or layout.spec.plain_rules
-    goal = ((Reader(document, is_coarse).root(), True),)
+    goal = ((Reader(document, is_coarse(layout.spec)).root(), True),)
     root = layout.grammar(goal)
     finite = cfg.finite_rules(root)
     if root not in finite:
@@ -41,9 +53,8 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
     cfg.prune(finite)
 
     gaps = [layout.gaps[rule] for rule in cfg.reachable(root) if rule in layout.gaps]
-    for gap in gaps:
-        if gap.fatal:
-            raise Refused(document.problem(gap.place, gap.reason))
+    if fatal := [document.problem(gap.place, gap.reason) for gap in gaps if gap.fatal]:
+        raise Unchecked(list(dict.fromkeys(fatal)))
     problems = tuple(dict.fromkeys(document.problem(gap.place, gap.reason) for gap in gaps))
     if problems and not layout.spec.best_effort:
         advice = ", or pass best_effort=True to have it checked when the output ends"

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import jsonschema
+import regex
 from jsonschema import _legacy_keywords, _utils
 from jsonschema_specifications import REGISTRY
 
 from maskd.grammar.regular.numbers import exact
-from maskd.grammar.schema.dialects import standard
+from maskd.grammar.regular.spellings import to_python
+from maskd.grammar.schema.dialects import rewritten, standard
 
 Errors = Iterator[Exception]
 
@@ -30,7 +33,7 @@ _FORMATS.checks("iri-reference")(partial(_is_iri, "uri-reference"))
 
 def validator_for(schema: Any) -> Any:
     """One that asserts formats and divides in decimal, as the masks do, and fetches nothing."""
-    schema = standard(schema)
+    schema = rewritten(standard(schema), _with_pythons_patterns)
     latest = jsonschema.Draft202012Validator
     # A schema that names no draft may well use the forms of an older one.
     candidates = (latest, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
@@ -51,6 +54,16 @@ def validator_for(schema: Any) -> Any:
     # Wherever a reference leads to a `$schema`, the library goes back to its own keywords.
     root = {k: v for k, v in schema.items() if k != "$schema"} if named else schema
     return kind(root, registry=REGISTRY, format_checker=_FORMATS)
+
+
+def _with_pythons_patterns(schema: dict[str, Any]) -> dict[str, Any]:
+    # A pattern that cannot be read stays, and fails the documents that reach it.
+    with suppress(ValueError, regex.error):
+        if isinstance(pattern := schema.get("pattern"), str):
+            schema["pattern"] = to_python(pattern)
+        if isinstance(rules := schema.get("patternProperties"), dict):
+            schema["patternProperties"] = {to_python(key): rule for key, rule in rules.items()}
+    return schema
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Errors:

@@ -1,11 +1,12 @@
 """Reading `tools` and `tool_choice`, in the shapes of Chat Completions, Responses and MCP."""
 
 import json
+import math
 import re
-from collections import Counter
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from maskd.grammar.arguments.lenient import ANY_OBJECT
 from maskd.grammar.spec import Problem, Refused, Spec, read_json
 
 Mode = Literal["none", "auto", "required", "named"]
@@ -32,6 +33,8 @@ class Tool(NamedTuple):
     schema: str
     # For a custom tool with a grammar: its syntax and its text.
     grammar: tuple[Syntax, str] | None = None
+    # With best effort, why it was not read as it is written.
+    problems: tuple[Problem, ...] = ()
 
 
 class Request(NamedTuple):
@@ -42,23 +45,34 @@ class Request(NamedTuple):
     format: str
     # The schema of an answer, as JSON text. Empty where an answer is free text.
     answer: str
+    # With best effort, why some items of the list are not among the tools.
+    left_out: tuple[Problem, ...] = ()
 
 
 def read(spec: Spec) -> Request:
     """Raises Refused."""
     tools_text, choice_text, parallel, family, answer = json.loads(spec.text)
-    if not (listed := [_known_tool(text) for text in _items(tools_text)]):
+    if not (items := _items(tools_text)):
         # This gives the reason if the text is no JSON.
         read_json(tools_text, "tool list")
         raise Refused("tools must be a list with at least one tool")
-    if len(tools := {tool.name: tool for tool in listed}) < len(listed):
-        [(twice, _)] = Counter(tool.name for tool in listed).most_common(1)
-        raise Refused(f"two tools are named {twice!r}")
+    tools, left_out = dict[str, Tool](), list[Problem]()
+    for text in items:
+        try:
+            if (tool := _known_tool(text, spec.best_effort)).name in tools:
+                raise Refused(f"two tools are named {tool.name!r}")
+            tools[tool.name] = tool
+        except Refused as refusal:
+            if not spec.best_effort:
+                raise
+            left_out.append(refusal.problem)
+    if not tools:
+        raise Refused(left_out[0])
     mode, names = _choice(read_json(choice_text or "null", "tool choice"), list(tools))
     for name in names:
         if name not in tools:
             raise Refused(f"tool_choice names {name!r}, which is not among the tools")
-    return Request([tools[name] for name in names], mode, parallel, family, answer)
+    return Request([tools[name] for name in names], mode, parallel, family, answer, tuple(left_out))
 
 
 def _items(text: str) -> list[str]:
@@ -75,9 +89,26 @@ def _items(text: str) -> list[str]:
 
 
 @lru_cache(_MAX_REMEMBERED)
-def _known_tool(text: str) -> Tool:
+def _known_tool(text: str, best_effort: bool) -> Tool:
     """Cached: reading strictly is slow, and most of a list's tools were in the list before."""
-    return _tool(read_json(text, "tool list"))
+    try:
+        return _tool(read_json(text, "tool list"))
+    except Refused as refusal:
+        if not best_effort:
+            raise
+        problem = refusal.problem
+    # A number that JSON cannot hold becomes null, which a tool's keywords take as unset.
+    item = json.loads(text, parse_constant=_finite, parse_float=_finite)
+    name = _inside(item)["name"]
+    try:
+        tool = _tool(item)
+    except Refused:
+        tool = Tool(name, json.dumps(_ONE_INPUT if item.get("type") == "custom" else ANY_OBJECT))
+    return tool._replace(problems=(problem._replace(tool=name),))
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 def _inside(item: Any) -> dict[str, Any]:
