@@ -62,7 +62,7 @@ def test_options_reach_the_compile(check):
         ('{"name": "é", "age_in_years": x}', 31, ['"-"', '"0" to "9"']),
         ('{"nome": ', 4, None),
         (PERSON_TEXT + "!", 36, ["the end"]),
-        (PERSON_TEXT[:-1], 35, ['"0" to "9"', '"}"']),
+        (PERSON_TEXT[:-1], 35, [*map(json.dumps, "\t\n\r "), '"0" to "9"', '"}"']),
     ],
 )
 def test_a_text_is_followed_to_where_it_leaves(check, flags, text, column, expected):

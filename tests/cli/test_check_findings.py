@@ -66,6 +66,15 @@ def test_each_schema_of_a_request_or_a_tag_has_its_refusals_listed(check):
     assert places(request) == places(tag) | {(None, "/uniqueItems")}
 
 
+def test_what_best_effort_passes_over_in_a_tool_is_a_refusal_without_it(check):
+    parameters = closed(x={"$ref": "#/missing"}, y={"type": "text"})
+    files = {"t.json": [{"name": "f", "parameters": parameters}]}
+    status, out = check(files)
+    assert (status, out.count("refused: tool 'f'"), "best" in out) == (1, 2, False)
+    status, out = check(files, "--best-effort")
+    assert (status, out.count("  passed over: tool 'f'")) == (0, 2)
+
+
 def test_the_shapes_of_an_openai_request(check):
     form, tool = {"type": "json_schema", "schema": SET}, {"name": "f", "parameters": closed(x=SET)}
     files = {
@@ -104,17 +113,23 @@ def test_names_values_and_annotations_are_no_misspellings(check):
 
 
 def test_a_default_that_loses_values_is_a_warning_until_it_is_chosen(check):
-    status, out = check({"s.json": LOOSE | {"properties": {"a": {}, "b": {"properties": {}}}}})
+    members = {
+        "a": {"properties": {}},
+        "b": {"properties": {"c": {}}},
+        "d": LOOSE | {"x-kubernetes-preserve-unknown-fields": True},
+    }
+    status, out = check({"s.json": LOOSE | {"properties": members}})
     assert status == 0
     assert "listed properties are written at #, #/properties/b; pass --extra-properties" in out
-    assert 'no "type" is an object, at #/properties/b' in out
-    assert "pass --key-order any" in out
-    assert "warning" not in check({"s.json": LOOSE}, "--extra-properties", "--key-order=schema")[1]
+    assert 'no "type" is an object, at #/properties/b\n' in out
+    assert "--key-order" not in out
+    assert "warning" not in check({"s.json": LOOSE}, "--extra-properties")[1]
 
 
 def test_a_rejected_text_is_shown_with_the_flags_that_would_accept_it(check):
-    assert check({"s.json": LOOSE}, '--text={"b":null,"a":null}')[1].splitlines()[2:5] == [
-        '    1 | {"b":null,"a":null}',
+    files = {"s.json": LOOSE | {"required": ["a", "b"]}}
+    assert check(files, '--text={"b":null ,"a":null}')[1].splitlines()[2:5] == [
+        '    1 | {"b":null ,"a":null}',
         "             ^",
         "  it is accepted with --whitespace flexible --key-order any",
     ]
