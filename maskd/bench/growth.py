@@ -156,8 +156,11 @@ class Rig:
                 cursor.raw_mask()
             if not cursor.push(token):
                 raise ValueError(f"a valid document was rejected at token {len(cursor.tokens)}")
-        if grammar.checker and (violation := grammar.checker.violation(tokens)):
-            raise ValueError(violation)
+        if checker := grammar.checker:
+            documents: list[tuple[str, bytes]] = []
+            list(checker.find(tokens, documents))
+            if violation := checker.violation(documents):
+                raise ValueError(violation)
         return loaded - began, time.process_time() - loaded, len(tokens) + 1
 
 

@@ -122,6 +122,8 @@ def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) ->
     sys.setswitchinterval(_SWITCH_SECONDS)
     scheduler = Scheduler(worker)
     while True:
+        if nap := scheduler.nap():
+            pipe.has_input(nap)
         message = pipe.receive(wait=scheduler.idle)
         reply = scheduler.work() if message is None else scheduler.take(message)
         if reply is not None:

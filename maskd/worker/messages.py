@@ -98,8 +98,6 @@ class Progress(ctypes.Structure):
         ("sequence", ctypes.c_uint64),
         # Counts time slices.
         ("ticks", ctypes.c_uint64),
-        # A slow validation is the fault of one output, and not of its grammar.
-        ("validating", ctypes.c_bool),
     )
 
 
@@ -144,6 +142,14 @@ class Job(NamedTuple):
     jump: bool
     # By time.monotonic, which all processes share.
     sent: float
+    # The CPU seconds that validating one finished output may take. 0 is no limit.
+    stall_timeout: float = 0
+
+
+class Pause(NamedTuple):
+    """From a job to the worker's scheduler: let later jobs pass, and go on after this long."""
+
+    seconds: float
 
 
 class Drop(NamedTuple):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 
 from maskd.backends.base import Backend
 from maskd.tokens.spacing import Habit
@@ -23,10 +24,13 @@ from maskd.worker.messages import (
     Load,
     Masks,
     Open,
+    Pause,
     Progress,
     Spans,
 )
 from maskd.worker.meter import Meter
+from maskd.worker.offload import Offload, OutOfTime
+from maskd.worker.sequence.checks import Checker, Documents
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
 
@@ -42,6 +46,8 @@ _DEAD_END = (
 _Drafted = tuple[list[bytes | int], int, list[int]]
 # After this long a job yields, so that the scheduler can run another.
 _SLICE_SECONDS = 0.0005
+# How often a job looks whether its validation has ended.
+_POLL_SECONDS = 0.002
 
 
 class _Work:
@@ -66,7 +72,7 @@ class Worker:
         self._vocab, self._splitter = vocab, splitter
         self._progress, self._is_aside = progress, is_aside
         self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
-        self._habit = Habit()
+        self._habit, self._offload = Habit(), Offload()
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
@@ -81,7 +87,7 @@ class Worker:
         for grammar in message.grammars:
             self._grammars.pop(grammar, None)
 
-    def run(self, job: Job) -> Iterator[Spans | Masks | None]:
+    def run(self, job: Job) -> Iterator[Spans | Masks | Pause | None]:
         """Yields the job's replies, and None after each time slice.
 
         A sequence that fails is forgotten; the others continue.
@@ -97,7 +103,7 @@ class Worker:
             self._resume(work)
         yield from self._compute_masks(work, None if job.jump else spans)
 
-    def _apply_edits(self, work: _Work) -> Generator[None, None, Ahead]:
+    def _apply_edits(self, work: _Work) -> Generator[Pause | None, None, Ahead]:
         job, progress, spent = work.job, self._progress, work.spent
         keys, keep, append, max_spans, _ = job.edits
         spans: list[Sequence[int]] = [()] * len(keys)
@@ -110,12 +116,15 @@ class Worker:
             key = progress.sequence = keys[index]
             try:
                 cursor, tokens = self._rewind(work, key, keep[index], append[index])
+                if len(keys) == 1 and tokens and tokens[-1] in self._origins[key][0].stop_tokens:
+                    # The step only asks for a verdict, so its engine's next batch need not wait.
+                    yield from self._pause(work, key, 0)
                 if len(tokens) > 1:
                     yield from self._push_all(work, index, cursor, tokens)
                 elif tokens and not cursor.push(tokens[0]):
                     raise self._rejection(tokens[0], cursor)
-                if cursor.stopped:
-                    self._validate(key, cursor)
+                if cursor.stopped and (checker := self._origins[key][1].checker):
+                    yield from self._validate(work, index, checker, cursor.answer())
                 if span := cursor.span():
                     span = spans[index] = span[: max_spans[index]] if max_spans else span
                     if job.jump:
@@ -242,15 +251,33 @@ class Worker:
             if not cursor.push(token):
                 raise self._rejection(token, cursor)
 
-    def _validate(self, key: int, cursor: AnyCursor) -> None:
-        if checker := self._origins[key][1].checker:
-            self._progress.validating = True
-            try:
-                violation = checker.violation(cursor.answer())
-            finally:
-                self._progress.validating = False
-            if violation:
-                raise Failed(Fault.VALIDATION, violation)
+    def _validate(
+        self, work: _Work, index: int, checker: Checker, tokens: list[int]
+    ) -> Iterator[Pause | None]:
+        key, limit = work.job.edits.sequences[index], work.job.stall_timeout
+        documents: Documents = []
+        for _ in checker.find(tokens, documents):
+            if time.monotonic() > work.until:
+                yield from self._pause_within(work, index)
+        wait = partial(self._pause, work, key, _POLL_SECONDS)
+        try:
+            check = partial(checker.violation, documents)
+            violation = yield from self._offload.run(check, limit, wait)
+        except OutOfTime:
+            violation = f"validating the output took over {limit:g} s (--stall-timeout)"
+        # A slow validation is the fault of one output, so the Meter does not see this slice.
+        yield from self._pause(work, key, 0)
+        if violation:
+            raise Failed(Fault.VALIDATION, violation)
+
+    def _pause(self, work: _Work, key: int, seconds: float) -> Iterator[Pause]:
+        """Lets the owner's later jobs pass. Fails the sequence if it is evicted meanwhile."""
+        self._progress.sequence = 0
+        yield Pause(seconds)
+        self._progress.sequence = key
+        self._resume(work)
+        if key not in self._cursors:
+            raise Failed(*LOST)
 
     def _open(self, key: int, opened: Open) -> AnyCursor:
         parent, opened = opened.parent, opened._replace(parent=None)

@@ -84,7 +84,7 @@ class WorkerHandle:
     @classmethod
     async def start(cls, forker: Forker, order: AsWorker) -> WorkerHandle:
         progress = forker.progress[order.slot]
-        progress.sequence, progress.validating = 0, False
+        progress.sequence = 0
         child = await forker.fork(order, sockets=2)
         if child.links[0].lost:
             raise ChildLost
@@ -191,10 +191,7 @@ class WorkerHandle:
             # A stall in a shared worker only sets the grammar aside, and the sequence is replayed
             # there. It fails if it stalls that worker too.
             self.on_costly(culprit[1])
-            if self.is_aside and self._progress.validating:
-                message = f"validating the output took over {limit:g} s (--stall-timeout)"
-                self._failure = Failure(Fault.VALIDATION, message)
-            elif self.is_aside:
+            if self.is_aside:
                 message = f"the sequence stalled its worker for {limit:g} s (--stall-timeout)"
                 self._failure = Failure(Fault.STALLED, message)
                 self.on_stall(culprit[1])

@@ -80,7 +80,8 @@ class Batch:
             first = held[indexes[0]]
             assert first is not None
             owner = session, first.account.tenant
-            jobs.append(Job(next(_job_ids), owner, opened, share, self.jump, time.monotonic()))
+            now = time.monotonic()
+            jobs.append(Job(next(_job_ids), owner, opened, share, self.jump, now, stall_timeout))
             self._parts.append(_Part(self, indexes, worker, jobs[-1], stall_timeout))
         for job, part in zip(jobs, self._parts.copy(), strict=True):
             part.worker.submit(job, part)

@@ -1,7 +1,7 @@
 """Validating a finished output against the schemas that its grammar enforces only in part."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import jsonschema
 
@@ -10,8 +10,12 @@ from maskd.grammar.arguments import reading
 from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.validator import validator_for
 from maskd.tokens.vocab import Vocab
+from maskd.worker.messages import Failed, Fault
 
 _MAX_MESSAGE = 300
+
+# Each with the name of its capture. The whole output has the name "".
+Documents = list[tuple[str, bytes]]
 
 
 class Checker:
@@ -23,18 +27,22 @@ class Checker:
         }
         self._grammar, self._vocab = grammar, vocab
 
-    def violation(self, tokens: list[int]) -> str | None:
-        text = b"".join([self._vocab.tokens[token] for token in tokens])
-        captures: Sequence[tuple[str, bytes]] = ()
-        if "" not in self._validators:
-            # Use a new matcher, since drafts and rollbacks leave stale captures in the old one.
-            matcher = self._grammar.matcher()
-            if not all(map(matcher.accept, tokens)):
-                return "the output could not be parsed again for validation"
-            captures = matcher.captures()
-        for capture, document in [("", text), *captures]:
-            if capture not in self._validators:
-                continue
+    def find(self, tokens: list[int], found: Documents) -> Generator[None, None, None]:
+        """Adds the output's documents to `found`. It yields at each token that it parses."""
+        if "" in self._validators:
+            found.append(("", b"".join([self._vocab.tokens[token] for token in tokens])))
+            return
+        # Use a new matcher, since drafts and rollbacks leave stale captures in the old one.
+        matcher = self._grammar.matcher()
+        for token in tokens:
+            if not matcher.accept(token):
+                raise Failed(Fault.VALIDATION, "the output could not be parsed for validation")
+            yield
+        found += [capture for capture in matcher.captures() if capture[0] in self._validators]
+
+    def violation(self, documents: Documents) -> str | None:
+        """It may take exponential time, and may be interrupted."""
+        for capture, document in documents:
             validator, schema, tool, style = self._validators[capture]
             where = f"the call of {tool!r}" if tool else "the output"
             try:

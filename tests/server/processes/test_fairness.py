@@ -13,6 +13,7 @@ from maskd.cli.main import main
 
 EOS = 2
 WORDS = mc.Regex("[a-z ]+")
+BACKTRACKING = {"type": "string", "pattern": r"^(a+)+\1b$|^a+c$"}
 
 
 @pytest.fixture(scope="module")
@@ -107,15 +108,38 @@ def test_a_paused_worker_is_replaced_and_nothing_is_barred(shared, connect, stat
         worker.resume()
 
 
-@pytest.mark.slow
-def test_a_slow_validation_fails_its_sequence_and_bars_nothing(connect, tokenizer, status):
-    client = connect(step_timeout=30)
-    schema = {"type": "string", "pattern": r"^(a+)+\1b$"}
-    seq = client.open(grammar := client.compile(mc.JsonSchema(schema), best_effort=True))
-    seq.accept([*encode(tokenizer, json.dumps("a" * 60)), EOS])
-    assert isinstance(seq.error, mc.ValidationFailed)
-    assert "--stall-timeout" in str(seq.error)
-    assert grammar.id not in [entry["id"] for entry in status()["quarantined"]]
+def test_a_slow_validation_delays_nothing_else_and_has_a_limit(vocabulary, tokenizer):
+    with Daemon("--workers=1", "--stall-timeout=1") as daemon:
+        with mc.connect(daemon.target, vocabulary, step_timeout=120) as client:
+            validate_beside_others(client, tokenizer, *daemon.workers())
+        assert "killing" not in daemon.log()
+
+
+def validate_beside_others(client, tokenizer, worker):
+    grammar = client.compile(mc.JsonSchema(BACKTRACKING), best_effort=True)
+
+    def ending(text):
+        seq = client.open(grammar)
+        seq.accept([*encode(tokenizer, json.dumps(text)), EOS])
+        return seq
+
+    step = client.step([slow := ending("a" * 60)])
+    eventually(worker.children)
+    [validating] = worker.children()
+    validating.suspend()
+    # The same connection, grammar and worker. The last two are too slow for the worker itself.
+    assert allowed(client, client.open(grammar))
+    assert ending("aab").error is None
+    assert "violates pattern" in str(ending("a" * 19).error)
+    assert ending("a" * 19 + "c").error is None
+    assert not step.ready()
+    validating.resume()
+    assert isinstance(slow.error, mc.ValidationFailed)
+    assert "over 1 s (--stall-timeout)" in str(slow.error)
+    eventually(lambda: not worker.children())
+    # The grammar is neither quarantined nor set aside.
+    step = client.step([later := client.open(grammar)], skip_slow=True)
+    assert (step.skipped(), later.error) == ([], None)
 
 
 def test_a_long_forced_text_comes_as_several_spans(connect, backend):
