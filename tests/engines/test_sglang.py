@@ -5,11 +5,13 @@ import re
 import types
 
 import jsonschema
+import numpy as np
 import pytest
+import reliance
 import sglang_rig as rig
 import torch
 from cases import BEYOND_STOCK, EXACTLY, PERSON, REFUSED, closed
-from daemons import eventually
+from daemons import eventually, learn
 from sglang.srt.sampling.grammar_mask import build_verify_grammar_mask
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang_rig import EOS, TOKENIZER, WIDTH, admit, commit, generate, masked
@@ -86,7 +88,9 @@ def test_a_refusal_is_a_400_with_its_reason_and_advice():
 
 
 @pytest.mark.parametrize("parser", [None, "deepseek-r1"])
-def test_a_request_sets_its_own_options(parser):
+def test_a_request_sets_its_own_options(parser, monkeypatch):
+    monkeypatch.setenv("MASKD_WHITESPACE", "spaced")
+
     def ask(**options):
         return admit(grammars, json_schema='{"const": [1, 2]}', custom_params=options)
 
@@ -100,7 +104,7 @@ def test_a_known_grammar_needs_no_queue_and_no_daemon(daemon):
     with rig.manager() as grammars:
         for _ in range(3):
             texts = generate([admit(grammars, regex="[ab]+ and [cd]")])
-            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.fetcher.idle)
+            learn(grammars.grammar_backend.service.client)
         grammars.grammar_backend.executor.shutdown()
         with daemon.frozen():
             assert generate([admit(grammars, regex="[ab]+ and [cd]")]) == texts
@@ -149,6 +153,56 @@ def test_steering_completes_an_output_and_reports_length(monkeypatch, parser):
         assert easy.finished_reason.to_json()["type"] == "stop"
         refusal = admit(grammars, **request | {"max_new_tokens": 2}).to_finish
         assert (refusal.status_code, "shortest output" in refusal.message) == (400, True)
+
+
+def test_a_request_that_can_ban_a_token_gets_the_masks_of_stock():
+    [name], said = TOKENIZER.encode(" name"), {"regex": "the name is [ab]"}
+    banning = [{"logit_bias": {str(name): -100}}, {"min_new_tokens": 9, "stop_token_ids": [name]}]
+
+    def after_the(**options):
+        request = admit(grammars, **said, **options)
+        commit(request, TOKENIZER.encode("the")[0])
+        return allowed(masked([request])[0])
+
+    with rig.manager(grammar_backend="xgrammar") as grammars:
+        request = admit(grammars, **said)
+        commit(request, TOKENIZER.encode("the")[0])
+        words = request.grammar.allocate_vocab_mask(WIDTH, 1, "cpu")
+        request.grammar.fill_vocab_mask(words, 0)
+        stock = {
+            t
+            for t, bit in enumerate(np.unpackbits(words.numpy().view("u1"), bitorder="little"))
+            if bit
+        }
+    with rig.manager() as grammars:
+        assert [after_the(**options) for options in banning] == [stock] * 2
+        assert after_the(logit_bias={str(name): 5, str(EOS): -100}) == {name} < stock
+
+
+def test_a_special_stop_token_of_the_request_ends_its_output():
+    special, ordinary = TOKENIZER.encode("<|im_start|>a")
+    with rig.manager() as grammars:
+        request = admit(grammars, regex="b+a", stop_token_ids=[special, ordinary])
+        assert not {special, EOS} & allowed(masked([request])[0])
+        request = admit(grammars, regex="b+a?", stop_token_ids=[special, ordinary])
+        commit(request, TOKENIZER.encode("b")[0])
+        assert {special, ordinary, EOS} < allowed(masked([request])[0])
+        commit(request, special)
+    assert request.finished_reason.to_json() == {"type": "stop", "matched": special}
+
+
+@pytest.mark.parametrize("parser", [None, "qwen3"])
+def test_a_schema_recurs_only_with_its_second_request(parser):
+    with rig.manager(reasoning_parser=parser) as grammars:
+        for count in (1, 2):
+            request = admit(grammars, bool(parser), regex="only [ab]{2}")
+            if parser:
+                # The reasoning parser tries its tool-call marker on a copy.
+                masked([request])
+                commit(request, THINK_END)
+            generate([request])
+            graph = getattr(request.grammar, "grammar", request.grammar).seq._log.trail.graph
+            assert graph.sequences == count
 
 
 def test_the_clients_counts_reach_the_engines_registry():
@@ -322,6 +376,17 @@ def test_another_version_starts_only_if_it_has_every_hook(monkeypatch, caplog):
     monkeypatch.setattr(method, lambda self, key, value, size: None)
     with pytest.raises(mc.UsageError, match="set_cache takes"), rig.manager():
         pass
+
+
+def test_the_check_lists_all_that_the_plug_in_overrides_or_assigns():
+    from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend, BaseGrammarObject
+    from sglang.srt.managers.req import FINISH_MATCHED_TOKEN
+    from sglang.srt.speculative.ngram_worker import NGRAMWorker
+
+    from maskd_client.engines import sglang as plugin
+
+    bases = [BaseGrammarBackend, BaseGrammarObject(), FINISH_MATCHED_TOKEN, NGRAMWorker]
+    assert reliance.unlisted(plugin, bases) == []
 
 
 def rank(number, store, results):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sglang_rig as rig
 from cases import closed
-from daemons import eventually
+from daemons import learn
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative import ngram_worker
@@ -50,11 +50,22 @@ def test_learned_structure_is_drafted_without_the_daemon(daemon):
             for token in [*usual, EOS]:
                 rig.masked([request])
                 commit(request, token)
-            eventually(lambda: grammars.grammar_backend.service.client._dispatcher.fetcher.idle)
+            learn(grammars.grammar_backend.service.client)
         with daemon.frozen():
             request = admit(grammars, json_schema=schema)
             commit(request, usual[0])
             assert rig.drafted(grammars, [request]) == [usual[:8]]
+        # Its random numbers are drawn by pass, so it gets what it would have got before: the span.
+        seeded = admit(grammars, json_schema=schema, sampling_seed=1)
+        for token in usual[:3]:
+            commit(seeded, token)
+        [draft] = rig.drafted(grammars, [seeded])
+    with rig.manager(**rig.DRAFTS) as grammars:
+        seeded = admit(grammars, json_schema=schema, sampling_seed=1)
+        for token in usual[:3]:
+            commit(seeded, token)
+        assert rig.drafted(grammars, [seeded]) == [draft]
+    assert usual[4] not in draft
 
 
 def test_drafting_leaves_a_steered_call_the_budget_that_reasoning_left_it(monkeypatch):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import pickle
 from unittest import mock
 
@@ -24,6 +25,8 @@ pytest_plugins = ["vllm_core"]
 
 # Each letter is a choice, so nothing in them is forced.
 LETTERS = ["".join(letters) for letters in itertools.product("RB", repeat=6)]
+# Left to choose, a random model spends its tokens on whitespace.
+SPACED = {"WHITESPACE": "spaced"}
 
 
 @pytest.mark.parametrize(("is_async", "share"), [(False, 0.5), (True, 0.65)])
@@ -84,31 +87,41 @@ def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, mo
     assert warm < cold
     before = dict(_metrics.counts)
     assert generate(blue)[0] == "B" * 6
-    proposed, accepted = (
-        _metrics.counts[name] - before[name]
-        for name in ("draft_tokens_proposed", "draft_tokens_accepted")
-    )
-    assert proposed > accepted
+    assert wrong_drafts_since(before)
     assert set(was_scheduled) == {False}
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
 def test_sampling_keeps_its_distribution_when_a_draft_is_likely_wrong(start):
-    engine = start(True, max_num_seqs=16)
-    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
-    schema, bias = {"enum": ["R", "B"]}, {red: 100, blue: 100}
-    for _ in range(3):
-        engine.generate(["x"] * 8, schema=schema, logit_bias=bias | {blue: 0})
+    engine = start(True, {"WHITESPACE": "compact"}, max_num_seqs=16)
+    zero, one = engine.llm.get_tokenizer().encode("01")
+    schema = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 8, "maxItems": 8}
+    for _ in range(2):
+        engine.generate(["x"] * 2, schema=schema, logit_bias={zero: 100})
         learn(engine.scheduler._maskd.client)
-    # Hot enough that the random model hardly matters, and the two come equally often.
-    before = _metrics.counts["draft_tokens_proposed"]
-    params = [engine.params(schema, temperature=2, seed=n, logit_bias=bias) for n in range(32)]
-    drafted = engine.llm.generate(["x"] * 32, params, use_tqdm=False)
-    assert _metrics.counts["draft_tokens_proposed"] > before
-    engine.scheduler._drafts.on = False
-    undrafted = engine.llm.generate(["x"] * 32, params, use_tqdm=False)
-    reds = [sum("R" in r.outputs[0].text for r in results) for results in (drafted, undrafted)]
-    assert abs(reds[0] - reds[1]) <= 8
+    before = dict(_metrics.counts)
+    prompts = [f"{number} x" for number in range(16)]
+    outputs, _ = engine.generate(prompts, schema=schema, temperature=1, logprobs=0)
+    assert wrong_drafts_since(before) > 16
+
+    # Whether each digit is the drafted one, and the chance that the model gave it.
+    draws = [
+        (token == zero, abs((token == one) - math.exp(step[token].logprob)))
+        for output in outputs
+        for token, step in zip(output.token_ids, output.logprobs, strict=True)
+        if token in (zero, one)
+    ]
+    excess = sum(is_zero - chance for is_zero, chance in draws)
+    # Chance alone exceeds four deviations once in 15,000 runs.
+    assert abs(excess) < 4 * math.sqrt(sum(p * (1 - p) for _, p in draws)) < 0.15 * len(draws)
+
+
+def wrong_drafts_since(before):
+    proposed, accepted = (
+        _metrics.counts[name] - before.get(name, 0)
+        for name in ("draft_tokens_proposed", "draft_tokens_accepted")
+    )
+    return proposed - accepted
 
 
 def test_cached_states_change_no_token_and_need_no_daemon(start, plain, daemon):
@@ -147,7 +160,7 @@ def test_an_extraction_takes_at_most_half_the_passes_of_stock_vllm(start):
 
 
 def test_draft_rows_have_the_layout_that_the_runner_expects(start):
-    engine = start(True, {"DRAFTS": "false"})
+    engine = start(True, SPACED | {"DRAFTS": "false"})
     engine.llm.llm_engine.add_request("r", "x", engine.params(closed(a={"enum": [1, 2]})))
     [request] = engine.scheduler.requests.values()
     eventually(lambda: request.structured_output_request.grammar)
@@ -164,7 +177,7 @@ def test_draft_rows_have_the_layout_that_the_runner_expects(start):
 
 
 def test_a_reasoning_parser_decides_where_the_grammar_starts(start):
-    engine = start(reasoning_parser="deepseek_r1")
+    engine = start(variables=SPACED, reasoning_parser="deepseek_r1")
     end = engine.llm.get_tokenizer().convert_tokens_to_ids("</think>")
     steps = _metrics.counts["steps"]
     [thinking], _ = engine.generate(["<think>"], max_tokens=6)
@@ -180,8 +193,11 @@ def test_a_token_that_ends_reasoning_is_masked_unless_the_grammar_starts_with_it
     call = engine.llm.get_tokenizer().convert_tokens_to_ids("<tool_call>")
     options = {"max_tokens": 4, "logit_bias": {call: 100}}
     [thinking], _ = engine.generate(["<think>"], **options)
-    assert thinking.finish_reason == "length" or not INTERPRETED
-    assert call not in thinking.token_ids or not INTERPRETED
+    if not INTERPRETED:
+        # 0.32 leaves the token free. The grammar must then fail the request, not lapse.
+        assert (thinking.finish_reason, thinking.token_ids[0]) == ("error", call)
+    else:
+        assert (thinking.finish_reason, call in thinking.token_ids) == ("length", False)
     structured = StructuredOutputsParams(choice=["<tool_call> yes"])
     params = vllm.SamplingParams(structured_outputs=structured, temperature=0, **options)
     [calling] = engine.llm.generate(["<think>"], params, use_tqdm=False)[0].outputs
@@ -190,7 +206,7 @@ def test_a_token_that_ends_reasoning_is_masked_unless_the_grammar_starts_with_it
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_steering_completes_an_output_and_reports_length(start, is_async):
-    engine = start(is_async, {"STEER": "true"}, reasoning_parser="deepseek_r1")
+    engine = start(is_async, SPACED | {"STEER": "true"}, reasoning_parser="deepseek_r1")
     story = {"schema": closed(story={"type": "string"}), "skip_special_tokens": False}
     [direct], _ = engine.generate(["</think>"], max_tokens=12, **story)
     assert json.loads(direct.text)["story"]
@@ -260,5 +276,8 @@ def test_speculative_decoding_changes_no_token(start, plain):
     assert tokens(outputs) == plain["tokens"]
     assert passes < 0.65 * plain["passes"]
     listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
-    jsonschema.validate(json.loads(engine.generate(PROMPTS[:1], schema=listed)[0][0].text), listed)
+    [output], _ = engine.generate(
+        PROMPTS[:1], schema=listed, extra_args={"maskd_whitespace": "spaced"}
+    )
+    jsonschema.validate(json.loads(output.text), listed)
     assert drafts

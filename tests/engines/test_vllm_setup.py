@@ -9,6 +9,7 @@ from importlib import resources
 from unittest import mock
 
 import pytest
+import reliance
 import transformers
 from cases import EXACTLY, PAIR, REFUSED, closed
 from daemons import eventually
@@ -210,6 +211,27 @@ def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch, caplog):
     monkeypatch.setattr(Scheduler, "get_grammar_bitmask", lambda self, scheduler_output, new: None)
     monkeypatch.delattr(Scheduler, "_free_request")
     with pytest.raises(mc.UsageError, match=r"_free_request; .*takes \(scheduler_output, new\)"):
+        _versions.check()
+
+
+def test_the_check_lists_all_that_the_plug_in_overrides_or_assigns(monkeypatch):
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.request import Request
+    from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+    from maskd_client.engines.vllm import _versions
+
+    bases = [AsyncScheduler, StructuredOutputGrammar]
+    if _versions.HAS_CUSTOM_SPECULATORS:
+        from maskd_client.engines.vllm import _method, _speculator
+
+        bases += [_method.SpeculatorConfig, _speculator.BaseSpeculator]
+    assert reliance.unlisted(plugin, bases) == []
+
+    code, field = Request.__init__.__code__, "next_decode_eligible_step"
+    renamed = code.replace(co_names=tuple(n.replace(field, "renamed") for n in code.co_names))
+    monkeypatch.setattr(Request.__init__, "__code__", renamed)
+    with pytest.raises(mc.UsageError, match=f"lacks vllm.v1.request.Request.{field}"):
         _versions.check()
 
 

@@ -1,8 +1,8 @@
 """Checking, before anything is served, that an engine has all that a plug-in relies on."""
 
+import functools
 import importlib
 import inspect
-import operator
 from collections.abc import Collection, Mapping
 
 from maskd_client import UsageError
@@ -13,7 +13,7 @@ def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[s
     """`hooks` maps each module to the dotted names that it must have, separated by spaces.
 
     `name(a,b)` is a callable whose parameters begin with a and b. Any further ones need defaults,
-    unless the list ends in `...`.
+    unless the list ends in `...`. `Class.name` may also be a field of the class's instances.
     """
     lacking = [
         problem
@@ -21,7 +21,7 @@ def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[s
         for name in names.split()
         if (problem := _problem(module, name))
     ]
-    known = f"maskd's plug-in has been tested with {engine} {' and '.join(tested)}"
+    known = f"maskd's plug-in has been tested with {engine} {', '.join(tested)}"
     if lacking:
         raise UsageError(f"{known}, and cannot serve {version}: {'; '.join(lacking)}")
     if ".".join(version.split(".")[:2]) not in tested:
@@ -32,8 +32,12 @@ def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[s
 
 def _problem(module: str, hook: str) -> str | None:
     name, has_parameters, listed = hook.removesuffix(")").partition("(")
+    *path, last = name.split(".")
     try:
-        found = operator.attrgetter(name)(importlib.import_module(module))
+        owner = functools.reduce(getattr, path, importlib.import_module(module))
+        if not has_parameters and isinstance(owner, type) and _has_field(owner, last):
+            return None
+        found = getattr(owner, last)
     except (ImportError, AttributeError):
         return f"it lacks {module}.{name}"
     if not has_parameters:
@@ -47,3 +51,14 @@ def _problem(module: str, hook: str) -> str | None:
     if [p.name for p in given[: len(wanted)]] == wanted and (not more or listed.endswith("...")):
         return None
     return f"{module}.{name} takes ({', '.join(p.name for p in given)}), not ({listed})"
+
+
+def _has_field(kind: type, name: str) -> bool:
+    """Whether the class declares it, or one of its methods uses it."""
+    for base in kind.__mro__:
+        methods = (inspect.unwrap(m) for m in vars(base).values() if inspect.isfunction(m))
+        if name in inspect.get_annotations(base) or any(
+            name in method.__code__.co_names for method in methods if inspect.isfunction(method)
+        ):
+            return True
+    return False

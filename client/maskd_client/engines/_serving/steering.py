@@ -23,7 +23,8 @@ def update_budget(client: mc.Client, seq: mc.Sequence, limit: int, used: int) ->
     is_under_way = log.last_step is not None and log.tokens
     if seq.error is not None or is_under_way or room < grammar.min_tokens:
         return seq
-    twin = client.open(grammar, log.settings.key.stop_tokens, room, request_id=log.request_id)
+    key = log.settings.key
+    twin = client.open(grammar, key.stop_tokens, room, request_id=log.request_id, spans=key.spans)
     with contextlib.suppress(mc.TokenRejected):
         twin.accept(seq.tokens)
     seq.close()

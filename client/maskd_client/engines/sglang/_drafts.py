@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.speculative import ngram_worker
 
 from maskd_client.engines.sglang._grammar import Constraint
@@ -53,12 +54,19 @@ def propose(requests: list[Any], limit: int) -> dict[int, list[int]]:
     drafts: list[list[int]] = [[] for _ in indexes]
     if ranks.is_first and client is not None:
         seqs = [constraint.seq_with_budget() for constraint in constraints]
-        drafts = client.propose(seqs, limit)
-        unknown = {i: seq for i, seq in enumerate(seqs) if seq and seq._log.state is None}
+        seeded = [_is_seeded(requests[index].sampling_params) for index in indexes]
+        drafts = client.propose(
+            [None if s else q for q, s in zip(seqs, seeded, strict=True)], limit
+        )
+        unknown = {
+            i: seq for i, seq in enumerate(seqs) if seq and (seeded[i] or seq._log.state is None)
+        }
         if unknown:
             spans = client.step(unknown.values(), max_span=limit, skip_slow=True).forced()
             for (i, seq), span in zip(unknown.items(), spans, strict=True):
-                drafts[i], seq._log.proposal = span, (len(seq._log.tokens), span)
+                # The daemon's guess begins with the span.
+                drafts[i] = max(span, [] if seeded[i] else seq._log.propose(limit), key=len)
+                seq._log.proposal = len(seq._log.tokens), drafts[i]
     # A pass adds one token to its draft. The grammar must not see tokens past the request's limit.
     rooms = [
         request.sampling_params.max_new_tokens - len(request.output_ids) for request in requests
@@ -68,6 +76,14 @@ def propose(requests: list[Any], limit: int) -> dict[int, list[int]]:
         index: draft[: max(0, rooms[index] - 1)]
         for index, draft in zip(indexes, drafts, strict=True)
     }
+
+
+def _is_seeded(params: Any) -> bool:
+    """Random numbers are drawn by pass, so such a request's drafts must not depend on learning."""
+    has_seed = params.sampling_seed is not None
+    return params.top_k != 1 and (
+        has_seed or get_exec().deterministic.enable_deterministic_inference
+    )
 
 
 def _constraint(request: Any) -> Any:

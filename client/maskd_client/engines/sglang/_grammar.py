@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,12 +14,16 @@ from sglang.srt.managers.req import FINISH_MATCHED_TOKEN
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, stop_only
 from maskd_client._wire.layout import mask_bytes
-from maskd_client.engines._serving import steering
+from maskd_client.engines._serving import sampling, steering
+from maskd_client.engines._serving.ending import Ending, is_due
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang import _plan
+from maskd_client.engines.sglang._endings import Endings
 from maskd_client.engines.sglang._plan import Plan, Planning
 from maskd_client.engines.sglang._ranks import Ranks
 from maskd_client.engines.sglang._slow import OwnStep
+
+_NO_REQUEST = mc.DaemonError("SGLang used a grammar without telling maskd of its request")
 
 
 class Shared(NamedTuple):
@@ -51,32 +56,52 @@ class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
 
 class Constraint(_Object):
     def __init__(self, shared: Shared, grammar: mc.Grammar | mc.MaskdError) -> None:
+        """The sequence is opened only for a request, since SGLang also makes spare copies."""
         super().__init__(shared)
         self._grammar = grammar
-        self.failure = grammar if isinstance(grammar, mc.MaskdError) else None
-        client = shared.service.client
-        # Opening is local, so a copy that is never used costs the daemon nothing.
-        self.seq = client.open(grammar) if client and isinstance(grammar, mc.Grammar) else None
+        self.failure: mc.MaskdError | None = (
+            grammar if isinstance(grammar, mc.MaskdError) else _NO_REQUEST
+        )
+        self.seq: mc.Sequence | None = None
+        self.stop_tokens = shared.stop_tokens
         self.when_failed = stop_only(shared.stop_tokens, shared.service.width)
         # The tokens from a draft tree's root to the current node, while the tree is walked.
         self._path: list[int] = []
         # A weak reference, once the grammar belongs to a request.
         self.request: Any = lambda: None
         self.own_step: OwnStep | None = None
-        self._is_steered = False
+        self._is_steered = self._can_ban = False
+        self._endings: Endings | None = None
+        # It has taken `seq` over, while the response is held for the daemon's verdict.
+        self._ending: Ending | None = None
 
     def serve_with_maskd(self, request: Any) -> None:
         self.request = weakref.ref(request)
-        client, limit = self.shared.service.client, request.sampling_params.max_new_tokens
-        if client and isinstance(self._grammar, mc.Grammar) and self._grammar.min_tokens:
-            try:
-                self.seq = client.open(self._grammar, max_tokens=limit)
-            except mc.GrammarError as error:
-                request.set_finish_with_abort(str(error))
-            self._is_steered = True
+        client, grammar = self.shared.service.client, self._grammar
+        if client is None or not isinstance(grammar, mc.Grammar):
+            return
+        params, self.failure = request.sampling_params, None
+        # An ordinary stop token may be part of the grammar's text, and ends the request there.
+        stops = frozenset(params.stop_token_ids or ())
+        self.stop_tokens |= stops.intersection(client.vocabulary.special_tokens if stops else ())
+        self._can_ban = bool(
+            request.custom_logit_processor
+            or (params.min_new_tokens and stops - self.stop_tokens)
+            or sampling.lowers_a_token(params.logit_bias, self.stop_tokens)
+        )
+        limit = steering.limit_for(grammar, params.max_new_tokens)
+        try:
+            self.seq = client.open(
+                grammar, self.stop_tokens, limit, request_id=request.rid, spans=not self._can_ban
+            )
+            self._is_steered = limit is not None
+        except mc.GrammarError as error:
+            request.set_finish_with_abort(str(error))
 
     @property
     def error(self) -> mc.MaskdError | None:
+        if self._ending is not None and self._ending.ready():
+            return self.failure or self._ending.error()
         return self.failure or (self.seq.error if self.seq else None)
 
     @property
@@ -87,18 +112,21 @@ class Constraint(_Object):
     def finished(self, finished: bool) -> None:
         """SGLang's only signal that a request has ended. SGLang may later reset it."""
         self._finished, request = finished, self.request()
-        if finished and request is not None and request.to_finish and self.error is not None:
+        if not finished or request is None:
+            return
+        if request.to_finish and self.error is not None:
             # If the first token is a stop token, SGLang ends the request before the grammar sees
             # it. A failed request would then look like a normal stop with an empty answer.
             request.finished_reason, request.to_finish = request.to_finish, None
-        if finished and self.seq is not None:
+        seq = self._ending.seq if self._ending else self.seq
+        was_steered = self._is_steered and seq is not None and seq.steered and self.is_terminated()
+        if was_steered and type(request.finished_reason) is FINISH_MATCHED_TOKEN:
+            matched = request.finished_reason.matched
+            request.finished_reason = Steered(matched, len(request.output_ids))
+        if self.seq is not None:
             # Free the daemon's matcher, but keep a fork in case the request goes on.
             closing, self.seq = self.seq, self.seq.fork()
             closing.close()
-            was_steered = self._is_steered and self.seq.steered and self.seq.finished
-            if was_steered and type(request.finished_reason) is FINISH_MATCHED_TOKEN:
-                matched = request.finished_reason.matched
-                request.finished_reason = Steered(matched, len(request.output_ids))
 
     def accept_token(self, token: int) -> None:
         if _plan.walking:
@@ -106,10 +134,21 @@ class Constraint(_Object):
             return
         self.current_token = token
         if self.seq is not None and self.error is None:
-            self.seq.accept([token])
+            with contextlib.suppress(mc.TokenRejected):
+                self.seq.accept([token])
+            if is_due(self.seq) and self._hold_response(self.seq):
+                return
         if self.error is not None:
             # SGLang catches only ValueError here.
-            raise ValueError(str(self.error))
+            raise ValueError(str(sampling.explained(self.error, self._can_ban)))
+
+    def _hold_response(self, seq: mc.Sequence) -> bool:
+        client, request = self.shared.service.client, self.request()
+        if client is None or self._endings is None or not self._endings.can_hold(request):
+            return False
+        self.seq, self._ending = None, Ending(client, seq)
+        self._endings.hold(request, self._ending)
+        return True
 
     def try_accept_tokens(self, tokens: list[int]) -> bool:
         client, draft = self.shared.service.client, [*self._path, *tokens]
@@ -134,10 +173,13 @@ class Constraint(_Object):
 
     def is_terminated(self) -> bool:
         if self._path:
-            return self._path[-1] in self.shared.stop_tokens
-        return self.seq is not None and self.seq.finished and self.error is None
+            return self._path[-1] in self.stop_tokens
+        if self.seq is None:
+            return self._ending is not None
+        return self.seq.finished and self.error is None
 
     def fill_vocab_mask(self, vocab_mask: Plan, idx: int) -> None:
+        self._endings = vocab_mask.endings
         self.seq_with_budget()
         vocab_mask.want(idx, self, tuple(self._path))
 
@@ -154,7 +196,7 @@ class Constraint(_Object):
     def copy(self) -> Constraint:
         twin = Constraint(self.shared, self._grammar)
         twin.seq, twin.failure = self.seq and self.seq.fork(), self.failure
-        twin._path = self._path.copy()
+        twin.stop_tokens, twin._path = self.stop_tokens, self._path.copy()
         return twin
 
 

@@ -41,6 +41,7 @@ class Constraint(Protocol):
 class Plan:
     def __init__(self, service: Service, ranks: Ranks, slow: SlowRequests, row_count: int) -> None:
         self._service, self._ranks, self._slow = service, ranks, slow
+        self.endings = slow.endings
         self._masks = [all_tokens(service.width)] * row_count
         self._wanted: dict[int, tuple[Constraint, Path]] = {}
         self._filters: dict[int, list[tuple[tuple[int, ...], bool]]] = defaultdict(list)

@@ -17,6 +17,7 @@ from sglang.srt.runtime_context import get_disagg
 
 import maskd_client as mc
 from maskd_client import _metrics
+from maskd_client.engines.sglang._endings import Endings
 
 # About what the batch pays when a request returns: a prefill pass, and each token that it reads.
 _RETURN_SECONDS, _SECONDS_PER_TOKEN = 0.02, 50e-6
@@ -59,6 +60,7 @@ class SlowRequests:
         self._void_result: Any = None
         self._waiting: weakref.WeakKeyDictionary[Any, OwnStep] = weakref.WeakKeyDictionary()
         self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.endings = Endings()
 
     @property
     def can_leave(self) -> bool:
@@ -87,8 +89,9 @@ class SlowRequests:
         # Ranks could disagree on who is late, and a disaggregated decoder runs no prefill.
         manager = scheduler.grammar_manager
         is_alone = manager.pp_size == 1 and not manager._active_sync_groups()
-        if is_alone and get_disagg().disaggregation_mode == "null":
-            self._scheduler = scheduler if batch.forward_mode.is_decode() else None
+        if get_disagg().disaggregation_mode == "null":
+            self._scheduler = scheduler if is_alone and batch.forward_mode.is_decode() else None
+            self.endings.scheduler = scheduler
         try:
             result = stock(scheduler, batch, *args, **kwargs)
         finally:
@@ -100,18 +103,20 @@ class SlowRequests:
     def process_batch_result(
         self, stock: Callable[..., Any], scheduler: Any, batch: Any, result: Any
     ) -> Any:
-        if result is not self._void_result:
-            return stock(scheduler, batch, result)
+        is_void = result is self._void_result
         # SGLang drops the token of a request that has been retracted.
-        retracted = self._retract(scheduler)
+        retracted = self._retract(scheduler) if is_void else []
         processed = stock(scheduler, batch, result)
-        scheduler.running_batch.filter_batch(reqs_to_exclude=retracted)
-        self._void_result = None
+        if is_void:
+            scheduler.running_batch.filter_batch(reqs_to_exclude=retracted)
+            self._void_result = None
+        self.endings.hand_over()
         return processed
 
     def get_next_batch_to_run(
         self, stock: Callable[..., Any], scheduler: Any, running_batch: Any, last_batch: Any
     ) -> Any:
+        self.endings.hand_over()
         # With overlap scheduling, this comes before the void result is processed.
         if self._late:
             running_batch.filter_batch(reqs_to_exclude=self._retract(scheduler))

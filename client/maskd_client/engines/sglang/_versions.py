@@ -25,6 +25,7 @@ FOR_MASKS = {
         BaseGrammarObject.is_terminated
         BaseGrammarObject.finished
         BaseGrammarObject.copy
+        BaseGrammarObject.current_token BaseGrammarObject.grammar_stats BaseGrammarObject._finished
         BaseGrammarObject.allocate_vocab_mask(vocab_size,batch_size,device)
         BaseGrammarObject.fill_vocab_mask(vocab_mask,idx)
         BaseGrammarObject.move_vocab_mask(vocab_mask,device)
@@ -38,21 +39,33 @@ FOR_MASKS = {
     "constrained.reasoner_grammar_backend": """
         ReasonerGrammarBackend(grammar_backend,reasoning_parser,tokenizer,enable_strict_thinking)
         ReasonerGrammarObject(grammar,...)
-        ReasonerGrammarObject._grammar_active
+        ReasonerGrammarObject._grammar_active ReasonerGrammarObject._num_accepted
     """,
-    "entrypoints.openai.serving_chat": "OpenAIServingChat._template_turn_grammar",
+    "entrypoints.openai.serving_chat": """
+        OpenAIServingChat._template_turn_grammar OpenAIServingChat.tokenizer_manager
+    """,
     "environ": "ToolStrictLevel.PARAMETER",
     "function_call.function_call_parser": """
         FunctionCallParser.get_structure_constraint(tool_choice,parallel_tool_calls,thinking_mode,allow_auto_structural_tag)
+        FunctionCallParser.tool_strict_level
     """,
     "layers.dp_attention": "get_dp_tp_group",
-    "managers.req": "FINISH_MATCHED_TOKEN(matched) Req.set_finish_with_abort(error_msg)",
+    "managers.req": """
+        FINISH_MATCHED_TOKEN(matched) FINISH_MATCHED_TOKEN.to_json()
+        Req.set_finish_with_abort(error_msg) Req.request_finish(reason)
+        Req.finished_reason Req.to_finish Req.finished_output Req.defer_output Req.owner_list
+        Req.custom_logit_processor
+    """,
+    "managers.req_types": "FINISH_ABORT(message,status_code,err_type)",
+    "managers.schedule_batch": "ScheduleBatch.batch_is_full ScheduleBatch.filter_batch",
     "managers.scheduler": """
         Scheduler.run_batch(batch,...)
         Scheduler.process_batch_result(batch,result)
         Scheduler.get_next_batch_to_run(running_batch,last_batch)
         Scheduler._add_request_to_queue(req,is_retracted)
+        Scheduler.defer_response(req,completion)
     """,
+    "managers.scheduler_components.output_streamer": "SchedulerOutputStreamer.defer_outputs",
     "managers.scheduler_components.request_list": "KeyedReqList(kind) ListKind.WAITING move",
     "managers.scheduler_components.request_retirer": """
         RequestRetirer.retract(req,evict_for_req_count,offload_kv)
@@ -66,6 +79,9 @@ FOR_MASKS = {
     "runtime_context": "get_disagg get_exec get_parallel get_serving",
     "sampling.grammar_mask": """
         _generate_token_bitmask(grammars,retrieve_next_token_cpu,retrieve_next_sibling_cpu,draft_tokens_cpu,vocab_size)
+    """,
+    "sampling.sampling_params": """
+        SamplingParams.logit_bias SamplingParams.min_new_tokens SamplingParams.sampling_seed
     """,
     "speculative.spec_info": """
         SpeculativeAlgorithm.create_worker(server_args)

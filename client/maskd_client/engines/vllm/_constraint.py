@@ -10,9 +10,11 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, Only, stop_only
 from maskd_client._transport.trail import common_prefix
-from maskd_client.engines._serving import steering
+from maskd_client.engines._serving import sampling, steering
+from maskd_client.engines._serving.ending import Ending, is_due
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _requests
+from maskd_client.engines.vllm import _requests, _sampling
+from maskd_client.engines.vllm._endings import Endings
 
 _NO_DRAFT: list[int] = []
 
@@ -65,7 +67,11 @@ class Fetch:
 
 
 class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
-    """If `seq` is None, the grammar failed to compile or open: the first token ends the request."""
+    """Without a `seq`, only stop tokens are allowed.
+
+    Either the output is complete and being validated, or the grammar failed to compile or open, and
+    the first token ends the request.
+    """
 
     def __init__(
         self,
@@ -74,18 +80,26 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         service: Service,
         grammar: mc.Grammar | BaseException,
         skipped: dict[Constraint, Fetch],
+        endings: Endings,
+        has_custom_processors: bool,
     ) -> None:
         client = self.client = service.client
         self._width, self._options = service.width, service.options
         self.request: Any = request
         self.stop_tokens = frozenset(request.sampling_params.all_stop_token_ids)
         self.limit = min(request.max_tokens, max_model_len - request.num_prompt_tokens)
+        self.is_seeded = _sampling.is_seeded(request.sampling_params)
+        self._can_ban = has_custom_processors or _sampling.can_ban(request.sampling_params)
         self.seq: mc.Sequence | None = None
+        self._endings = endings
+        self._ending: Ending | None = None
         self._failure = grammar if isinstance(grammar, BaseException) else None
         if client is not None and isinstance(grammar, mc.Grammar):
             try:
                 limit, request_id = steering.limit_for(grammar, self.limit), request.request_id
-                self.seq = client.open(grammar, self.stop_tokens, limit, request_id=request_id)
+                self.seq = client.open(
+                    grammar, self.stop_tokens, limit, request_id=request_id, spans=not self._can_ban
+                )
             except mc.MaskdError as error:
                 self._failure = error
         # The step that holds this log's current masks, the log's first position in that step, and
@@ -115,7 +129,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
     def guess(self, fewest: int, most: int) -> list[int]:
         """A learned draft for what follows the span. Empty if it would be shorter than `fewest`."""
-        if self.seq is None or self.fetch is None or most < fewest:
+        if self.seq is None or self.fetch is None or self.is_seeded or most < fewest:
             return _NO_DRAFT
         log = self.seq._log
         return log.propose(most, fewest) if log.state is not None else _NO_DRAFT
@@ -171,12 +185,21 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 self.seq.accept(tokens)
             except mc.TokenRejected:
                 pass
+            if tokens and tokens[-1] in self.stop_tokens and is_due(self.seq):
+                self._begin_ending(self.seq)
+        elif self._ending is not None and not self.stop_tokens.issuperset(tokens):
+            self._failure = mc.TokenRejected("a token comes after the end of the sequence")
 
     def close(self) -> None:
         # Break the cycle with the request: one per request would cause long garbage collections.
         self.fetch = self.request = None
         if self.seq is not None:
             self.seq.close()
+
+    def _begin_ending(self, seq: mc.Sequence) -> None:
+        assert self.client is not None
+        self.seq, self._ending = None, Ending(self.client, seq)
+        self._endings.begin(self.request, self._ending)
 
     def _until_stop(self, draft: list[int]) -> list[int]:
         if self.stop_tokens.isdisjoint(draft):
@@ -202,10 +225,15 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 self.take(tokens)
         elif tokens != sampled[: len(tokens)]:
             self._failure = mc.DaemonError("vLLM's tokens differ from those that the grammar saw")
-        error = self._failure or (self.seq.error if self.seq else None)
+        error, seq = self._failure, self.seq
+        if seq is not None:
+            error = error or seq.error
+        elif (ending := self._ending) is not None:
+            error, seq = error or (ending.error() if ending.ready() else None), ending.seq
         if error is not None:
+            error = sampling.explained(error, self._can_ban)
             self.request.stop_reason = _requests.stop_reason(error, self._options)
-        elif self.seq is not None and self.seq.steered and self.seq.finished:
+        elif seq is not None and seq.steered and self.is_terminated():
             self.request.stop_reason = _requests.STEERED
         return error is None
 
@@ -222,7 +250,9 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         return valid
 
     def is_terminated(self) -> bool:
-        return self.seq is not None and self.seq.finished and self.seq.error is None
+        if self.seq is None:
+            return self._ending is not None
+        return self.seq.finished and self.seq.error is None
 
     def _unused(self, *_: object) -> None:
         raise mc.UsageError("vLLM called a part of a grammar that maskd's scheduler replaces")

@@ -73,11 +73,15 @@ class Drafts:
         self._unsure.clear()
         constraints = [c for c in self._enforcing.values() if c.fetch is not None]
         if constraints and (client := constraints[0].client) is not None:
-            guesses = client.propose([c.seq for c in constraints], self._limit)
+            guesses = client.propose(
+                [None if c.is_seeded else c.seq for c in constraints], self._limit
+            )
             for constraint, guess in zip(constraints, guesses, strict=True):
                 self._offer(constraint.request, constraint.ahead + guess)
         is_small = len(constraints) == len(self._scheduler.running) <= MAX_PADDED_REQUESTS
-        if self.is_only_drafter and self._chosen and is_small:
+        # Padding is a guess too.
+        may_pad = is_small and not any(c.is_seeded for c in constraints)
+        if self.is_only_drafter and self._chosen and may_pad:
             for constraint in constraints:
                 # Pad with a stop token, which needs no mask after it. Some models cannot embed
                 # vLLM's own padding, -1.
@@ -111,7 +115,8 @@ class Drafts:
             return False
         if not self.is_only_drafter:
             return True
-        return sum(c.is_cached() for c in self._enforcing.values()) >= _MIN_CACHED_SHARE * running
+        guessed = sum(c.is_cached() and not c.is_seeded for c in self._enforcing.values())
+        return guessed >= _MIN_CACHED_SHARE * running
 
     def _offer(self, request: Any, draft: list[int]) -> None:
         """Sets the request's draft, unless another drafter has given it a longer one."""

@@ -21,6 +21,7 @@ class Jumps:
         if reason:
             log.info("maskd masks tokens but does no jump-forward decoding, because of %s", reason)
         self.on = wanted and not reason
+        self._has_v1_runner = not getattr(scheduler, "use_v2_model_runner", True)
         # The ids of requests with appended tokens that the GPU workers have not been sent.
         self._unsent: set[str] = set()
 
@@ -33,6 +34,10 @@ class Jumps:
         # span of one token gains nothing.
         in_flight = request.num_in_flight_tokens
         if count <= bool(in_flight) or not _may_jump(request):
+            return
+        # That runner draws a request's random numbers pass by pass, and not by position.
+        if constraint.is_seeded and self._has_v1_runner:
+            log.info_once("maskd does no jump-forward decoding for requests with a seed")
             return
         tokens, constraint.ahead = span[:count], span[count:]
         request.append_output_token_ids(tokens)
@@ -61,7 +66,7 @@ class Jumps:
         requests = [
             scheduler.requests[request_id] for request_id in cached.req_ids if request_id in due
         ]
-        if not getattr(scheduler, "use_v2_model_runner", True):
+        if self._has_v1_runner:
             output.maskd_outputs = _worker.OutputTokens(
                 {r.request_id: r.output_token_ids[:] for r in requests}
             )

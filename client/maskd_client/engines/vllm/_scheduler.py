@@ -14,9 +14,10 @@ from maskd_client._masks.mask import Mask, all_tokens
 from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _front_end, _relay, _requests, _versions, _worker
+from maskd_client.engines.vllm import _front_end, _relay, _requests, _sampling, _versions, _worker
 from maskd_client.engines.vllm._constraint import Constraint, Fetch, fetch
 from maskd_client.engines.vllm._drafts import Drafts
+from maskd_client.engines.vllm._endings import Endings
 from maskd_client.engines.vllm._jumps import Jumps
 from maskd_client.engines.vllm._slow import SlowRequests
 
@@ -45,6 +46,8 @@ class Masking(_Base):  # type: ignore[misc]
         self._drafts = Drafts(self, self._enforcing, options.spans and options.drafts)
         self._jumps = Jumps(self, options.spans and not self._drafts.is_only_drafter)
         self._slow = SlowRequests(self, self._enforcing)
+        self._endings = Endings(options)
+        self._has_custom_processors = _sampling.has_custom_processors(config)
         speculation = config.speculative_config
         self._has_fixed_logits_rows = not (speculation and speculation.enable_adaptive_verification)
         self._sends_masks = _worker.is_known(config)
@@ -64,6 +67,9 @@ class Masking(_Base):  # type: ignore[misc]
         self._drafts.after_scheduling(output)
         self._jumps.tell_workers(output)
         return output
+
+    def has_requests(self) -> bool:
+        return bool(self._endings.held) or super().has_requests()
 
     def should_schedule(self) -> bool:
         return not self._drafts.should_wait_for_pass() and super().should_schedule()
@@ -125,6 +131,8 @@ class Masking(_Base):  # type: ignore[misc]
             for constraint in jumped:
                 if output := emitted.get(constraint.request.request_id):
                     self._jumps.append(constraint, output.new_token_ids)
+        if self._endings.held:
+            self._endings.exchange(outputs)
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
@@ -152,7 +160,8 @@ class Masking(_Base):  # type: ignore[misc]
             if not constraint.request.num_stale_output_tokens:
                 constraint.take(sampled)
                 constraint.sampled = sampled
-                if constraint.fetch is None and sampled[-1] not in constraint.stop_tokens:
+                is_over = constraint.seq is None or sampled[-1] in constraint.stop_tokens
+                if constraint.fetch is None and not is_over:
                     stepping.append(constraint)
         return Fetch(stepping, None, jump=True) if stepping else None
 
@@ -185,7 +194,8 @@ class Masking(_Base):  # type: ignore[misc]
         compiling.add_done_callback(finish)
 
     def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:
-        return Constraint(request, self.max_model_len, self._maskd, grammar, self._slow.skipped)
+        shared = self._slow.skipped, self._endings, self._has_custom_processors
+        return Constraint(request, self.max_model_len, self._maskd, grammar, *shared)
 
     def _fall_back(self, request: Any, ready: Future[Any]) -> None:
         _metrics.count("fallbacks")
@@ -194,7 +204,8 @@ class Masking(_Base):  # type: ignore[misc]
             _front_end.stock_check(request.sampling_params)
             self._stock_grammar_init(request)
         except Exception as error:
-            ready.set_result(self._constraint(request, mc.GrammarError(str(error))))
+            problem = f"no daemon answers, and the fallback cannot serve this request: {error}"
+            ready.set_result(self._constraint(request, mc.DaemonUnavailable(problem)))
 
     def _fetch_for_drafts(self, drafted: Any) -> None:
         pairs = zip(map(self.requests.get, drafted.req_ids), drafted.draft_token_ids, strict=True)

@@ -61,5 +61,7 @@ class SlowRequests:
             or request.request_id in self._scheduler.reset_preempted_req_ids
         ):
             return False
+        if constraint.seq is None:
+            return True
         constraint.update_budget(0)
         return (constraint.fetch or Fetch([constraint], None, skip_slow=False)).ready()

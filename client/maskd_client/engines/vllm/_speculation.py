@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
+from vllm.sampling_params import BeamSearchParams, SamplingParams
 
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines.vllm import _worker
@@ -51,6 +52,21 @@ def install(is_ours: Callable[[Any], bool]) -> None:
         return config
 
     EngineArgs.create_engine_config = create_with_drafts
+    _serve_beam_allowlists()
+
+
+def _serve_beam_allowlists() -> None:
+    """vLLM refuses them beside any speculation. Their requests get no drafts from maskd."""
+    configure = BeamSearchParams.configure_logprobs
+
+    @functools.wraps(configure)
+    def configure_without_drafts(self: Any, sampling_params: Any, config: Any) -> None:
+        if is_on(config):
+            config = copy.copy(config)
+            config.speculative_config = None
+        configure(self, sampling_params, config)
+
+    BeamSearchParams.configure_logprobs = configure_without_drafts
 
 
 def is_on(config: Any) -> bool:
@@ -60,6 +76,9 @@ def is_on(config: Any) -> bool:
 def _ruled_out(config: Any) -> str | None:
     model, parallel = config.model_config, config.parallel_config
     reasons = {
+        "a vLLM that would then refuse logit_bias and min_p": hasattr(
+            SamplingParams, "_validate_spec_decode"
+        ),
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         # Data-parallel ranks that share experts would all need the same draft lengths.
         "data parallelism over experts": parallel.data_parallel_size > 1 and model.is_moe,

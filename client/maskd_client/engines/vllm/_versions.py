@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,13 +17,15 @@ from maskd_client._transport.connection import log
 from maskd_client.engines._serving import hooks
 from maskd_client.engines._serving.options import Options
 
-TESTED = ("0.32", "0.35")
-# vLLM 0.35 pads each request's bitmask rows to the longest draft, and 0.32 packs them.
+TESTED = ("0.32", "0.35", "0.36")
+_VERSION = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+# Newer versions pad each request's bitmask rows to the longest draft, and 0.32 packs them.
 FIXED_STRIDE = "num_acceptable_drafts" not in {f.name for f in dataclasses.fields(GrammarOutput)}
 HAS_CUSTOM_SPECULATORS = find_spec("vllm.v1.worker.gpu.spec_decode.speculator_config") is not None
 HAS_OLDER_RUNNER = find_spec("vllm.v1.worker.gpu_model_runner") is not None
 MASKS_REASONING_ENDS = hasattr(StructuredOutputManager, "_masked_reasoning_ends")
 
+# Every name that the plug-in overrides or assigns, and the functions that it calls.
 _HOOKS = {
     "vllm.v1.core.sched.scheduler": """
         Scheduler.schedule(...) Scheduler.shutdown() Scheduler._free_request(request,...)
@@ -33,14 +36,33 @@ _HOOKS = {
         Scheduler._update_request_with_output(request,new_token_ids,...)
         Scheduler.update_draft_token_ids(draft_token_ids)
         Scheduler.update_draft_token_ids_in_output(draft_token_ids,scheduler_output)
+        Scheduler.has_requests() Scheduler.dynamic_sd_lookup Scheduler.current_step
+        Scheduler.reset_preempted_req_ids Scheduler.running Scheduler.num_spec_tokens
     """,
     "vllm.v1.core.sched.async_scheduler": "AsyncScheduler",
     "vllm.v1.core.sched.output": """
         GrammarOutput(structured_output_request_ids,grammar_bitmask)
         NewRequestData.from_request(request,block_ids,prefill_token_ids)
+        NewRequestData.num_computed_tokens CachedRequestData.req_ids
+        CachedRequestData.new_block_ids CachedRequestData.num_computed_tokens
+        CachedRequestData.num_output_tokens
     """,
     "vllm.v1.core.kv_cache_manager": "KVCacheManager.get_block_ids(request_id)",
-    "vllm.v1.request": "Request.append_output_token_ids(token_ids) RequestStatus.RUNNING",
+    "vllm.v1.request": """
+        Request.append_output_token_ids(token_ids) RequestStatus.RUNNING Request.stop_reason
+        Request.spec_token_ids Request.next_decode_eligible_step Request.num_output_placeholders
+        Request.num_stale_output_tokens Request.drop_stale_output Request.num_in_flight_tokens
+        Request.client_index Request.cache_salt
+    """,
+    "vllm.v1.engine": """
+        EngineCoreOutputs.outputs EngineCoreOutput.finish_reason EngineCoreOutput.stop_reason
+        EngineCoreOutput.new_token_ids
+    """,
+    "vllm.sampling_params": """
+        SamplingParams.bad_words_token_ids SamplingParams.allowed_token_ids
+        SamplingParams.logit_bias SamplingParams.sampling_type SamplingType.RANDOM_SEED
+    """,
+    "vllm.v1.structured_output.request": "StructuredOutputRequest.grammar",
     "vllm.v1.structured_output": """
         StructuredOutputManager.grammar_init(request)
         StructuredOutputManager._get_constraint_bounds(request,spec_tokens,spec_tokens_committed)
@@ -49,6 +71,8 @@ _HOOKS = {
     "vllm.v1.structured_output.backend_types": """
         StructuredOutputGrammar.accept_tokens(request_id,tokens)
         StructuredOutputGrammar.validate_tokens(tokens) StructuredOutputGrammar.is_terminated()
+        StructuredOutputGrammar.rollback StructuredOutputGrammar.fill_bitmask
+        StructuredOutputGrammar.reset
     """,
     "vllm.v1.structured_output.backend_xgrammar": "validate_xgrammar_grammar(sampling_params)",
     "vllm.v1.structured_output.utils": "strip_speculative_padding grammar_is_likely_lark",
@@ -58,7 +82,7 @@ _HOOKS = {
         "RequestState._new_completion_output(token_ids,finish_reason,stop_reason)"
     ),
     "vllm.v1.engine.input_processor": "InputProcessor.__init__(vllm_config,...)",
-    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request(request)",
+    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request(request) Parser.tool_strict_level",
     "vllm.tool_parsers.structural_tag_registry": (
         "resolve_tool_strictness(tools,tool_choice,strict_level)"
     ),
@@ -76,12 +100,40 @@ _WORKER_HOOKS = {
 if MASKS_REASONING_ENDS:
     _HOOKS["vllm.v1.structured_output"] += "StructuredOutputManager._masked_reasoning_ends(request)"
 if HAS_OLDER_RUNNER:
+    _HOOKS["vllm.v1.core.sched.output"] += "CachedRequestData.all_token_ids "
     _WORKER_HOOKS["vllm.v1.worker.gpu_model_runner"] = (
         "apply_grammar_bitmask(scheduler_output,grammar_output,input_batch,logits) "
         "GPUModelRunner._update_states(scheduler_output)"
     )
+else:
+    _WORKER_HOOKS["vllm.v1.worker.cpu.structured_outputs"] = (
+        "CPUStructuredOutputsWorker.apply_grammar_bitmask"
+    )
 if HAS_CUSTOM_SPECULATORS:
-    _HOOKS["vllm.engine.arg_utils"] = "EngineArgs.create_engine_config(...) EngineArgs.spec_method"
+    _HOOKS["vllm.engine.arg_utils"] = """
+        EngineArgs.create_engine_config(...) EngineArgs.spec_method EngineArgs.speculative_config
+    """
+    _HOOKS["vllm.config"] = "SpeculativeConfig.num_speculative_tokens_per_batch_size"
+    _HOOKS["vllm.sampling_params"] += "BeamSearchParams.configure_logprobs(sampling_params,config)"
+    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.speculator_config"] = """
+        SpeculatorConfig.speculator_class SpeculatorConfig.default_model(spec)
+        SpeculatorConfig.configure(spec)
+    """
+    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.speculator"] = """
+        BaseSpeculator.init_cudagraph_manager(cudagraph_mode) BaseSpeculator.capture()
+        BaseSpeculator.propose(input_batch,...)
+    """
+# By version and not by presence, or a renamed one would pass for an older version's.
+if _VERSION >= (0, 35):
+    _HOOKS["vllm.v1.core.sched.scheduler"] += "Scheduler.should_schedule()"
+    _HOOKS["vllm.v1.core.sched.output"] += "SchedulerOutput.has_structured_output_spec_decode"
+    _HOOKS["vllm.v1.request"] += "Request.num_output_placeholder_steps"
+if _VERSION >= (0, 36):
+    _HOOKS["vllm.v1.engine"] += "EngineCoreOutputs.packed_logprobs"
+    _HOOKS["vllm.v1.outputs"] = """
+        LogprobsLists(logprob_token_ids,logprobs,sampled_token_ranks,cu_num_generated_tokens)
+        LogprobsLists.slice_request(req_idx)
+    """
 
 
 def check(with_workers: bool = False) -> None:
