@@ -42,7 +42,7 @@ def _ipv6() -> str:
     return f"({'|'.join(options)})"
 
 
-def _uri(letters: str, relative: bool, schemes: str = "") -> str:
+def _uri(letters: str, relative: bool, schemes: str = "", is_pydantics: bool = False) -> str:
     """With `letters` it is an IRI, and with `schemes` it has one of them and a host."""
 
     def one(extra: str) -> str:
@@ -50,7 +50,7 @@ def _uri(letters: str, relative: bool, schemes: str = "") -> str:
 
     path, private = one(":@/"), "\ue000-\uf8ff" * bool(letters)
     # In an IRI, jsonschema takes no shortened address.
-    ipv6 = f"({_GROUP}:){{7}}{_GROUP}" if letters and not schemes else _ipv6()
+    ipv6 = f"({_GROUP}:){{7}}{_GROUP}" if letters and not is_pydantics else _ipv6()
     future = rf"v{_HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+"
     user, after = f"//({one(':')}*@)?", f"(/{path}*)?"
     authority = rf"{user}(\[({ipv6}|{future})\]|{one('')}*)(:\d*)?{after}"
@@ -184,14 +184,15 @@ _PYDANTIC: dict[str, _Narrow] = {
     "base64url": _base64("_-"),
     "fraction": rf"-?{_N}(\.{_N}|/[1-9]\d{{0,31}})?",
 }
-# What pydantic takes for a type whose schema names one of the specification's formats.
+# What pydantic takes for a type whose schema names the format that its name ends in.
 _PYTHON: dict[str, _Narrow] = {
-    "python-datetime": f"{_DATE}[tT ]{_LOCAL_TIME}{_OFFSET}?",
-    "python-naive-datetime": f"{_DATE}[tT ]{_LOCAL_TIME}",
+    "python-date-time": f"{_DATE}[tT ]{_LOCAL_TIME}{_OFFSET}?",
+    "python-naive-date-time": f"{_DATE}[tT ]{_LOCAL_TIME}",
     "python-time": f"{_LOCAL_TIME}{_OFFSET}?",
-    "python-timedelta": f"-?{_DURATION}".replace(_N, r"\d{1,6}"),
+    "python-duration": f"-?{_DURATION}".replace(_N, r"\d{1,6}"),
     "python-email": addresses.deliverable_address,
-    "python-http-url": _uri(_UNICODE, False, "https?"),
+    "python-uri": _uri(_UNICODE, False, is_pydantics=True),
+    "python-http-uri": _uri(_UNICODE, False, "https?", True),
 }
 NAMES = frozenset(_FORMATS | _PYDANTIC)
 _FORMATS |= {name: (narrow, _ANY) for name, narrow in (_PYDANTIC | _PYTHON).items()}

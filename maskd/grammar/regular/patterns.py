@@ -64,9 +64,9 @@ class _Rest(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def search(pattern: str, wide: bool = False) -> Re:
+def search(pattern: str, wide: bool = False, is_coarse: bool = False) -> Re:
     """The texts in which the pattern is found."""
-    rest = _read(pattern, wide, a.ANYTHING)
+    rest = _read(pattern, wide, a.ANYTHING, _COARSE * is_coarse)
     if rest.at_start is rest.later:
         always = rest.later.nullable and a.sequence(rest.later)[-1] is a.ANYTHING
         return a.ANYTHING if always else a.cat(a.ANYTHING, rest.later)

@@ -38,8 +38,9 @@ def standard(schema: Any, is_tool: bool = False) -> Any:
     def change(each: dict[str, Any]) -> dict[str, Any]:
         result = _from_openapi(_from_sdks(each)) if is_tool else each
         _gather_required(result)
-        if formats.is_known(result.get(PYTHON_FORMAT)):
-            result["format"] = result[PYTHON_FORMAT]
+        meant = result.get(PYTHON_FORMAT)
+        if formats.is_known(meant) and str(meant).endswith(f"-{result.get('format')}"):
+            result["format"] = meant
         _prefer_pattern(result)
         return result
 
@@ -73,7 +74,6 @@ def _prefer_pattern(schema: dict[str, Any]) -> None:
     for part in parts if texts else ():
         if formats.is_known(part.get("format")) and _are_disjoint(part["format"], texts):
             del part["format"]
-            part.pop(PYTHON_FORMAT, None)
 
 
 @lru_cache(maxsize=512)

@@ -136,17 +136,17 @@ def count(value: Any) -> int:
     return int(value)
 
 
-def pattern(place: Place, value: Any) -> Formula:
+def pattern(place: Place, value: Any, is_coarse: bool) -> Formula:
     if reason := why_unsupported(value):
         return f.unenforced(place, "string", reason)
-    return _text_test(place, lambda wide: (patterns.search(value, wide), None))
+    return _text_test(place, lambda wide: (patterns.search(value, wide, is_coarse), None))
 
 
 def why_unsupported(pattern: Any) -> str | None:
     if not isinstance(pattern, str):
         raise Malformed("a string")
     try:
-        patterns.search(pattern)
+        patterns.search(pattern, False, False)
     except patterns.BadPattern as error:
         raise Malformed(f"a regular expression ({error})") from None
     except patterns.Unsupported as error:

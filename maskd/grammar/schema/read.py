@@ -100,7 +100,7 @@ class _SchemaObject:
             case "minProperties" | "maxProperties":
                 return keywords.size(place, value)
             case "pattern":
-                return keywords.pattern(place, value)
+                return keywords.pattern(place, value, self._reader.is_coarse)
             case "format":
                 return keywords.text_format(place, value, self._reader.is_coarse)
             case "uniqueItems":
