@@ -111,6 +111,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    # The timer may also go off in a finalizer, and then goes off again.
+    sys.unraisablehook = lambda _: None
     signal.signal(signal.SIGVTALRM, _give_up)
     counts = Counter(dict.fromkeys(["schemas", "no values", "refused", "values", "stopped"], 0))
     with (

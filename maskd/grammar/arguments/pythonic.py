@@ -18,7 +18,8 @@ from maskd.grammar.schema.cases import Goal, Object, Place, Values
 from maskd.grammar.spec import Spec
 
 # The parsers want a letter first. Python would normalise a name beyond ASCII.
-NAME = a.both(patterns.whole("[a-zA-Z][a-zA-Z0-9_]*"), a.other_than(markers.any_of(keyword.kwlist)))
+_WORD = patterns.whole("[a-zA-Z][a-zA-Z0-9_]*")
+NAME = a.both(_WORD, a.other_than(markers.any_of(keyword.kwlist)))
 
 _QUOTES = "\"'"
 _BETWEEN_SINGLE_QUOTES = {'"': '"', "'": "\\'"}
@@ -35,7 +36,7 @@ class Keywords(Clear):
             # OLMo's parser takes each line for a call.
             spec = dataclasses.replace(spec, whitespace="spaced")
         super().__init__(spec, how)
-        self.has_object = False
+        self.has_object, self._names = False, _WORD if how.style.takes_keywords else NAME
         self._literals = _Literals(spec, how)
         self._literals.share_with(self)
 
@@ -55,7 +56,7 @@ class Keywords(Clear):
         return inside
 
     def member(self, name: str, goal: Goal) -> Production:
-        if not NAME.matches(name):
+        if not self._names.matches(name):
             self.unwritable.append(name)
             return (a.NOTHING,)
         return f"{name}=", self._literals.value(goal)
