@@ -82,7 +82,9 @@ _HOOKS = {
         "RequestState._new_completion_output(token_ids,finish_reason,stop_reason)"
     ),
     "vllm.v1.engine.input_processor": "InputProcessor.__init__(vllm_config,...)",
-    "vllm.parser.abstract_parser": "DelegatingParser.adjust_request(request) Parser.tool_strict_level",
+    "vllm.parser.abstract_parser": """
+        DelegatingParser.adjust_request(request) Parser.tool_strict_level
+    """,
     "vllm.tool_parsers.structural_tag_registry": (
         "resolve_tool_strictness(tools,tool_choice,strict_level)"
     ),
