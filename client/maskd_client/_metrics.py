@@ -38,6 +38,7 @@ METRICS = {
     "slow_requests": _Metric("Requests that left the batch because their grammar is slow."),
     "unavailable": _Metric("Requests turned away while no daemon answered."),
     "fallbacks": _Metric("Requests left to the engine's own backend while no daemon answered."),
+    "unconstrained": _Metric("Requests whose calls or format maskd could not enforce.", "cause"),
     "shadowed": _Metric("Requests checked in shadow mode.", "verdict"),
 }
 

@@ -4,10 +4,11 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import agent
 import jsonschema
 import openai
 import pytest
-from cases import BEYOND_STOCK, EXACTLY, PERSON, PROMPTS, REFUSED, TEXT, closed
+from cases import BEYOND_STOCK, EXACTLY, MODEL, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
 from daemons import eventually
 from sglang_server import DRAFTS, MASKS, Server
 
@@ -135,6 +136,20 @@ def test_tool_calls_are_valid_whole_and_streamed(server):
         jsonschema.validate(arguments, ARGUMENTS[name])
 
 
+def test_an_agent_with_thirty_tools_gets_valid_calls_under_auto(server):
+    options = {"temperature": 0, "max_tokens": 70, "parallel_tool_calls": False}
+    assert len(agent.run(server, agent_tools(30), "custom_params", 4, **options)) == 4
+
+
+def test_a_forced_call_in_the_responses_api(servers):
+    tool = {"type": "function", "name": "book_a_room", "parameters": ARGUMENTS["book_a_room"]}
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    create = servers["drafts"].client.responses.create
+    response = create(model=MODEL, input="A room.", tools=[tool], **options)
+    [call] = [item for item in response.output if item.type == "function_call"]
+    jsonschema.validate(json.loads(call.arguments), tool["parameters"])
+
+
 def test_the_answer_after_reasoning_is_constrained_and_drafted(servers):
     schema = closed(age_of_the_person_in_years=PERSON["properties"]["age_in_years"])
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -155,7 +170,7 @@ def test_a_request_sets_its_own_options(server):
         extra = {"custom_params": {f"maskd_{name}": value for name, value in options.items()}}
         return server.chat("A long story:", schema, max_tokens=max_tokens, extra_body=extra)
 
-    assert content(ask({"const": [1, 2]}, whitespace="compact", tenant="a")) == "[1,2]"
+    assert content(ask({"const": [1, 2]}, whitespace="compact")) == "[1,2]"
     steered = ask(closed(story={"type": "string"}), 9, steer=True)
     assert json.loads(content(steered))["story"]
     assert steered.choices[0].finish_reason == "length"
@@ -169,7 +184,7 @@ def test_an_invalid_output_of_a_best_effort_grammar_is_an_error(server):
     same = {"type": "array", "items": {"type": "array", "maxItems": 1, "items": {"type": "string"}}}
     twice = same | {"minItems": 2, "maxItems": 2, "uniqueItems": True}
     # Pushed to close each list at once, the model writes two empty ones.
-    with pytest.raises(openai.InternalServerError, match="uniqueItems"):
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         server.chat("Lists:", twice, logit_bias={"77": 100})
 
 
@@ -203,8 +218,9 @@ def test_it_keeps_serving_while_the_daemon_is_killed_and_restarted(servers, daem
             list(stream)
 
     def without_a_daemon(server):
-        with pytest.raises(openai.InternalServerError, match="daemon"):
+        with pytest.raises(openai.InternalServerError, match="daemon") as failure:
             server.chat("x", closed(never_seen=TEXT))
+        assert failure.value.status_code == 503
         return content(server.chat("Say hello.", max_tokens=3))
 
     def with_a_new_one(server):

@@ -4,10 +4,11 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import agent
 import jsonschema
 import openai
 import pytest
-from cases import BEYOND_STOCK, EXACTLY, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
+from cases import BEYOND_STOCK, EXACTLY, PAIR, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
 from daemons import eventually
 from vllm_server import SCHEDULER, Server
 
@@ -200,6 +201,30 @@ def test_an_agent_with_thirty_tools_gets_valid_calls(server, stream):
             assert called == (name or called)
             jsonschema.validate(arguments, schemas[called], format_checker=FORMATS)
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Done."})
+
+
+def test_an_agent_gets_valid_calls_under_auto_unless_it_opts_out(server):
+    tools, options = agent_tools(30), {"temperature": 0, "max_tokens": 70}
+    assert len(agent.run(server, tools, "vllm_xargs", 4, **options)) >= 4
+    example = '<tool_call>\n{"name": "absent", "arguments": {}}\n</tool_call>\nAgain:\n'
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
+    options["extra_body"] = extra | {"vllm_xargs": {"maskd_auto_tools": 0}}
+    calls = server.calls([{"role": "user", "content": example * 3}], True, tools=tools, **options)
+    assert calls[0]["function"]["name"] == "absent"
+
+
+def test_an_invalid_output_of_a_best_effort_grammar_is_not_to_be_tried_again(server):
+    empty = {"type": "array", "maxItems": 1, "items": {"type": "string"}}
+    twice = PAIR | {"items": empty, "uniqueItems": True}
+    # Pushed to close each list at once, the model writes two empty ones.
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        server.chat("Lists:", twice, logit_bias={"77": 100})
+
+
+def test_beam_search_is_reported_to_bypass_maskd(server):
+    server.chat("x", PERSON, max_tokens=1, extra_body={"use_beam_search": True})
+    assert "beam search bypasses maskd" in server.log()
+    eventually(lambda: server.metric("maskd_client_unconstrained_total") == 1)
 
 
 def test_the_schedulers_counts_reach_the_metrics_page(server):

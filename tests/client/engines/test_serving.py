@@ -11,7 +11,7 @@ from daemons import eventually
 from support import BYTES, masked
 
 import maskd_client as mc
-from maskd_client.engines._serving import hooks
+from maskd_client.engines._serving import calls, faults, hooks
 from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service, _steerable_or_not
@@ -21,7 +21,7 @@ def test_every_option_has_a_variable(monkeypatch):
     with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
         Options.from_environment()
     values = ["unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, False, False, True, True]
-    want = Options(*values, True, 4096, "any", ("steer",), False)
+    want = Options(*values, True, 4096, "any", ("steer",), False, False)
     for name, value in (vars(want) | {"request_options": "steer"}).items():
         monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
     assert Options.from_environment() == want
@@ -33,14 +33,14 @@ def test_every_option_has_a_variable(monkeypatch):
     }
     assert Options().for_schemas(compact=True)["whitespace"] == "compact"
     orders = [Options().for_schemas(False, for_calls)["key_order"] for for_calls in (False, True)]
-    assert orders == ["schema", "any"]
+    assert orders == ["auto", "any"]
     monkeypatch.setenv("MASKD_STEP_TIMEOUT", "2s")
     with pytest.raises(mc.UsageError, match="MASKD_STEP_TIMEOUT is '2s'"):
         Options.from_environment()
 
 
 def test_a_request_sets_only_the_options_that_the_operator_allows(monkeypatch):
-    given = {"maskd_steer": 1, "maskd_best_effort": False, "maskd_tenant": "a", "other": []}
+    given = {"maskd_steer": 1, "maskd_best_effort": False, "other": []}
     assert Options().for_request(given) == Options(steer=True, best_effort=False)
     with pytest.raises(mc.UsageError, match=r"cannot set 'maskd_backend'.*maskd_key_order"):
         Options().for_request({"maskd_backend": "xgrammar"})
@@ -81,6 +81,50 @@ def test_an_engine_steers_the_grammars_that_it_can_and_serves_the_rest(daemon):
     service.close()
 
 
+def test_only_a_gateway_or_a_salt_names_a_tenant(daemon):
+    def tenant(service, salt=None, **extra):
+        return service.compile(lambda _: mc.Json(), extra, "", salt).result()._tenant
+
+    with contextlib.closing(Service(Options(daemon.target), BYTES, 257)) as service:
+        with pytest.raises(mc.UsageError, match="cannot set 'maskd_tenant'"):
+            tenant(service, maskd_tenant="acme")
+        first, again, other = (tenant(service, salt) for salt in ("acme", "acme", "\ud800"))
+        assert tenant(service) == "" != first == again != other
+        assert "acme" not in first
+        service.options = Options(daemon.target, request_options=("tenant",))
+        assert tenant(service, "secret", maskd_tenant="acme") == "acme"
+
+
+def test_a_format_is_taken_to_exist_until_a_daemon_lacks_it(daemon, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("maskd_client.engines._serving.service._CONNECT_SECONDS", 0.1)
+    with contextlib.closing(Service(Options(f"unix:{tmp_path}/s"), BYTES, 257)) as service:
+        known, unknown = (calls.ToolCalls(service, name, name) for name in ("hermes", "mine"))
+        assert (unknown.format, unknown.applies(False, None)) == ("mine", True)
+        (tmp_path / "s").symlink_to(daemon.target.removeprefix("unix:"))
+        eventually(lambda: "no format for the tool parser mine" in caplog.text)
+        assert (known.format, unknown.format) == ("hermes", None)
+        # A request that was admitted meanwhile succeeds when it is sent again.
+        error = compiling(service, mc.Tools([{"name": "f"}], format="mine")).exception()
+        assert faults.status_of(error) == 503
+
+
+def test_without_a_daemon_the_fallback_leaves_calls_to_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr("maskd_client.engines._serving.service._CONNECT_SECONDS", 0.1)
+    options = Options(f"unix:{tmp_path}/s", fallback=True)
+    with contextlib.closing(Service(options, BYTES, 257)) as service:
+        assert not calls.ToolCalls(service, "hermes", "hermes").applies(True, None)
+
+
+@pytest.mark.parametrize(
+    "given", ["7", "[]", '[7, "auto", true, "hermes", null]', "[[[", "[1,2,3,4,5]"]
+)
+def test_a_callers_own_imitation_of_the_tools_tag_is_a_refusal(daemon, given):
+    tag = f'{{"maskd_tools": {given}}}'
+    with contextlib.closing(Service(Options(daemon.target), BYTES, 257)) as service:
+        error = service.compile(lambda options: calls.spec_of_tag(tag, options)).exception()
+    assert isinstance(error, mc.GrammarError)
+
+
 def test_cancelling_a_steerable_compile_cancels_its_call():
     call = Future()
     assert _steerable_or_not(lambda **_: call).cancel()
@@ -90,7 +134,7 @@ def test_cancelling_a_steerable_compile_cancels_its_call():
 def test_a_shared_mask_travels_once_and_fits_a_wider_head(client, step):
     masks, width = step._position_masks() * 50, client.vocab_size
     message = pickle.dumps(engine_masks.pack(masks))
-    assert len(message) < 3 * width // 8
+    assert len(message) < (1 + len(set(map(id, masks)))) * width // 8
     logits = torch.randn(4, width + 64)
     want = masked(step, logits[:, :width])
     engine_masks.apply(

@@ -13,9 +13,13 @@ from maskd_client import UsageError
 from maskd_client._api.client import STATE_CACHE_BYTES
 
 _PREFIX = "maskd_"
-_DEFAULT_FOR_REQUESTS = ("whitespace", "extra_properties", "best_effort", "key_order", "steer")
-# A compile on xgrammar can take a thousand times as long, so the operator has to allow it.
-_FOR_REQUESTS = (*_DEFAULT_FOR_REQUESTS, "backend")
+_DEFAULT_FOR_REQUESTS = (
+    *("whitespace", "extra_properties", "best_effort", "key_order"),
+    *("steer", "auto_tools"),
+)
+# The operator has to allow these. A compile on xgrammar can take a thousand times as long, and a
+# caller who names another's tenant takes its share and sees what its drafts have learned.
+_FOR_REQUESTS = (*_DEFAULT_FOR_REQUESTS, "backend", "tenant")
 
 _Value = TypeVar("_Value")
 
@@ -77,6 +81,7 @@ class Options:
     key_order: str = _option("", _one_of("auto", "schema", "any"))
     request_options: tuple[str, ...] = _option(_DEFAULT_FOR_REQUESTS, _names)
     drafts: bool = _option(True, _boolean)
+    auto_tools: bool = _option(True, _boolean)
 
     @classmethod
     def _read(cls, name: str, text: str) -> Any:
@@ -99,11 +104,15 @@ class Options:
         """These options with a request's `maskd_*` overrides applied. Raises UsageError."""
         values = {}
         for key, value in (given or {}).items():
-            if not key.startswith(_PREFIX) or (name := key.removeprefix(_PREFIX)) == "tenant":
+            if not key.startswith(_PREFIX):
                 continue
-            if name not in self.request_options:
-                allowed = ", ".join(_PREFIX + name for name in (*self.request_options, "tenant"))
-                raise UsageError(f"a request cannot set {key!r:.60} here. It can set {allowed}")
+            if (name := key.removeprefix(_PREFIX)) not in self.request_options:
+                allowed = ", ".join(_PREFIX + name for name in self.request_options) or "nothing"
+                raise UsageError(
+                    f"a request cannot set {key!r:.60} here. MASKD_REQUEST_OPTIONS allows {allowed}"
+                )
+            if name == "tenant":
+                continue
             try:
                 values[name] = self._read(name, str(value))
             except ValueError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,9 +12,9 @@ from functools import partial
 from typing import Any
 
 import maskd_client as mc
-from maskd_client._api.vocabulary import read_vocabulary
 from maskd_client._transport.connection import log
 from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.tokenizers import as_vocabulary
 
 _CONNECT_SECONDS = 3.0
 
@@ -30,11 +31,11 @@ class Service:
         """Raises for a bad setting. If no daemon answers, keeps connecting in the background."""
         self.options, self.width = options, width
         self.client: mc.Client | None = None
-        self._closed = False
+        self.is_closed = False
         self._connect = partial(
             mc.connect,
             options.target,
-            read_vocabulary(tokenizer),
+            as_vocabulary(tokenizer),
             width,
             stop_tokens,
             timeout=_CONNECT_SECONDS,
@@ -59,17 +60,22 @@ class Service:
         spec_for: Callable[[Options], mc.Spec],
         extra: Mapping[str, Any] | None = None,
         request_id: str = "",
+        salt: str | None = None,
+        may_steer: bool = True,
     ) -> Future[mc.Grammar]:
-        """`extra` holds a request's extra arguments. Every error is left in the future."""
+        """Every error is left in the future.
+
+        `extra` holds a request's extra arguments, and `salt` is its salt for the prefix cache.
+        """
         failed: Future[mc.Grammar] = Future()
         try:
             options = self.options.for_request(extra)
             # With MASKD_FALLBACK, a request does not wait for a daemon to come back.
             if self.client is None or (options.fallback and not self.is_connected):
                 raise mc.DaemonUnavailable(f"no daemon answers at {options.target}")
-            names = {"tenant": (extra or {}).get("maskd_tenant", ""), "request_id": request_id}
+            names = {"tenant": _tenant(extra or {}, salt), "request_id": request_id}
             start = partial(self.client.compile_async, spec_for(options), options.backend, **names)
-            return _steerable_or_not(start) if options.steer else start()
+            return _steerable_or_not(start) if options.steer and may_steer else start()
         except mc.MaskdError as error:
             failed.set_exception(error)
             return failed
@@ -79,12 +85,12 @@ class Service:
         return self.options.fallback and isinstance(error, mc.DaemonError) and not self.is_connected
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         if self.client is not None:
             self.client.close()
 
     def _keep_trying(self) -> None:
-        while self.client is None and not self._closed:
+        while self.client is None and not self.is_closed:
             try:
                 self.client = self._connect()
                 log.warning("connected to maskd at %s", self.client.address)
@@ -92,8 +98,17 @@ class Service:
                 if not isinstance(error, mc.DaemonUnavailable):
                     log.warning("could not connect to maskd: %s", error)
                     time.sleep(_CONNECT_SECONDS)
-        if self._closed:
+        if self.is_closed:
             self.close()
+
+
+def _tenant(extra: Mapping[str, Any], salt: str | None) -> Any:
+    """A salt is a secret, and a tenant's name is logged. Hashed, it is never a gateway's name."""
+    if (named := extra.get("maskd_tenant")) not in (None, ""):
+        return named
+    if not salt:
+        return ""
+    return "salt:" + hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Grammar]:

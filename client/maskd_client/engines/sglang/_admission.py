@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import maskd_client as mc
+from maskd_client.engines._serving import calls
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 
@@ -31,8 +32,12 @@ class Admission:
     def _look_up(self, key: tuple[str, str], reasoning: bool) -> tuple[Any, bool]:
         request, self.request, source = self.request, None, Source(key[1])
         spec_for = partial(_spec, key[0].partition(":")[0], key[1])
-        extra = request.sampling_params.custom_params
-        source.compiling = self._service.compile(spec_for, extra, request.rid)
+        params, salt = request.sampling_params, request._user_cache_salt
+        # A disaggregated prefill asks for one token, and another server writes the output.
+        may_steer = params.max_new_tokens != 1
+        source.compiling = self._service.compile(
+            spec_for, params.custom_params, request.rid, salt, may_steer
+        )
         # A cached grammar skips SGLang's compile queue, but only with a single rank: the queue is
         # what makes tensor-parallel ranks admit a request in the same step. A failed compile is
         # queued too, since the queue catches what SGLang's own checks raise.
@@ -49,5 +54,5 @@ def _spec(kind: str, source: str, options: Options) -> mc.Spec:
     if kind == "regex":
         return mc.Regex(source)
     if kind == "structural_tag":
-        return mc.StructuralTag(source, **options.for_schemas(False, for_calls=True))
+        return calls.spec_of_tag(source, options)
     return (mc.Ebnf if "::=" in source else mc.Lark)(source)

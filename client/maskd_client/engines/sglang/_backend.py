@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend, InvalidGrammarObject
 from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
+from sglang.srt.environ import envs
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.runtime_context import get_serving
 from sglang.srt.sampling import grammar_mask
 
 import maskd_client as mc
 from maskd_client import _metrics
+from maskd_client._transport.connection import log
+from maskd_client.engines._serving import faults
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang import _versions
@@ -21,7 +25,6 @@ from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
 from maskd_client.engines.sglang._ranks import Ranks
 from maskd_client.engines.sglang._slow import SlowRequests
-from maskd_client.engines.sglang._tiktoken import as_vocabulary
 
 
 def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
@@ -36,9 +39,14 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
         _versions.check(_versions.FOR_THE_FALLBACK)
     if serving.constrained_json_whitespace_pattern:
         raise mc.UsageError("maskd takes no whitespace pattern; set MASKD_WHITESPACE")
+    if envs.SGLANG_RUST_SERVER.get():
+        log.warning(
+            "SGLang's Rust server builds its own constraints for tool calls. maskd enforces those, "
+            "so only the arguments of strict tools are constrained"
+        )
     stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
     stops |= {tokenizer.eos_token_id} - {None}
-    service = Service(options, as_vocabulary(tokenizer), width, stops)
+    service = Service(options, tokenizer, width, stops)
     backend = Backend(service, tokenizer, frozenset(stops), ranks)
     slow = backend.slow
     grammar_mask._generate_token_bitmask = plan_trees
@@ -97,17 +105,21 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
     def _finish(self, kind: str, source: Source) -> Any:
         try:
             return Constraint(self._shared, source.compiling.result())
-        except (mc.GrammarError, mc.UsageError) as error:
+        except mc.MaskdError as failure:
+            error = failure
+        if faults.status_of(error) is HTTPStatus.BAD_REQUEST:
             return InvalidGrammarObject(self.service.options.explain(error, "custom_params"))
-        except mc.MaskdError as error:
-            if not self.service.may_fall_back(error):
-                # SGLang reports a failed compile as the caller's fault, so fail the request at its
-                # first token instead.
-                _metrics.count("unavailable")
-                return Constraint(self._shared, error)
-        _metrics.count("fallbacks")
-        stock = getattr(self._stock, f"dispatch_{kind}")(str(source))
-        return stock if isinstance(stock, InvalidGrammarObject) else Stock(self._shared, stock)
+        if self.service.may_fall_back(error):
+            stock = getattr(self._stock, f"dispatch_{kind}")(str(source))
+            if not isinstance(stock, InvalidGrammarObject):
+                _metrics.count("fallbacks")
+                return Stock(self._shared, stock)
+            reason = stock.error_message
+            error = mc.DaemonUnavailable(f"{error}, and the fallback cannot serve this: {reason}")
+        # SGLang reports a failed compile as the caller's fault, so fail the request at its first
+        # token instead.
+        _metrics.count("unavailable")
+        return Constraint(self._shared, error)
 
     @functools.cached_property
     def _stock(self) -> Any:

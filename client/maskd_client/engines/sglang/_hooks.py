@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 from maskd_client import UsageError
+from maskd_client.engines._serving import calls, faults
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines.sglang import NAME, _versions
 
@@ -15,13 +17,16 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     manager = "constrained.grammar_manager.GrammarManager"
-    calls = "function_call.function_call_parser.FunctionCallParser"
+    parser = "function_call.function_call_parser.FunctionCallParser"
     chat = "entrypoints.openai.serving_chat.OpenAIServingChat"
     for target, hook in {
         f"{manager}.process_req_with_grammar": _pass_request_to_admission,
         # Called once a request has its grammar.
         f"{manager}._apply_request_reasoning_config": _pass_request_to_grammar,
-        f"{calls}.get_structure_constraint": _constrain_calls,
+        "managers.req.Req.request_finish": _blame,
+        f"{chat}.__init__": partial(_for_tool_calls, "connect"),
+        f"{chat}._process_messages": partial(_for_tool_calls, "constrain"),
+        f"{parser}.get_structure_constraint": partial(_for_tool_calls, "tighten"),
         f"{chat}._template_turn_grammar": _constrain_turns,
         "speculative.spec_info.SpeculativeAlgorithm.create_worker": _add_drafts,
         **{
@@ -89,6 +94,9 @@ def _pass_request_to_grammar(stock: Any, manager: Any, request: Any) -> None:
     # A reasoning parser wraps the grammar.
     grammar = getattr(request.grammar, "grammar", request.grammar)
     if hasattr(grammar, "serve_with_maskd"):
+        tag = request.sampling_params.structural_tag
+        if grammar is not request.grammar and calls.includes_reasoning(tag):
+            request.grammar.set_reasoning_in_grammar()
         grammar.serve_with_maskd(request)
 
 
@@ -99,18 +107,25 @@ def _pass_to_slow_requests(name: str, stock: Any, scheduler: Any, *args: Any, **
     return stock(scheduler, *args, **kwargs)
 
 
-def _constrain_calls(stock: Any, parser: Any, tool_choice: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_chosen():
-        from sglang.srt.environ import ToolStrictLevel
+def _blame(stock: Any, request: Any, reason: Any) -> Any:
+    """SGLang makes a 500 of whatever a grammar raises, though the request may be at fault."""
+    grammar = getattr(request.grammar, "grammar", request.grammar)
+    error = grammar.error if hasattr(grammar, "serve_with_maskd") else None
+    if (
+        error is not None
+        and getattr(reason, "status_code", None) == HTTPStatus.INTERNAL_SERVER_ERROR
+    ):
+        reason.status_code = faults.status_of(error)
+        reason.err_type = reason.status_code.phrase.replace(" ", "") + "Error"
+    return stock(request, reason)
 
-        # SGLang gives tool_choice="auto" a grammar only if the backend is called xgrammar.
-        if "allow_auto_structural_tag" in kwargs:
-            kwargs["allow_auto_structural_tag"] = True
-        # SGLang leaves the arguments of a required call free unless its tool is `strict`.
-        if tool_choice not in ("auto", "none"):
-            parser = copy.copy(parser)
-            parser.tool_strict_level = ToolStrictLevel.PARAMETER
-    return stock(parser, tool_choice, *args, **kwargs)
+
+def _for_tool_calls(name: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_chosen():
+        return stock(*args, **kwargs)
+    from maskd_client.engines.sglang import _tool_calls
+
+    return getattr(_tool_calls, name)(stock, *args, **kwargs)
 
 
 def _constrain_turns(stock: Any, chat: Any) -> Any:

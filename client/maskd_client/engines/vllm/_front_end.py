@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
-from collections.abc import AsyncIterator, Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
+from vllm.parser.parser_manager import ParserManager
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
@@ -21,13 +25,17 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _relay, _requests, _tool_calls, _versions
+from maskd_client.engines.vllm import _beams, _relay, _requests, _tool_calls, _versions
 
 log = init_logger("vllm.maskd")
 
 _FLAG = f"{__package__}.Scheduler"
 
 stock_check = backend_xgrammar.validate_xgrammar_grammar
+# Set while one of maskd's engines checks a request. The process may have stock engines too.
+_skips_stock_check = contextvars.ContextVar("maskd_skips_stock_check", default=False)
+# The input processor of the engine that started last. vLLM makes its parsers after their engine.
+_latest: Callable[[], Any] = lambda: None  # noqa: E731
 
 
 def install(is_ours: Callable[[object], bool]) -> None:
@@ -37,7 +45,8 @@ def install(is_ours: Callable[[object], bool]) -> None:
     @functools.wraps(prepare)
     def prepare_with_maskd(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         prepare(self, vllm_config, *args, **kwargs)
-        self.maskd, self.maskd_options = None, _prepare(vllm_config, is_ours)
+        self.maskd = self.maskd_parsers = None
+        self.maskd_options = _prepare(vllm_config, is_ours)
 
     for engine in (AsyncLLM, LLMEngine):
         engine.__init__ = _then_connect(engine.__init__)
@@ -46,7 +55,7 @@ def install(is_ours: Callable[[object], bool]) -> None:
     async def generate_with_maskd(
         self: Any, prompt: Any, sampling_params: Any, request_id: str, *args: Any, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        if compiling := _compile(self, sampling_params, request_id):
+        if compiling := _compile(self, prompt, sampling_params, request_id):
             with contextlib.suppress(mc.MaskdError):
                 await asyncio.wrap_future(compiling)
             _admit(self, compiling, sampling_params)
@@ -64,7 +73,7 @@ def install(is_ours: Callable[[object], bool]) -> None:
     def add_with_maskd(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if compiling := _compile(self, params, request_id):
+        if compiling := _compile(self, prompt, params, request_id):
             _admit(self, compiling, params)
         return add(self, request_id, prompt, params, *args, **kwargs)
 
@@ -81,6 +90,50 @@ def install(is_ours: Callable[[object], bool]) -> None:
     InputProcessor.__init__ = prepare_with_maskd
     AsyncLLM.generate = generate_with_maskd
     LLMEngine.add_request = add_with_maskd
+    _replace_stock_check()
+    _extend_parsers()
+    _beams.install(lambda: _parsers() is not None)
+
+
+def _replace_stock_check() -> None:
+    validate = InputProcessor._validate_params
+
+    @functools.wraps(validate)
+    def validate_with_maskd(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _skipping_stock_check(self.maskd_options is not None):
+            return validate(self, *args, **kwargs)
+
+    @functools.wraps(stock_check)
+    def check(sampling_params: Any) -> None:
+        if not _skips_stock_check.get():
+            stock_check(sampling_params)
+
+    InputProcessor._validate_params = validate_with_maskd
+    backend_xgrammar.validate_xgrammar_grammar = check
+
+
+@contextlib.contextmanager
+def _skipping_stock_check(skips: bool = True) -> Iterator[None]:
+    token = _skips_stock_check.set(skips)
+    try:
+        yield
+    finally:
+        _skips_stock_check.reset(token)
+
+
+def _extend_parsers() -> None:
+    get = ParserManager.get_parser
+
+    @functools.wraps(get)
+    def get_with_maskd(tool_parser_name: Any = None, *args: Any, **kwargs: Any) -> Any:
+        stock, parsers = get(tool_parser_name, *args, **kwargs), _parsers()
+        return stock if parsers is None else parsers.extend(stock, tool_parser_name)
+
+    ParserManager.get_parser = staticmethod(get_with_maskd)
+
+
+def _parsers() -> _tool_calls.Parsers | None:
+    return getattr(_latest(), "maskd_parsers", None)
 
 
 def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
@@ -91,11 +144,7 @@ def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
     options = Options.from_environment()
     _versions.check_config(config, options)
     _relay.listen()
-    if options.shadow:
-        return None
-    backend_xgrammar.validate_xgrammar_grammar = lambda sampling_params: None
-    _tool_calls.install()
-    return options
+    return None if options.shadow else options
 
 
 def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
@@ -103,28 +152,43 @@ def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(start)
     def start_with_maskd(self: Any, *args: Any, **kwargs: Any) -> None:
+        global _latest
         start(self, *args, **kwargs)
         inputs, width = self.input_processor, self.vllm_config.model_config.get_vocab_size()
         if inputs.maskd_options is not None:
             inputs.maskd = Service(
                 inputs.maskd_options, inputs.tokenizer, width, compiles_only=True
             )
+            inputs.maskd_parsers = _tool_calls.Parsers(inputs.maskd, _skipping_stock_check)
+            # vLLM's engines have no common hook for their end.
+            weakref.finalize(self, inputs.maskd.close)
+        _latest = weakref.ref(inputs)
 
     return start_with_maskd
 
 
-def _compile(engine: Any, params: Any, request_id: str) -> Future[mc.Grammar] | None:
+def _compile(engine: Any, prompt: Any, params: Any, request_id: str) -> Future[mc.Grammar] | None:
     service, given = engine.input_processor.maskd, getattr(params, "structured_outputs", None)
     if service is None or given is None or given.all_constraints_none():
         return None
-    return _requests.compile_for(service, engine.vllm_config, params, request_id)
+    return _requests.compile_for(service, engine.vllm_config, params, request_id, _salt(prompt))
+
+
+def _salt(prompt: Any) -> Any:
+    if isinstance(prompt, Mapping):
+        return prompt.get("cache_salt") or _salt(prompt.get("decoder_prompt"))
+    return getattr(prompt, "cache_salt", None)
 
 
 def _admit(engine: Any, compiling: Future[mc.Grammar], params: Any) -> None:
     service, error = engine.input_processor.maskd, compiling.exception()
     if service.may_fall_back(error):
-        stock_check(params)
-    elif error is not None:
+        try:
+            stock_check(params)
+            return
+        except (VLLMValidationError, ValueError) as refusal:
+            error = mc.DaemonUnavailable(f"{error}, and the fallback cannot serve this: {refusal}")
+    if error is not None:
         if isinstance(error, mc.DaemonError):
             _metrics.count("unavailable")
         _requests.raise_if_failed(_requests.stop_reason(error, service.options))

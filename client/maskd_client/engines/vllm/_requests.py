@@ -11,6 +11,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 import maskd_client as mc
+from maskd_client.engines._serving import calls, faults
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 
@@ -18,15 +19,19 @@ from maskd_client.engines._serving.service import Service
 # supported version of vLLM.
 _REASON = "maskd {}: "
 STEERED = "maskd: complete, but steered to fit max_tokens"
-_CALLERS_FAULT = (mc.GrammarError, mc.UsageError)
 
 
-def compile_for(service: Service, config: Any, params: Any, request_id: str) -> Future[mc.Grammar]:
+def compile_for(
+    service: Service, config: Any, params: Any, request_id: str, salt: str | None = None
+) -> Future[mc.Grammar]:
     given = params.structured_outputs
     compact = (
         given.disable_any_whitespace or config.structured_outputs_config.disable_any_whitespace
     )
-    return service.compile(partial(_spec, given, compact), params.extra_args, request_id)
+    # A disaggregated prefill asks for one token, and another server writes the output.
+    may_steer = params.max_tokens != 1
+    spec_for = partial(_spec, given, compact)
+    return service.compile(spec_for, params.extra_args, request_id, salt, may_steer)
 
 
 def _spec(given: Any, compact: bool, options: Options) -> mc.Spec:
@@ -39,16 +44,11 @@ def _spec(given: Any, compact: bool, options: Options) -> mc.Spec:
         return mc.Choice(given.choice)
     if given.grammar is not None:
         return (mc.Lark if grammar_is_likely_lark(given.grammar) else mc.Ebnf)(given.grammar)
-    return mc.StructuralTag(given.structural_tag, **options.for_schemas(compact, for_calls=True))
+    return calls.spec_of_tag(given.structural_tag, options, compact)
 
 
 def stop_reason(error: BaseException, options: Options) -> str:
-    status = (
-        HTTPStatus.BAD_REQUEST
-        if isinstance(error, _CALLERS_FAULT)
-        else HTTPStatus.SERVICE_UNAVAILABLE
-    )
-    return _REASON.format(status.value) + options.explain(error, "vllm_xargs")
+    return _REASON.format(faults.status_of(error).value) + options.explain(error, "vllm_xargs")
 
 
 def raise_if_failed(reason: object) -> None:

@@ -190,7 +190,9 @@ class Masking(_Base):  # type: ignore[misc]
                 ready.set_result(self._constraint(request, outcome))
 
         params, request_id = request.sampling_params, request.request_id
-        compiling = _requests.compile_for(self._maskd, self.vllm_config, params, request_id)
+        compiling = _requests.compile_for(
+            self._maskd, self.vllm_config, params, request_id, request.cache_salt
+        )
         compiling.add_done_callback(finish)
 
     def _constraint(self, request: Any, grammar: mc.Grammar | BaseException) -> Constraint:

@@ -1,75 +1,171 @@
-"""Tightens the constraints that vLLM's tool parsers derive from a request."""
+"""Constrains tool calls by a grammar that is built from the request's own tools."""
 
 from __future__ import annotations
 
-import functools
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
-from vllm.parser import abstract_parser
+import vllm.envs
+from vllm.parser.abstract_parser import DelegatingParser
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.tool_parsers import structural_tag_registry
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+from vllm.tool_parsers.utils import get_function_tools
+
+from maskd_client.engines._serving import calls
+from maskd_client.engines._serving.service import Service
+from maskd_client.engines.vllm import _streaming
+
+# Harmony shows the model other kinds too, such as its browser, which have no schema.
+_KINDS_WITH_SCHEMAS = ("function", "custom", "namespace")
+
+_Context = Callable[[], AbstractContextManager[None]]
 
 
-@functools.cache
-def install() -> None:
-    resolve = structural_tag_registry.resolve_tool_strictness
-    adjust = abstract_parser.DelegatingParser.adjust_request
+class Parsers:
+    """Extends the parsers of one engine. Chat, Responses and Anthropic's messages share them."""
 
-    @functools.wraps(resolve)
-    def resolve_with_maskd(tools: Any, tool_choice: Any, strict_level: Any) -> Any:
-        """vLLM leaves the arguments of a required call free unless its tool is `strict`."""
-        if "auto" not in (tool_choice, getattr(tool_choice, "mode", None)):
-            strict_level = ToolStrictLevel.PARAMETER
-        return resolve(tools, tool_choice, strict_level)
+    def __init__(self, service: Service, unchecked: _Context) -> None:
+        """Within `unchecked`, vLLM does not ask whether xgrammar can enforce a constraint."""
+        self._service, self._unchecked = service, unchecked
+        self._by_name: dict[str, calls.ToolCalls] = {}
 
-    @functools.wraps(adjust)
-    def adjust_with_maskd(self: Any, request: Any) -> Any:
-        if not request.tools:
-            return adjust(self, request)
-        if request.tool_choice == "auto" and request.extract_structured_outputs() is not None:
-            # Otherwise only the answer's format would apply, and no tool could be called.
+    def extend(self, stock: Any, name: str) -> Any:
+        if stock is None or stock.tool_parser_cls is None:
+            return stock
+        if name not in self._by_name:
+            # The others follow a response template, and their own grammar frames the whole turn.
+            format = name if issubclass(stock, DelegatingParser) else None
+            self._by_name[name] = calls.ToolCalls(self._service, name, format)
+        added = {"maskd": self._by_name[name], "maskd_unchecked": staticmethod(self._unchecked)}
+        return type(stock.__name__, (_Constraining, stock), added)
+
+
+class _Constraining:
+    maskd: calls.ToolCalls
+    maskd_unchecked: _Context
+    model_tokenizer: Any
+    tool_parser: Any
+    tool_strict_level: Any
+
+    def adjust_request(self, request: Any) -> Any:
+        adjust = super().adjust_request  # type: ignore[misc]
+        choice, functions = _choice(request.tool_choice), _functions(request.tools or [])
+        if choice is None or not functions:
+            return adjust(request)
+        given, is_auto = request.extract_structured_outputs(), choice == "auto"
+        is_asked_for = not is_auto or given is not None or any(f.strict for f in functions)
+        is_turned_off = not is_asked_for and not vllm.envs.VLLM_ENFORCE_STRICT_TOOL_CALLING
+        if is_turned_off or not self.maskd.applies(is_asked_for, request.vllm_xargs):
+            return adjust(request)
+
+        # Read first: vLLM removes the `$defs` from each schema as it joins them.
+        tools = _as_text(functions, request.tools)
+        alone = _arguments_alone(functions, choice["name"]) if isinstance(choice, dict) else None
+        answer = _schema_of(given) if is_auto else None
+        format = self.maskd.format_for(request.chat_template_kwargs)
+        has_other_format = is_auto and given is not None and answer is None
+        if has_other_format or not self._has_schemas(request.tools):
+            format = None
+        if format is None:
+            # Otherwise vLLM leaves the arguments free unless a tool is strict.
             self.tool_strict_level = ToolStrictLevel.PARAMETER
-        # Copy the schemas first: vLLM removes the `$defs` from each as it joins them.
-        functions = [tool.function for tool in request.tools if hasattr(tool, "function")]
-        schemas = {each.name: {"type": "object", **(each.parameters or {})} for each in functions}
-        given = request.structured_outputs
-        request = adjust(self, request)
-        derived = request.structured_outputs
-        is_json = derived is not given and derived is not None and derived.json is not None
-        if is_json and schemas and (calls := _calls_as_json(request, schemas)):
-            tag = json.dumps({"type": "structural_tag", "format": calls})
-            request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
+        with self.maskd_unchecked():
+            request = adjust(request)
+        derived = request.extract_structured_outputs()
+
+        if not is_auto and self.tool_parser.supports_required_and_named:
+            if derived is None or derived.structural_tag is None:
+                format = calls.PLAIN_JSON
+            elif given is not None and derived.structural_tag == given.structural_tag:
+                return request
+        if format == calls.PLAIN_JSON and alone is not None:
+            _constrain(request, alone)
+        elif format is not None:
+            is_parallel = request.parallel_tool_calls is not False
+            tag = calls.as_tag(tools, choice, is_parallel, format, answer)
+            _constrain(request, json.dumps(tag))
+        elif derived is None:
+            calls.count_unconstrained()
         return request
 
-    structural_tag_registry.resolve_tool_strictness = resolve_with_maskd
-    abstract_parser.DelegatingParser.adjust_request = adjust_with_maskd
+    def parse_delta(
+        self,
+        delta_text: str,
+        delta_token_ids: list[int],
+        request: Any,
+        prompt_token_ids: list[int] | None = None,
+        *,
+        finished: bool,
+    ) -> Any:
+        parse, pieces = super().parse_delta, [(delta_text, delta_token_ids)]  # type: ignore[misc]
+        if len(delta_token_ids) > 1 and request.tools:
+            decode = partial(self.model_tokenizer.decode, skip_special_tokens=False)
+            pieces = list(_streaming.one_by_one(delta_text, delta_token_ids, decode))
+        message = None
+        for piece in pieces:
+            is_last = finished and piece is pieces[-1]
+            more = parse(*piece, request, prompt_token_ids, finished=is_last)
+            message = _streaming.merged(message, more)
+        return message
+
+    def _has_schemas(self, tools: list[Any]) -> bool:
+        is_harmony = self.tool_parser.structural_tag_model == "harmony"
+        return not is_harmony or all(tool.type in _KINDS_WITH_SCHEMAS for tool in tools)
 
 
-def _calls_as_json(request: Any, schemas: dict[str, Any]) -> dict[str, Any] | None:
-    """For a parser with no format of its own, vLLM asks for plain JSON, by one joined schema.
+def _choice(given: Any) -> Any:
+    """None for the choices under which vLLM reads no calls."""
+    if given in ("auto", "required"):
+        return given
+    if getattr(given, "type", None) in ("function", "custom"):
+        return {"type": "function", "name": getattr(given, "function", given).name}
+    return None
 
-    maskd rewrites that schema as a structural tag for the same text, so that each tool's name comes
-    first and its arguments may come in any order.
-    """
-    arguments = {name: {"type": "json_schema", "json_schema": s} for name, s in schemas.items()}
-    if (named := getattr(request.tool_choice, "function", None)) is not None:
-        return arguments[named.name]
-    if request.tool_choice != "required":
+
+def _functions(tools: list[Any]) -> list[Any]:
+    """What the model is shown: namespaces are flattened, and built-in tools are left out."""
+    return [getattr(tool, "function", tool) for tool in get_function_tools(tools)]
+
+
+def _as_text(functions: list[Any], tools: list[Any]) -> str:
+    """vLLM shows a custom tool as a function, without its grammar."""
+    custom = {tool.name: tool for tool in tools if tool.type == "custom"}
+    return json.dumps(
+        [
+            custom[each.name].model_dump(mode="json", include={"type", "name", "format"})
+            if each.name in custom
+            else {"name": each.name, "parameters": each.parameters}
+            for each in functions
+        ]
+    )
+
+
+def _schema_of(given: Any) -> Any:
+    if given is None:
         return None
-    calls = {
-        "type": "tags_with_separator",
-        "tags": [
-            {"begin": f'{{"name": {_quoted(name)}, "parameters": ', "content": each, "end": "}"}
-            for name, each in arguments.items()
-        ],
-        "separator": ", ",
-        "at_least_one": True,
-        "stop_after_first": request.parallel_tool_calls is False,
-    }
-    return {"type": "tag", "begin": "[", "content": calls, "end": "]"}
+    return {"type": "object"} if given.json_object else given.json
 
 
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
+def _arguments_alone(functions: list[Any], name: str) -> str | None:
+    """Where vLLM reads plain JSON, a named tool's call is only its arguments."""
+    for function in functions:
+        if function.name == name:
+            schema = {"type": "object", **(function.parameters or {})}
+            arguments = {"type": "json_schema", "json_schema": schema}
+            return json.dumps({"type": "structural_tag", "format": arguments})
+    return None
+
+
+def _constrain(request: Any, tag: str) -> None:
+    request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
+    if calls.includes_reasoning(tag) and hasattr(request, "_grammar_from_parser"):
+        request._grammar_from_parser = True
+    if hasattr(request, "response_format"):
+        request.response_format = None
+    else:
+        request.text = None
+        if getattr(request, "_parser_structured_outputs", None) is not None:
+            request._parser_structured_outputs = None

@@ -1,0 +1,46 @@
+"""The hooks in the process that takes requests, around vLLM's engine core."""
+
+from unittest import mock
+
+import pytest
+from cases import BEYOND_STOCK, REFUSED
+from vllm_core import INTERPRETED
+
+# isort: split
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.parser import ParserManager
+
+from maskd_client._api import compiling
+
+pytest_plugins = ["vllm_core"]
+
+
+def test_a_cache_salt_names_the_tenant_and_a_prefill_is_not_steered(start):
+    engine = start(variables={"STEER": "true"})
+    prompt, params = {"prompt": "x", "cache_salt": "secret"}, engine.params(max_tokens=1)
+    with mock.patch.object(compiling, "run", wraps=compiling.run) as compiles:
+        [result] = engine.llm.generate([prompt], params, use_tqdm=False)
+    assert result.outputs[0].finish_reason == "length"
+    [tenant] = {call.args[1].tenant for call in compiles.call_args_list}
+    assert tenant.startswith("salt:")
+
+
+@pytest.mark.skipif(INTERPRETED, reason="both versions are hooked alike")
+def test_a_later_stock_engine_keeps_its_own_checks_and_parsers(start):
+    def has_our_parser():
+        return hasattr(ParserManager.get_parser("hermes", enable_auto_tools=True), "maskd")
+
+    ours = start()
+    assert has_our_parser()
+    stock = start(scheduler_cls=None, structured_outputs_config={"backend": "xgrammar"})
+    assert not has_our_parser()
+    with pytest.raises(VLLMValidationError, match="not supported by xgrammar"):
+        stock.generate(schema=BEYOND_STOCK[1])
+    ours.llm.llm_engine.add_request("x", "x", ours.params(BEYOND_STOCK[1]))
+
+
+def test_what_the_fallback_cannot_serve_may_be_tried_again(start):
+    engine = start(variables={"FALLBACK": "true", "TARGET": "unix:nowhere"})
+    with pytest.raises(GracefulHTTPError, match="not supported by xgrammar") as failure:
+        engine.generate(schema=REFUSED)
+    assert failure.value.http_status == 503
