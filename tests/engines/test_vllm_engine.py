@@ -125,13 +125,15 @@ def wrong_drafts_since(before):
 
 
 def test_cached_states_change_no_token_and_need_no_daemon(start, plain, daemon):
-    engine = start()
+    # A random model's runs of whitespace come near their limit, where only the daemon counts.
+    engine, spaced, outputs = start(), {"extra_args": {"maskd_whitespace": "spaced"}}, []
     for _ in range(2):
         assert tokens(engine.generate()[0]) == plain["tokens"]
+        outputs.append(tokens(engine.generate(**spaced)[0]))
         learn(engine.scheduler._maskd.client)
     steps = _metrics.counts["steps"]
     with daemon.frozen():
-        assert tokens(engine.generate()[0]) == plain["tokens"]
+        assert outputs == [tokens(engine.generate(**spaced)[0])] * 2
     assert _metrics.counts["steps"] == steps
 
 

@@ -115,7 +115,7 @@ def test_a_seed_gives_one_output_whatever_has_been_learned(start, schedule, monk
         monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
     engine = start(True)
     # An output may end right after a span, which is where the padding of a draft would count.
-    choices = [f"{first}01{rest}" for first in "12" for rest in ("", "33", "44", "3344")]
+    choices = [f"{first}01{rest}" for first in "RB" for rest in ("", "RR", "BB", "RRBB")]
     structured = StructuredOutputsParams(choice=choices)
 
     def texts(**options):
@@ -130,7 +130,7 @@ def test_a_seed_gives_one_output_whatever_has_been_learned(start, schedule, monk
     assert len(set(undrafted)) > 1
     for _ in range(3):
         proposed = _metrics.counts["draft_tokens_proposed"]
-        texts(temperature=0, logit_bias={engine.llm.get_tokenizer().encode("3")[0]: 100})
+        texts(temperature=0, logit_bias={engine.llm.get_tokenizer().encode("R")[0]: 100})
         learn(engine.scheduler._maskd.client)
     assert _metrics.counts["draft_tokens_proposed"] > proposed
     assert texts(temperature=2) == undrafted
