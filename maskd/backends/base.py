@@ -38,6 +38,8 @@ class Narrowing(NamedTuple):
     max_named: int
     # A regex that finds every token in which a loose rule could both begin and be broken.
     telltale: bytes
+    # The library's only fault is that it lets the undeclared keys of JSON objects repeat.
+    only_repeats: bool
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,10 @@ def read_folder(folder: Path) -> list[Case]:
     return cases
 
 
-def encode(tokenizer: Any, document: Any) -> list[int]:
+def encode(tokenizer: Any, document: Any, **layout: Any) -> list[int]:
     """The tokenizer's own split of the document as `json.dumps` writes it, and a stop token."""
-    text = json.dumps(document, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    text = json.dumps(document, ensure_ascii=False, **layout)
+    text = text.encode(errors="backslashreplace").decode()
     return [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
 
 

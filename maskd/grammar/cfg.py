@@ -132,6 +132,12 @@ class Unordered(Rule):
         """Whether a backend that tracks this many named entries gets only the loose reading."""
         return bool(self.free) or len(self.named) > max_named or self.counts.gates is not None
 
+    def lacks_only_repeats(self, max_named: int) -> bool:
+        """Whether such a backend can enforce all of it but that endless keys do not repeat."""
+        named, required, low, _, gates, _, has_endless_keys = self.counts
+        is_simple = gates is None and low == max(1, required)
+        return has_endless_keys and is_simple and named <= max_named
+
     def fields(self) -> dict[str, Any]:
         return super().fields() | {name: getattr(self, name) for name in Unordered.__slots__}
 

@@ -20,6 +20,7 @@ from maskd.grammar.automaton.threads import UNSURE, Threads
 from maskd.grammar.cfg import JSON_TELLTALE
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Ranges, Re
 from maskd.tokens import key_tokens
+from maskd.tokens.repeats import Repeats
 from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.tokens.walk import Walker
@@ -59,6 +60,7 @@ class Sieve:
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
+        self.repeats = Repeats(vocab.tokens)
         self._begin()
 
     def _begin(self) -> None:

@@ -39,7 +39,7 @@ class Writer:
         owner = rule.owner if isinstance(rule, cfg.Helper) else rule
         if isinstance(rule, cfg.Machine):
             self._define_backwards(rule, label)
-        elif isinstance(owner, cfg.Unordered) and not owner.is_loose(MAX_NAMED):
+        elif isinstance(owner, cfg.Unordered) and _has_bits(owner):
             if owner is rule:
                 self._define_with_bits(owner, label)
         elif rule not in self._states:
@@ -100,10 +100,16 @@ class Writer:
         enough = f"bit_count_ge([0:{count}], {low})"
         enough = f"and({enough}, is_ones([0:{required}]))" if required else enough
         more = " ".join([*map(self.symbol, rule.separator), f"{name}_e::_"])
+        if rule.free:
+            entries += [f"{self._production(free.production)} {name}_t::_" for free in rule.free]
+            ending = f'"" %if is_ones([0:{required}])' if required else '""'
+        else:
+            ending = f'"" %if {enough}'
+            more += f" %if bit_count_lt([0:{count}], {high})"
         self.lines += [
             f"{name}{label}: {name}_e::0x0",
             f"{name}_e::_: {' | '.join(entries)}",
-            f'{name}_t::_: "" %if {enough} | {more} %if bit_count_lt([0:{count}], {high})',
+            f"{name}_t::_: {ending} | {more}",
         ]
 
     def _production(self, production: cfg.Production) -> str:
@@ -156,6 +162,10 @@ class Writer:
             else:
                 pieces += map(self._terminal, run)
         return " ".join(pieces)
+
+
+def _has_bits(rule: cfg.Unordered) -> bool:
+    return not rule.is_loose(MAX_NAMED) or (bool(rule.named) and rule.lacks_only_repeats(MAX_NAMED))
 
 
 def _is_one_character(node: Re) -> bool:

@@ -27,12 +27,12 @@ TextOf = Callable[[Re], bytes | None]
 class Memory(NamedTuple):
     # A bit for each named entry.
     used: int = 0
-    keys: frozenset[bytes] = frozenset()
+    seen: keys.Seen = keys.NONE_SEEN
     unknown: int = 0
 
     @property
     def free(self) -> int:
-        return len(self.keys) + self.unknown
+        return self.seen.count + self.unknown
 
     @property
     def entries(self) -> int:
@@ -252,7 +252,7 @@ class _FreeEntry(Inside):
         if group.forgets:
             entries = [a.cat(before, a.terminal(key), after) for before, key, after in group.free]
             return a.cat(a.alt(*entries), self._following())
-        seen = group.supply.spellings(memory.keys)
+        seen = memory.seen.spellings()
         entries = [
             a.cat(before, a.terminal(keys.unseen(key, seen)), group.state(KeyEnd, memory, after))
             for before, key, after in group.free
@@ -299,6 +299,7 @@ class KeyEnd(Inside):
         return text_of(self.blank.expand())
 
     def _following(self, key: bytes) -> Between:
-        used, known, unknown = self.memory
-        memory = Memory(used, known | {key}, unknown) if key else Memory(used, known, unknown + 1)
-        return self.group.between(memory)
+        used, seen, unknown = self.memory
+        if key:
+            return self.group.between(Memory(used, seen.adding(key, self.group.supply), unknown))
+        return self.group.between(Memory(used, seen, unknown + 1))

@@ -9,7 +9,7 @@ import heapq
 import json
 import math
 import re
-from collections import defaultdict
+import weakref
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
@@ -92,7 +92,7 @@ class Supply:
     """The distinct keys of a language, shortest first, listed as far as they are asked for."""
 
     def __init__(self, language: Re) -> None:
-        self._has_fractions = _holds_a_point(language)
+        self.has_fractions = _holds_a_point(language)
         self._lengths: list[int] = []
         self._values: set[object] = set()
         self._texts = _texts(language)
@@ -102,7 +102,7 @@ class Supply:
         while len(self._lengths) <= used:
             if (text := next(self._texts, None)) is None:
                 return None
-            if (value := _value(text, self._has_fractions)) not in self._values:
+            if (value := _value(text, self.has_fractions)) not in self._values:
                 self._values.add(value)
                 self._lengths.append(len(text))
         return self._lengths[used]
@@ -111,15 +111,52 @@ class Supply:
         self.length(limit - 1)
         return min(limit, len(self._lengths))
 
-    def spellings(self, keys: frozenset[bytes]) -> Re:
-        """Every text that is equal to one of these."""
-        quoted, plain = list[_Spelling](), list[_Spelling]()
-        for key in keys:
-            is_string, found = _spellings(key, self._has_fractions)
-            (quoted if is_string else plain).extend(found)
-        return a.alt(
-            a.cat(_QUOTE, _trie(frozenset(quoted), 0, True)), _trie(frozenset(plain), 0, False)
-        )
+
+class Seen:
+    """The keys of one object or array so far. One more shares nearly all with the set before."""
+
+    __slots__ = ("__weakref__", "_after", "_plain", "_quoted", "_waiting", "count", "has_odd", "longest")
+
+    def __init__(self) -> None:
+        self.count = self.longest = 0
+        # One of them is not a string with a letter or a digit, so a token may hold all of it.
+        self.has_odd = False
+        self._quoted: _Trie | None = None
+        self._plain: _Trie | None = None
+        # The newest key's texts, and whether it is a string. Many sets are never looked into.
+        self._waiting: tuple[bool, list[_Spelling]] = False, []
+        self._after = weakref.WeakValueDictionary[tuple[bytes, bool], Seen]()
+
+    def adding(self, key: bytes, supply: Supply) -> Seen:
+        """The same object for the same key, so that equal states stay equal."""
+        if (following := self._after.get((key, supply.has_fractions))) is None:
+            self._write_newest()
+            following = self._after[key, supply.has_fractions] = Seen()
+            following.count, following.longest = self.count + 1, max(self.longest, len(key))
+            following._quoted, following._plain = self._quoted, self._plain
+            is_string, texts = following._waiting = _spellings(key, supply.has_fractions)
+            following.has_odd = self.has_odd or not is_string or is_odd(texts[0][0])
+        return following
+
+    def spellings(self) -> Re:
+        """Every text that is equal to one of them."""
+        self._write_newest()
+        return a.alt(a.cat(_QUOTE, self._quoted or a.NOTHING), self._plain or a.NOTHING)
+
+    def _write_newest(self) -> None:
+        (is_string, texts), self._waiting = self._waiting, (False, [])
+        for spelling in texts:
+            if is_string:
+                self._quoted = _adding(self._quoted, spelling, True)
+            else:
+                self._plain = _adding(self._plain, spelling, False)
+
+
+NONE_SEEN = Seen()
+
+
+def is_odd(key: str) -> bool:
+    return not any(map(str.isalnum, key))
 
 
 @lru_cache(256)
@@ -168,7 +205,6 @@ def _value(key: bytes, has_fractions: bool) -> str | float | bytes:
     return key
 
 
-@lru_cache(_MAX_REMEMBERED)
 def _spellings(key: bytes, has_fractions: bool) -> tuple[bool, list[_Spelling]]:
     """Whether it is a string, and then its value. Otherwise its texts, a character per byte."""
     if isinstance(value := _value(key, has_fractions), str):
@@ -194,45 +230,48 @@ def _exponent(power: int) -> Re:
 
 
 class _Trie(a.Deferred):
-    """Texts that begin alike, from an offset on."""
+    """Texts by their next character. `ends` is what follows those that have none left."""
 
-    __slots__ = ("_branches", "_ends", "_in_string", "_offset", "_spelled")
+    __slots__ = ("_in_string", "_spelled", "branches", "ends")
 
-    def __init__(self, texts: frozenset[_Spelling], offset: int, in_string: bool) -> None:
-        branches = defaultdict(list)
-        for spelling in texts:
-            branches[spelling[0][offset : offset + 1]].append(spelling)
-        self._ends = a.alt(*[rest for _, rest in branches.pop("", ())])
-        super().__init__(self._ends.nullable)
-        self._branches, self._offset, self._in_string = branches, offset, in_string
+    def __init__(self, branches: dict[str, _Trie], ends: Re, in_string: bool) -> None:
+        super().__init__(ends.nullable)
+        self.branches, self.ends, self._in_string = branches, ends, in_string
         self._spelled: dict[int, Re] = {}
 
     def after(self, code: int) -> Re:
         """Most bytes stand for themselves, and need no derivative of the whole."""
         character = chr(code)
         if not self._in_string or (" " <= character < "\x80" and character not in '"\\'):
-            branch, end = self._branch(character), self._ends.after(code)
+            branch, end = self._branch(character), self.ends.after(code)
             return branch if end is a.NOTHING else a.alt(branch, end)
         if code not in self._spelled and (code in b'"\\' or code >= 0xC2):
-            firsts = [c for c in self._branches if character == "\\" or c >= "\x80"]
+            firsts = [c for c in self.branches if character == "\\" or c >= "\x80"]
             ways = [(_in_a_string(c).after(code), c) for c in firsts]
             options = [a.cat(way, self._branch(c)) for way, c in ways if way is not a.NOTHING]
-            self._spelled[code] = a.alt(self._ends.after(code), *options)
+            self._spelled[code] = a.alt(self.ends.after(code), *options)
         return self._spelled.get(code, a.NOTHING)
 
     def write(self) -> Re:
         spell = _in_a_string if self._in_string else a.literal
-        return a.alt(self._ends, *[a.cat(spell(c), self._branch(c)) for c in self._branches])
+        return a.alt(self.ends, *[a.cat(spell(c), self._branch(c)) for c in self.branches])
 
     def _branch(self, character: str) -> Re:
-        texts = self._branches.get(character)
-        return _trie(frozenset(texts), self._offset + 1, self._in_string) if texts else a.NOTHING
+        return self.branches.get(character, a.NOTHING)
 
 
-@lru_cache(_MAX_REMEMBERED)
-def _trie(texts: frozenset[_Spelling], offset: int, in_string: bool) -> Re:
-    """One more key changes one path, so the other branches and their derivatives are shared."""
-    return _Trie(texts, offset, in_string) if texts else a.NOTHING
+def _adding(trie: _Trie | None, spelling: _Spelling, in_string: bool) -> _Trie:
+    """One more text changes one path, so the other branches and their derivatives are shared."""
+    text, rest = spelling
+    path = [trie]
+    for character in text:
+        path.append(path[-1] and path[-1].branches.get(character))
+    old = path.pop()
+    node = _Trie(old.branches if old else {}, a.alt(old.ends, rest) if old else rest, in_string)
+    for character, old in zip(reversed(text), reversed(path), strict=True):
+        branches = {**old.branches, character: node} if old else {character: node}
+        node = _Trie(branches, old.ends if old else a.NOTHING, in_string)
+    return node
 
 
 @lru_cache(4096)

@@ -62,7 +62,7 @@ def cost_of_keys(state: Re) -> int:
     for place in open_groups(state):
         group, memory = place.group, place.memory
         if group.free:
-            longest = max(map(len, [*memory.keys, getattr(place, "text", b"")]))
+            longest = max(memory.seen.longest, len(getattr(place, "text", b"")))
             coming = max(1, group.counts.low - memory.entries)
             cost += 2 * longest + coming * (group.supply.length(memory.free + coming) or longest)
     return cost

@@ -106,8 +106,9 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     optional = [member.body for member in members if not member.required]
     order = builder.spec.key_order
     is_fixed = order == "schema" or (order == "auto" and not optional and not others)
+    is_fixed &= bool(members)
     endless = bool(others) and builder.writes_json and _has_endless_keys(case, names)
-    if not is_fixed and (is_distinct if others else fits):
+    if not is_fixed and (is_distinct if others else fits and members):
         inside = unordered.rule(required, optional, others, low, high, builder, None, endless)
     elif is_distinct if others else _is_large(members, low, high) and not builder.spec.plain_rules:
         places = (place for place, member in enumerate(members) if member.required)

@@ -1,7 +1,6 @@
 """Answers each request for states within a time slice, from a bounded cache of graphs."""
 
 import contextlib
-import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.classes import Classifier
+from maskd.tokens.sieve import sieve_of
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
@@ -32,7 +32,6 @@ _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
 # The CPU time that each graph may spend on states that no log has reached yet.
 _EXPLORING_SECONDS = 0.75
-_TWO_KEYS = re.compile(rb'"\s*:.+,\s*"[^"]*"', re.DOTALL)
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Deriver:
         self._longest_token = max(map(len, vocab.tokens))
         self._habit = Habit()
         # A client looks for a repeat only among the keys that ended before a token.
-        self._can_be_watched = not any(map(_TWO_KEYS.search, vocab.tokens))
+        self._can_be_watched = not sieve_of(vocab).repeats.has_two_keys
         # Least recently used first.
         self._graphs: dict[tuple[Open, bool], _CachedGraph] = {}
 

@@ -18,6 +18,9 @@ from maskd.grammar.automaton import stored, threads
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 
+# Readings are kept for so many of the latest tokens, and for one in so many before those.
+_KEPT = 64
+
 
 class NarrowedGrammar:
     def __init__(
@@ -27,7 +30,7 @@ class NarrowedGrammar:
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
 
     def matcher(self) -> NarrowedMatcher:
-        return NarrowedMatcher(self._grammar.matcher(), self, [self._start])
+        return NarrowedMatcher(self._grammar.matcher(), self, [], {0: self._start})
 
     @cached_property
     def _start(self) -> Readings:
@@ -38,31 +41,44 @@ class NarrowedGrammar:
 
 
 class NarrowedMatcher:
-    def __init__(self, matcher: Matcher, grammar: NarrowedGrammar, past: list[Readings]) -> None:
+    def __init__(
+        self,
+        matcher: Matcher,
+        grammar: NarrowedGrammar,
+        tokens: list[int],
+        past: dict[int, Readings],
+    ) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
-        # The loose and exact readings after each number of accepted tokens.
-        self._past = past
+        self._only_repeats = grammar.narrowing.only_repeats
+        # The accepted tokens, and the readings after some of their counts, in rising order.
+        self._tokens, self._past = tokens, past
 
     def accept(self, token: int) -> bool:
-        readings = self._after(self._past[-1], token)
-        if readings is None or not self._matcher.accept(token):
+        if not self._matcher.accept(token):
             return False
-        self._past.append(readings)
-        return True
+        self._tokens.append(token)
+        # Only a quote can finish a key.
+        if (self._only_repeats and b'"' not in self._vocab.tokens[token]) or self._readings().exact:
+            return True
+        self.rollback(1)
+        return False
 
     def accept_all(self, tokens: Sequence[int]) -> int:
         return len(list(itertools.takewhile(self.accept, tokens)))
 
     def rollback(self, n: int) -> None:
         self._matcher.rollback(n)
-        del self._past[len(self._past) - n :]
+        del self._tokens[len(self._tokens) - n :]
+        while next(reversed(self._past)) > len(self._tokens):
+            self._past.popitem()
 
     def fork(self) -> NarrowedMatcher:
-        return NarrowedMatcher(self._matcher.fork(), self._grammar, self._past.copy())
+        matcher = self._matcher.fork()
+        return NarrowedMatcher(matcher, self._grammar, self._tokens.copy(), self._past.copy())
 
     def raw_mask(self) -> bytes:
-        raw, exact = self._matcher.raw_mask(), self._past[-1].exact
+        raw, exact = self._matcher.raw_mask(), self._readings().exact
         banned, unsure = self._verdicts(raw)
         banned = banned + [t for t in unsure if not sieve_of(self._vocab).allows(exact, t)]
         if not banned:
@@ -76,19 +92,35 @@ class NarrowedMatcher:
         return bool(self._verdicts(self._matcher.raw_mask()).unsure)
 
     def forced_bytes(self) -> bytes:
-        return threads.forced(self._past[-1].exact)
+        if self._only_repeats:
+            return self._matcher.forced_bytes()
+        return threads.forced(self._readings().exact)
 
     def can_end(self) -> bool:
-        return self._matcher.can_end() and threads.fronts(self._past[-1].exact).can_end
+        return self._matcher.can_end() and threads.fronts(self._readings().exact).can_end
 
     def _verdicts(self, raw: bytes) -> Verdicts:
-        return sieve_of(self._vocab).verdicts(self._past[-1], raw, self._grammar.narrowing.telltale)
+        sieve, readings = sieve_of(self._vocab), self._readings()
+        if self._only_repeats and not sieve.repeats.is_near(readings.exact):
+            return Verdicts([], [])
+        return sieve.verdicts(readings, raw, self._grammar.narrowing.telltale)
 
-    def _after(self, readings: Readings, token: int) -> Readings | None:
-        text = self._vocab.tokens[token] if 0 <= token < len(self._vocab.tokens) else b""
-        exact = reduce(threads.step, text, readings.exact)
-        loose = reduce(threads.step_loosely, text, readings.loose)
-        # If the readings agree, the library's own check covers whether the terminal can end.
-        if exact == loose:
-            return Readings(exact, exact) if exact else None
-        return Readings(loose, exact) if threads.are_live(exact) else None
+    def _readings(self) -> Readings:
+        """After all the accepted tokens. Their exact reading is empty if it rejects the last."""
+        known = next(reversed(self._past))
+        readings = self._past[known]
+        for count in range(known + 1, len(self._tokens) + 1):
+            text = self._vocab.tokens[self._tokens[count - 1]]
+            readings = self._past[count] = _after(readings, text)
+            if count % _KEPT:
+                self._past.pop(count - _KEPT, None)
+        return readings
+
+
+def _after(readings: Readings, text: bytes) -> Readings:
+    exact = reduce(threads.step, text, readings.exact)
+    loose = reduce(threads.step_loosely, text, readings.loose)
+    # If the readings agree, the library's own check covers whether the terminal can end.
+    if exact == loose:
+        return Readings(exact, exact)
+    return Readings(loose, exact if threads.are_live(exact) else ())

@@ -57,7 +57,7 @@ class WorkerGrammar:
         """Its sequences guess layouts by `habit`. `forgets` is as for `groups.Group`."""
         loaded = backend.load(compiled)
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
-        if compiled.narrowing:
+        if compiled.narrowing and not (forgets and compiled.narrowing.only_repeats):
             loaded = NarrowedGrammar(loaded, compiled.narrowing, vocab, forgets)
         ban, holder = vocab.ban(compiled.named_special), None
         if compiled.holds_layout and splitter is not None:
