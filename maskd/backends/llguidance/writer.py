@@ -125,7 +125,7 @@ class Writer:
         if symbol in self.stand_ins:
             return self.names[self.stand_ins[symbol]]
         if isinstance(symbol, cfg.Text):
-            return self._terminal(strings.quoted(symbol.language))
+            return self._terminal(strings.quoted_for_lexer(symbol.language))
         return self._terminal(symbol)
 
     def _terminal(self, node: Re) -> str:

@@ -15,6 +15,7 @@ MAX_WIDE_STATES = 400
 MAX_STATES = 10_000
 
 _WIDE = 40
+_LONG = 200
 # An automaton gives the fastest masks, so a terminal with at most this many states is written as
 # one even where that is optional.
 _SMALL = 800
@@ -58,6 +59,12 @@ class _Writer:
     def _terminal(self, terminal: Re | cfg.Text) -> str:
         is_string = isinstance(terminal, cfg.Text)
         language = terminal.language if isinstance(terminal, cfg.Text) else terminal
+        if not is_string and not language.plain and language.op is Op.ALT:
+            # An automaton would have a state for each digit of a long number.
+            long = [p for p in language.parts if p.plain and _LONG < p.longest < math.inf]
+            if long:
+                rest = algebra.alt(*[part for part in language.parts if part not in long])
+                return f"({self.symbol(rest)} | {self.symbol(algebra.alt(*long))})"
         needed = not language.plain or (is_string and _counts_escapes(language))
         if needed or language.longest == math.inf or _may_leak(language):
             try:
