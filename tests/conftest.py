@@ -65,7 +65,8 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def person(client):
-    return client.compile(mc.JsonSchema(PERSON), backend="xgrammar")
+    """In a fixed layout, so that it begins with a span."""
+    return client.compile(mc.JsonSchema(PERSON, "spaced"), backend="xgrammar")
 
 
 @pytest.fixture

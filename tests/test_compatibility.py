@@ -1,4 +1,4 @@
-"""The released client against today's daemon, and today's client against the released daemon."""
+"""Daemons are upgraded before clients: the released client must work with today's daemon."""
 
 import os
 import subprocess
@@ -6,14 +6,13 @@ import sys
 
 import pytest
 from daemons import Daemon
-from support import MODEL, ROOT, closed, passes
+from support import BYTES, MODEL, ROOT
 
 import maskd_client as mc
-from maskd._bytewise import connect_bytewise
 
 pytestmark = pytest.mark.packaging
 
-RELEASED = "3c22afa"
+RELEASED = "f7a585d"
 # Prints a digest of every mask and span on seeded walks. Later rounds would be in cached states.
 PROGRAM = """
 import hashlib, json, sys, time
@@ -23,9 +22,10 @@ import maskd_client as mc
 target, model, person = sys.argv[1:]
 schema = json.load(open(person))
 tool = {"type": "function", "function": {"name": "add_person", "parameters": schema}}
-specs = [mc.JsonSchema(schema), mc.Regex("[a-z]{2,9} at (home|work)"), mc.Choice(["a b", "c"])]
+specs = [mc.JsonSchema(schema), mc.Regex("[a-z]{2,9} at (home|work)"), mc.Substring("a b c")]
 digest = hashlib.sha256()
-with mc.connect(target, tokenizers.Tokenizer.from_pretrained(model), stop_tokens=[2]) as client:
+tokenizer = tokenizers.Tokenizer.from_pretrained(model)
+with mc.connect(target, tokenizer, stop_tokens=[2]) as client:
     for seed in range(6):
         random = np.random.default_rng(seed)
         seqs = [client.open(client.compile(spec), max_tokens=90) for spec in specs]
@@ -38,9 +38,21 @@ with mc.connect(target, tokenizers.Tokenizer.from_pretrained(model), stop_tokens
                 seq.accept([row.argmax()])
         assert not any(seq.error for seq in seqs)
         time.sleep(0.3)
+    # By default it asks for any key order in tool calls, by a number of its own.
     call = client.open(client.compile(mc.Tools([tool], "required")))
-    client.step([call], jump=True).wait()
-    assert call.error is None and call.tokens
+    call.accept(tokenizer.encode('<tool_call>\\n{"name": "add_person", "arguments": {"job').ids)
+    client.step([call]).wait()
+    assert call.error is None
+    # It does not watch keys, so a warm cache must not let one repeat.
+    for _ in range(3):
+        seq = client.open(client.compile(mc.JsonSchema({"type": "object"})))
+        for token in tokenizer.encode('{"a": 1, "b": 2, "a').ids:
+            client.step([seq]).wait()
+            seq.accept([token])
+            time.sleep(0.03)
+        logits = np.zeros(client.vocab_size)
+        client.step([seq]).apply(logits)
+        assert client.daemon_version == mc.__version__ or logits[tokenizer.token_to_id('":')] < 0
 print(mc.__version__, digest.hexdigest())
 """
 
@@ -59,36 +71,21 @@ def trees(tmp_path_factory):
     ]
 
 
-def test_each_client_gets_the_same_masks_and_spans_from_each_daemon(trees):
+def test_the_released_client_gets_the_same_masks_and_spans_from_each_daemon(trees):
     results = []
     for daemons_tree in trees:
         with Daemon(env=daemons_tree) as daemon:
             arguments = [PROGRAM, daemon.target, MODEL, ROOT / "examples/person.json"]
-            for tree in trees:
-                output = subprocess.check_output([sys.executable, "-c", *arguments], env=tree)
-                results.append(output.split())
-            assert ("deriver" in daemon.log()) == (daemons_tree is trees[1])
-    versions, digests = map(set, zip(*results, strict=True))
-    assert (len(versions), len(digests)) == (2, 1)
+            output = subprocess.check_output([sys.executable, "-c", *arguments], env=trees[0])
+            results.append(output.decode().split())
+            assert "deriver" in daemon.log()
+    assert results[0] == results[1]
+    assert results[0][0] != mc.__version__
 
 
-def test_only_an_explicit_key_order_is_refused_by_the_released_daemon(trees, bytewise):
-    tools = [{"name": "f", "parameters": closed(a={"const": 1}, b={"const": 2})}]
-    calls = [
-        f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
-        for members in ('"a": 1, "b": 2', '"b": 2, "a": 1')
-    ]
-    default, explicit = mc.Tools(tools, "required"), mc.Tools(tools, "required", key_order="any")
-    with Daemon(env=trees[0]) as released, connect_bytewise(released.target) as client:
-        for spec in (default, mc.Tools(tools, "required", key_order="schema")):
-            assert [passes(client, client.compile(spec), call) for call in calls] == [True, False]
-        with pytest.raises(mc.GrammarError, match="upgrade the daemon"):
-            client.compile(explicit)
-        # As after a failover: grammars of today's daemon are replayed on the released one.
-        seqs = [client.open(bytewise.compile(spec, "xgrammar")) for spec in (default, explicit)]
-        client.step(seqs).wait()
-        client.step(seqs[:1]).wait()
-        assert [type(seq.error) for seq in seqs] == [type(None), mc.GrammarError]
-        alone = client.open(bytewise.compile(explicit))
-        client.step([alone]).wait()
-        assert isinstance(alone.error, mc.GrammarError)
+def test_todays_client_refuses_the_released_daemon_when_it_connects(trees):
+    with (
+        Daemon(env=trees[0]) as released,
+        pytest.raises(mc.DaemonError, match="upgrade the daemon first"),
+    ):
+        mc.connect(released.target, BYTES)

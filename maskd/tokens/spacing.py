@@ -47,10 +47,8 @@ class Container(NamedTuple):
 
     @property
     def closing(self) -> bytes:
-        before, newline, _ = (self.opening or b"").rpartition(b"\n")
-        return (
-            (self.line or before[-1:].strip(b" \t\n") + newline) if newline else self.opening or b""
-        )
+        opening = self.opening or b""
+        return (self.line or _last_line(opening).rstrip(b" \t")) if b"\n" in opening else opening
 
 
 class Spacing(NamedTuple):
@@ -70,7 +68,8 @@ class Spacing(NamedTuple):
                 gap += lexeme
                 continue
             container = container and _having_shown(container, last, gap)
-            last, gap = lexeme, b""
+            # A colon that follows no string is in some string's text, and not in JSON.
+            last, gap = _NUMBER if lexeme == b":" and last != _STRING else lexeme, b""
             if lexeme in _CLOSERS:
                 container = Container(lexeme, container, container.inner_line if container else b"")
             elif lexeme in b"}]":
@@ -161,11 +160,17 @@ def _read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
 _read_short = lru_cache(1 << 14)(_read)
 
 
+def _last_line(gap: bytes) -> bytes:
+    """From the last line break on."""
+    start = gap.rindex(b"\n")
+    return gap[start - gap.endswith(b"\r", 0, start) :]
+
+
 def _having_shown(own: Container, last: bytes, gap: bytes) -> Container:
     if last in _CLOSERS:
         # An object whose first member is on a line of its own has each of them so.
         is_indented = b"\n" in gap and last == b"{"
-        return own._replace(opening=gap, comma=gap[gap.rindex(b"\n") :] if is_indented else None)
+        return own._replace(opening=gap, comma=_last_line(gap) if is_indented else None)
     if own.bracket == b"[":
         return own
     if last == b":" and own.colon is None:

@@ -38,6 +38,7 @@ class Splitter:
             self._encoder.model.dropout = None
         self._split_after = lru_cache(maxsize=1 << 15)(self._split)
         self._depends = lru_cache(maxsize=1 << 13)(self._depends_on_context)
+        self.never_after_space = self._find_never_after_space()
 
     def split(self, recent: Sequence[int], forced: bytes) -> Split:
         """Tokenizes `forced` as it would be after the tokens `recent`.
@@ -58,6 +59,21 @@ class Splitter:
         forced = _whole_characters(forced)
         is_short = len(forced) <= _MAX_CACHED_BYTES
         return self._depends(forced) if is_short else self._depends_on_context(forced)
+
+    def _find_never_after_space(self) -> frozenset[int]:
+        """The tokens that begin a JSON value, and that the tokenizer never puts after a lone space.
+
+        Single bytes are left out, so that every text can still be written there.
+        """
+        if any(text.endswith(b": ") for text in self._tokens):
+            return frozenset()
+        found = set()
+        for token, text in enumerate(self._tokens):
+            if len(text) > 1 and text[0] in b'"{[' and text.isascii():
+                split = self._split(b'"a":', b" " + text).tokens
+                if split and self._tokens[split[0]] != b" ":
+                    found.add(token)
+        return frozenset(found)
 
     def _depends_on_context(self, forced: bytes) -> bool:
         alone = self._split(b"", forced)

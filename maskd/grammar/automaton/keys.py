@@ -115,7 +115,16 @@ class Supply:
 class Seen:
     """The keys of one object or array so far. One more shares nearly all with the set before."""
 
-    __slots__ = ("__weakref__", "_after", "_plain", "_quoted", "_waiting", "count", "has_odd", "longest")
+    __slots__ = (
+        "__weakref__",
+        "_after",
+        "_plain",
+        "_quoted",
+        "_waiting",
+        "count",
+        "has_odd",
+        "longest",
+    )
 
     def __init__(self) -> None:
         self.count = self.longest = 0

@@ -59,11 +59,10 @@ class BudgetCursor(Cursor):
         self.steered = False
         return super().mask_code()
 
-    def raw_mask(self) -> tuple[bytes, bool]:
-        raw, can_end = super().raw_mask()
-        room = self._room()
+    def _allowed(self) -> bytes:
+        raw, room, self.steered = super()._allowed(), self._room(), False
         if room >= self._guide.longest_ending:
-            return raw, can_end
+            return raw
         state = self._state()
         live, longest = self._guide.survey(state)
         mask: Bitmask = np.frombuffer(raw, np.int32, len(live)) & live
@@ -71,7 +70,7 @@ class BudgetCursor(Cursor):
             fitting = self._guide.fitting(state, room, self._speller)
             self.steered = bool(self.finish((mask & ~fitting).tobytes(), False).any())
             mask &= fitting
-        return mask.tobytes(), can_end
+        return mask.tobytes()
 
     def _room(self) -> int:
         """How many tokens may follow the next one, not counting the stop token."""

@@ -12,7 +12,7 @@ import numpy as np
 from maskd.backends.base import Matcher
 from maskd.tokens.spacing import OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
-from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of
+from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of, unpack
 from maskd.worker.messages import NO_TOKENS, only_token
 from maskd.worker.sequence.holding import Forced, Holder
 from maskd.worker.sequence.narrowed import NarrowedMatcher
@@ -124,7 +124,11 @@ class Cursor:
     def push_sampled(self, token: int) -> bool:
         """Appends a token if the mask allows it. Inside a span, only the span's next token is."""
         (span, _), taken = self._spans[-1]
-        return (taken == len(span) or span[taken] == token) and self.push(token)
+        if taken < len(span):
+            return span[taken] == token and self.push(token)
+        if token in self._strange() and not unpack(self.raw_mask()[0], self._width)[token]:
+            return False
+        return self.push(token)
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
@@ -167,14 +171,33 @@ class Cursor:
         return only_token(span[taken]) if taken < len(span) else None
 
     def raw_mask(self) -> tuple[bytes, bool]:
-        """The library's mask, and whether the grammar may end."""
-        return self._matcher.raw_mask(), self._matcher.can_end()
+        """The mask before `finish`, and whether the grammar may end."""
+        raw = self._allowed()
+        # Under a tight token budget, one of those tokens may be the only way to end.
+        if (strange := self._strange()) and not self.steered:
+            others = _masks_of(strange, self._width)[1]
+            raw = (np.frombuffer(raw, np.int32, len(others)) & others).tobytes()
+        return raw, self._matcher.can_end()
 
     def finish(self, raw: bytes, can_end: bool) -> Bitmask:
         """Turns a raw mask into the final one, by applying the banned and stop tokens."""
-        stop, others = _stop_masks(self._stop_tokens, self._width)
+        stop, others = _masks_of(self._stop_tokens, self._width)
         mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
         return mask | stop if can_end else mask & others
+
+    def _allowed(self) -> bytes:
+        return self._matcher.raw_mask()
+
+    def _strange(self) -> frozenset[int]:
+        """The tokens to mask, although they fit, because the model has never seen them here.
+
+        A model that wants a number writes a lone space after the colon. If it must write a string,
+        its best token is then junk such as `">`, which would end up in the value.
+        """
+        spacing = self._spacings[-1]
+        if spacing.last != b":" or spacing.gap != b" " or self._splitter is None:
+            return frozenset()
+        return self._splitter.never_after_space
 
     def _spacing_after(self, token: int, matcher: Matcher | None) -> Spacing:
         return self._holder.after(self._spacings[-1], token, matcher) if self._holder else OUTSIDE
@@ -224,7 +247,8 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stop_masks(stop_tokens: frozenset[int], width: int) -> tuple[Bitmask, Bitmask]:
-    is_stop = np.zeros(width, np.bool_)
-    is_stop[list(stop_tokens)] = True
-    return bitmask_of(is_stop), bitmask_of(~is_stop)
+def _masks_of(tokens: frozenset[int], width: int) -> tuple[Bitmask, Bitmask]:
+    """The mask of these tokens, and that of all others."""
+    among = np.zeros(width, np.bool_)
+    among[list(tokens)] = True
+    return bitmask_of(among), bitmask_of(~among)

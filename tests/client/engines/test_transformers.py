@@ -73,7 +73,7 @@ def test_spans_skip_real_forward_passes_and_change_no_token(client, model, token
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_drafts_skip_passes_and_change_no_token_or_logprob(client, tiny, prompts, count):
-    spec = mc.JsonSchema(LISTED | {"title": str(count)})
+    spec = mc.JsonSchema(LISTED | {"title": str(count)}, "spaced")
     plain = generate(client, tiny, prompts[:count], spec, jump=False, logprobs=True)
     for _ in range(3):
         results, passes = counted(
@@ -256,7 +256,7 @@ def test_a_failed_row_is_reported_and_the_others_finish(client, tiny, tokenizer,
 @pytest.mark.parametrize("jump", [True, False])
 def test_a_best_effort_violation_is_reported_as_a_failure(client, tiny, prompts, jump):
     twice = {"items": {"const": []}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-    spec = mc.JsonSchema(twice | {"type": "array"}, best_effort=True)
+    spec = mc.JsonSchema(twice | {"type": "array"}, "spaced", best_effort=True)
     [result] = generate(client, tiny, prompts[:1], spec, jump=jump)
     assert (result.text, result.finish_reason) == ("[[], []]", "error")
     assert isinstance(result.error, mc.ValidationFailed)
@@ -264,7 +264,8 @@ def test_a_best_effort_violation_is_reported_as_a_failure(client, tiny, prompts,
 
 @pytest.mark.parametrize("options", [{}, {"jump": False}, {"num_beams": 2}])
 def test_reasoning_and_steering(client, tiny, prompts, options):
-    spec, reasoning = mc.JsonSchema(closed(story={"type": "string"})), mc.Reasoning("So: ", 3)
+    spec = mc.JsonSchema(closed(story={"type": "string"}), "spaced")
+    reasoning = mc.Reasoning("So: ", 3)
     options = options | {"reasoning": reasoning, "max_new_tokens": 20}
     assert generate(client, tiny, prompts[:1], spec, **options)[0].text[-1] != "}"
     tight, easy = generate(client, tiny, prompts, [spec, mc.Choice(["a"])], steer=True, **options)

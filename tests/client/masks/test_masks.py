@@ -23,13 +23,17 @@ TOOL = {
 }
 OPEN = {"type": "object", "properties": {"a": {"type": "integer"}}}
 KINDS = [
-    (mc.JsonSchema(PERSON), [PERSON_TEXT], ['{"name": "Ada"}', PERSON_TEXT.replace(" ", "")]),
+    (
+        mc.JsonSchema(PERSON, "spaced"),
+        [PERSON_TEXT],
+        ['{"name": "Ada"}', PERSON_TEXT.replace(" ", "")],
+    ),
     (mc.JsonSchema(json.dumps(PERSON), "compact"), [PERSON_TEXT.replace(" ", "")], [PERSON_TEXT]),
     (mc.JsonSchema(OPEN, "flexible"), ['{\n  "a" : 1\n}', '{"a":1}'], ["{" + " " * 500 + "}"]),
     (mc.JsonSchema(OPEN), ["{}", '{"a": 1}'], ['{"a": 1, "b": 2}']),
     (mc.JsonSchema(OPEN, extra_properties=True), ['{"a": 1, "b": 2}'], ['{"a": "b"}']),
     (mc.JsonSchema(OPEN | {"required": ["z"]}), ['{"z": []}'], ["{}", '{"z": 1, "y": 1}']),
-    (mc.JsonSchema({"const": {"a": [1, 2]}}), ['{"a": [1, 2]}'], ['{"a": [1]}', '{"a":[1,2]}']),
+    (mc.JsonSchema({"const": {"a": [1, 2]}}), ['{"a": [1, 2]}', '{"a":[1,2]}'], ['{"a": [1]}']),
     (mc.Json(), ['{"a": [1, null]}', "[\n  true\n]", '"x"', "-1.5e3"], ["{a: 1}", "[1,]", ""]),
     (mc.Regex(r"\d{3}-größe"), ["123-größe"], ["12-größe", "123-größe!"]),
     (mc.Choice(['a"b\\', "größe", "a\0b", ""]), ['a"b\\', "größe", "a\0b", ""], ["a", "größ"]),

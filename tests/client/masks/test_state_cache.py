@@ -33,6 +33,10 @@ SMALL = [
 OPENINGS = {
     "small": SMALL,
     "real": [(mc.JsonSchema(case.schema), "auto", {}) for case in corpus.built_in()[:3]],
+    "objects": [
+        (mc.JsonSchema({"type": "object"}), "auto", {}),
+        (mc.JsonSchema(PERSON | {"additionalProperties": True, "required": ["name"]}), "auto", {}),
+    ],
     "files": [
         (mc.Ebnf('root ::= "(" root ")" | "if" [a-z]+ | [a-z]+ "!"'), "auto", {}),
         (mc.Lark('start: /[a-z]+/ | "[" start ("," start)* "]"\n%ignore " "'), "auto", {}),

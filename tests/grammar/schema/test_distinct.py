@@ -71,7 +71,7 @@ def test_no_mask_leads_where_only_used_values_are_left(bytewise, backend, text, 
 
 
 def test_the_last_value_is_forced_and_then_the_end(bytewise):
-    grammar = bytewise.compile(mc.JsonSchema(unique(TEXT | {"pattern": "^(on|off)$"})))
+    grammar = bytewise.compile(mc.JsonSchema(unique(TEXT | {"pattern": "^(on|off)$"}), "spaced"))
     with bytewise.open(grammar) as seq:
         seq.accept(spelled(bytewise, '["on",'))
         assert bytewise.step([seq]).forced() == [spelled(bytewise, ' "off"]')]

@@ -89,7 +89,7 @@ def plain_and_large(monkeypatch, schema, backend):
     for limit in (1000, -1):
         monkeypatch.setattr(objects, "_MAX_PLAIN_OPTIONAL", limit)
         try:
-            yield Loaded(schema, backend, steerable=True)
+            yield Loaded(schema, backend, steerable=True, key_order="schema", whitespace="spaced")
         except Refused:
             yield None
 

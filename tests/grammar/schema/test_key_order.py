@@ -1,4 +1,4 @@
-"""Keys in any order: none twice and none missing, on both backends."""
+"""Each order of keys, with none twice and none missing, on both backends."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import random
 
 import jsonschema
 import pytest
-from support import closed, encode, passes
+from support import BYTES, allowed, closed, encode, passes
 
 import maskd_client as mc
 from maskd._walks import Walker, walk_within
@@ -34,16 +34,21 @@ def without_repeats(pairs):
         {},
         {"required": ["b"], "maxProperties": 2},
         {"required": ["a", "ab"], "minProperties": 3, "additionalProperties": INT},
+        {"required": ["a", "ab"]},
+        {"required": ["a", "ab"], "additionalProperties": INT},
         {"minProperties": 2, "additionalProperties": False},
     ],
 )
-def test_every_short_list_of_keys_is_judged_as_a_validator_does(bytewise, backend, limits):
+@pytest.mark.parametrize("order", ["any", "auto"])
+def test_every_short_list_of_keys_is_judged_as_a_validator_does(bytewise, backend, limits, order):
     schema = {"properties": {"a": INT, "b": INT, "ab": INT}, "additionalProperties": False} | limits
-    grammar = bytewise.compile(any_order(schema), backend)
+    grammar = bytewise.compile(mc.JsonSchema(schema, key_order=order), backend)
+    required = limits.get("required", [])
     validator = jsonschema.Draft202012Validator(schema)
     for count in range(4):
         for keys in itertools.product(["a", "b", "ab", "x"], repeat=count):
             valid = len(set(keys)) == count and validator.is_valid(dict.fromkeys(keys, 1))
+            valid &= order == "any" or [key for key in keys if key in required] == required
             assert passes(bytewise, grammar, written(keys)) == valid, keys
 
 
@@ -59,6 +64,31 @@ def test_any_number_of_keys(bytewise, backend, count):
             )
             bytewise.step([seq]).wait()
             assert (seq.error is None) == valid
+
+
+def test_among_many_keys_the_required_keep_their_order_and_the_others_come_anywhere(
+    bytewise, backend
+):
+    schema = closed(**{f"k{n}": INT for n in range(70)}) | {"required": ["k5", "k60"]}
+    grammar = bytewise.compile(mc.JsonSchema(schema), backend)
+    lists = [["k69", "k5", "k0", "k60", "k7"], ["k60", "k5"], ["k5", "k1", "k60", "k1"]]
+    assert [passes(bytewise, grammar, written(keys)) for keys in lists] == [True, False, False]
+
+
+def test_a_token_that_opens_an_object_cannot_begin_a_key_out_of_turn(daemon):
+    schema = closed(**{"a": INT, "$ref": INT, "b": INT}) | {"required": ["a", "$ref"]}
+    tokens = [*BYTES.tokens, b'{"$', b'{"a']
+    with mc.connect(daemon.target, mc.Vocabulary(tokens, [256], [256])) as wider:
+        seq = wider.open(wider.compile(mc.JsonSchema(schema), "xgrammar"))
+        assert allowed(wider, seq) & {257, 258} == {258}
+
+
+@pytest.mark.parametrize("order", ["auto", "schema", "any"])
+def test_no_order_lets_an_undeclared_key_repeat(bytewise, backend, order):
+    schema = {"properties": {"a": INT}, "additionalProperties": True}
+    grammar = bytewise.compile(mc.JsonSchema(schema, key_order=order), backend)
+    texts = [written("axy"), written("axyx"), '{"x": {"x": 1}}', '{"x": [{"y": 1, "y": 1}]}']
+    assert [passes(bytewise, grammar, text) for text in texts] == [True, False, True, False]
 
 
 def test_each_depth_has_its_own_keys(bytewise, backend):
@@ -116,7 +146,7 @@ def test_a_tag_that_only_xgrammar_can_follow_has_any_order_in_small_objects(byte
 
 def test_the_last_key_is_forced(client, tokenizer, backend):
     schema = closed(first_name=TEXT, year_of_birth=INT)
-    with client.open(client.compile(any_order(schema), backend)) as seq:
+    with client.open(client.compile(any_order(schema, whitespace="spaced"), backend)) as seq:
         seq.accept(encode(tokenizer, '{"year_of_birth": 1815,'))
         [span] = client.step([seq]).forced()
     assert tokenizer.decode(span) == ' "first_name":'
@@ -140,8 +170,9 @@ def test_walks_never_repeat_a_key(bytewise, backend):
 
 
 @pytest.mark.parametrize("schema", [CITY | {"minProperties": 3}, OPEN], ids=["closed", "open"])
-def test_a_token_budget_leaves_room_for_the_missing_keys(client, schema):
-    grammar = client.compile(any_order(schema), steerable=True)
+@pytest.mark.parametrize("order", ["any", "auto"])
+def test_a_token_budget_leaves_room_for_the_missing_keys(client, schema, order):
+    grammar = client.compile(mc.JsonSchema(schema, key_order=order), steerable=True)
     for seed, spare in enumerate([0, 1, 6]):
         seq = walk_within(client, grammar, grammar.min_tokens + spare, seed)
         assert (seq.finished, seq.error) == (True, None)

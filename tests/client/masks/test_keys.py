@@ -1,0 +1,81 @@
+"""Free-form objects are answered from the state cache, but for the steps near a repeated key."""
+
+import json
+import random
+
+import pytest
+from daemons import learn
+from support import closed, encode
+from twins import counting
+
+import maskd_client as mc
+
+ANY_OBJECT = mc.JsonSchema({"type": "object"})
+TOOL = mc.Tools([{"name": "f", "parameters": closed(q={"type": "object"})}], format="hermes")
+CALL = '{ <tool_call>\n{"name": "f", "arguments": {"q": %s}}\n</tool_call>'
+KEYS = ["a", "a.", "a b", "ab", "name", "name_2", "", ".", "é", '"', "{", "a/", "name)"]
+
+
+@pytest.fixture(scope="module")
+def clients(daemon, vocabulary):
+    with (
+        mc.connect(daemon.target, vocabulary) as cached,
+        mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as plain,
+    ):
+        yield cached, plain
+
+
+def misses_in(clients, spec, tokens):
+    """Compares every mask with the daemon's."""
+    (cached, plain), misses = clients, 0
+    with cached.open(cached.compile(spec)) as ours, plain.open(plain.compile(spec)) as theirs:
+        for token in tokens:
+            with counting() as counts:
+                mask = cached.step([ours]).bitmask()
+            misses += counts["state_cache_misses"]
+            assert (mask == plain.step([theirs]).bitmask()).all(), plain.vocabulary.decode(
+                ours.tokens
+            )
+            ours.accept([token])
+            theirs.accept([token])
+    learn(cached)
+    return misses
+
+
+def some_object(rng, depth=2):
+    values = [lambda: 1, lambda: '", "a": {', lambda: [some_object(rng, 0), some_object(rng, 0)]]
+    values += [lambda: some_object(rng, depth - 1)] * 2
+    keys = rng.sample(KEYS[: rng.choice([6, len(KEYS)])], rng.randint(1, 4))
+    return {key: rng.choice(values if depth else values[:2])() for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("spec", "frame"), [(ANY_OBJECT, "%s"), (TOOL, CALL)], ids=["bare", "tool"]
+)
+def test_every_mask_is_the_daemons(clients, tokenizer, spec, frame):
+    for seed in range(8):
+        rng = random.Random(seed)
+        separators = rng.choice([(",", ":"), (", ", ": ")])
+        text = json.dumps(some_object(rng), ensure_ascii=seed % 2, separators=separators)
+        tokens = encode(tokenizer, frame % text)
+        assert min(misses_in(clients, spec, tokens) for _ in range(2)) < len(tokens)
+
+
+def test_new_keys_need_no_daemon_until_one_could_repeat(clients, tokenizer):
+    def misses(text):
+        return misses_in(clients, ANY_OBJECT, encode(tokenizer, text))
+
+    for _ in range(2):
+        misses('{"one": [{"two": "x", "three_4": "y"}, {"two": "z"}], "five": "w"}')
+    assert misses('{"city": [{"name": "a", "zip_code": "b"}, {"name": "c"}], "name": "d"}') == 0
+    assert 0 < misses('{"city": [{"name": "a", "name_2": "b"}, {"name": "c"}], "x": "d"}') <= 2
+
+
+def test_a_repeat_that_no_mask_was_asked_for_still_fails(clients, tokenizer):
+    for _ in range(2):
+        misses_in(clients, ANY_OBJECT, [*encode(tokenizer, '{"a": 1, "b": 2}'), 2])
+    cached = clients[0]
+    for text, error in [('{"x": 1, "y": 2}', type(None)), ('{"x": 1, "x": 2}', mc.TokenRejected)]:
+        with cached.open(cached.compile(ANY_OBJECT)) as seq:
+            seq.accept([*encode(tokenizer, text), 2])
+            assert (seq.finished, type(seq.error)) == (True, error)
