@@ -1,7 +1,7 @@
 """Does every output satisfy its schema, and how many schemas work?
 
-Runs through the public client with `extra_properties=True`, beside xgrammar and llguidance
-alone. Exits with 1 if maskd accepted an invalid document, or a walk went wrong.
+Runs through the public client, beside xgrammar and llguidance alone. Exits with 1 if maskd
+accepted an invalid document, or a walk went wrong.
 
     python benchmarks/conformance.py --maskbench DIR --suite DIR --reported FILE --walks 3
 """
@@ -63,12 +63,12 @@ def masks_allow(client: mc.Client, grammar: mc.Grammar, tokens: list[int]) -> bo
 
 
 def compilers(
-    client: mc.Client, tokenizer: Any, backend: str, key_order: Any, peers: bool
+    client: mc.Client, tokenizer: Any, backend: str, options: dict[str, Any], peers: bool
 ) -> dict[str, Callable[[Any], Accepts]]:
     """Each raises ValueError or RuntimeError if it refuses the schema."""
 
     def with_maskd(schema: Any) -> Accepts:
-        spec = mc.JsonSchema(schema, extra_properties=True, key_order=key_order)
+        spec = mc.JsonSchema(schema, **options)
         grammar = client.compile(spec, backend)
         return lambda tokens: masks_allow(client, grammar, tokens)
 
@@ -176,13 +176,13 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
 
 
 def score_walks(
-    client: mc.Client, groups: list[Group], backend: str, key_order: Any, seeds: int
+    client: mc.Client, groups: list[Group], backend: str, options: dict[str, Any], seeds: int
 ) -> Counter[str]:
     counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
     walker = Walker(client)
     for group in groups:
         try:
-            spec = mc.JsonSchema(group.schema, extra_properties=True, key_order=key_order)
+            spec = mc.JsonSchema(group.schema, **options)
             grammar = client.compile(spec, backend)
         except mc.GrammarError:
             counts["refused schemas"] += 1
@@ -237,11 +237,15 @@ def main() -> int:
     parser.add_argument("--walks", type=int, default=0, help="per MaskBench schema and backend")
     parser.add_argument("--only-walks", action="store_true")
     parser.add_argument("--backend", default="auto", help="for all but the walks, which use both")
-    parser.add_argument("--key-order", choices=["schema", "any"], default="schema")
+    parser.add_argument("--key-order", choices=["auto", "schema", "any"], default="auto")
+    parser.add_argument(
+        "--extra-properties", action="store_true", help="as the peers read a schema"
+    )
     parser.add_argument("--no-peers", action="store_true", help="leave out the libraries alone")
     parser.add_argument("--first", type=int, default=0, metavar="N", help="skip N schemas")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     args = parser.parse_args()
+    options = {"key_order": args.key_order, "extra_properties": args.extra_properties}
     folders = {"maskbench": args.maskbench, "suite": args.suite}
     corpora = {
         k: list(read_groups(path))[args.first :: args.every] for k, path in folders.items() if path
@@ -263,18 +267,14 @@ def main() -> int:
                         "reported, maskd",
                         score_reported(client, tokenizer, args.reported, args.backend),
                     )
-                sides = compilers(
-                    client, tokenizer, args.backend, args.key_order, not args.no_peers
-                )
+                sides = compilers(client, tokenizer, args.backend, options, not args.no_peers)
                 for side, compile_schema in sides.items():
                     for name, groups in corpora.items():
                         record(f"{name}, {side}", score(groups, side, compile_schema, tokenizer))
         if args.walks:
             with connect_bytewise(target) as client:
                 for backend in ("llguidance", "xgrammar"):
-                    counts = score_walks(
-                        client, corpora["maskbench"], backend, args.key_order, args.walks
-                    )
+                    counts = score_walks(client, corpora["maskbench"], backend, options, args.walks)
                     record(f"walks on {backend}, maskd", counts)
     faults = ("accepts invalid", "wrong", "invalid", "failed")
     return any(

@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="a folder in MaskBench's format")
     parser.add_argument("--first", type=int, default=0, metavar="N", help="skip N schemas")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
-    parser.add_argument("--key-order", choices=["schema", "any"], default="schema")
+    parser.add_argument("--key-order", choices=["auto", "schema", "any"], default="auto")
+    parser.add_argument("--whitespace", choices=["auto", "spaced"], default="auto")
     args = parser.parse_args()
     tokenizer = llama3.load()
     counts: Counter[str] = Counter()
@@ -49,7 +50,8 @@ def main() -> None:
         for case in corpus.read_folder(args.corpus)[args.first :: args.every]:
             counts["documents"] += len(case.documents)
             try:
-                grammar = client.compile(mc.JsonSchema(case.schema, key_order=args.key_order))
+                spec = mc.JsonSchema(case.schema, args.whitespace, key_order=args.key_order)
+                grammar = client.compile(spec)
             except mc.GrammarError as error:
                 print(f"{case.name}: {error}", file=sys.stderr)
                 continue

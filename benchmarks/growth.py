@@ -15,7 +15,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure how compiles and steps grow.")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--backend", choices=["llguidance", "xgrammar"], default="")
-    parser.add_argument("--key-order", choices=["schema", "any"], help="default: each spec's own")
+    parser.add_argument(
+        "--key-order", choices=["auto", "schema", "any"], help="default: each spec's own"
+    )
     parser.add_argument(
         "--only", default="", metavar="TEXT", help="the kinds with this in their name"
     )

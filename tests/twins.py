@@ -84,8 +84,18 @@ class Twins:
         """Prefers tokens that end a string or reasoning, or walks would never leave one."""
         tokens = tokens_of(mask)
         some = [int(self.random.choice(tokens)) for _ in range(self.random.choice([1, 1, 600]))]
+        # Few models write odd whitespace, and each such run has states of its own.
+        if self.random.random() < 0.9:
+            tries = (int(self.random.choice(tokens)) for _ in range(50))
+            some = [t for t in some if self.is_tidy(t)] or [
+                next(filter(self.is_tidy, tries), some[0])
+            ]
         ending = (t for t in some if t < len(self.spelled) and set(self.spelled[t]) & set(b'"<>'))
         return next(ending, some[0])
+
+    def is_tidy(self, token):
+        text = self.spelled[token] if token < len(self.spelled) else b""
+        return text == text.rstrip()
 
     def draft(self, seq):
         tokens, parents, paths = [], [], {-1: []}

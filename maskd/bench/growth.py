@@ -140,7 +140,7 @@ class Rig:
             source,
             best_effort=kind.best_effort,
             backend=backend,
-            key_order=key_order or ("any" if kind.format else "schema"),
+            key_order=key_order or ("any" if kind.format else "auto"),
         )
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         gc.collect()

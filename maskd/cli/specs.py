@@ -102,7 +102,7 @@ def _from_data(data: Any, path: str, args: argparse.Namespace) -> mc.Spec:
         spec = mc.from_response_format(data, **options)
     elif not is_schema and isinstance(data.get("schema"), dict):
         # Taken as a schema, this would allow anything.
-        spec = mc.JsonSchema(data["auto", "schema"], **options)
+        spec = mc.JsonSchema(data["schema"], **options)
     else:
         spec = mc.JsonSchema(data, **options)
     if spec is None:

@@ -36,7 +36,7 @@ class Walk:
 
     def __init__(self, clients, reference, seed, backend):
         self.clients, self.reference, self.random = clients, reference, random.Random(seed)
-        specs = [*map(mc.JsonSchema, SCHEMAS), mc.Regex(REGEX)]
+        specs = [*(mc.JsonSchema(schema, "spaced") for schema in SCHEMAS), mc.Regex(REGEX)]
         self.grammars = [clients[0].compile(spec, backend) for spec in specs]
         self.peers = [*map(reference.schema, SCHEMAS), reference.compiler.compile_regex(REGEX)]
         self.stops = clients[0].stop_tokens
