@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ class _TooSlow(BaseException):
 def valid_values(schema: Any, count: int, seed: int) -> list[Any]:
     """Up to this many. Raises what the library raises for a schema that it cannot follow."""
     kind = jsonschema.validators.validator_for(schema)
-    strict = jsonschema.validators.extend(kind, {"pattern": _undisputed})  # type: ignore[no-untyped-call]
+    keywords = {"pattern": _undisputed, "multipleOf": _multiple}
+    strict = jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
     validator, found = strict(schema, format_checker=kind.FORMAT_CHECKER), []
 
     @hypothesis.seed(seed)
@@ -65,6 +67,11 @@ def _undisputed(_: Any, pattern: str, value: Any, __: Any) -> Iterator[Exception
         not re.search(pattern, value) or (_CLASSES.search(pattern) and _DISPUTED.search(value))
     ):
         yield jsonschema.ValidationError("some validator refuses it")
+
+
+def _multiple(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError("it is a multiple only in floating point")
 
 
 def stopped(client: mc.Client, schema: Any, values: list[Any]) -> Iterator[str]:

@@ -46,7 +46,7 @@ def readable(style: Style) -> Re:
     for _ in range(_MAX_NESTING):
         inside = a.repeat(a.alt(piece, blank))
         allowed = (pair for pair in pairs if set(pair).isdisjoint(style.unsafe))
-        groups = a.alt(*[a.cat(a.literal(x), inside, a.literal(y)) for x, y in allowed])
+        groups = a.alt(*[a.cat(a.literal(p[0]), inside, a.literal(p[1])) for p in allowed])
         piece = a.alt(others, groups)
     # Before a key, Gemma's parser skips commas.
     start = a.overlap(plain, a.invert(a.ranges_of("," * bool(pairs))))

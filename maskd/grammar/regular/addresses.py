@@ -12,7 +12,7 @@ from idna import idnadata
 
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Ranges, Re
-from maskd.grammar.regular.patterns import ACCENTED, OTHER_SCRIPTS, whole
+from maskd.grammar.regular.patterns import ACCENTED, LEFTWARD, LETTERS, RIGHTWARD, whole
 
 MAX_HOST, MAX_ADDRESS = 253, 254
 
@@ -22,12 +22,8 @@ _DOT, _AT, _HYPHEN = map(a.literal, ".@-")
 _ALNUM, _INNER = whole("[A-Za-z0-9]"), whole("[A-Za-z0-9-]")
 _LOWER = whole("[a-z0-9]")
 _ATOM = "A-Za-z0-9!#$%&'*+/=?^_`{|}~\\-"
-_FIRST_IN_OTHER_SCRIPT = a.chars(
-    a.overlap(
-        whole(f"[{OTHER_SCRIPTS}]").data,
-        whole("[^\u0902\u0903\u093e-\u094d\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]").data,
-    )
-)
+_MARKS = "\u0902\u0903\u093e-\u094d\u0e31\u0e34-\u0e3a\u0e47-\u0e4e"
+_FIRST_RIGHTWARD = a.chars(a.overlap(whole(f"[{RIGHTWARD}]").data, whole(f"[^{_MARKS}]").data))
 # With no "<", which begins the markers that a tool's strings would have to be kept clear of.
 _QUOTED = r'"([ !#-;=-\[\]-~]{0,62}|([ !#-;=-\[\]-~]|\\[ -;=-~]){0,31})"'
 
@@ -54,15 +50,18 @@ def deliverable_address(is_coarse: bool) -> Re:
     Masks slow down with each letter that they allow, so only a part that begins in another script
     than Latin has others.
     """
-    other = a.alt(_AT, _local(_ATOM + ACCENTED + OTHER_SCRIPTS, 20))
-    local = a.alt(_local(_ATOM + ACCENTED, _MAX_LOCAL), a.cat(_FIRST_IN_OTHER_SCRIPT, other))
+    first = a.alt(_FIRST_RIGHTWARD, whole(f"[{LEFTWARD}]"))
+    other = a.cat(first, a.alt(_AT, _local(_ATOM + LETTERS, 20)))
+    local = a.alt(_local(_ATOM + ACCENTED, _MAX_LOCAL), other)
     latin = f"[A-Za-z0-9{ACCENTED}]"
-    other = a.cat(_FIRST_IN_OTHER_SCRIPT, whole(f"[0-9{OTHER_SCRIPTS}]{{0,12}}"))
+    other = a.cat(_FIRST_RIGHTWARD, whole(f"[0-9{RIGHTWARD}]{{0,12}}"))
     accented = whole(f"{latin}(-?{latin}){{0,20}}")
     encoded = a.cat(a.literal("xn--"), _label(_MAX_LABEL - 4))
     label = a.alt(_unencoded_label(_MAX_LABEL), encoded, accented, other)
     last = a.alt(whole("[A-Za-z]{2,24}|xn--[a-z0-9-]{1,20}[a-z]"), other)
-    return a.cat(local, a.repeat(a.cat(label, _DOT), 1, 5 if is_coarse else None), last)
+    rightward = a.cat(a.repeat(a.cat(label, _DOT), 1, 5 if is_coarse else None), last)
+    leftward = whole(rf"([{LEFTWARD}]{{1,13}}\.){{1,3}}([{LEFTWARD}]{{2,13}}|[a-z]{{2,24}})")
+    return a.cat(local, a.alt(rightward, leftward))
 
 
 def international_host(is_coarse: bool) -> Re:
@@ -116,7 +115,7 @@ def _international_labels(is_coarse: bool) -> Re:
     """
     letters, marks, backwards = _idna_characters()
     if is_coarse:
-        usual = whole(f"[a-z0-9{ACCENTED}{OTHER_SCRIPTS}]").data
+        usual = whole(f"[a-z0-9{LETTERS}]").data
         letters, marks, backwards = a.overlap(letters, usual), (), a.overlap(backwards, usual)
     alphabets = a.chars(a.overlap(letters, ((0, 0x2000),)))
     stacking = _such_that(marks, unicodedata.combining)

@@ -56,7 +56,7 @@ def _uri(letters: str, relative: bool, schemes: str = "", is_pydantics: bool = F
     authority = rf"{user}(\[({ipv6}|{future})\]|{one('')}*)(:\d*)?{after}"
     end = rf"(\?{one(f':@/?{private}')}*)?(#{one(':@/?')}*)?"
     if schemes:
-        host = rf"(\[{ipv6}\]|[A-Za-z0-9._{letters}-]+)"
+        host = rf"(\[{ipv6}\]|[A-Za-z0-9._{patterns.LETTERS}-]+)"
         return f"({schemes}):{user}{host}(:{_PORT})?{after}{end}"
     absolute = rf"[A-Za-z][A-Za-z0-9+.-]*:({authority}|/?({one(':@')}{path}*)?)"
     if not relative:

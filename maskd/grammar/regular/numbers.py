@@ -150,7 +150,8 @@ def _long(low: Bound | None, high: Bound | None, fewest: int, limit: int, last: 
             far = None
         inner = _run(fewest - last.shortest, most - 1 - last.shortest)
         texts = a.cat(_MINUS if sign < 0 else a.EMPTY, _NONZERO, inner, last)
-        options.append(_within(texts, *(near, far)[::sign], most))
+        lower, upper = (near, far)[::sign]
+        options.append(_within(texts, lower, upper, most))
     return a.alt(*options)
 
 

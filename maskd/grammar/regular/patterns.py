@@ -25,12 +25,14 @@ _parser: Any = sys.modules["re._parser"]
 
 # Masks slow down with each range of a class, so where that matters, these stand for all letters.
 ACCENTED = "\xc0-\xd6\xd8-\xf6\xf8-\u024f\u1e00-\u1eff"
-# Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana, Han and Hangul.
-OTHER_SCRIPTS = (
-    "\u0388-\u038a\u0391-\u03a1\u03a3-\u03a9\u03ac-\u03ce\u0400-\u0481\u05d0-\u05ea\u0621-\u064a"
-    "\u0902-\u0939\u093e-\u094d\u0e01-\u0e32\u0e34-\u0e3a\u0e40-\u0e4e\u3041-\u3096\u30a1-\u30fa"
-    "\u30fc\u4e00-\u9fef\uac00-\ud7a3"
+# Greek, Cyrillic, Devanagari, Thai, kana, Han and Hangul, and then Hebrew and Arabic.
+RIGHTWARD = (
+    "\u0388-\u038a\u0391-\u03a1\u03a3-\u03a9\u03ac-\u03ce\u0400-\u0481\u0902-\u0939\u093e-\u094d"
+    "\u0e01-\u0e32\u0e34-\u0e3a\u0e40-\u0e4e\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fef"
+    "\uac00-\ud7a3"
 )
+LEFTWARD = "\u05d0-\u05ea\u0621-\u063a\u0641-\u064a"
+LETTERS = ACCENTED + RIGHTWARD + LEFTWARD
 
 _ECMA = {
     "DIGIT": a.ranges_of("0123456789"),
@@ -201,7 +203,7 @@ class _Reader:
         for category in categories:
             name, complement = category.removeprefix("NOT_"), category.startswith("NOT_")
             is_rusts = name == "WORD" and self._flags & re.UNICODE
-            usual = f"[0-9A-Za-z_{ACCENTED}{OTHER_SCRIPTS}]" if self._flags & _COARSE else r"\w"
+            usual = f"[0-9A-Za-z_{LETTERS}]" if self._flags & _COARSE else r"\w"
             other = characters_of(usual, regex) if is_rusts else _ECMA[name]
             # Python's digits and word characters include ECMA's, which spares a scan of Unicode.
             same = self._flags & re.ASCII or (
