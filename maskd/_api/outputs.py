@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 import maskd_client as mc
 from maskd._api.adapters import adapter_for
+from maskd_client._api.python_types import mark
 
 SCHEMA_OPTIONS = ("whitespace", "extra_properties", "best_effort", "key_order")
 
@@ -28,6 +29,9 @@ class Output(NamedTuple):
 
 
 class _Schemas(GenerateJsonSchema):
+    def generate_inner(self, schema: Any) -> Any:
+        return mark(schema, super().generate_inner(schema))
+
     def decimal_schema(self, schema: Any) -> Any:
         # pydantic's schema also allows a string, to which neither digits nor bounds would apply.
         return super().decimal_schema(schema)["anyOf"][0]

@@ -51,12 +51,14 @@ def _lower(spec: Spec, vocab: Vocab, max_nesting: int) -> Lowered:
     setting = Setting(max_nesting, is_special, xgrammar.read_lark, vocab)
     plain = dataclasses.replace(spec, plain_rules=True)
     lowered = lower(plain if spec.kind == "lark" else spec, setting)
-    if lowered.kind == "structural_tag" and any(cfg.unordered_in(p.root) for p in lowered.parts):
+    if lowered.kind == "structural_tag":
         try:
-            return lowered._replace(calls=lowered.frame())
+            frame = lowered.frame()
         except Refused:
-            # Only a library can follow this tag, so nothing can be enforced beside it.
+            # Only xgrammar can follow this tag, so nothing can be enforced beside it.
             return lower(plain, setting)
+        if any(cfg.unordered_in(part.root) for part in lowered.parts):
+            return lowered._replace(calls=frame)
     return lowered
 
 

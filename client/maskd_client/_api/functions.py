@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Union
 
+from maskd_client._api.python_types import FORMAT, schema_from
 from maskd_client._errors import GrammarError
 
 _Schema = dict[str, Any]
@@ -28,8 +29,8 @@ _SCALARS: dict[Any, _Schema] = {
     float: {"type": "number"},
     str: {"type": "string"},
     datetime.date: {"type": "string", "format": "date"},
-    datetime.datetime: {"type": "string", "format": "date-time"},
-    datetime.time: {"type": "string", "format": "time"},
+    datetime.datetime: {"type": "string", "format": "date-time", FORMAT: "python-date-time"},
+    datetime.time: {"type": "string", "format": "time", FORMAT: "python-time"},
     uuid.UUID: {"type": "string", "format": "uuid"},
 }
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
@@ -69,7 +70,7 @@ class _Writer:
 
     def arguments(self, function: Callable[..., Any]) -> _Schema:
         if hasattr(function, "model_json_schema"):
-            return dict(function.model_json_schema())
+            return dict(schema_from(function.model_json_schema))
         properties, required = {}, []
         others: _Schema | bool = False
         bound = function.keywords if isinstance(function, functools.partial) else {}
@@ -151,7 +152,9 @@ class _Writer:
         prefix = f"part{len(self.definitions)}_"
         try:
             adapter = pydantic.TypeAdapter(hint)
-            schema: _Schema = adapter.json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+            schema: _Schema = schema_from(
+                adapter.json_schema, ref_template=f"#/$defs/{prefix}{{model}}"
+            )
         except pydantic.PydanticUserError:
             raise TypeError(f"the type {hint} has no form in JSON") from None
         self.definitions |= {prefix + name: each for name, each in schema.pop("$defs", {}).items()}

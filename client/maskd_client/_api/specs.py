@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from maskd_client._api import functions
+from maskd_client._api import functions, python_types
 from maskd_client._errors import GrammarError
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -54,7 +54,7 @@ class JsonSchema(Spec):
         schema = self.schema
         for method in ("model_json_schema", "json_schema"):
             if callable(getattr(schema, method, None)):
-                schema = getattr(schema, method)()
+                schema = python_types.schema_from(getattr(schema, method))
         return pb.Grammar(json_schema=_json_text(schema), schema_options=_options(self))
 
 

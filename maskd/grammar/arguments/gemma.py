@@ -43,16 +43,13 @@ class Gemma(Coerced):
         self.unwritable.append(name)
         return None
 
-    def raw_keys(self, keys: Re) -> Re:
-        return written(keys, self.style)
-
     def member(self, name: str, goal: Goal) -> Production:
         if (key := self.raw_key(name)) is None:
             return (a.NOTHING,)
         return f"{key}:", *self._after_colon, self.value(goal)
 
     def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
-        keys = self.raw_keys(keys)
+        keys = written(keys, self.style)
         key = self.terminal(between("", keys, ":"), keys, place)
         return keyed(key, (*self._after_colon, self.value(goal)))
 

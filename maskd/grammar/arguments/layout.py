@@ -111,10 +111,6 @@ class Clear(Layout):
         self.unwritable.append(name)
         return None
 
-    def raw_keys(self, keys: Re) -> Re:
-        """Those of the undeclared keys that every parser reads back."""
-        return a.both(keys, _safe_keys(self.style.unsafe, self.markers))
-
     def string(self, language: Re, place: Place | None) -> Iterator[Production]:
         yield self.text(language, place)
 
@@ -185,13 +181,6 @@ def _is_empty(text: Re) -> bool:
 
 def terminals_of(texts: list[str]) -> Sequence[str | Re]:
     return texts if len(texts) <= _FEW else [strings.one_of(texts)]
-
-
-@lru_cache(maxsize=64)
-def _safe_keys(unsafe: str, avoided: Re) -> Re:
-    never = [(0, 0x20), *a.ranges_of(f'{unsafe}<>"&[]'), *markers.starts(avoided)]
-    inner, edge = a.chars(a.invert(never)), a.chars(a.invert([*never, *markers.space().data]))
-    return a.cat(edge, a.optional(a.cat(a.repeat(inner), edge)))
 
 
 @lru_cache(maxsize=1024)

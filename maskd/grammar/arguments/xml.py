@@ -115,9 +115,6 @@ class Xml(Coerced):
         seconds += "" if isinstance(self._json.mark(bracket), str) else " \t\n\r"
         return a.cat(a.literal(bracket), a.chars(a.ranges_of(seconds)), a.ANYTHING)
 
-    def raw_keys(self, keys: Re) -> Re:
-        return written(keys, self.style)
-
     def member(self, name: str, goal: Goal) -> Production:
         if (key := self.raw_key(name)) is None:
             return (a.NOTHING,)
@@ -125,12 +122,12 @@ class Xml(Coerced):
         return style.open + key + style.key_end, *self._rest(self.value(goal), key + ">")
 
     def other_member(self, keys: Re, place: Place | None, goal: Goal) -> Keyed:
-        style, keys, marks, again = self.style, self.raw_keys(keys), [], a.NOTHING
+        style, keys, marks, again = self.style, written(keys, self.style), [], a.NOTHING
         if style.repeats_key:
             if not self.spec.best_effort:
                 return Keyed((), a.NOTHING, ())
             marks = [self.gap(Gap(place or Place(None, "additionalProperties"), _UNMATCHED))]
-            again = between("", self.raw_keys(a.ANYTHING), ">")
+            again = between("", written(a.ANYTHING, style), ">")
         key = between(style.open, keys, style.key_end)
         return keyed(
             (*marks, *self.terminal(key, keys, place)), self._rest(self.value(goal), again)

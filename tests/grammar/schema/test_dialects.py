@@ -125,3 +125,13 @@ def test_a_name_before_an_address(bytewise):
 def test_an_extreme_bound_can_be_reached(bytewise, backend, schema, good, bad):
     grammar = bytewise.compile(mc.JsonSchema({"type": "number"} | schema), backend)
     assert [text for text in good + bad if passes(bytewise, grammar, text)] == good
+
+
+def test_a_tag_that_only_xgrammar_follows_takes_a_host_name(bytewise):
+    content = {"type": "json_schema", "json_schema": TEXT | {"format": "hostname"}}
+    elements = [content, {"type": "any_text", "max_chars": 3}]
+    grammar = bytewise.compile(
+        mc.StructuralTag({"format": {"type": "sequence", "elements": elements}})
+    )
+    assert grammar.backend == "xgrammar"
+    assert [passes(bytewise, grammar, f'"{host}" ok') for host in ("a.b", "a..b")] == [True, False]
