@@ -7,6 +7,7 @@ and keys come in any order, so that only the values are judged. Exits with 1 if 
 """
 
 import argparse
+import contextlib
 import json
 import re
 import signal
@@ -58,7 +59,8 @@ def valid_values(schema: Any, count: int, seed: int) -> list[Any]:
         if validator.is_valid(value):
             found.append(value)
 
-    collect()
+    with contextlib.suppress(_TooSlow):
+        collect()
     return found
 
 
@@ -135,6 +137,8 @@ def main() -> int:
                 finally:
                     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             except (Exception, _TooSlow):
+                values = []
+            if not values:
                 counts["no values"] += 1
                 continue
             try:

@@ -130,7 +130,7 @@ def test_a_rejected_text_is_shown_with_the_flags_that_would_accept_it(check):
     files = {"s.json": LOOSE | {"required": ["a", "b"]}}
     assert check(files, '--text={"b":null ,"a":null}')[1].splitlines()[2:5] == [
         '    1 | {"b":null ,"a":null}',
-        "             ^",
+        "          ^",
         "  it is accepted with --whitespace flexible --key-order any",
     ]
     assert "accepted with" not in check({"s.json": LOOSE}, '--text={"a": 1}')[1]
