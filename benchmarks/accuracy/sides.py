@@ -93,7 +93,7 @@ class Maskd:
         options = Options().for_schemas(compact=False, for_calls=bool(task.function))
         spec: mc.Spec = mc.JsonSchema(task.schema, **options)
         if task.function:
-            spec = mc.StructuralTag(_calls(task), **options)
+            spec = mc.Tools([task.function], "auto", format="hermes", **options)
         return _MaskdOutput(self._client, self._client.open(self._client.compile(spec)))
 
 
