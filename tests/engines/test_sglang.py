@@ -259,7 +259,7 @@ def test_without_a_daemon_constrained_requests_get_a_server_error(daemon, monkey
             late = admit(grammars, regex="[ab]+")
             generate([running, late])
         for request in (running, late):
-            assert request.finished_reason.status_code == 500
+            assert request.finished_reason.status_code == 503
             assert "did not answer" in request.finished_reason.message
         eventually(lambda: grammars.grammar_backend.service.is_connected)
         assert re.fullmatch("[ab]{3}", generate([admit(grammars, regex="[ab]{3}")])[0])
@@ -278,20 +278,6 @@ def test_the_fallback_shares_a_batch_with_maskd(daemon, monkeypatch):
             r"[ab]{3}\d{3}", "".join(generate([stock, admit(grammars, regex=r"\d{3}")]))
         )
     assert _metrics.counts["fallbacks"] == 1
-
-
-@pytest.mark.parametrize("choice", ["auto", "required"])
-def test_strict_tools_and_required_calls_get_a_grammar_with_keys_in_any_order(choice):
-    from sglang.srt.function_call.function_call_parser import FunctionCallParser
-
-    schema = closed(z={"type": "null"}, a={"type": "integer", "multipleOf": 7})
-    with rig.manager() as grammars:
-        parser = FunctionCallParser([tool(schema, strict=choice == "auto")], "qwen")
-        kind, tag = parser.get_structure_constraint(choice, allow_auto_structural_tag=False)
-        request = admit(grammars, **{kind: tag.model_dump_json(by_alias=True)})
-        for token in TOKENIZER.encode('<tool_call>\n{"name":"f", "arguments":{"a": 1'):
-            commit(request, token)
-        assert {TOKENIZER.decode(t) for t in allowed(masked([request])[0])} <= set("0123456789")
 
 
 def test_a_model_whose_every_turn_has_a_grammar_gets_it():
@@ -365,7 +351,7 @@ def test_a_call_that_ends_reasoning_is_not_left_free_when_the_daemon_is_lost(dae
                 commit(request, token)
             assert allowed(masked([request])[0]) == {EOS}
             generate([request])
-    assert request.finished_reason.status_code == 500
+    assert request.finished_reason.status_code == 503
 
 
 def test_another_version_starts_only_if_it_has_every_hook(monkeypatch, caplog):

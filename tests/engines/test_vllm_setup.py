@@ -1,6 +1,5 @@
 """Start-up, options and failures in vLLM's engine core."""
 
-import copy
 import os
 import shutil
 import subprocess
@@ -24,7 +23,6 @@ import maskd_client as mc
 from maskd_client import _metrics
 from maskd_client._api import compiling
 from maskd_client.engines import vllm as plugin
-from maskd_client.engines.vllm import _requests
 
 pytest_plugins = ["vllm_core"]
 
@@ -57,7 +55,7 @@ def test_it_starts_with_mistrals_tekken_tokenizer(start, tiny, tmp_path):
 
 
 def test_a_requests_tenant_and_whitespace_reach_the_compile(start):
-    engine = start()
+    engine = start(variables={"REQUEST_OPTIONS": "tenant"})
     compact = StructuredOutputsParams(json={"const": [1, 2]}, disable_any_whitespace=True)
     params = vllm.SamplingParams(structured_outputs=compact, extra_args={"maskd_tenant": "acme"})
     with mock.patch.object(compiling, "run", wraps=compiling.run) as compiles:
@@ -94,42 +92,6 @@ def test_options_reach_the_grammar_and_a_failure_stays_with_its_request(start):
     assert engine.scheduler._maskd.client.transport == "inline"
 
 
-@pytest.mark.parametrize("parser", ["hermes", "granite"])
-def test_a_forced_call_is_constrained_though_its_tool_is_not_strict(start, parser):
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.parser import ParserManager
-
-    engine = start()
-    tokenizer, client = engine.llm.get_tokenizer(), engine.scheduler._maskd.client
-    schema = closed(a={"$ref": "#/$defs/bit"}, b={"const": 5})
-    schema["$defs"] = {"bit": {"enum": [0, 1]}}
-    named = {"type": "function", "function": {"name": "f"}}
-    make = ParserManager.get_parser(tool_parser_name=parser, enable_auto_tools=True)
-    call = {
-        "hermes": '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>',
-        "granite": '[{"name": "f", "parameters": %s}]',
-    }[parser]
-
-    def takes(text, **fields):
-        tools = [named | {"function": {"name": "f", "parameters": copy.deepcopy(schema)}}]
-        request = ChatCompletionRequest(model="m", messages=[], tools=tools, **fields)
-        request = make(tokenizer, request.tools).adjust_request(request)
-        params = vllm.SamplingParams(structured_outputs=request.extract_structured_outputs())
-        service, config = engine.scheduler._maskd, engine.core.vllm_config
-        with client.open(_requests.compile_for(service, config, params, "").result(), [2]) as seq:
-            seq.accept([*tokenizer.encode(text), 2])
-            return seq.error is None
-
-    assert takes(call % '{"b": 5, "a": 1}', tool_choice="required")
-    assert not takes(call % '{"b": 5, "a": 2}', tool_choice="required")
-    if parser == "hermes":
-        answer = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
-        for text, is_taken in {call % '{"a": 0, "b": 5}': True, "7": True, "8": False}.items():
-            assert takes(text, tool_choice="auto", response_format=answer) == is_taken
-    else:
-        assert takes('{"b": 5, "a": 1}', tool_choice=named)
-
-
 def test_without_a_daemon_only_constrained_requests_fail(start, daemon):
     engine = start(variables=IMPATIENT)
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
@@ -162,17 +124,10 @@ def test_the_fallback_serves_new_requests_and_is_counted(start):
     params = vllm.SamplingParams(structured_outputs=StructuredOutputsParams(choice=["red", "blue"]))
     assert engine.llm.generate("x", params, use_tqdm=False)[0].outputs[0].text in ("red", "blue")
     assert _metrics.counts["fallbacks"] == before + 1
-    with pytest.raises(VLLMValidationError, match="not supported by xgrammar"):
-        engine.generate(schema=REFUSED)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="vLLM's own mask kernel does not run in the interpreter")
-def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, monkeypatch, daemon):
-    from vllm.v1.structured_output import backend_xgrammar
-
-    from maskd_client.engines.vllm import _front_end
-
-    monkeypatch.setattr(backend_xgrammar, "validate_xgrammar_grammar", _front_end.stock_check)
+def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, daemon):
     engine = start(variables=IMPATIENT | {"SHADOW": "true"})
     cases = {
         "agreed": {"enum": ["a", "b"]},

@@ -40,23 +40,33 @@ FOR_MASKS = {
         ReasonerGrammarBackend(grammar_backend,reasoning_parser,tokenizer,enable_strict_thinking)
         ReasonerGrammarObject(grammar,...)
         ReasonerGrammarObject._grammar_active ReasonerGrammarObject._num_accepted
+        ReasonerGrammarObject.set_reasoning_in_grammar()
     """,
     "entrypoints.openai.serving_chat": """
         OpenAIServingChat._template_turn_grammar OpenAIServingChat.tokenizer_manager
+        OpenAIServingChat.__init__(...) OpenAIServingChat._effective_tools(request)
+        OpenAIServingChat._process_messages(request,is_multimodal,output_constrained)
     """,
-    "environ": "ToolStrictLevel.PARAMETER",
+    "entrypoints.openai.protocol": """
+        MessageProcessingResult.tool_call_constraint ChatCompletionRequest._inline_reasoning_open
+    """,
+    "parser.response_template": "ResponseTemplateToolDetector",
+    "environ": "ToolStrictLevel.PARAMETER envs.SGLANG_RUST_SERVER",
     "function_call.function_call_parser": """
         FunctionCallParser.get_structure_constraint(tool_choice,parallel_tool_calls,thinking_mode,allow_auto_structural_tag)
-        FunctionCallParser.tool_strict_level
+        FunctionCallParser.tool_strict_level FunctionCallParser.tools
+        FunctionCallParser.owns_tool_format FunctionCallParser._required_tool_parser
     """,
     "layers.dp_attention": "get_dp_tp_group",
     "managers.req": """
         FINISH_MATCHED_TOKEN(matched) FINISH_MATCHED_TOKEN.to_json()
         Req.set_finish_with_abort(error_msg) Req.request_finish(reason)
         Req.finished_reason Req.to_finish Req.finished_output Req.defer_output Req.owner_list
-        Req.custom_logit_processor
+        Req.custom_logit_processor Req._user_cache_salt
     """,
-    "managers.req_types": "FINISH_ABORT(message,status_code,err_type)",
+    "managers.req_types": """
+        FINISH_ABORT(message,status_code,err_type) FINISH_ABORT.status_code FINISH_ABORT.err_type
+    """,
     "managers.schedule_batch": "ScheduleBatch.batch_is_full ScheduleBatch.filter_batch",
     "managers.scheduler": """
         Scheduler.run_batch(batch,...)

@@ -81,13 +81,40 @@ _HOOKS = {
     "vllm.v1.engine.output_processor": (
         "RequestState._new_completion_output(token_ids,finish_reason,stop_reason)"
     ),
-    "vllm.v1.engine.input_processor": "InputProcessor.__init__(vllm_config,...)",
-    "vllm.parser.abstract_parser": """
-        DelegatingParser.adjust_request(request) Parser.tool_strict_level
+    "vllm.v1.engine.input_processor": """
+        InputProcessor.__init__(vllm_config,...) InputProcessor._validate_params(params,...)
     """,
-    "vllm.tool_parsers.structural_tag_registry": (
-        "resolve_tool_strictness(tools,tool_choice,strict_level)"
+    "vllm.parser.abstract_parser": """
+        DelegatingParser Parser.adjust_request(request) Parser.tool_strict_level
+        Parser.parse_delta(delta_text,delta_token_ids,request,prompt_token_ids,finished)
+        Parser.tool_parser Parser.tool_parser_cls Parser.model_tokenizer
+    """,
+    "vllm.parser.parser_manager": "ParserManager.get_parser(tool_parser_name,...)",
+    "vllm.tool_parsers.abstract_tool_parser": (
+        "ToolParser.supports_required_and_named ToolParser.structural_tag_model"
     ),
+    "vllm.tool_parsers.utils": "get_function_tools(tools)",
+    "vllm.tool_parsers.tool_strict_level": "ToolStrictLevel.PARAMETER",
+    "vllm.envs": "VLLM_ENFORCE_STRICT_TOOL_CALLING",
+    "vllm.entrypoints.generate.base.protocol": """
+        DeltaMessage.tool_calls DeltaMessage.content DeltaMessage.reasoning DeltaToolCall.id
+        DeltaToolCall.type DeltaFunctionCall.name DeltaFunctionCall.arguments
+    """,
+    "vllm.entrypoints.generate.beam_search.offline": (
+        "BeamSearchOfflineMixin._init_beam_search_structured_output(...)"
+    ),
+    "vllm.entrypoints.openai.chat_completion.protocol": """
+        ChatCompletionRequest.to_beam_search_params(...) ChatCompletionRequest.structured_outputs
+        ChatCompletionRequest.extract_structured_outputs() ChatCompletionRequest.response_format
+        ChatCompletionRequest._grammar_from_parser
+    """,
+    "vllm.entrypoints.openai.completion.protocol": """
+        CompletionRequest.to_beam_search_params(...) CompletionRequest.extract_structured_outputs()
+    """,
+    "vllm.entrypoints.openai.responses.protocol": """
+        ResponsesRequest.extract_structured_outputs() ResponsesRequest.structured_outputs
+        ResponsesRequest.text
+    """,
     "vllm.exceptions": "GracefulHTTPError VLLMValidationError",
     "vllm.ray.ray_env": "DEFAULT_ENV_VAR_PREFIXES",
 }
@@ -126,6 +153,10 @@ if HAS_CUSTOM_SPECULATORS:
         BaseSpeculator.propose(input_batch,...)
     """
 # By version and not by presence, or a renamed one would pass for an older version's.
+if _VERSION >= (0, 33):
+    _HOOKS["vllm.entrypoints.openai.responses.protocol"] += (
+        "ResponsesRequest._parser_structured_outputs"
+    )
 if _VERSION >= (0, 35):
     _HOOKS["vllm.v1.core.sched.scheduler"] += "Scheduler.should_schedule()"
     _HOOKS["vllm.v1.core.sched.output"] += "SchedulerOutput.has_structured_output_spec_decode"
