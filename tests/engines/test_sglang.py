@@ -308,9 +308,10 @@ def test_a_model_whose_every_turn_has_a_grammar_gets_it():
             assert request.grammar.try_accept_tokens(tokenizer.encode(text)) == is_valid, text
 
 
-def test_a_tiktoken_tokenizer_gets_masks_and_its_own_spans(tmp_path):
+def test_a_tiktoken_tokenizer_gets_masks_and_its_own_spans(tmp_path, monkeypatch):
     from sglang.srt.hf_transformers.tokenizer import get_tokenizer
 
+    monkeypatch.setenv("MASKD_WHITESPACE", "spaced")
     pieces = read_vocabulary(TOKENIZER).tokens[17:49_152]
     pieces += [bytes([byte]) for byte in range(256) if bytes([byte]) not in pieces]
     listed = [b"<|pad|>", b"<|separator|>", b"<|eos|>", *pieces]

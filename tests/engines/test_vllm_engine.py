@@ -94,24 +94,24 @@ def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, mo
 @pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
 def test_sampling_keeps_its_distribution_when_a_draft_is_likely_wrong(start):
     engine = start(True, {"WHITESPACE": "compact"}, max_num_seqs=16)
-    zero, one = engine.llm.get_tokenizer().encode("01")
-    schema = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 8, "maxItems": 8}
+    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
+    schema = {"type": "array", "items": {"enum": ["R", "B"]}, "minItems": 8, "maxItems": 8}
     for _ in range(2):
-        engine.generate(["x"] * 2, schema=schema, logit_bias={zero: 100})
+        engine.generate(["x"] * 2, schema=schema, logit_bias={red: 100})
         learn(engine.scheduler._maskd.client)
     before = dict(_metrics.counts)
     prompts = [f"{number} x" for number in range(16)]
     outputs, _ = engine.generate(prompts, schema=schema, temperature=1, logprobs=0)
     assert wrong_drafts_since(before) > 16
 
-    # Whether each digit is the drafted one, and the chance that the model gave it.
+    # Whether each letter is the drafted one, and the chance that the model gave it.
     draws = [
-        (token == zero, abs((token == one) - math.exp(step[token].logprob)))
+        (token == red, abs((token == blue) - math.exp(step[token].logprob)))
         for output in outputs
         for token, step in zip(output.token_ids, output.logprobs, strict=True)
-        if token in (zero, one)
+        if token in (red, blue)
     ]
-    excess = sum(is_zero - chance for is_zero, chance in draws)
+    excess = sum(is_red - chance for is_red, chance in draws)
     # Chance alone exceeds four deviations once in 15,000 runs.
     assert abs(excess) < 4 * math.sqrt(sum(p * (1 - p) for _, p in draws)) < 0.15 * len(draws)
 
