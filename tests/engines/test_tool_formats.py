@@ -148,10 +148,14 @@ def walk(client, grammar, seed):
 def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
     """The names of one template are one format to maskd, so its walks serve them all."""
     rig, calls = Rig(template), template.calls
-    walks, called = [], set()
+    walks, called, tools = [], set(), TOOLS
+    if is_slow := names == ["sglang:pythonic"]:
+        # Its regex takes time that is exponential in the number of arguments.
+        tools, calls = TOOLS[1::2], calls[1:2]
     with mc.connect(daemon.target, rig.vocabulary, state_cache_bytes=0) as client:
         for choice, count in (("required", WALKS), ("auto", WALKS // 2), ("none", WALKS // 6)):
-            grammar = client.compile(mc.Tools(TOOLS, choice, format=names[0]), steerable=True)
+            spec = mc.Tools(tools, choice, format=names[0], parallel_tool_calls=not is_slow)
+            grammar = client.compile(spec, steerable=True)
             walks += [(choice, walk(client, grammar, seed)) for seed in range(count)]
     for name in names:
         assert rig.parse(name, template.write(calls)) == calls

@@ -1,0 +1,138 @@
+"""What each family of models writes around its calls, and what its parser would misread."""
+
+import pytest
+from support import closed
+from tool_templates import CALLS, TEMPLATES, TOOLS, small_tokenizer
+
+import maskd_client as mc
+
+BY_NAME = {n.rstrip("*"): t for t in reversed(TEMPLATES) for n in t.names.split()}
+PING = TOOLS[3:]
+TEXT = {"type": "string"}
+
+
+def ping(name):
+    return BY_NAME[name].write(CALLS[2:])
+
+
+def check(marked, spec, good, bad):
+    assert marked.passing(marked.compile(spec), good + bad) == good
+
+
+def check_values(marked, name, schema, good, bad):
+    spec = mc.Tools([{"name": "f", "parameters": closed(v=schema)}], "required", format=name)
+    # Put in afterwards, since some templates would escape them.
+    call = BY_NAME[name].write([("f", {"v": "@"})])
+    check(marked, spec, *[[call.replace("@", value) for value in some] for some in (good, bad)])
+
+
+def test_free_text_may_reason_with_special_tokens_and_no_value_holds_one(daemon):
+    thoughts = {
+        "qwen3_coder": ("<think>", "</think>"),
+        "seed_oss": ("<seed:think>", "</seed:think>"),
+        "gemma4": ("<|channel>", "<channel|>"),
+        "ergo": ("", "<ctrl2>"),
+    }
+    tools = [{"name": "f", "parameters": closed(v=TEXT)}]
+    special = {token for name in thoughts for token in BY_NAME[name].special_tokens.split()}
+    special |= {marker for pair in thoughts.values() for marker in pair if marker}
+    tokenizer, vocabulary = small_tokenizer(sorted(special))
+
+    def allows(grammar, text):
+        with client.open(grammar) as seq:
+            try:
+                seq.accept([*tokenizer.encode(text).ids, *client.stop_tokens])
+            except mc.TokenRejected:
+                return False
+            return True
+
+    with mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as client:
+        for name, (begin, end) in thoughts.items():
+            call, holding = (BY_NAME[name].write([("f", {"v": v})]) for v in ("a", f"a{end}"))
+            auto = client.compile(mc.Tools(tools, format=name))
+            texts = [f"{begin}Hm{end}\n\n{call}", f"Hm{end}No.", holding]
+            assert [allows(auto, text) for text in texts] == [True, True, False], name
+            # A reasoning parser would take the call for part of a thought.
+            assert not allows(client.compile(mc.Tools(tools, "required", format=name)), call + end)
+
+
+def test_mistral_may_reason_before_a_forced_call_and_kimi_k3_before_its_response(marked):
+    call = ping("mistral")
+    good = [call, f"[THINK]Hm[/THINK]{call}", f"<think>Hm</think>{call}"]
+    check(marked, mc.Tools(PING, "required", format="mistral"), good, [f"[THINK]Hm{call}"])
+    rest = "<|open|>response<|sep|>On it" + ping("kimi_k3")
+    check(marked, mc.Tools(PING, format="kimi_k3"), [f"Hm<|close|>think<|sep|>{rest}"], ["Hm" + rest])
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [
+        ("qwen3_coder", "<tool_call>\n", ""),
+        ("granite", "<|tool_call|>", "<tool_call>"),
+        ("gigachat3", "<|function_call|>", "<|message_sep|>\n\nfunction call<|role_sep|>\n"),
+        ("muse", "ping", "ping.ping"),
+        ("inkling", "<|message_model|>ping", ""),
+    ],
+)
+def test_another_beginning_that_the_parser_reads_is_a_valid_call_too(marked, name, usual, other):
+    call = ping(name).replace(usual, other)
+    check(marked, mc.Tools(PING, format=name), [call], [call.replace("ping", "pong")])
+
+
+def test_text_that_no_parser_takes_for_a_call_is_free(marked):
+    person = 'So {"name": "Bo", "age": 3} and {\n  "name": "ping"\n}'
+    late = 'So {"name": "Bo"} and {"name": "ping", "parameters": {}}'
+    bad = [late.replace("ping", "pong"), late.replace("{}", '{"a": 1}'), '{"name": "Bo"}']
+    check(marked, mc.Tools(PING, format="llama3_json"), [person, late], bad)
+    check(marked, mc.Tools(PING, format="qwen4"), ["Write <function=f> for that."], [])
+    check(marked, mc.Tools(PING, format="xlam"), ["```c\nint a[1];\n```"], ["```\n[{}]\n```"])
+    check(marked, mc.Tools(PING, format="sglang:pythonic"), ["a = [len(b)]"], ["So [f(a=1)]"])
+
+
+def test_a_string_that_a_parser_decodes_is_written_in_quotes(marked):
+    for name in ("muse_glimmer", "functiongemma"):
+        check_values(marked, name, TEXT, ["3 ways", "007", '"12"', "[a]"], ["12", " true", "[1]"])
+        check_values(marked, name, TEXT | {"pattern": "^[0-9]{2}$"}, ['"12"', "01"], ["12", '"1"'])
+        check_values(marked, name, {"enum": ["1", "a"]}, ['"1"', "a"], ["1"])
+    check_values(marked, "muse", TEXT, ["12", "true"], [])
+    check_values(marked, "muse_glimmer", {}, ["12", "a"], [])
+
+
+def test_a_string_stays_valid_after_its_parser_has_trimmed_or_unquoted_it(marked):
+    check_values(marked, "step3", TEXT | {"minLength": 1}, ["a\n", " a"], [" ", "\n\t"])
+    check_values(marked, "step3", TEXT | {"minLength": 3}, ["a b"], ["ab ", "\nab"])
+    check_values(marked, "sglang:glm47", TEXT | {"minLength": 3}, ['a"b', '"abc"'], ['"a"', "'a'"])
+
+
+def test_null_is_no_string_where_a_parser_never_returns_it_as_one(marked):
+    check_values(marked, "sglang:qwen3_coder", TEXT, ["nullable", ""], ["null", "NULL"])
+    check_values(marked, "dots", {"type": ["string", "null"]}, ["null", "a"], [" Null"])
+    check_values(marked, "qwen3_coder", TEXT, ["null"], [])
+
+
+def test_minicpm_counts_the_text_inside_cdata(marked):
+    good, bad = ["<![CDATA[a<&]]>", "a<b"], ["<![CDATA[a]]>", "<![CDATA[abcd]]>", "&lt"]
+    check_values(marked, "minicpm5", TEXT | {"minLength": 3, "maxLength": 3}, good, bad)
+
+
+def test_flexible_whitespace_keeps_to_what_the_parser_takes(marked):
+    tools = [{"name": "f", "parameters": closed(v=TEXT)}]
+    for name, allowed in (("hy_v3", True), ("hy_v4", False)):
+        spec = mc.Tools(tools, format=name, whitespace="flexible")
+        call = BY_NAME[name].write([("f", {"v": "a"})]).replace("<arg_value", " <arg_value")
+        assert (marked.error(marked.compile(spec), call) is None) == allowed
+
+
+def test_an_answer_in_json_has_the_markers_that_its_model_puts_around_one(marked):
+    form = {"type": "json_schema", "schema": closed(n={"type": "integer"})}
+    for name in ("cohere_command3", "muse", "inkling"):
+        good, bad = ([BY_NAME[name].with_text(text, "")] for text in ('{"n": 1}', '{"n": "1"}'))
+        check(marked, mc.Tools(PING, format=name, response_format=form), [*good, ping(name)], bad)
+
+
+def test_names_that_a_parser_would_route_elsewhere_are_refused(marked):
+    for family, name in (("muse", "user"), ("functiongemma", "a-b"), ("sglang:gpt-oss", "a.b")):
+        with pytest.raises(mc.GrammarError, match="rename the tool"):
+            marked.compile(mc.Tools([{"name": name}], format=family))
+    with pytest.raises(mc.GrammarError, match=r"unknown tool format 'sglang:xlam'.* sglang:qwen,"):
+        marked.compile(mc.Tools(PING, format="sglang:xlam"))
