@@ -41,6 +41,9 @@ TRAPS = [
     *("\t ", "12", "None", "&quot;", "]]>", "\r\n", "<think>", "</think>", "'a'", "1, 2"),
 ]
 SGLANG = "sglang:"
+GLM_IN_SGLANG = {
+    SGLANG + name for name in ("glm", "glm47", "flint", "ling3", "poolside_v1", "iquest_q1")
+}
 # The manual gives the reasons.
 WITHOUT_FORMAT = {"beam", "hf", "phi4_mini_json", "sglang:beam", "sglang:response_template"}
 
@@ -67,11 +70,13 @@ class Rig:
         tags = re.findall(r"<[^<>]+>", template.write(CALLS))
         special = template.special_tokens.split()
         plain = [tag for tag in tags if not any(token in tag for token in special)]
-        self.tokenizer, self.vocabulary = small_tokenizer(
-            special, sorted({*TRAPS, *plain} - {*special})
-        )
+        traps, suffix = {*TRAPS, *plain} - {*special}, ""
+        if found := re.search(r"<tool_calls(:\w+)>", template.special_tokens):
+            # Hunyuan's parsers take their suffix from any token like these.
+            traps, suffix = traps - {"<tool_call>", "<think>"}, found[1]
+        self.tokenizer, self.vocabulary = small_tokenizer(special, sorted(traps))
         self._wrapped = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=self.tokenizer, eos_token=STOP
+            tokenizer_object=self.tokenizer, eos_token=STOP, token_suffix=suffix
         )
 
     def parse(self, name, text):
@@ -80,7 +85,9 @@ class Rig:
             calls = self._by_sglang(name.removeprefix(SGLANG).removesuffix("_json"), text)
         else:
             calls = [(call.name, call.arguments) for call in self._by_vllm(name, text) or []]
-        return [(tool, json.loads(arguments)) for tool, arguments in calls]
+        # Cohere's parser returns no text for an empty object.
+        empty = "{}" if name.startswith("cohere_command") else ""
+        return [(tool, json.loads(arguments or empty)) for tool, arguments in calls]
 
     def _by_vllm(self, name, text):
         request = ChatCompletionRequest(model="m", messages=[], tools=TOOLS, tool_choice="auto")
@@ -127,6 +134,17 @@ class Rig:
         return [(call.name, call.arguments) for call in found.tool_calls]
 
 
+def typed_part(name, arguments):
+    """Without the values whose types this parser does not look up, whatever is written."""
+    if name in ("gemma4", "sglang:minimax-m3") and isinstance(arguments.get("cc"), list):
+        # Inside a branch of `anyOf`.
+        return arguments | {"cc": "any"}
+    if name in GLM_IN_SGLANG and "width" in arguments:
+        # Under undeclared keys.
+        return {"width": arguments["width"]}
+    return arguments
+
+
 def walk(client, grammar, seed):
     """The budget brings it to an end."""
     rng, spelled = random.Random(seed), client.vocabulary.tokens
@@ -166,7 +184,7 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
                 validator = jsonschema.Draft202012Validator(
                     SCHEMAS[tool], format_checker=jsonschema.FormatChecker()
                 )
-                assert validator.is_valid(arguments), (name, arguments, text)
+                assert validator.is_valid(typed_part(name, arguments)), (name, arguments, text)
                 called.add(tool)
     assert len(called) >= 2
 

@@ -79,7 +79,8 @@ class Misreading:
             yield case
 
     def _strings(self, case: String, lost: Re, changed: Re) -> Iterator[Case]:
-        if case.language is a.ANYTHING and case.low <= 1 and changed is not a.NOTHING:
+        is_free = case.language is a.ANYTHING and case.low <= 1
+        if is_free and changed is not a.NOTHING:
             # A change only shortens a string, so code may still end with a newline.
             changed = _BLANK if case.low else a.NOTHING
         misread = a.alt(lost, changed)
@@ -92,7 +93,7 @@ class Misreading:
             yield String(
                 language=a.cat(a.literal(CDATA[0]), inside, a.literal(CDATA[1])), place=case.place
             )
-        elif self.escape == "json" and misread is not a.NOTHING and case.language is not a.ANYTHING:
+        elif self.escape == "json" and misread is not a.NOTHING and not is_free:
             yield String(language=strings.quoted(case.texts()), place=case.place)
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from maskd.grammar.arguments import gemma
 from maskd.grammar.arguments.misreading import CDATA
 from maskd.grammar.arguments.styles import KINDS, Style, escaped, named
 from maskd.grammar.schema.cases import Array, Case, Goal, Object, join, kind_of
@@ -16,7 +17,8 @@ from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.read import Reader
 from maskd.grammar.schema.solve import Solver
 
-_GEMMA_KEY = re.compile(r"(?<=[{,])\s*([^{}:,]+?)\s*:")
+# A string, or the name of an argument.
+_KEYWORD = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|(\w+)=""")
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 
@@ -28,10 +30,7 @@ def read(style_name: str, text: str, schema: Any) -> Any:
     if style.syntax == "json":
         return json.loads(text)
     if style.syntax == "gemma":
-        pieces = text.split(style.quote)
-        pieces[::2] = [_GEMMA_KEY.sub(lambda m: f"{json.dumps(m[1])}:", p) for p in pieces[::2]]
-        pieces[1::2] = [json.dumps(_string(piece, style)) for piece in pieces[1::2]]
-        return json.loads("".join(pieces))
+        return gemma.read(text, style.quote, lambda piece: _string(piece, style))
     reader = _Xml(style, text)
     value = reader.members([((Reader(Document(schema)).root(), True),)])
     if text[reader.position :].strip():
@@ -45,13 +44,18 @@ class _JsonNames(ast.NodeTransformer):
         return ast.Constant(json.loads(node.id))
 
 
-def _keywords(text: str) -> dict[str | None, Any]:
+def _keywords(text: str) -> dict[str, Any]:
+    # With a prefix, a name such as `from` is no keyword of Python's.
+    text = _KEYWORD.sub(lambda found: f"_{found[0]}" if found[1] else found[0], text)
     try:
         call = ast.parse(f"f({text})", mode="eval").body
     except SyntaxError as error:
         raise ValueError(error.msg) from None
     assert isinstance(call, ast.Call)
-    return {each.arg: ast.literal_eval(_JsonNames().visit(each.value)) for each in call.keywords}
+    return {
+        str(each.arg)[1:]: ast.literal_eval(_JsonNames().visit(each.value))
+        for each in call.keywords
+    }
 
 
 class _Xml:

@@ -140,7 +140,7 @@ GEMMA = Style(
     "gemma",
     "gemma",
     any_of([GEMMA_QUOTE, "<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>"]),
-    unsafe=":{},",
+    unsafe=":",
     quote=GEMMA_QUOTE,
     is_coerced=True,
 )
@@ -284,6 +284,9 @@ SGLANG_K2 = replace(
     misreading=replace(_DECODES, loses=a.NOTHING, loses_in_unions=misreading.OTHER_JSON),
 )
 SGLANG_STEP3 = replace(STEP3, name="sglang_step3_xml", markers=a.literal("<"))
+SGLANG_M3 = replace(
+    MINIMAX_M3, name="sglang_m3_xml", misreading=replace(_TRIMS, loses_in_unions=a.EMPTY)
+)
 SPARK = replace(GLM, name="spark_xml", gap=a.EMPTY, is_rigid=True, misreading=_NULL)
 ERNIE = replace(DOTS, name="ernie_xml", misreading=Misreading("\n"))
 XING = replace(
@@ -297,7 +300,8 @@ XING = replace(
 
 _OTHERS = (
     *(PYTHON, FUNCTION_GEMMA, GIGACHAT, K2, STEP3, MUSE, MUSE_GLIMMER, DOTS, MINICPM, SPARK, ERNIE),
-    *(XING, SGLANG_QWEN, SGLANG_QWEN4, SGLANG_MIMO, SGLANG_GLM, SGLANG_K2, SGLANG_STEP3),
+    *(XING, SGLANG_M3, SGLANG_QWEN, SGLANG_QWEN4, SGLANG_MIMO, SGLANG_GLM, SGLANG_K2),
+    SGLANG_STEP3,
 )
 _BY_NAME = STYLES | {style.name: style for style in _OTHERS}
 

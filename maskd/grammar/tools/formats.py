@@ -90,7 +90,7 @@ _SGLANG_NAMES = {
     "deepseekv41": xml_calls.DEEPSEEK_V4_1,
     "gigachat35 gigachat4": xml_calls.GIGACHAT35,
     "minimax-m2": xml_calls.MINIMAX,
-    "minimax-m3": xml_calls.MINIMAX_M3,
+    "minimax-m3": sglang.MINIMAX_M3,
     "ernie55": sglang.ERNIE,
     "dots": xml_calls.DOTS,
     "glm": sglang.GLM,

@@ -1,8 +1,10 @@
 """What each family of models writes around its calls, and what its parser would misread."""
 
 import pytest
+from daemons import learn
 from support import closed
 from tool_templates import CALLS, TEMPLATES, TOOLS, small_tokenizer
+from twins import Twins
 
 import maskd_client as mc
 
@@ -26,7 +28,7 @@ def check_values(marked, name, schema, good, bad):
     check(marked, spec, *[[call.replace("@", value) for value in some] for some in (good, bad)])
 
 
-def test_free_text_may_reason_with_special_tokens_and_no_value_holds_one(daemon):
+def test_free_text_may_reason_with_special_tokens_and_no_value_holds_one(daemon, marked):
     thoughts = {
         "qwen3_coder": ("<think>", "</think>"),
         "seed_oss": ("<seed:think>", "</seed:think>"),
@@ -38,22 +40,14 @@ def test_free_text_may_reason_with_special_tokens_and_no_value_holds_one(daemon)
     special |= {marker for pair in thoughts.values() for marker in pair if marker}
     tokenizer, vocabulary = small_tokenizer(sorted(special))
 
-    def allows(grammar, text):
-        with client.open(grammar) as seq:
-            try:
-                seq.accept([*tokenizer.encode(text).ids, *client.stop_tokens])
-            except mc.TokenRejected:
-                return False
-            return True
-
     with mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as client:
+        own = type(marked)(client, tokenizer)
         for name, (begin, end) in thoughts.items():
             call, holding = (BY_NAME[name].write([("f", {"v": v})]) for v in ("a", f"a{end}"))
-            auto = client.compile(mc.Tools(tools, format=name))
-            texts = [f"{begin}Hm{end}\n\n{call}", f"Hm{end}No.", holding]
-            assert [allows(auto, text) for text in texts] == [True, True, False], name
+            good = [f"{begin}Hm{end}\n\n{call}", f"Hm{end}No."]
+            check(own, mc.Tools(tools, format=name), good, [holding])
             # A reasoning parser would take the call for part of a thought.
-            assert not allows(client.compile(mc.Tools(tools, "required", format=name)), call + end)
+            check(own, mc.Tools(tools, "required", format=name), [call], [call + end])
 
 
 def test_mistral_may_reason_before_a_forced_call_and_kimi_k3_before_its_response(marked):
@@ -61,7 +55,9 @@ def test_mistral_may_reason_before_a_forced_call_and_kimi_k3_before_its_response
     good = [call, f"[THINK]Hm[/THINK]{call}", f"<think>Hm</think>{call}"]
     check(marked, mc.Tools(PING, "required", format="mistral"), good, [f"[THINK]Hm{call}"])
     rest = "<|open|>response<|sep|>On it" + ping("kimi_k3")
-    check(marked, mc.Tools(PING, format="kimi_k3"), [f"Hm<|close|>think<|sep|>{rest}"], ["Hm" + rest])
+    check(
+        marked, mc.Tools(PING, format="kimi_k3"), [f"Hm<|close|>think<|sep|>{rest}"], ["Hm" + rest]
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,3 +132,35 @@ def test_names_that_a_parser_would_route_elsewhere_are_refused(marked):
             marked.compile(mc.Tools([{"name": name}], format=family))
     with pytest.raises(mc.GrammarError, match=r"unknown tool format 'sglang:xlam'.* sglang:qwen,"):
         marked.compile(mc.Tools(PING, format="sglang:xlam"))
+
+
+def test_lfm2_validates_a_parameter_that_has_a_keywords_name(marked):
+    pairs = {"type": "array", "items": closed(s=TEXT), "uniqueItems": True}
+    tools = [{"name": "f", "parameters": closed(**{"from": pairs})}]
+    grammar = marked.compile(mc.Tools(tools, format="lfm2", best_effort=True))
+    calls = [[("f", {"from": [{"s": "a=1"}, {"s": last}]})] for last in ("_a=1", "a=1")]
+    errors = [type(marked.error(grammar, BY_NAME["lfm2"].write(call))) for call in calls]
+    assert errors == [type(None), mc.ValidationFailed]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3_coder", "muse_glimmer", "inkling", "minicpm5", "hy_v3", "dots"]
+)
+def test_cached_states_give_the_daemons_masks(daemon, name):
+    vocabulary = small_tokenizer(BY_NAME[name].special_tokens.split())[1]
+    short = TEXT | {"minLength": 2, "maxLength": 30}
+    tools = [{"name": "f", "parameters": closed(s=short, n={"type": "integer"})}]
+    openings = [
+        (mc.Tools(tools, choice, format=name), "auto", options)
+        for choice, options in (("required", {}), ("auto", {}), ("required", {"spare": 20}))
+    ]
+    with (
+        mc.connect(daemon.target, vocabulary) as cached,
+        mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as plain,
+    ):
+        twins = Twins(cached, plain, openings)
+        for seed in range(2):
+            twins.run(seed, 80)
+            learn(cached)
+    assert twins.hits

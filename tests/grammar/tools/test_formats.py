@@ -17,6 +17,7 @@ BY_NAME = {n.rstrip("*"): t for t in reversed(TEMPLATES) for n in t.names.split(
 FAMILIES = list(dict.fromkeys(t.names.split()[0].rstrip("*") for t in TEMPLATES))
 XGRAMMARS = list(xgr.builtin_structural_tag._structural_tag_registry)
 STYLED = ["qwen_3_coder", "deepseek_v4", "minimax_m3", "gemma_4", "cohere", "olmo3"]
+BY_STYLE = {FORMATS[name].style.name: name for name in FAMILIES}
 INVALID = [
     ("book", BOOKING | {"day": "soon"}),
     ("book", BOOKING | {"title": "x" * 13}),
@@ -161,15 +162,17 @@ def test_no_key_comes_twice(marked, name):
     assert marked.passing(grammar, [good, *twice]) == [good]
 
 
-@pytest.mark.parametrize("name", STYLED)
+@pytest.mark.parametrize("name", slow_but(dict.fromkeys([*STYLED, *BY_STYLE.values()]), *STYLED))
 def test_distinct_items_and_best_effort_in_every_style(marked, name):
     tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
     pairs = tags | {"items": closed(n={"type": "integer"}, s={"type": "string"})}
     with pytest.raises(mc.GrammarError, match="tool 'f': uniqueItems at #/properties/pairs"):
         marked.compile(mc.Tools(tool(tags=tags, pairs=pairs), format=name))
     grammar = marked.compile(mc.Tools(tool(tags=tags, pairs=pairs), format=name, best_effort=True))
-    one, two = {"n": 1, "s": "1"}, {"n": 2, "s": "a: {b}"}
-    good = {"tags": ["1", "a"], "pairs": [one, two]}
+    # That parser would read it as a number.
+    digit = "01" if name == "functiongemma" else "1"
+    one, two = {"n": 1, "s": digit}, {"n": 2, "s": "a: {b}"}
+    good = {"tags": [digit, "a"], "pairs": [one, two]}
     texts = written(name, good, good | {"tags": ["a", "a"]}, good | {"pairs": [two, one, two]})
     errors = [type(marked.error(grammar, text)) for text in texts]
     assert errors == [type(None), mc.TokenRejected, mc.ValidationFailed]

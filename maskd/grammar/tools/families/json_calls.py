@@ -188,11 +188,9 @@ DEEPSEEK_V3_1 = _deepseek("", "{sep}", "", ())
 ERGO = Format(
     "<ctrl3>",
     Call(('{"name":',), ',"arguments":', (), ("}<ctrl4>",)),
-    ("<ctrl4>",),
+    ("<ctrl0>", "<ctrl1>", "<ctrl4>", "<ctrl5>"),
     styles.COERCED_JSON,
     prose_markers=("<ctrl2>",),
-    # This would open reasoning again, where its parser drops a call.
-    not_in_text=a.literal("<ctrl1>"),
     unsafe=None,
 )
 COMMAND = Format(

@@ -10,10 +10,10 @@ from maskd.grammar.tools.form import NEWLINE, Call, Format, Messages
 
 _START, _MESSAGE = "<|start|>assistant", "<|message|>"
 _CHANNELS = any_of(["<|channel|>commentary", "<|channel|>analysis"])
-_FINAL = a.literal("<|channel|>final")
-_TYPED = any_of(
-    kind + _MESSAGE for kind in ("", " json", " <|constrain|>json", "<|constrain|>json")
-)
+_CONSTRAINED = any_of(kind + _MESSAGE for kind in ("", " <|constrain|>json", "<|constrain|>json"))
+# Where no recipient is named, the parser would take a bare "json" for one.
+_TYPED = a.alt(_CONSTRAINED, a.literal(f" json{_MESSAGE}"))
+_FINAL = a.cat(a.literal("<|channel|>final"), _CONSTRAINED)
 _INVOKE, _END = "<|content_invoke_tool_json|>", "<|end_message|>"
 _LAST = "<|content_model_end_sampling|>"
 
@@ -21,11 +21,11 @@ HARMONY_TURN = Messages(
     _START,
     asides=a.cat(_CHANNELS, a.literal(_MESSAGE)),
     end="<|end|>",
-    answer=a.cat(_FINAL, _TYPED),
+    answer=_FINAL,
     answer_ends=("<|end|>", "<|return|>"),
     call_end="<|call|>",
     last_call_ends=("<|call|>",),
-    early_answers=a.cat(_FINAL, _TYPED),
+    early_answers=_FINAL,
 )
 HARMONY = Format(
     "<|channel|>",

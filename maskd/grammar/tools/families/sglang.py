@@ -24,6 +24,9 @@ GPT_OSS = replace(
         middle=(any_of(f"{space}<|constrain|>json<|message|>" for space in ("", " ")),),
     ),
     other_calls=(),
+    # Its parser reads on from there to the end of the next real marker.
+    style=styles.JSON.avoiding(["<|"]),
+    not_in_text=a.literal("<|"),
     # Its parser keeps only what follows a name's last dot.
     names=patterns.whole(r"[A-Za-z0-9_\-]+"),
     messages=messages.HARMONY_TURN._replace(
@@ -48,6 +51,7 @@ SPARK = replace(
 )
 XING = xml_calls.glm("tool_call", styles.XING)
 K2_HORIZON = replace(xml_calls.K2_HORIZON, style=styles.SGLANG_K2)
+MINIMAX_M3 = replace(xml_calls.MINIMAX_M3, style=styles.SGLANG_M3)
 ERNIE = xml_calls.invokes("ernie:tool_call", styles.ERNIE)
 STEP3 = replace(
     xml_calls.STEP3,
