@@ -41,9 +41,8 @@ TRAPS = [
     *("\t ", "12", "None", "&quot;", "]]>", "\r\n", "<think>", "</think>", "'a'", "1, 2"),
 ]
 SGLANG = "sglang:"
-GLM_IN_SGLANG = {
-    SGLANG + name for name in ("glm", "glm47", "flint", "ling3", "poolside_v1", "iquest_q1")
-}
+GUESSING = {SGLANG + name for name in ("k2_horizon", "poolside_v1", "xing4_0")}
+LIKE_GLM = {SGLANG + name for name in ("glm", "glm47", "flint", "ling3", "iquest_q1")}
 # The manual gives the reasons.
 WITHOUT_FORMAT = {"beam", "hf", "phi4_mini_json", "sglang:beam", "sglang:response_template"}
 
@@ -139,7 +138,10 @@ def typed_part(name, arguments):
     if name in ("gemma4", "sglang:minimax-m3") and isinstance(arguments.get("cc"), list):
         # Inside a branch of `anyOf`.
         return arguments | {"cc": "any"}
-    if name in GLM_IN_SGLANG and "width" in arguments:
+    if name in GUESSING and "owner" in arguments:
+        # A string or null.
+        return arguments | {"owner": None}
+    if name in GUESSING | LIKE_GLM and "width" in arguments:
         # Under undeclared keys.
         return {"width": arguments["width"]}
     return arguments

@@ -474,9 +474,7 @@ TEMPLATES = [
         "minimax_m3* sglang:minimax-m3",
         M3,
     ),
-    Template(
-        _glm(""), "glm_4_7 glm47* sglang:glm47 sglang:flint sglang:ling3 sglang:poolside_v1", _GLM
-    ),
+    Template(_glm(""), "glm_4_7 glm47* sglang:glm47 sglang:flint sglang:ling3", _GLM),
     Template(_glm("\n"), "glm45* ling3* poolside_v1* sglang:glm", _GLM),
     Template(
         _each(lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>"),
@@ -592,6 +590,7 @@ TEMPLATES = [
         _glm("", "iquest_tool_call"), "sglang:iquest_q1", f"{_GLM} {_tags('iquest_tool_call')}"
     ),
     Template(_glm(""), "sglang:spark25", _GLM),
+    Template(_glm("\n"), "sglang:poolside_v1", _GLM),
     Template(
         _glm("", key="param_key", value="param_value"),
         "sglang:xing4_0",

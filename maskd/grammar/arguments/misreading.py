@@ -44,7 +44,8 @@ class Misreading:
     changes: Re = a.NOTHING
     # Texts that do not come back as a string, whatever the schema says.
     loses: Re = a.NOTHING
-    # The same, where the schema allows several types.
+    # The same, where the schema allows a string and another type than null. Whether a string or
+    # null is decoded depends on how its schema is spelled, and "10001" must stay writable.
     loses_in_unions: Re = a.NOTHING
     # A way to write any string so that it comes back.
     escape: Literal["", "json", "cdata"] = ""
@@ -55,7 +56,7 @@ class Misreading:
         """The cases, with only those spellings of a string that come back as a valid one."""
         if self == FAITHFUL or all(case in cases for case in EVERYTHING):
             return cases
-        is_union = len({case.kind for case in cases}) > 1
+        is_union = len({case.kind for case in cases} - {"null"}) > 1
         lost = a.alt(self.loses, self.loses_in_unions if is_union else a.NOTHING)
         edge = a.chars(a.ranges_of(self.trims))
         if self.trims:

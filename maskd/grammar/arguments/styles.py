@@ -9,6 +9,7 @@ from maskd.grammar.arguments import misreading
 from maskd.grammar.arguments.misreading import CDATA, FAITHFUL, Misreading
 from maskd.grammar.markers import any_of, holding, is_clear, loosely
 from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 
 KINDS = ("string", "number", "boolean", "null", "array", "object")
@@ -278,10 +279,18 @@ SGLANG_MIMO = replace(
 SGLANG_GLM = replace(
     GLM, name="sglang_glm_xml", misreading=Misreading(changes=misreading.QUOTED, escape="json")
 )
-SGLANG_K2 = replace(
-    K2,
-    name="sglang_k2_xml",
-    misreading=replace(_DECODES, loses=a.NOTHING, loses_in_unions=misreading.OTHER_JSON),
+_GUESSES = Misreading(
+    changes=misreading.QUOTED,
+    loses_in_unions=a.alt(misreading.OTHER_JSON, misreading.OTHER_PYTHON),
+)
+SGLANG_K2 = replace(K2, name="sglang_k2_xml", misreading=_GUESSES)
+SGLANG_POOLSIDE = replace(GLM, name="sglang_poolside_xml", misreading=_GUESSES)
+SGLANG_MINIMAX = replace(
+    MINIMAX,
+    name="sglang_minimax_xml",
+    misreading=Misreading(
+        "\n", loses=a.alt(misreading.NULL, patterns.whole("[nN]([oO][nN][eE]|[iI][lL])"))
+    ),
 )
 SGLANG_STEP3 = replace(STEP3, name="sglang_step3_xml", markers=a.literal("<"))
 SGLANG_M3 = replace(
@@ -291,17 +300,13 @@ SPARK = replace(GLM, name="spark_xml", gap=a.EMPTY, is_rigid=True, misreading=_N
 ERNIE = replace(DOTS, name="ernie_xml", misreading=Misreading("\n"))
 XING = replace(
     _paired("xing_xml", "param_key", "param_value", "tool_call"),
-    misreading=replace(
-        _TRIMS,
-        changes=misreading.QUOTED,
-        loses_in_unions=a.alt(misreading.OTHER_JSON, misreading.OTHER_PYTHON),
-    ),
+    misreading=replace(_GUESSES, trims=misreading.SPACES),
 )
 
 _OTHERS = (
     *(PYTHON, FUNCTION_GEMMA, GIGACHAT, K2, STEP3, MUSE, MUSE_GLIMMER, DOTS, MINICPM, SPARK, ERNIE),
-    *(XING, SGLANG_M3, SGLANG_QWEN, SGLANG_QWEN4, SGLANG_MIMO, SGLANG_GLM, SGLANG_K2),
-    SGLANG_STEP3,
+    *(XING, SGLANG_QWEN, SGLANG_QWEN4, SGLANG_MIMO, SGLANG_GLM, SGLANG_K2, SGLANG_POOLSIDE),
+    *(SGLANG_MINIMAX, SGLANG_M3, SGLANG_STEP3),
 )
 _BY_NAME = STYLES | {style.name: style for style in _OTHERS}
 

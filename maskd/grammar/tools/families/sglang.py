@@ -44,13 +44,15 @@ ZYPHRA = replace(xml_calls.ZAYA, bare_trigger="")
 MIMO = replace(xml_calls.MIMO, style=styles.SGLANG_MIMO, bare_trigger="")
 GLM47 = xml_calls.glm("tool_call", styles.SGLANG_GLM)
 GLM = replace(GLM47, call=GLM47.call._replace(after_name="\n", middle=()))
-IQUEST = xml_calls.glm("iquest_tool_call", styles.SGLANG_GLM)
+POOLSIDE = xml_calls.glm("tool_call", styles.SGLANG_POOLSIDE)
+IQUEST = xml_calls.glm("iquest_tool_call", styles.GLM)
 SPARK = replace(
     xml_calls.glm("tool_call", styles.SPARK),
     call=Call((), "", (NEWLINE,), (NEWLINE, "</tool_call>")),
 )
 XING = xml_calls.glm("tool_call", styles.XING)
 K2_HORIZON = replace(xml_calls.K2_HORIZON, style=styles.SGLANG_K2)
+MINIMAX = replace(xml_calls.MINIMAX, style=styles.SGLANG_MINIMAX)
 MINIMAX_M3 = replace(xml_calls.MINIMAX_M3, style=styles.SGLANG_M3)
 ERNIE = xml_calls.invokes("ernie:tool_call", styles.ERNIE)
 STEP3 = replace(
