@@ -16,7 +16,7 @@ def run(server, tools, field, turns, **options):
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     messages, made = [{"role": "user", "content": "Look into issue 7."}], []
     # So small a model would seldom end a string, were it not steered.
-    extra = {field: {"maskd_steer": 1}, "continue_final_message": True}
+    extra = {field: {"maskd_steer": 1, "maskd_whitespace": "auto"}, "continue_final_message": True}
     options |= {"tools": tools, "extra_body": extra | {"add_generation_prompt": False}}
     for turn in range(turns):
         name = list(schemas)[7 * turn % len(schemas)] if turn else "no_such_tool"

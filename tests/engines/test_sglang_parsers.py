@@ -69,8 +69,8 @@ class Manager:
 
 
 class Front:
-    def __init__(self, service, name):
-        self._service, self._name = service, name
+    def __init__(self, service, name, **flags):
+        self._service, self._name, self._flags = service, name, flags
         self._template = walks.template_of(f"sglang:{name}")
         self._tokenizer = walks.tokenizer_of(self._template)
 
@@ -83,7 +83,7 @@ class Front:
         reasoner = "inkling" if name == "inkling2" else reasoner
         flags = {"tool_call_parser": name, "reasoning_parser": reasoner if reasons else None}
         with mock.patch.object(_tool_calls, "Service", return_value=self._service):
-            self._chat = Chat(Manager(self._tokenizer, **flags), TemplateManager())
+            self._chat = Chat(Manager(self._tokenizer, **flags, **self._flags), TemplateManager())
         if choice == NAMED:
             choice = {"type": "function", "function": {"name": choice}}
         self._body = {
@@ -153,18 +153,22 @@ def test_a_parser_returns_valid_calls(service, tokenizer, name):
     walks.assert_documented("sglang", name, found)
 
 
-def test_auto_is_left_free_on_request_and_beside_a_format(service, tokenizer):
+def test_auto_is_left_free_on_request_and_beside_a_format(service):
     front = Front(service, "qwen")
     assert isinstance(front.admit("auto"), mc.Tools)
     assert front.admit("auto", custom_params={"maskd_auto_tools": False}) is None
     assert isinstance(front.admit("auto", response_format={"type": "json_object"}), mc.JsonSchema)
 
 
+def test_auto_is_served_where_sglang_refuses_every_grammar(service):
+    assert Front(service, "qwen", speculative_algorithm="UNO").admit("auto") is None
+
+
 def test_without_a_parser_forced_calls_are_plain_json(service, tokenizer):
     assert Front(service, None).shortfalls(tokenizer) == {"unconstrained": "auto"}
 
 
-def test_with_no_format_the_engines_tag_holds_the_arguments(service, tokenizer, caplog):
+def test_with_no_format_the_engines_tag_holds_the_arguments(service, caplog):
     parsers = FunctionCallParser.ToolCallParserEnum
     with mock.patch.dict(parsers, mine=parsers["hermes"]):
         front = Front(service, "mine")

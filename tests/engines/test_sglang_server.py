@@ -36,6 +36,8 @@ def servers(daemon):
     # SGLang would answer a prompt from its cache, where rounding may differ.
     flags = (MASKS, *PARSERS, "--disable-radix-cache")
     variables = {"MASKD_TARGET": daemon.target, "MASKD_STEP_TIMEOUT": "60"}
+    # One layout, so that tests can name the text. The agent asks for the default.
+    variables["MASKD_WHITESPACE"] = "spaced"
     masks, drafts = (Server(*flags, *more, **variables) for more in ([], [DRAFTS]))
     with masks, drafts:
         yield {"masks": masks, "drafts": drafts}
@@ -93,6 +95,17 @@ def test_a_grammar_with_no_cached_states_has_its_spans_drafted(servers):
     answer, many, few = on_both(servers, lambda s: content(s.chat("Well?", extra_body=grammar)))
     assert answer.endswith(said)
     assert few < many / 2
+
+
+def test_a_banned_token_of_a_span_is_spelled_another_way(servers):
+    def ask(server):
+        # That token is " name".
+        options = {"logit_bias": {"1462": -100}, "extra_body": {"regex": "the name is [ab]"}}
+        return tokens(server.chat("Well?", logprobs=True, **options))
+
+    answer, _, _ = on_both(servers, ask)
+    assert "".join(answer).startswith("the name is")
+    assert " name" not in answer
 
 
 def test_limits_that_fall_inside_a_draft(servers):

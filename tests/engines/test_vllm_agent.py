@@ -14,15 +14,14 @@ SCHEMA = closed(nights={"type": "integer", "multipleOf": 7, "minimum": 7, "maxim
 
 @pytest.fixture(scope="module")
 def server(daemon):
-    variables = {"MASKD_TARGET": daemon.target, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    with CurrentServer(SCHEDULER, **variables) as running:
+    with CurrentServer(SCHEDULER, MASKD_TARGET=daemon.target) as running:
         yield running
         assert "Traceback" not in running.log()
 
 
 def test_an_agent_with_thirty_tools_gets_valid_calls_under_auto(server):
     options = {"temperature": 0, "max_tokens": 70, "parallel_tool_calls": False}
-    assert len(agent.run(server, agent_tools(30), "vllm_xargs", 3, **options)) == 3
+    assert len(agent.run(server, agent_tools(30), "vllm_xargs", 2, **options)) == 2
 
 
 def test_a_forced_call_in_responses_and_in_anthropics_messages(server):

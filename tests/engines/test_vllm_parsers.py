@@ -245,7 +245,14 @@ def test_the_responses_apis_other_kinds_of_tool(service, tokenizer):
     assert isinstance(spec, mc.StructuralTag)
 
 
-def test_the_operator_or_a_request_leaves_auto_free(service, tokenizer, monkeypatch):
+def test_a_request_may_be_adjusted_again(service):
+    front = Front(service, "hermes", responses)
+    front.admit("auto")
+    first = front.request.structured_outputs
+    assert front._parser().adjust_request(front.request).structured_outputs == first
+
+
+def test_the_operator_or_a_request_leaves_auto_free(service, monkeypatch):
     front = Front(service, "hermes")
     assert front.admit("auto", vllm_xargs={"maskd_auto_tools": 0}) is None
     monkeypatch.setattr(service, "options", replace(service.options, auto_tools=False))
@@ -255,7 +262,7 @@ def test_the_operator_or_a_request_leaves_auto_free(service, tokenizer, monkeypa
     assert isinstance(front.admit("required"), mc.Tools)
 
 
-def test_an_operators_own_parser_is_reported_once_and_counted(service, tokenizer, caplog):
+def test_an_operators_own_parser_is_reported_once_and_counted(service, caplog):
     ToolParserManager.register_module("mine", module=ToolParserManager.get_tool_parser("pythonic"))
     front, before = Front(service, "mine"), _metrics.counts[UNCONSTRAINED]
     assert [front.admit("auto"), front.admit("auto")] == [None, None]

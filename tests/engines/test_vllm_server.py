@@ -31,7 +31,8 @@ FORMATS = jsonschema.FormatChecker()
 
 @pytest.fixture(scope="module")
 def server(daemon):
-    with Server(SCHEDULER, MASKD_TARGET=daemon.target) as running:
+    # One layout, so that tests can name the text. The agent asks for the default.
+    with Server(SCHEDULER, MASKD_TARGET=daemon.target, MASKD_WHITESPACE="spaced") as running:
         yield running
         # vLLM logs one for any error that it sends down a stream, and two tests cause that.
         tracebacks = re.findall(r"(\S*) ?Traceback", running.log())

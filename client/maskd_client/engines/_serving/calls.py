@@ -107,16 +107,16 @@ def as_tag(
 
 
 def includes_reasoning(tag: str | None) -> bool:
-    return tag is not None and _is_ours(tag) and tag.endswith('"with_reasoning": true}')
+    return tag is not None and is_ours(tag) and tag.endswith('"with_reasoning": true}')
 
 
-def _is_ours(tag: str) -> bool:
-    return tag.startswith(f'{{"{_KEY}"')
+def is_ours(tag: str | None) -> bool:
+    return tag is not None and tag.startswith(f'{{"{_KEY}"')
 
 
 def spec_of_tag(tag: str, options: Options, compact: bool = False) -> mc.Spec:
     """For a real structural tag, or one from `as_tag`. Raises GrammarError."""
-    if not _is_ours(tag):
+    if not is_ours(tag):
         return mc.StructuralTag(tag, **options.for_schemas(compact, for_calls=True))
     try:
         tools, choice, parallel, format, answer = json.loads(tag)[_KEY]

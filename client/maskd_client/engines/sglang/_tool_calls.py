@@ -39,7 +39,8 @@ def connect(stock: Any, chat: Any, *args: Any, **kwargs: Any) -> None:
     options, width = Options.from_environment(), manager.model_config.vocab_size
     # It opens no sequence, so any stop token will do.
     service = Service(options, manager.tokenizer, width, [0], compiles_only=True)
-    format = f"sglang:{parser}" if parser and not _follows_template(parser) else None
+    has_format = parser and not _follows_template(parser) and not _refuses_grammars(manager)
+    format = f"sglang:{parser}" if has_format else None
     manager.maskd_calls = calls.ToolCalls(service, parser, format)
 
 
@@ -65,6 +66,9 @@ def constrain(
         return process(False)
     is_asked_for = not is_auto or any(tool.function.strict for tool in tools)
     if not ours.applies(is_asked_for, request.custom_params):
+        return process(False)
+    if not is_asked_for and _refuses_grammars(chat.tokenizer_manager):
+        calls.count_unconstrained()
         return process(False)
 
     # Read first: SGLang removes the `$defs` from each schema as it joins them.
@@ -120,6 +124,12 @@ def _follows_template(parser: str) -> bool:
     """Such a parser's own grammar frames the whole turn, and its parsing relies on that."""
     detector = FunctionCallParser.ToolCallParserEnum.get(parser, object)
     return issubclass(detector, ResponseTemplateToolDetector)
+
+
+def _refuses_grammars(manager: Any) -> bool:
+    """SGLang serves no grammar with diffusion, or with UNO's speculative decoding."""
+    speculation = manager.config_value("speculative_algorithm") or ""
+    return bool(manager.config_value("dllm_algorithm")) or speculation.upper() == "UNO"
 
 
 def _has_format(request: Any) -> bool:

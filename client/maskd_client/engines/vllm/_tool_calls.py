@@ -56,6 +56,9 @@ class _Constraining:
         if choice is None or not functions:
             return adjust(request)
         given, is_auto = request.extract_structured_outputs(), choice == "auto"
+        # The Responses API adjusts a request again after each built-in tool.
+        if given is not None and calls.is_ours(given.structural_tag):
+            return request
         is_asked_for = not is_auto or given is not None or any(f.strict for f in functions)
         is_turned_off = not is_asked_for and not vllm.envs.VLLM_ENFORCE_STRICT_TOOL_CALLING
         if is_turned_off or not self.maskd.applies(is_asked_for, request.vllm_xargs):
