@@ -62,7 +62,8 @@ async def serve(settings: Settings) -> None:
         log.info("ready")
 
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-    addresses = [listen.bind(server, address, access) for address in settings.listen]
+    sockets = contextlib.ExitStack()
+    addresses = [listen.bind(server, address, access, sockets) for address in settings.listen]
     if settings.metrics_listen:
         addresses.append(listen.bind_metrics(settings.metrics_listen, service.status))
     await server.start()
@@ -77,6 +78,8 @@ async def serve(settings: Settings) -> None:
         log.info("draining")
         await _drain(service, settings.grace_period - _STOP_GRACE, hurry)
     finally:
+        # While the sockets are open, no other file can have the same inode as one of them.
+        sockets.close()
         service.end_sessions()
         await server.stop(grace=_STOP_GRACE)
         service.tokenizers.close()

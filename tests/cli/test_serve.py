@@ -1,5 +1,6 @@
 import argparse
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from daemons import Daemon, eventually
+from support import BYTES
 
 import maskd
 import maskd_client as mc
@@ -95,3 +97,26 @@ def test_a_private_daemon_ends_with_a_killed_program():
 def test_a_private_daemon_that_cannot_start_is_a_typed_error():
     with pytest.raises(mc.DaemonUnavailable, match="status 2"), maskd.private_daemon("--workers=0"):
         pass
+
+
+def test_a_daemon_removes_only_its_own_socket():
+    with Daemon() as daemon:
+        path, old = daemon.folder / "d.sock", daemon.process
+        path.unlink()
+        daemon.start()
+        old.send_signal(signal.SIGINT)
+        old.wait(30)
+        mc.connect(daemon.target, BYTES).close()
+        daemon.process.send_signal(signal.SIGINT)
+        daemon.process.wait(30)
+        assert [file for file in daemon.folder.iterdir() if file.is_socket()] == []
+
+
+def test_nothing_is_imported_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "regex.py").write_text("open('imported', 'w').close()")
+    monkeypatch.chdir(tmp_path)
+    target = f"unix:{tmp_path}/d.sock"
+    command = [Path(sys.executable).with_name("maskd"), "serve", "--listen", target]
+    with subprocess.Popen([*command, "--exit-with-stdin"], stdin=subprocess.PIPE):
+        mc.connect(target, BYTES, timeout=60).close()
+    assert not (tmp_path / "imported").exists()

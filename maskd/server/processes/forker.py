@@ -106,7 +106,8 @@ class Forker:
     def _stop(self) -> None:
         if self._running is not None:
             (process, link, orders), self._running = self._running, None
-            if process.pid is not None:
+            # Once it has ended, another process may have its id.
+            if process.is_alive():
                 process.kill()
             link.close()
             orders.close()

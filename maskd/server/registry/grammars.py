@@ -6,11 +6,12 @@ import dataclasses
 import hashlib
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from maskd.backends.base import Compiled
-from maskd.grammar.spec import XGRAMMAR, Refused, Spec
+from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec
 from maskd.server import logs, metrics
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.registry.quarantine import Quarantine
@@ -18,6 +19,8 @@ from maskd.server.settings import Settings
 from maskd.worker.messages import Compile
 
 log = logging.getLogger(__name__)
+
+_MAX_REFUSALS = 256
 
 
 @dataclass(eq=False)
@@ -63,6 +66,8 @@ class GrammarCache:
         self.entries: dict[str, CacheEntry] = {}
         self._aliases: dict[str, str] = {}
         self._compiling: dict[str, _Compile] = {}
+        # Recent refusals, oldest first, and when each is forgotten.
+        self._refused: dict[str, tuple[float, Problem]] = {}
         self._serials = itertools.count(1)
 
     @property
@@ -84,7 +89,14 @@ class GrammarCache:
         key = hash_of(processes, spec)
         metrics.cache["hit" if self.find(processes, key) else "miss"].inc()
         while (entry := self.find(processes, key)) is None:
-            await self._wait_for_compile(processes, key, spec, tenant)
+            until, problem = self._refused.get(key, (0, None))
+            if problem is not None and time.monotonic() < until:
+                raise Refused(problem)
+            try:
+                await self._wait_for_compile(processes, key, spec, tenant)
+            except Refused as refusal:
+                self._remember(key, refusal.problem)
+                raise
         entry.users += 1
         try:
             self._evict()
@@ -102,6 +114,13 @@ class GrammarCache:
     def drop_tokenizer(self, processes: TokenizerProcesses) -> None:
         for entry in [entry for entry in self.entries.values() if entry.processes is processes]:
             self._remove(entry)
+
+    def _remember(self, key: str, problem: Problem) -> None:
+        """A client that retries would otherwise take a compiler each time, for up to its timeout."""
+        self._refused.pop(key, None)
+        self._refused[key] = time.monotonic() + self._settings.quarantine, problem
+        if len(self._refused) > _MAX_REFUSALS:
+            del self._refused[next(iter(self._refused))]
 
     async def _wait_for_compile(
         self, processes: TokenizerProcesses, key: str, spec: Spec, tenant: str

@@ -2,9 +2,11 @@
 
 import ipaddress
 import os
+import secrets
 import socket
 import stat
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 import grpc
 
@@ -19,7 +21,7 @@ class CannotListen(Exception):
     pass
 
 
-def bind(server: grpc.aio.Server, address: str, access: Access) -> str:
+def bind(server: grpc.aio.Server, address: str, access: Access, at_exit: ExitStack) -> str:
     """Returns the address as bound: a port of 0 is replaced by the one chosen."""
     path = address.removeprefix("unix:").removeprefix("//") if address.startswith("unix:") else None
     if path is not None:
@@ -32,17 +34,18 @@ def bind(server: grpc.aio.Server, address: str, access: Access) -> str:
     # Anyone who can connect can use the daemon, so the socket must be private from its creation.
     umask = os.umask(0o177)
     try:
-        if path is None and access.has_tls:
+        if path is not None:
+            _bind_socket(server, path, access, at_exit)
+            return address
+        if access.has_tls:
             port = server.add_secure_port(address, access.credentials())
         else:
             port = server.add_insecure_port(address)
-        if path is not None:
-            access.share(path, 0o060)
     except (RuntimeError, OSError):
         raise CannotListen(f"cannot listen on {address}: in use, or not permitted") from None
     finally:
         os.umask(umask)
-    return f"{address.rpartition(':')[0]}:{port}" if path is None else address
+    return f"{address.rpartition(':')[0]}:{port}"
 
 
 def bind_metrics(address: str, status: Callable[[], pb.StatusResponse]) -> str:
@@ -51,6 +54,22 @@ def bind_metrics(address: str, status: Callable[[], pb.StatusResponse]) -> str:
         return f"http://{host}:{metrics.serve(host.strip('[]'), port, status)}/metrics"
     except OSError as error:
         raise CannotListen(f"cannot serve metrics on {address}: {error.strerror}") from None
+
+
+def _bind_socket(server: grpc.aio.Server, path: str, access: Access, at_exit: ExitStack) -> None:
+    """Under another name, since gRPC removes its path at exit even if a new daemon has it."""
+    passing = os.path.join(os.path.dirname(path), "." + secrets.token_urlsafe(2))
+    server.add_insecure_port(f"unix:{passing}")
+    access.share(passing, 0o060)
+    own = os.stat(passing)
+    os.replace(passing, path)
+
+    def remove() -> None:
+        with suppress(OSError):
+            if os.path.samestat(own, os.stat(path)):
+                os.unlink(path)
+
+    at_exit.callback(remove)
 
 
 def _check_socket(path: str) -> None:
@@ -62,7 +81,7 @@ def _check_socket(path: str) -> None:
         return
     if not stat.S_ISSOCK(os.stat(path).st_mode):
         raise CannotListen(f"{path} exists and is not a socket")
-    # gRPC replaces any socket that it finds, even a live one.
+    # Binding replaces any socket that is there, even a live one.
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         try:

@@ -42,6 +42,9 @@ def test_a_slow_compile_holds_up_nothing_and_is_refused_at_the_timeout(client):
     with pytest.raises(mc.GrammarError, match="--compile-timeout"):
         future.result()
     assert client.compile(mc.Regex("and another"))
+    # Compiling it again would take longer than this caller waits.
+    with pytest.raises(mc.GrammarError, match="--compile-timeout"):
+        client.compile(slow_grammar(0), backend="xgrammar", timeout=2)
 
 
 def test_the_callers_own_timeout_is_a_typed_error(client):
