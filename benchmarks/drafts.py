@@ -81,7 +81,7 @@ def recurring(
             first += replay(uncached, grammar, usable[0][0], is_first=True)
             for document, _ in usable[:LEARNED]:
                 replay(client, grammar, document)
-            settle(client)
+                settle(client)
             for document, passes in usable[LEARNED:]:
                 total += replay(client, grammar, document) + Counter(with_spans=passes)
                 settle(client)

@@ -64,6 +64,8 @@ class Compiled:
     has_spans: bool = True
     # Its spans keep to the layout that each JSON object has begun with.
     holds_layout: bool = False
+    # The library read the spec itself, so state ids made from our rules may not fit its masks.
+    is_own_reading: bool = False
 
 
 class Matcher(Protocol):

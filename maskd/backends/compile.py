@@ -102,6 +102,7 @@ def _compile(
             narrowing.prepare(compiled, lowered),
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
             checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
+            is_own_reading=name == xgrammar.NAME and source.kind == "structural_tag",
             holds_layout=compiled.has_spans and _holds_layout(spec, lowered),
         )
     raise refusals[0]

@@ -55,7 +55,7 @@ class Classifier:
         self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
         self._recent: deque[ClassRow] = deque(maxlen=_CLASS_ROWS_TO_TRY)
         self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
-        self._kinds = cache(self._find_kinds)
+        self._known_kinds, self._kind_numbers = cache(self._first_kinds), dict[object, int]()
         self._split = lru_cache(_MAX_SPLIT_ROWS)(self._split_by_kind)
 
     def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
@@ -69,25 +69,34 @@ class Classifier:
         class_row = self._split(classes.class_row, mode)
         before = classes.outcomes.take(classes.class_row.classes.take(class_row.examples))
         before[0] = 0
-        pairs = before << 32 | self._kinds(mode).take(class_row.examples) * (before > 0)
+        pairs = before << 32 | self._kinds(class_row.examples, mode) * (before > 0)
         _, firsts, outcomes = np.unique(pairs, return_index=True, return_inverse=True)
         remains = [classes.remains[outcome] for outcome in before.take(firsts).tolist()]
         return Classes(class_row, outcomes, class_row.examples.take(firsts).tolist(), remains)
 
-    def _find_kinds(self, mode: spacing.Mode) -> NDArray[np.intp]:
-        numbers: dict[object, int] = {}
-        kinds = [
-            numbers.setdefault(spacing.read(mode, t), len(numbers)) for t in self._vocab.tokens
-        ]
-        return np.pad(np.array(kinds, np.intp), (0, self._vocab.width - len(kinds)))
+    def _kinds(self, tokens: NDArray[np.intp], mode: spacing.Mode) -> NDArray[np.intp]:
+        """Equal for the tokens that do the same to the layout. Most tokens are never asked for."""
+        texts, kinds = self._vocab.tokens, self._known_kinds(mode)
+        for token in tokens[kinds.take(tokens) < 0].tolist():
+            kind = spacing.read(mode, texts[token])
+            kinds[token] = self._kind_numbers.setdefault(kind, len(self._kind_numbers))
+        return kinds.take(tokens)
+
+    def _first_kinds(self, mode: spacing.Mode) -> NDArray[np.intp]:
+        """-1 where the kind has yet to be worked out."""
+        kinds = np.full(len(self._vocab.tokens), -1, np.intp)
+        if mode is spacing.Mode.IN_STRING:
+            plain = [b'"' not in text and b"\\" not in text for text in self._vocab.tokens]
+            kinds[plain] = self._kind_numbers.setdefault((mode, ()), len(self._kind_numbers))
+        return kinds
 
     def _split_by_kind(self, class_row: ClassRow, mode: spacing.Mode) -> ClassRow:
-        live, kinds = np.flatnonzero(class_row.classes), self._kinds(mode)
-        own = class_row.classes.take(live)
-        odd = kinds.take(live) != kinds.take(class_row.examples).take(own)
+        live = np.flatnonzero(class_row.classes)
+        own, kinds = class_row.classes.take(live), self._kinds(live, mode)
+        odd = kinds != self._kinds(class_row.examples, mode).take(own)
         if not odd.any():
             return class_row
-        pairs = own[odd].astype(np.intp) << 32 | kinds.take(live[odd])
+        pairs = own[odd].astype(np.intp) << 32 | kinds[odd]
         classes = class_row.classes.astype(np.uint32)
         classes[live[odd]] = len(class_row.examples) + np.unique(pairs, return_inverse=True)[1]
         return ClassRow(classes)

@@ -119,6 +119,7 @@ def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) ->
     # Loads have their own socket and threads, so they block neither steps nor each other.
     for _ in range(_LOADERS):
         threading.Thread(target=load_grammars, daemon=True).start()
+    gc.callbacks.append(worker.on_collection)
     sys.setswitchinterval(_SWITCH_SECONDS)
     scheduler = Scheduler(worker)
     while True:

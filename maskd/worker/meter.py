@@ -24,6 +24,10 @@ class Meter:
         """Call this at the start of each time slice."""
         self._cpu = time.thread_time()
 
+    def forgive(self, seconds: float) -> None:
+        """Takes CPU time that was no grammar's doing out of this time slice."""
+        self._cpu += seconds
+
     def is_over(self, account: Hashable, seconds: float) -> bool:
         """Charges the call that ended the slice, and returns whether the account is over its limit.
 

@@ -4,6 +4,7 @@ A thread would not do, since a regular expression holds the GIL while it backtra
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import select
@@ -86,6 +87,8 @@ def _answer(call: Callable[[], object], seconds: float, pipe: int) -> NoReturn:
         os.closerange(3, pipe)
         os.closerange(pipe + 1, os.sysconf("SC_OPEN_MAX"))
         os.nice(_NICENESS)
+        # They would write to the progress of the worker, which is in shared memory.
+        gc.callbacks.clear()
         # This signal's default action ends the process, even inside native code.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         os.write(pipe, pickle.dumps(call()))

@@ -1,6 +1,7 @@
 """A worker's part in a step: apply the edits, find the spans, then compute the masks."""
 
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -73,12 +74,24 @@ class Worker:
         self._progress, self._is_aside = progress, is_aside
         self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
         self._habit, self._offload = Habit(), Offload()
+        self._interrupted = 0, 0.0
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
         grammar = WorkerGrammar(message.compiled, backend, self._vocab, self._splitter, self._habit)
         self._grammars[message.grammar] = grammar
+
+    def on_collection(self, phase: str, info: dict[str, int]) -> None:
+        """For `gc.callbacks`. A full collection is no fault of the sequence that it interrupts."""
+        if info["generation"] < 2 or threading.current_thread() is not threading.main_thread():
+            return
+        if phase == "start":
+            self._interrupted = self._progress.sequence, time.thread_time()
+            self._progress.sequence = 0
+        else:
+            self._progress.sequence, began = self._interrupted
+            self._meter.forgive(time.thread_time() - began)
 
     def forget(self, message: Forget) -> None:
         for key in message.sequences:

@@ -18,24 +18,11 @@ def backends(kind, text, backend=""):
     return route(lower(Spec(kind, text), setting), backend)
 
 
-def tag(*schemas, **fields):
-    tags = [
-        {
-            "type": "tag",
-            "begin": f"<f{number}>",
-            "content": {"type": "json_schema", "json_schema": schema, **fields},
-            "end": "</f>",
-        }
-        for number, schema in enumerate(schemas)
-    ]
-    body = {"type": "triggered_tags", "triggers": ["<f"], "tags": tags}
-    return json.dumps({"type": "structural_tag", "format": body})
-
-
 @pytest.mark.parametrize(
     ("kind", "text", "expected"),
     [
         ("json_schema", json.dumps(CITY), LLGUIDANCE_FIRST),
+        ("structural_tag", '{"format": {"type": "any_text"}}', LLGUIDANCE_FIRST),
         ("regex", "a+", LLGUIDANCE_FIRST),
         ("substring", "a quote", LLGUIDANCE_FIRST),
         ("ebnf", 'root ::= "a"+', LLGUIDANCE_FIRST),
@@ -47,25 +34,6 @@ def tag(*schemas, **fields):
 )
 def test_auto_goes_by_the_kind_of_spec_and_the_extensions_that_it_uses(kind, text, expected):
     assert backends(kind, text) == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (tag(*[CITY] * 16), XGRAMMAR_FIRST),
-        (tag(*[CITY] * 17), LLGUIDANCE_FIRST),
-        (tag(closed(code={"type": "string", "pattern": "^[A-Z]{3}$"})), XGRAMMAR_FIRST),
-        (tag(closed(note={"type": "string", "maxLength": 200})), LLGUIDANCE_FIRST),
-        (
-            tag({"type": "array", "items": {"type": "string"}, "uniqueItems": True}),
-            LLGUIDANCE_FIRST,
-        ),
-        (tag(CITY, style="qwen_xml"), LLGUIDANCE_FIRST),
-    ],
-    ids=["few", "many", "short pattern", "length limit", "distinct items", "XML"],
-)
-def test_a_tag_goes_to_xgrammar_first_only_if_it_compiles_there_quickly(text, expected):
-    assert backends("structural_tag", text) == expected
 
 
 @pytest.mark.parametrize("name", ["xgrammar", "llguidance"])

@@ -163,15 +163,6 @@ def test_an_xml_style_takes_plain_schemas(bytewise):
     assert [passes(bytewise, grammar, text.format(n)) for n in (1, "x")] == [True, False]
 
 
-def test_a_tag_goes_to_the_backend_that_suits_its_schemas(bytewise):
-    def backend_for(text_schema):
-        call = {"begin": "<f>", "schema": closed(s=text_schema), "end": "</f>"}
-        return bytewise.compile(mc.StructuralTag({"structures": [call], "triggers": ["<"]})).backend
-
-    assert backend_for({"type": "string"}) == "xgrammar"
-    assert backend_for({"type": "string", "maxLength": 5000}) == "llguidance"
-
-
 @pytest.mark.parametrize("family", ["qwen_3", "llama", "harmony", "deepseek_v3_1", "kimi"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.slow

@@ -1,8 +1,11 @@
 """When a grammar's calls count as too slow, on clocks that the test moves."""
 
 import pytest
+from in_process import VOCAB
 
 from maskd.worker import meter
+from maskd.worker.messages import Progress
+from maskd.worker.worker import Worker
 
 
 class Clocked:
@@ -50,3 +53,15 @@ def test_slow_calls_may_take_a_twentieth_of_the_time(worker, pause, is_over):
 def test_a_paused_worker_is_no_grammars_fault(worker):
     assert not worker.call(10, computing=False)
     assert worker.call(10)
+
+
+def test_a_full_garbage_collection_is_charged_to_no_sequence(worker, monkeypatch):
+    monkeypatch.setattr("maskd.worker.worker.time", worker)
+    progress = Progress(sequence=7)
+    real = Worker(VOCAB, None, progress, is_aside=False)
+    real._meter.start()
+    real.on_collection("start", {"generation": 2})
+    assert progress.sequence == 0
+    worker.cpu = worker.wall = 10
+    real.on_collection("stop", {"generation": 2})
+    assert (progress.sequence, real._meter.is_over("a", 10)) == (7, False)

@@ -91,6 +91,9 @@ class _Writer:
             return self.then(first, follows)
         if rest[0].get("type") != "const_string" or not rest[0]["value"]:
             return *self.then(first, None), *self._sequence(rest, follows)
+        if first.get("type") == "any_text" and rest[0]["value"] not in first.get("excludes", ()):
+            # xgrammar lets such text run past the string, and one terminal cannot.
+            raise _unsupported("free text that may hold the string after it")
         after = self._sequence(rest[1:], follows) if rest[1:] else _ending(follows)
         return *self.then(first, [rest[0]["value"]]), *after
 

@@ -95,6 +95,8 @@ class Deriver:
         )
 
     def _graph(self, request: Derive, spec: Spec, compiled: Compiled) -> Graph:
+        if compiled.is_own_reading:
+            raise Refused("the backend did not compile the rules that states are made from")
         vocab, marker, opened = self._vocab, None, request.opened
         forgets, backend = (
             request.watches_keys and self._can_be_watched,

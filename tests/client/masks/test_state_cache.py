@@ -264,3 +264,34 @@ def test_cached_sequences_go_on_while_the_daemon_is_down_and_after(own):
         assert dispatcher.cache.size
         dispatcher.lose(dispatcher.connection, mc.DaemonUnavailable("gone"))
         eventually(lambda: not dispatcher.cache.size)
+
+
+CODE = {"type": "tag", "begin": "<code>\n", "content": {"type": "any_text"}, "end": "</code>"}
+CODE_BLOCKS = {
+    "type": "triggered_tags",
+    "triggers": ["<code>"],
+    "tags": [CODE],
+    "excludes": ["TODO"],
+}
+TITLED = [{"type": "any_text"}, {"type": "const_string", "value": "\n"}, CODE_BLOCKS]
+
+
+@pytest.mark.parametrize(
+    ("body", "backend", "is_cached"),
+    [
+        (CODE_BLOCKS, "auto", True),
+        (CODE_BLOCKS, "xgrammar", False),
+        ({"type": "sequence", "elements": TITLED}, "auto", False),
+    ],
+)
+def test_a_tag_has_cached_states_only_if_its_backend_compiled_our_rules(
+    daemon, body, backend, is_cached
+):
+    with connect_bytewise(daemon.target) as client:
+        grammar = client.compile(mc.StructuralTag({"format": body}), backend)
+        tokens = [*spelled("Title\n<code>\nx # TODO</code>\n"), *client.stop_tokens]
+        for _ in range(3):
+            with counting() as counts:
+                replay(client, grammar, tokens)
+            learn(client)
+        assert bool(counts["state_cache_hits"]) == is_cached
