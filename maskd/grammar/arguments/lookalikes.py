@@ -15,6 +15,7 @@ from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema.cases import EVERYTHING, Case, Goal, Number, String, Values, kind_of
+from maskd.grammar.schema.lower import is_coarse
 from maskd.grammar.spec import Spec
 
 _ANY, _GAP = r"[\x00-\U0010ffff]*", r"[ \t\n\r]*"
@@ -34,6 +35,12 @@ _AS_JSON = {
     "string": _STRING,
     "array": rf"\[({_GAP}|{_VALUE}(,{_VALUE})*)\]",
     "object": rf"\{{({_GAP}|{_MEMBER}(,{_MEMBER})*)\}}",
+}
+# With fewer states, for xgrammar.
+_BY_ENDS = {
+    "string": f'"{_ANY}"',
+    "array": rf'\[{_GAP}(([-0-9"\[{{]|true|false|null){_ANY})?\]',
+    "object": rf'\{{{_GAP}("{_ANY})?\}}',
 }
 # Python's int() and float() read the digits of every script, and underscores.
 _DIGITS = r"\p{Nd}[\p{Nd}_]*"
@@ -79,10 +86,12 @@ class Coerced(Clear):
         if not self._tried or all(case.kind != "string" for case in cases):
             return cases
         found = (self._tried.get(id(formula.place.schema), ()) for formula, _ in goal)
-        return without(cases, among(cases, frozenset().union(*found)))
+        return without(cases, among(cases, frozenset().union(*found), self.spec))
 
 
-def among(cases: tuple[Case, ...], tried: frozenset[str], kept: frozenset[str] = frozenset()) -> Re:
+def among(
+    cases: tuple[Case, ...], tried: frozenset[str], spec: Spec, kept: frozenset[str] = frozenset()
+) -> Re:
     """The strings that a parser which tries these types would read as a value of no case.
 
     A container has a spelling of its own, so it is among them unless its kind is `kept`.
@@ -90,7 +99,7 @@ def among(cases: tuple[Case, ...], tried: frozenset[str], kept: frozenset[str] =
     harmless = {case.kind for case in EVERYTHING if case in cases} - _CONTAINERS | kept
     if "number" in harmless or Number(integer=True) in cases:
         harmless |= {"integer"}
-    return _of(tried, frozenset(harmless))
+    return _of(tried, frozenset(harmless), is_coarse(spec))
 
 
 def types_of(cases: tuple[Case, ...], style: Style) -> frozenset[str]:
@@ -117,12 +126,13 @@ def without(cases: tuple[Case, ...], texts: Re) -> tuple[Case, ...]:
 
 
 @lru_cache(maxsize=64)
-def _of(tried: frozenset[str], harmless: frozenset[str]) -> Re:
+def _of(tried: frozenset[str], harmless: frozenset[str], coarsely: bool) -> Re:
     found = [_AS_NAMED[name] for name in sorted(tried - harmless - _CONTAINERS)]
     if tried & _CONTAINERS:
         # For a container, a parser takes any JSON.
-        found += [text for name, text in _AS_JSON.items() if name not in harmless]
-        found += [rf'"{_SURROGATE}"', *[rf"\[{_SURROGATE}\]"] * ("array" in harmless)]
+        as_json = _AS_JSON | _BY_ENDS if coarsely else _AS_JSON
+        found += [text for name, text in as_json.items() if name not in harmless]
+        found += [f'"{_SURROGATE}', *[rf"\[{_SURROGATE}"] * ("array" in harmless)]
     gap = a.repeat(space())
     return a.cat(gap, a.alt(*map(patterns.whole, found)), gap)
 

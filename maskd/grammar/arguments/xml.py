@@ -85,7 +85,7 @@ class Xml(Coerced):
         if style.is_coerced and not style.item and String() in cases and Array() in cases:
             # Whether or not a text is JSON, it is valid.
             cases, kept = tuple(c for c in cases if c.kind != "array"), frozenset(["array"])
-        confusing = lookalikes.among(cases, tried, kept)
+        confusing = lookalikes.among(cases, tried, self.spec, kept)
         if style.item:
             # An empty container would be read back as an empty string.
             cases = tuple(

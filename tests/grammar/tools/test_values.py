@@ -57,7 +57,7 @@ def test_a_raw_string_may_be_anything_but_a_forbidden_value(marked, other, good,
 
 def test_so_it_may_on_either_backend(marked, backend):
     good = ["[1] b", ["a"]]
-    assert passing(marked, "glm47", text_or(list_of(TEXT)), [*good, [1]], backend) == good
+    assert passing(marked, "qwen3_xml", text_or(list_of(TEXT)), [*good, [1]], backend) == good
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "gemma4", "kimi_k2", "qwen3_xml"])
