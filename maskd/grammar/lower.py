@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from maskd.grammar import cfg, parts
 from maskd.grammar.parts import Frame, Part
 from maskd.grammar.readers import files, source, substring
-from maskd.grammar.spec import XGRAMMAR, Refused, Spec, read_json
+from maskd.grammar.schema.lower import is_coarse
+from maskd.grammar.spec import Refused, Spec, read_json
 from maskd.grammar.tags import lower as tags
 from maskd.grammar.tags.rules import to_frame
 from maskd.grammar.tools import lower as tools
@@ -72,7 +73,7 @@ def lower(spec: Spec, setting: tools.Setting) -> Lowered:
             part = parts.from_schema(read_json(spec.text, "schema"), spec)
             return Lowered("rules", [part])
         case "regex":
-            part = parts.from_regex(spec.text, spec.backend == XGRAMMAR)
+            part = parts.from_regex(spec.text, is_coarse(spec))
             return Lowered("rules", [part], mentions=spec.text.replace("\\", ""))
         case "choice":
             return Lowered(

@@ -10,7 +10,8 @@ from maskd.grammar.arguments import styles
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.parts import Part
 from maskd.grammar.schema.builder import MAX_WHITESPACE
-from maskd.grammar.spec import LLGUIDANCE, Refused, Spec
+from maskd.grammar.schema.lower import is_coarse
+from maskd.grammar.spec import Refused, Spec
 from maskd.grammar.tags import engines
 
 # The format that stands where a part was taken out.
@@ -39,7 +40,7 @@ def lower_tag(tag: Any, spec: Spec) -> tuple[Any, list[Part]]:
             return node
         kind, name = node.get("type"), f"part{len(found)}"
         if kind == "regex" and isinstance(node.get("pattern"), str):
-            return take(parts.from_regex(node["pattern"], spec.backend != LLGUIDANCE, name))
+            return take(parts.from_regex(node["pattern"], is_coarse(spec), name))
         if kind == "grammar" and "%json" in str(node.get("grammar")):
             raise Refused("inside a structural tag, give a schema as json_schema and not as %json")
         if "json_schema" in node and kind in (None, "json_schema", "qwen_xml_parameter"):

@@ -10,7 +10,8 @@ from maskd.grammar.arguments.layout import How
 from maskd.grammar.arguments.lenient import ANY_OBJECT, passed_over
 from maskd.grammar.parts import Frame, Part
 from maskd.grammar.readers.source import Vocabulary
-from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec, read_json
+from maskd.grammar.schema.lower import is_coarse
+from maskd.grammar.spec import Problem, Refused, Spec, read_json
 from maskd.grammar.tools import custom, formats, frame, request
 
 # So that a custom tool's grammar is the same object each time, and its part is found again.
@@ -75,8 +76,9 @@ def _call(tool: request.Tool, spec: Spec, how: How, name: str, setting: Setting)
         nesting.check(Spec("json_schema", schema), setting.max_nesting)
         if tool.grammar is not None:
             nesting.check(Spec(*tool.grammar), setting.max_nesting)
-            is_coarse = spec.backend == XGRAMMAR
-            how = how._replace(input=_read_custom(*tool.grammar, setting.read_lark, is_coarse))
+            how = how._replace(
+                input=_read_custom(*tool.grammar, setting.read_lark, is_coarse(spec))
+            )
     except Refused as refusal:
         refuse(refusal.problem)
         schema = schema if tool.grammar else json.dumps(ANY_OBJECT)
