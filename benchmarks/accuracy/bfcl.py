@@ -26,7 +26,7 @@ def read(folder: Path) -> list[Task]:
 
 def _as_json_schema(described: dict[str, Any]) -> dict[str, Any]:
     """The set has Python's names for types."""
-    schema = described | {"type": _TYPES.get(described["type"], described["type"])}
+    schema: dict[str, Any] = described | {"type": _TYPES.get(described["type"], described["type"])}
     if schema["type"] == "any":
         del schema["type"]
     if "items" in schema:
@@ -53,21 +53,19 @@ def is_right(task: Task, text: str) -> bool:
 
 
 def _matches(value: Any, answer: Any, schema: dict[str, Any]) -> bool:
-    match value, answer:
-        case dict(), dict():
-            schemas = schema.get("properties", {})
-            return all(_ABSENT in answer[key] for key in answer.keys() - value) and all(
-                any(_matches(each, one, schemas.get(key, {})) for one in answer.get(key, ()))
-                for key, each in value.items()
-            )
-        case list(), list():
-            return len(value) == len(answer) and all(
-                _matches(*pair, schema.get("items", {})) for pair in zip(value, answer, strict=True)
-            )
-        case str(), str():
-            return _plain(value) == _plain(answer)
-        case float(), int() if schema.get("type") == "integer":
-            return False
+    if isinstance(value, dict) and isinstance(answer, dict):
+        schemas = schema.get("properties", {})
+        return all(_ABSENT in answer[key] for key in answer if key not in value) and all(
+            any(_matches(each, one, schemas.get(key, {})) for one in answer.get(key, ()))
+            for key, each in value.items()
+        )
+    if isinstance(value, list) and isinstance(answer, list):
+        items = [schema.get("items", {})] * len(value)
+        return len(value) == len(answer) and all(map(_matches, value, answer, items))
+    if isinstance(value, str) and isinstance(answer, str):
+        return _plain(value) == _plain(answer)
+    if isinstance(value, float) and schema.get("type") == "integer":
+        return False
     return bool(value == answer) and isinstance(value, bool) == isinstance(answer, bool)
 
 
