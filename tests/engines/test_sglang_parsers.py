@@ -164,8 +164,9 @@ def test_auto_is_served_where_sglang_refuses_every_grammar(service):
     assert Front(service, "qwen", speculative_algorithm="UNO").admit("auto") is None
 
 
-def test_without_a_parser_forced_calls_are_plain_json(service, tokenizer):
-    assert Front(service, None).shortfalls(tokenizer) == {"unconstrained": "auto"}
+def test_without_a_parser_forced_calls_are_plain_json(service):
+    front = Front(service, None)
+    assert (front.admit("auto"), front.admit("required").format) == (None, "plain_json")
 
 
 def test_with_no_format_the_engines_tag_holds_the_arguments(service, caplog):
