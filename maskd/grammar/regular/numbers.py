@@ -40,9 +40,9 @@ _TOP = repr(sys.float_info.max)[2:18]
 _UP_TO_TOP = [
     rf"{_TOP[:n]}([0-{int(digit) - 1}]\d{{0,{15 - n}}}|{digit})" for n, digit in enumerate(_TOP)
 ]
-_HUGE = patterns.whole(
-    rf"[1-9](\.\d{{1,16}})?[eE]\+?(2[7-9]\d|30[0-7])|1(\.({'|'.join(_UP_TO_TOP)}))?[eE]\+?308"
-)
+_LAST_DECADE = patterns.whole(rf"1(\.({'|'.join(_UP_TO_TOP)}))?[eE]\+?308")
+_FIRST_DECADE = patterns.whole("5[eE]-324")
+_HUGE = a.alt(patterns.whole(r"[1-9](\.\d{1,16})?[eE]\+?(2[7-9]\d|30[0-7])"), _LAST_DECADE)
 _ANY_FRACTION = a.optional(a.cat(_POINT, _DIGITS))
 # As many significant digits as it takes to name any double.
 _DISTINCT_DIGITS = 17
@@ -309,6 +309,8 @@ def _scientific(low: Bound | None, high: Bound | None, fraction: Re) -> Re:
         first = _MIN_EXPONENT if least is None else max(_MIN_EXPONENT, _decade(least) + 1)
         last = _MAX_EXPONENT if most is None else min(_MAX_EXPONENT, _decade(most) - 1)
         ways = [a.cat(mantissa, _powers(first, last)), *_at_bounds(mantissa, least, most)]
+        ways += [_FIRST_DECADE] * (least is None)
+        ways += [_LAST_DECADE] * (most is None and first <= _MAX_EXPONENT + 1)
         options.append(a.cat(_MINUS if sign < 0 else a.EMPTY, a.alt(*ways)))
     return a.alt(*options)
 

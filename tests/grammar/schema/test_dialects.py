@@ -115,6 +115,8 @@ def test_a_name_before_an_address(bytewise):
     ("schema", "good", "bad"),
     [
         ({"minimum": 5e-324}, ["5e-324", "1e-320", "0.25"], ["0", "2e-324"]),
+        ({"minimum": 0}, ["5e-324", "1.7e+308"], ["-5e-324", "1.8e+308"]),
+        ({"minimum": 1.5e308}, ["1.6e+308"], ["1.4e+308"]),
         ({"exclusiveMinimum": 0}, ["5e-324", "1e-07"], ["1e-324", "0.0"]),
         ({"maximum": sys.float_info.max}, [repr(sys.float_info.max)], ["1.8e+308"]),
         ({"minimum": -3.4028235e38}, ["-3.4028235e+38", "-1e38"], ["-3.4028236e+38"]),
