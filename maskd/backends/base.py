@@ -40,6 +40,8 @@ class Narrowing(NamedTuple):
     telltale: bytes
     # The library's only fault is that it lets the undeclared keys of JSON objects repeat.
     only_repeats: bool
+    # That is so of its forgetful reading.
+    forgetful_only_repeats: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Compiled:
     holds_layout: bool = False
     # The library read the spec itself, so state ids made from our rules may not fit its masks.
     is_own_reading: bool = False
+    # The payload of its forgetful reading, if its optional keys would give it too many states.
+    forgetful: bytes = b""
 
 
 class Matcher(Protocol):

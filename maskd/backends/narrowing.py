@@ -30,12 +30,13 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
         return compiled
     roots = list(dict.fromkeys(part.root for part in lowered.parts))
     telltale = b"|".join(sorted(set(map(_telltale, loose))))
-    only_repeats = all(rule.lacks_only_repeats(max_named) for rule in loose)
+    others = [rule for rule in loose if not rule.lacks_only_repeats(max_named)]
+    only_keys = all(rule.counts.is_forgettable for rule in others)
     frame, parts = stored.dump(lowered.rules(), roots), tuple(map(_dump, roots))
     pickles = {data for rules, terminals in (frame, *parts) for data in (rules, *terminals)}
     return dataclasses.replace(
         compiled,
-        narrowing=Narrowing(frame, parts, max_named, telltale, only_repeats),
+        narrowing=Narrowing(frame, parts, max_named, telltale, not others, only_keys),
         loaded_bytes=compiled.loaded_bytes + _BYTES_PER_STORED_BYTE * sum(map(len, pickles)),
     )
 

@@ -20,7 +20,7 @@ _MAX_NEW_TOKENS = 160
 def measure(
     client: mc.Client, model: Any, tokenizer: Any, prompts: list[list[int]], rounds: int
 ) -> dict[str, Any]:
-    """Greedy, with the grammar compiled beforehand. xgrammar has its fastest layout, a fixed one."""
+    """Greedy, with the grammar compiled beforehand. xgrammar gets a fixed layout, its fastest."""
     grammar = client.compile(mc.JsonSchema(SCHEMA))
     info = xgr.TokenizerInfo.from_huggingface(tokenizer, vocab_size=client.vocab_size)
     peer = xgr.GrammarCompiler(info).compile_json_schema(json.dumps(SCHEMA), any_whitespace=False)

@@ -86,6 +86,9 @@ class Counts(NamedTuple):
     # It is a JSON object that never runs out of keys, so a mask depends on its earlier free keys
     # only where a token could finish one of them again.
     has_endless_keys: bool = False
+    # It is a JSON object under `key_order="auto"`, and only the choice of its next key depends on
+    # which optional keys it has. A *forgetful* reading lets those repeat.
+    is_forgettable: bool = False
 
     def unused(self, used: int) -> int:
         """A bit for each named entry that is not among these, and does not wait for another."""
@@ -134,7 +137,7 @@ class Unordered(Rule):
 
     def lacks_only_repeats(self, max_named: int) -> bool:
         """Whether such a backend can enforce all of it but that endless keys do not repeat."""
-        named, required, low, _, gates, _, has_endless_keys = self.counts
+        named, required, low, _, gates, _, has_endless_keys, _ = self.counts
         is_simple = gates is None and low == max(1, required)
         return has_endless_keys and is_simple and named <= max_named
 

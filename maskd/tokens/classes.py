@@ -37,6 +37,12 @@ class ClassRow:
         self.sizes = np.bincount(self.classes)
         live = np.flatnonzero(classes)[::-1]
         self.examples[classes[live]] = live
+        self._members: dict[int, list[int]] = {}
+
+    def members(self, number: int) -> list[int]:
+        if number not in self._members:
+            self._members[number] = np.flatnonzero(self.classes == number).tolist()
+        return self._members[number]
 
 
 class Classes(NamedTuple):

@@ -17,10 +17,10 @@ _Tree = dict[int, "_Tree"]
 class Repeats:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         with_quote = [token for token in tokens if b'"' in token]
-        self.has_two_keys = any(map(_TWO_KEYS.search, with_quote))
+        has_two_keys = any(map(_TWO_KEYS.search, with_quote))
         quoted = (text for token in with_quote for text in _QUOTED.findall(token))
         # In usual vocabularies, only a key of punctuation fits into one token with its quotes.
-        self._is_usual = not self.has_two_keys and all(map(_is_odd, quoted))
+        self.is_usual = not has_two_keys and all(map(_is_odd, quoted))
         # The tokens as far as their last quote.
         self._endings: _Tree = {}
         for token in with_quote:
@@ -30,7 +30,7 @@ class Repeats:
 
     def is_near(self, exact: threads.Threads) -> bool:
         """True if a token can finish a repeat, and sometimes if none can."""
-        if not self._is_usual:
+        if not self.is_usual:
             return True
         ways = threads.fronts(exact).threads
         if any(isinstance(r, keys.Unseen) and _finishes(r.seen, self._endings) for r, _ in ways):

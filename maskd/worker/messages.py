@@ -228,6 +228,14 @@ class Derive(NamedTuple):
     watches_keys: bool = False
 
 
+class Condition(NamedTuple):
+    """As in the protocol."""
+
+    levels: int
+    keys: bytes
+    tokens: list[int]
+
+
 class State(NamedTuple):
     """As `CachedState` in the protocol."""
 
@@ -247,6 +255,7 @@ class State(NamedTuple):
     blind: bool = False
     guess: Sequence[int] = ()
     in_keyed_object: Sequence[bool] = ()
+    conditions: Sequence[Condition] = ()
 
 
 class Detour(NamedTuple):
@@ -263,6 +272,8 @@ class Derived(NamedTuple):
     detours: Sequence[list[Detour]] = ()
     more_states: bool = False
     more_to_explore: bool = False
+    # Only with the graph's first states.
+    key_names: Sequence[bytes] = ()
 
 
 def frame(message: object) -> bytes:

@@ -1,7 +1,8 @@
-"""Telling when a key of a JSON object could be about to repeat an earlier one.
+"""Reading from a log which keys its open JSON objects have, since cached states do not know.
 
-A cached state does not know an object's earlier keys, which are a user's text. Its mask is right
-unless one token could finish a repeat. Only those steps go to the daemon.
+Undeclared keys are a user's text. A state's mask is right unless one token could finish a repeat of
+one, and only those steps go to the daemon. Optional keys have too many sets, so a state says which
+of its tokens to take out once certain keys have been written.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 _LEXEME = re.compile(rb'[{}\[\],"]')
@@ -35,12 +36,17 @@ class _Open(NamedTuple):
     keys: int = 0
     # One token could write a whole repeat, here or in an enclosing object.
     is_unsafe: bool = False
+    # The bits of the declared keys that it has, and that of its latest key.
+    written: int = 0
+    latest: int = 0
 
 
 class Keys(NamedTuple):
     """Where a log stands in the objects that it has open. Immutable."""
 
     endings: frozenset[bytes]
+    # The bit of each key that a condition may refer to.
+    bits: Mapping[bytes, int]
     open: _Open | None = None
     # The key being written, b"" if one comes next, and else None.
     key: bytes | None = None
@@ -57,6 +63,13 @@ class Keys(NamedTuple):
             return False
         return b"\\" in self.key or self.open.near.get(self.key, self.open.keys) < self.open.keys
 
+    def written(self, levels: int) -> int:
+        """The bits of the keys that the object has, this many levels out from the innermost."""
+        opened = self.open
+        for _ in range(levels):
+            opened = opened and opened.parent
+        return opened.written if opened else 0
+
     def begin(self, token: bytes) -> Keys:
         """After the token that opened an object. What it has before the bracket is not JSON's."""
         if token.count(b"{") != 1:
@@ -64,7 +77,7 @@ class Keys(NamedTuple):
         return self.after(token[token.index(b"{") :])
 
     def after(self, token: bytes) -> Keys:
-        endings, opened, key, in_string, escaped, is_lost = self
+        endings, bits, opened, key, in_string, escaped, is_lost = self
         is_plain = in_string and not escaped and b'"' not in token and b"\\" not in token
         if is_lost or (is_plain and key is None):
             return self
@@ -78,7 +91,7 @@ class Keys(NamedTuple):
                     escaped = bool(found[2])
                     break
                 if key is not None and opened is not None:
-                    opened = _having(opened, key, endings)
+                    opened = _having(opened, key, endings, bits.get(key, 0))
                 key, in_string = None, False
             elif found[0] == b'"':
                 in_string = True
@@ -90,14 +103,14 @@ class Keys(NamedTuple):
                     opened = opened and opened.parent
                 has_keys = opened is not None and opened.near is not None
                 key = b"" if has_keys and found[0] in b"{," else None
-        return Keys(endings, opened, key, in_string, escaped)
+        return Keys(endings, bits, opened, key, in_string, escaped)
 
 
-def _having(opened: _Open, key: bytes, endings: frozenset[bytes]) -> _Open:
+def _having(opened: _Open, key: bytes, endings: frozenset[bytes], bit: int) -> _Open:
     assert opened.near is not None
     for length in range(max(0, len(key) - _MAX_ENDING), len(key) + 1):
         if key[length:] in endings or length == len(key):
             opened.near[key[:length]] = min(opened.keys, opened.near.get(key[:length], opened.keys))
     # A key with an escape has other spellings, which only the daemon compares.
     is_unsafe = opened.is_unsafe or key in endings or not key or b"\\" in key
-    return opened._replace(keys=opened.keys + 1, is_unsafe=is_unsafe)
+    return _Open(opened.parent, opened.near, opened.keys + 1, is_unsafe, opened.written | bit, bit)

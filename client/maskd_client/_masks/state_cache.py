@@ -16,6 +16,7 @@ _GRAPH_BYTES = 1500
 _ENTRY_BYTES = 120
 _STATE_BYTES = 600
 _EDGE_BYTES = 100
+_CONDITION_BYTES = 40
 
 
 class GraphKey(NamedTuple):
@@ -52,6 +53,8 @@ class Graph:
         self.messages: dict[int, bytes] = {}
         self.states: dict[int, State] = {ENDED: END}
         self.blobs: list[Blob] = []
+        # The bit of each key that its states' conditions may refer to.
+        self.key_bits: dict[bytes, int] = {}
         # Where a span depends on the last two tokens: (state id, *those tokens) to the id of the
         # state to use.
         self.contexts: dict[tuple[int, ...], int] = {}
@@ -102,6 +105,7 @@ class StateCache:
             size = _STATE_BYTES * (1 + len(rest)) + _EDGE_BYTES * (
                 len(state.edges) + len(state.structure)
             )
+            size += _CONDITION_BYTES * sum(len(each.tokens) for each in message.conditions)
             self._charge(graph, size + len(message.class_targets))
             return state
 
@@ -118,6 +122,7 @@ class StateCache:
                 graph.sequences, graph.size = old.sequences, _GRAPH_BYTES
                 self._count(_GRAPH_BYTES)
             graph.name = response.graph
+            graph.key_bits.update({name: 1 << n for n, name in enumerate(response.key_names)})
             graph.blobs += map(self._intern, response.blobs)
             graph.messages.update(messages)
             self._charge(graph, sum(map(len, messages.values())) + _ENTRY_BYTES * len(messages))

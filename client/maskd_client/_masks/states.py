@@ -13,6 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
+from maskd_client._masks.conditions import Conditions
 from maskd_client._masks.keys import Keys
 from maskd_client._masks.mask import Listed, Mask, Only
 from maskd_client._wire.layout import mask_bytes
@@ -56,6 +57,7 @@ class State:
         "blind",
         "by_context",
         "classes",
+        "conditions",
         "edges",
         "guess",
         "id",
@@ -85,6 +87,7 @@ class State:
         # The daemon's draft, for use until something has been learned of this state.
         self.guess: Sequence[int] = ()
         self.blind = self.by_context = self.reasoning = self.in_keyed_object = False
+        self.conditions: Conditions | None = None
         # Only in a log's own copy of the state.
         self.keys: Keys | None = None
         # The state is usable for any log without a budget, with no further check.
@@ -92,7 +95,10 @@ class State:
 
     def for_log(self, spent: int, keys: Keys | None) -> State:
         """A copy for one log, which has written `spent` bytes of the state's slack, and `keys`."""
-        twin = State(self.mask, self.edges)
+        if keys is None or self.conditions is None:
+            twin = State(self.mask, self.edges)
+        else:
+            twin = State(*self.conditions.narrow(keys))
         twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
         twin.id, twin.structure, twin.guess, twin.keys = self.id, self.structure, self.guess, keys
@@ -158,6 +164,8 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         state = State(mask, dict(zip(tokens, message.targets, strict=True)))
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
     state.id, state.structure = message.id, tuple(message.structure)
+    if message.conditions and state.mask is not None:
+        state.conditions = Conditions(message.conditions, state.mask, state.edges)
     state.guess, state.in_keyed_object = message.guess[:], any(message.in_keyed_object[:1])
     state.is_plain = not (state.slack or state.by_context or state.blind or state.in_keyed_object)
     return state

@@ -60,8 +60,8 @@ class Drafter:
     """Unlocked, since a finalizer may call `learn`. Threads occasionally lose a count."""
 
     def __init__(self) -> None:
-        # Keyed by tenant, graph name and state id. The oldest entries are dropped first.
-        self._next_tokens: dict[tuple[str, int, int], _NextTokens] = {}
+        # Keyed by tenant, graph name, state id and latest key. The oldest are dropped first.
+        self._next_tokens: dict[tuple[str, int, int, int], _NextTokens] = {}
         # Logs that ended before their states had arrived.
         self._deferred: deque[_Deferred] = deque(maxlen=_MAX_DEFERRED_LOGS)
         self._arrivals = 0
@@ -100,7 +100,7 @@ class Drafter:
             if state.span is not None:
                 token = state.span[state.taken]
             elif state.structure and (
-                seen := self._next_tokens.get((settings.tenant, name, state.id))
+                seen := self._next_tokens.get((settings.tenant, name, state.id, _latest_key(state)))
             ):
                 if (chance := chance * seen.share) < _MIN_CHANCE:
                     break
@@ -108,6 +108,8 @@ class Drafter:
             elif guess:
                 token = guess[0]
             else:
+                break
+            if state.keys is not None and state.mask is not None and not state.mask.allows(token):
                 break
             guess = guess[1:] if guess and guess[0] == token else ()
             following = None if has_budget else trail.graph.states.get(state.edges.get(token, 0))
@@ -126,9 +128,16 @@ class Drafter:
         by_state = self._next_tokens
         for state, token in zip(trail.states[start:], tokens[start:], strict=False):
             if state.structure:
-                if (seen := by_state.get(key := (tenant, name, state.id))) is None:
+                if (
+                    seen := by_state.get(key := (tenant, name, state.id, _latest_key(state)))
+                ) is None:
                     seen = by_state[key] = _NextTokens()
                 seen.count(token if token in state.structure else None)
         if len(by_state) > _MAX_STATES:
             self._next_tokens = dict(list(by_state.items())[_MAX_STATES // 4 :])
         return max(start, known)
+
+
+def _latest_key(state: State) -> int:
+    """A state does not say which optional key came last, and that is what foretells the next."""
+    return state.keys.open.latest if state.keys is not None and state.keys.open is not None else 0

@@ -90,6 +90,9 @@ class Trail:
             else:
                 state = self.after(states[-1], tokens[max(0, offset - 2) : offset], offset)
                 if state is None and self._detours and offset in self._detours:
+                    if states[-1].keys is not None and offset > checked:
+                        # The deriver lets keys repeat, so a detour does not vouch for this token.
+                        return None
                     state = self._within_budget(self._state(self._detours[offset]), offset)
                     state = state and self._for_log(state, states[-1], tokens[offset - 1], 0)
             if state is not None:
@@ -130,9 +133,8 @@ class Trail:
         if before.keys is not None and (state.in_keyed_object or state.blind):
             keys = before.keys.after(vocabulary.tokens[token])
         elif state.in_keyed_object:
-            keys = Keys(vocabulary._key_endings, is_lost=before.blind).begin(
-                vocabulary.tokens[token]
-            )
+            keys = Keys(vocabulary._key_endings, self.graph.key_bits, is_lost=before.blind)
+            keys = keys.begin(vocabulary.tokens[token])
         if spent > state.slack:
             return None
         return state.for_log(spent, keys) if spent or keys else state

@@ -14,6 +14,7 @@ from maskd.backends.base import Compiled, LoadedGrammar
 from maskd.backends.llguidance import by_id, chunks, files, pieces, writer
 from maskd.backends.llguidance.cues import Cues
 from maskd.backends.llguidance.waking import WakingGrammar
+from maskd.grammar import cfg
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
 from maskd.tokens.vocab import Ban, MatcherGaveUp, Vocab
@@ -42,6 +43,8 @@ _MAX_UNTRIED_BYTES = 64 << 10
 # Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
 _MAX_AWAKE_BYTES = 16 << 10
 _MAX_TRIED = 4096
+# Up to this many optional keys, the state cache can afford a state for each set of them.
+_MAX_REMEMBERED_KEYS = 2
 # Sets of tokens that llguidance allows as a whole, where it can prove them valid. These are its own
 # for JSON, but without "<", which begins the markers that a tool's strings must not hold.
 _SLICES = [r"[ \n\r\t]+", *[r'[^"\\<\x00-\x1F\x7F]' + count for count in ("{1,10}", "{1,30}", "+")]]
@@ -142,7 +145,7 @@ class LlguidanceBackend:
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce xgrammar's macros; use 'auto'")
-        named = self._vocab.special_in(lowered.mentions)
+        named, forgetful = self._vocab.special_in(lowered.mentions), ""
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
             texts = {part.name: writer.write(part.root, captures, {}) for part in lowered.parts}
@@ -150,7 +153,12 @@ class LlguidanceBackend:
         elif lowered.kind in ("file", "substring"):
             source = _source(files.write(lowered))
         elif lowered.kind == "rules":
-            source = _source(writer.write(root := lowered.parts[0].root, {}, chunks.cut(root)))
+            source = _source(
+                writer.write(root := lowered.parts[0].root, {}, cut := chunks.cut(root))
+            )
+            counts = [rule.counts for rule in cfg.unordered_in(root) if rule.counts.is_forgettable]
+            if sum(each.named - each.required for each in counts) > _MAX_REMEMBERED_KEYS:
+                forgetful = _source(writer.write(root, {}, cut, forgets=True))
         else:
             written = pieces.write(lowered.frame(), self._cues.of)
             if written.size > _MAX_AWAKE_BYTES:
@@ -159,9 +167,12 @@ class LlguidanceBackend:
         # llguidance's matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
         if not untried:
-            self._try(source, lowered)
-        size = len(source) * _BYTES_PER_SOURCE_BYTE
-        return Compiled(NAME, source.encode(), size, named, untried=untried)
+            for each in filter(None, (source, forgetful)):
+                self._try(each, lowered)
+        size = len(source + forgetful) * _BYTES_PER_SOURCE_BYTE
+        return Compiled(
+            NAME, source.encode(), size, named, untried=untried, forgetful=forgetful.encode()
+        )
 
     def load(self, compiled: Compiled) -> LoadedGrammar:
         limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS

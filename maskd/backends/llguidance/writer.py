@@ -15,11 +15,14 @@ _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def write(
-    root: cfg.Rule, captures: Mapping[cfg.Rule, str], stand_ins: Mapping[cfg.Symbol, cfg.Rule]
+    root: cfg.Rule,
+    captures: Mapping[cfg.Rule, str],
+    stand_ins: Mapping[cfg.Symbol, cfg.Rule],
+    forgets: bool = False,
 ) -> str:
     """A matcher records the text of each rule in `captures` under its name."""
     writer = Writer([rule for top in (root, *stand_ins.values()) for rule in cfg.reachable(top)])
-    writer.stand_ins = stand_ins
+    writer.stand_ins, writer.forgets = stand_ins, forgets
     for rule in writer.names:
         writer.define(rule, f'[capture="{captures[rule]}"]' if rule in captures else "")
     return "\n".join(["start: r0", *writer.lines, ""])
@@ -31,6 +34,8 @@ class Writer:
         self.names = {rule: f"r{n}" for n, rule in enumerate(rules)}
         # Rules to write in place of some terminals.
         self.stand_ins: Mapping[cfg.Symbol, cfg.Rule] = {}
+        # Whether to write the forgetful reading.
+        self.forgets = False
         self._terminals: dict[Re, str] = {}
         # The states that were already written as part of their Machine.
         self._states: set[cfg.Rule] = set()
@@ -39,6 +44,9 @@ class Writer:
         owner = rule.owner if isinstance(rule, cfg.Helper) else rule
         if isinstance(rule, cfg.Machine):
             self._define_backwards(rule, label)
+        elif isinstance(owner, cfg.Unordered) and self.forgets and owner.counts.is_forgettable:
+            if owner is rule:
+                self._define_forgetfully(owner, label)
         elif isinstance(owner, cfg.Unordered) and _has_bits(owner):
             if owner is rule:
                 self._define_with_bits(owner, label)
@@ -84,6 +92,17 @@ class Writer:
         self._states.update(order)
         self.lines.append(f"{self.names[start]}{label}: {' | '.join(ends)}")
         self.lines += [f"{self.names[state]}: {' | '.join(ways[state])}" for state in order[1:]]
+
+    def _define_forgetfully(self, rule: cfg.Unordered, label: str) -> None:
+        """The required entries in their order, and any others around them."""
+        name, entries, count = self.names[rule], rule.entries(), rule.counts.required
+        other, comma = cfg.Rule(entries[count:]), self._production(rule.separator)
+        self.names = self.names | {other: f"{name}_o"}
+        self.define(other, "")
+        more = f"({comma} {name}_o)*"
+        required = f" {more} {comma} ".join(map(self._production, entries[:count]))
+        start = f"({name}_o {comma})* {required}" if count else f"{name}_o"
+        self.lines.append(f"{name}{label}: {start} {more}")
 
     def _define_with_bits(self, rule: cfg.Unordered, label: str) -> None:
         """The parameter has a bit for each entry that has been used."""

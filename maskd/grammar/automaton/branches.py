@@ -55,11 +55,14 @@ class Branch:
 
 
 def tree(named: Sequence[Re], starts: Sequence[bytes]) -> list[Branch]:
-    entries = [
+    return Branch(entries(named, starts), 0).branches if named else []
+
+
+def entries(named: Sequence[Re], starts: Sequence[bytes]) -> list[_Entry]:
+    return [
         (index, start.decode("latin-1"), entry) if start else (index, *_fixed_start(entry))
         for index, (start, entry) in enumerate(zip(starts, named, strict=True))
     ]
-    return Branch(entries, 0).branches if entries else []
 
 
 def _fixed_start(entry: Re) -> tuple[str, Re]:

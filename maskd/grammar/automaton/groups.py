@@ -7,6 +7,7 @@ not, so that the tokens of a vocabulary lead to few states. It counts that key a
 
 from __future__ import annotations
 
+import enum
 import heapq
 import itertools
 import weakref
@@ -24,6 +25,14 @@ S = TypeVar("S", bound="Inside")
 TextOf = Callable[[Re], bytes | None]
 
 
+class Forgets(enum.IntEnum):
+    """Which keys a reading lets repeat, for a client that keeps them distinct by itself."""
+
+    NOTHING = 0
+    FREE_KEYS = 1
+    OPTIONAL_KEYS_TOO = 2
+
+
 class Memory(NamedTuple):
     # A bit for each named entry.
     used: int = 0
@@ -37,10 +46,6 @@ class Memory(NamedTuple):
     @property
     def entries(self) -> int:
         return self.used.bit_count() + self.free
-
-    def using(self, leaf: Branch, counts: cfg.Counts) -> Memory:
-        used = self.used | leaf.bits
-        return self._replace(used=used if counts.gates is None else order.plainest(counts, used))
 
 
 class Texts(NamedTuple):
@@ -92,14 +97,19 @@ class Texts(NamedTuple):
 class Group:
     """`parts` are the separator, the named entries, and the three parts of each free one.
 
-    `starts` are the bytes, if any, that were left off the front of each named entry. With
-    `forgets`, endless keys may repeat: that reading is for a client that watches for repeats.
+    `starts` are the bytes, if any, that were left off the front of each named entry.
     """
 
     def __init__(
-        self, counts: cfg.Counts, parts: Sequence[Re], forgets: bool, starts: Sequence[bytes] = ()
+        self,
+        counts: cfg.Counts,
+        parts: Sequence[Re],
+        forgets: Forgets,
+        starts: Sequence[bytes] = (),
     ) -> None:
-        self.counts, self.forgets = counts, forgets and counts.has_endless_keys
+        self.counts = counts
+        self.forgets_optional = forgets is Forgets.OPTIONAL_KEYS_TOO and counts.is_forgettable
+        self.forgets = self.forgets_optional or (bool(forgets) and counts.has_endless_keys)
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
@@ -122,6 +132,18 @@ class Group:
 
     def between(self, memory: Memory) -> Between:
         return self.state(Between, memory)
+
+    def using(self, memory: Memory, leaf: Branch) -> Memory:
+        counts, used = self.counts, memory.used | leaf.bits
+        if self.forgets_optional:
+            # All that is left to know of the others is whether there was one, for the separator.
+            used &= (1 << counts.required) - 1
+            return Memory(used, unknown=int(not used))
+        return memory._replace(used=used if counts.gates is None else order.plainest(counts, used))
+
+    @cached_property
+    def names(self) -> list[bytes]:
+        return [text.encode("latin-1") for _, text, _ in branches.entries(self.named, self._starts)]
 
     def choice(self, among: list[Branch], memory: Memory) -> list[Re]:
         """The branches with an entry that may come next."""
@@ -156,7 +178,7 @@ class Group:
 
     def _after_head(self, branch: Branch, memory: Memory) -> Re:
         if branch.rest is not None and branch.rest.nullable:
-            return a.cat(branch.rest, self.between(memory.using(branch, self.counts)))
+            return a.cat(branch.rest, self.between(self.using(memory, branch)))
         return self.state(_Named, memory, branch)
 
     def loosely(self) -> Re:
@@ -227,7 +249,7 @@ class _Named(Inside):
         branch = self.branch
         if branch.rest is None:
             return a.alt(*self.group.choice(branch.branches, self.memory))
-        return a.cat(branch.rest, self.group.between(self.memory.using(branch, self.group.counts)))
+        return a.cat(branch.rest, self.group.between(self.group.using(self.memory, branch)))
 
     def ending(self, text_of: TextOf) -> bytes | None:
         return text_of(self.expand())
@@ -242,6 +264,17 @@ def fork_at(state: Re) -> tuple[Branch, int] | None:
     if isinstance(head, _Named) and head.branch.rest is None:
         return head.branch, head.group.wanted(head.memory)
     return None
+
+
+def forgotten_names(tail: Re) -> list[bytes] | None:
+    """The keys that the terminal before this tail may be part of, if all may have been written."""
+    head = tail.parts[0] if tail.op is a.Op.CAT else tail
+    if not isinstance(head, _Named) or not head.group.forgets_optional or head.group.free:
+        return None
+    bits = head.branch.bits & head.group.wanted(head.memory)
+    if bits & (1 << head.group.counts.required) - 1:
+        return None
+    return [name for number, name in enumerate(head.group.names) if bits >> number & 1]
 
 
 class _FreeEntry(Inside):
@@ -264,6 +297,8 @@ class _FreeEntry(Inside):
         return shortest.joined([entry, text_of(self._following())])
 
     def _following(self) -> Between:
+        if self.group.forgets_optional:
+            return self.group.between(self.memory._replace(unknown=int(not self.memory.used)))
         count = self.memory.unknown + 1
         count = min(count, self.group.counts.low) if self.group.forgets else count
         return self.group.between(self.memory._replace(unknown=count))

@@ -6,6 +6,7 @@ from functools import partial
 from maskd.grammar import cfg
 from maskd.grammar.automaton import groups, memories
 from maskd.grammar.automaton.build import FlatRules
+from maskd.grammar.automaton.groups import Forgets
 from maskd.grammar.automaton.shortest import Shortest
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
@@ -14,10 +15,9 @@ from maskd.grammar.regular.algebra import Op, Re
 class Automaton:
     """A state is the language of what may still follow."""
 
-    def __init__(self, flat: FlatRules, forgets: bool = False) -> None:
-        """`forgets` is as for `groups.Group`."""
+    def __init__(self, flat: FlatRules, forgets: Forgets = Forgets.NOTHING) -> None:
         self.endings = Shortest()
-        self._flat, self._forgets = flat, forgets
+        self._flat, self.forgets = flat, forgets
         self._nodes: dict[int, Re] = {}
         counted = (n for n in flat.nodes if n[0] == Op.CALL.value and n[1])
         self.has_free_keys = any(len(parts) > 1 + data[0].named for _, parts, data in counted)
@@ -94,5 +94,5 @@ class Automaton:
         return self._nodes[number]
 
     def _group(self, counts: cfg.Counts, parts: tuple[int, ...]) -> Re:
-        group = groups.Group(counts, list(map(self._node, parts)), self._forgets)
+        group = groups.Group(counts, list(map(self._node, parts)), self.forgets)
         return group.between(groups.Memory())

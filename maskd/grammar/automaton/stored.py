@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
 from maskd.grammar.automaton import threads
-from maskd.grammar.automaton.groups import Group, Memory
+from maskd.grammar.automaton.groups import Forgets, Group, Memory
 from maskd.grammar.automaton.symbols import Symbols
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
@@ -77,7 +77,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Reader:
-    def __init__(self, is_loose: Callable[[cfg.Unordered], bool], forgets: bool) -> None:
+    def __init__(self, is_loose: Callable[[cfg.Unordered], bool], forgets: Forgets) -> None:
         self._is_loose, self._forgets, self._symbols = is_loose, forgets, Symbols(self._call)
         self._calls: dict[cfg.Rule, Re] = {}
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from maskd.grammar.automaton.keys import is_odd
 from maskd.grammar.cfg import Keyed, Production, Repeat, Rule
 from maskd.grammar.regular import algebra, patterns, strings
 from maskd.grammar.regular.algebra import Re
@@ -109,7 +110,11 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     is_fixed &= bool(members)
     endless = bool(others) and builder.writes_json and _has_endless_keys(case, names)
     if not is_fixed and (is_distinct if others else fits and members):
-        inside = unordered.rule(required, optional, others, low, high, builder, None, endless)
+        # No token holds the whole of such a key, so a client sees each one being written.
+        plain = builder.writes_json and all(_has_plain_name(member) for member in members)
+        inside = unordered.rule(
+            required, optional, others, low, high, builder, None, endless, plain
+        )
     elif is_distinct if others else _is_large(members, low, high) and not builder.spec.plain_rules:
         places = (place for place, member in enumerate(members) if member.required)
         gates = tuple(place - before for before, place in enumerate(places))
@@ -117,6 +122,11 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
     else:
         inside = _in_order(members, others, last, low, high, builder)
     yield *marks, *builder.enclose("{", (inside,))
+
+
+def _has_plain_name(member: _Member) -> bool:
+    key = member.body[0]
+    return isinstance(key, str) and "\\" not in key and not is_odd(key)
 
 
 def _has_endless_keys(case: Object, names: Re) -> bool:

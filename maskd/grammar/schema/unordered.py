@@ -23,15 +23,23 @@ def rule(
     builder: Builder,
     gates: tuple[int, ...] | None = None,
     has_endless_keys: bool = False,
+    has_plain_names: bool = False,
 ) -> Rule:
-    """One entry or more. `Counts` describes the last two arguments."""
+    """One entry or more. `Counts` describes `gates` and `has_endless_keys`.
+
+    `has_plain_names` is for a JSON object each of whose named keys has a letter or a digit.
+    """
     if high is not None and high <= len(required):
         optional, free, gates = (), (), gates and (0,) * len(gates)
     named = (*required, *optional)
-    in_order = builder.spec.key_order == "auto" and gates is None and len(required) > 1
+    is_auto = builder.spec.key_order == "auto" and gates is None
+    in_order = is_auto and len(required) > 1
     low = max(1, low, len(required))
     has_endless_keys &= bool(free) and high is None
     counts = Counts(len(named), len(required), low, high, gates, in_order, has_endless_keys)
+    is_uncounted = high is None and low == max(1, len(required))
+    if is_auto and is_uncounted and has_plain_names and optional and (has_endless_keys or not free):
+        counts = counts._replace(is_forgettable=True)
     if (len(named) < 2 and not free) or builder.spec.plain_rules:
         return _by_sets(counts, named, builder)
     content = counts, named, tuple(free)

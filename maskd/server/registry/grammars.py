@@ -116,7 +116,7 @@ class GrammarCache:
             self._remove(entry)
 
     def _remember(self, key: str, problem: Problem) -> None:
-        """A client that retries would otherwise take a compiler each time, for up to its timeout."""
+        """A client that retries would otherwise take a compiler each time, up to its timeout."""
         self._refused.pop(key, None)
         self._refused[key] = time.monotonic() + self._settings.quarantine, problem
         if len(self._refused) > _MAX_REFUSALS:

@@ -59,10 +59,12 @@ def _write(derived: Derived) -> pb.DeriveResponse:
         logs_followed=len(derived.detours),
         more_states=derived.more_states,
         more_to_explore=derived.more_to_explore,
+        key_names=derived.key_names,
     )
     for state in derived.states:
         fields = state._asdict()
         response.blobs.extend(fields.pop("blobs"))
+        fields["conditions"] = [condition._asdict() for condition in state.conditions]
         response.states.add(**fields)
     for index, detours in enumerate(derived.detours):
         for detour in detours:

@@ -10,6 +10,7 @@ from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, exact_rules
 from maskd.grammar.automaton import build
 from maskd.grammar.automaton.counters import Counters
+from maskd.grammar.automaton.groups import Forgets
 from maskd.grammar.automaton.states import Automaton
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.classes import Classifier
@@ -17,6 +18,7 @@ from maskd.tokens.sieve import sieve_of
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
+from maskd.worker.deriver.conditions import Conditions, names_in
 from maskd.worker.deriver.following import OutOfTime, follow
 from maskd.worker.deriver.graph import Graph
 from maskd.worker.deriver.structure import Prefixes, Structure
@@ -60,8 +62,8 @@ class Deriver:
         self._prefixes = Prefixes(vocab.tokens)
         self._longest_token = max(map(len, vocab.tokens))
         self._habit = Habit()
-        # A client looks for a repeat only among the keys that ended before a token.
-        self._can_be_watched = not sieve_of(vocab).repeats.has_two_keys
+        # A client sees only the keys that end before a token, so no token may hold a whole one.
+        self._can_be_watched = sieve_of(vocab).repeats.is_usual
         # Least recently used first.
         self._graphs: dict[tuple[Open, bool], _CachedGraph] = {}
 
@@ -90,20 +92,22 @@ class Deriver:
         explores = request.explore and cached.explore(deadline)
         first = request.known if request.graph == cached.name else 0
         end = first + _MAX_STATES_PER_REPLY
-        return Derived(
-            cached.name, graph.states[first:end], detours, end < len(graph.states), explores
-        )
+        names = graph.conditions.names if graph.conditions and not first else ()
+        has_more = end < len(graph.states)
+        return Derived(cached.name, graph.states[first:end], detours, has_more, explores, names)
 
     def _graph(self, request: Derive, spec: Spec, compiled: Compiled) -> Graph:
         if compiled.is_own_reading:
             raise Refused("the backend did not compile the rules that states are made from")
         vocab, marker, opened = self._vocab, None, request.opened
-        forgets, backend = (
-            request.watches_keys and self._can_be_watched,
-            self._backends[compiled.backend],
-        )
-        automaton = Automaton(build.write(exact_rules(spec, vocab)), forgets)
+        root, forgets = exact_rules(spec, vocab), Forgets.NOTHING
+        if request.watches_keys and self._can_be_watched:
+            # How many tokens an ending takes depends on which keys are left.
+            forgets_more = compiled.forgetful and not spec.steerable
+            forgets = Forgets.OPTIONAL_KEYS_TOO if forgets_more else Forgets.FREE_KEYS
+        automaton, backend = Automaton(build.write(root), forgets), self._backends[compiled.backend]
         grammar = WorkerGrammar(compiled, backend, vocab, self._splitter, self._habit, forgets)
+        names = names_in(root) if forgets is Forgets.OPTIONAL_KEYS_TOO else []
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)
         # Each graph has its own counters, so that what they remember is freed with it.
@@ -112,7 +116,9 @@ class Deriver:
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
         structure, stops = Structure(automaton, self._prefixes), opened.stop_tokens
-        return Graph(ids, structure, open_cursor, vocab, stops, need if spec.steerable else None)
+        conditions = Conditions(automaton, names) if names else None
+        budget_need = need if spec.steerable else None
+        return Graph(ids, structure, conditions, open_cursor, vocab, stops, budget_need)
 
     def _make_room(self) -> None:
         graphs = self._graphs

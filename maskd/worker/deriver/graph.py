@@ -18,6 +18,7 @@ from maskd.tokens.classes import ClassRow
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
+from maskd.worker.deriver.conditions import Conditions
 from maskd.worker.deriver.structure import Structure
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
@@ -87,6 +88,7 @@ class Graph:
         self,
         ids: StateIds,
         structure: Structure,
+        conditions: Conditions | None,
         open_cursor: Callable[[], AnyCursor],
         vocab: Vocab,
         stop_tokens: frozenset[int],
@@ -94,7 +96,7 @@ class Graph:
     ) -> None:
         """`reasoning_need` is None if the grammar takes no token budget."""
         self.ids, self.tokens, self._structure = ids, vocab.tokens, structure
-        self._vocab = vocab
+        self._vocab, self.conditions = vocab, conditions
         # The derived states, in the order in which clients receive them.
         self.states: list[State] = []
         self.nodes: dict[int, Node] = {}
@@ -203,6 +205,8 @@ class Graph:
 
     def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
         reached: list[StateId | None] = []
+        # A text for each class of allowed tokens, and a call that lists that class.
+        alike: list[tuple[bytes, Callable[[], list[int]]]] = []
         if (listed := listed_tokens(mask)) is not None:
             exceptions = dict.fromkeys(listed, True)
             if not listed:
@@ -212,6 +216,10 @@ class Graph:
             allowed, exceptions = compare(class_row, mask)
             if len(exceptions) > _MAX_EXCEPTIONS:
                 return None
+            alike += [
+                (self.tokens[examples[outcomes[n]]], partial(class_row.members, n))
+                for n in (np.flatnonzero(allowed).tolist() if self.conditions else ())
+            ]
             targets = np.zeros(len(examples), "<u2")
             for n in np.unique(outcomes[allowed]).tolist():
                 if self._is_usual(node.key, self.tokens[examples[n]]):
@@ -238,11 +246,13 @@ class Graph:
                 edges[token] = ENDED
                 continue
             reached.append(key := self.ids.after(node.key, token))
-            text = self.tokens[token]
+            alike.append((text := self.tokens[token], [token].copy))
             cost = self._cost(token) + _UNLIKELY * (text in beginnings and not text.isdigit())
             if self._is_usual(node.key, text):
                 edges[token] = self._offer(node, (token,), key, cost)
-        need = self._need(node, reached, 0)
+        need, rest = self._need(node, reached, 0), node.key.rest
+        if self.conditions is not None and state.in_keyed_object and not isinstance(rest, bytes):
+            state = state._replace(conditions=self.conditions.of(rest, node.key.spacing, alike))
         return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
 
     def _is_usual(self, key: StateId, text: bytes) -> bool:

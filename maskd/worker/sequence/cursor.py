@@ -16,6 +16,7 @@ from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of, unpack
 from maskd.worker.messages import NO_TOKENS, only_token
 from maskd.worker.sequence.holding import Forced, Holder
 from maskd.worker.sequence.narrowed import NarrowedMatcher
+from maskd.worker.sequence.paired import PairedMatcher
 
 # A longer forced text becomes several spans, so that no one step takes long.
 _MAX_SPAN_BYTES = 4096
@@ -161,7 +162,8 @@ class Cursor:
         return bool(forced and self._splitter and self._splitter.depends_on_context(forced))
 
     def mask_depends_on_key(self) -> bool:
-        return isinstance(self._matcher, NarrowedMatcher) and self._matcher.mask_depends_on_key()
+        exact = self._matcher.exact if isinstance(self._matcher, PairedMatcher) else self._matcher
+        return isinstance(exact, NarrowedMatcher) and exact.mask_depends_on_key()
 
     def mask_code(self) -> int | None:
         """The next position's mask code, or None if that mask needs bytes."""
@@ -205,7 +207,9 @@ class Cursor:
     def _forced(self) -> Forced:
         if self._holder is None:
             return Forced(self._matcher.forced_bytes()[:_MAX_SPAN_BYTES])
-        text, likely = self._holder.forced(self._matcher, self._spacings[-1])
+        matcher = self._matcher
+        forcing = matcher.forgetful if isinstance(matcher, PairedMatcher) else matcher
+        text, likely = self._holder.forced(forcing, self._spacings[-1])
         return Forced(text[:_MAX_SPAN_BYTES], likely)
 
     def _find_span(self) -> Span:

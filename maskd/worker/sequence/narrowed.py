@@ -15,6 +15,7 @@ import numpy as np
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
 from maskd.grammar import cfg
 from maskd.grammar.automaton import stored, threads
+from maskd.grammar.automaton.groups import Forgets
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 
@@ -24,7 +25,7 @@ _KEPT = 64
 
 class NarrowedGrammar:
     def __init__(
-        self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: bool
+        self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: Forgets
     ) -> None:
         self._forgets = forgets
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab

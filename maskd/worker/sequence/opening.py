@@ -1,10 +1,12 @@
 """A grammar inside a worker, and opening sequences on it."""
 
+import dataclasses
 import math
 import pickle
 
 from maskd.backends.base import Backend, Compiled
 from maskd.grammar.automaton.build import FlatRules
+from maskd.grammar.automaton.groups import Forgets
 from maskd.tokens.guide import Guide
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
@@ -16,6 +18,7 @@ from maskd.worker.sequence.cursor import Cursor
 from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.narrowed import NarrowedGrammar
+from maskd.worker.sequence.paired import PairedGrammar
 from maskd.worker.sequence.reasoning import ReasoningCursor
 
 AnyCursor = Cursor | ReasoningCursor
@@ -52,17 +55,26 @@ class WorkerGrammar:
         vocab: Vocab,
         splitter: Splitter | None,
         habit: Habit | None = None,
-        forgets: bool = False,
+        forgets: Forgets = Forgets.NOTHING,
     ) -> None:
-        """Its sequences guess layouts by `habit`. `forgets` is as for `groups.Group`."""
-        loaded = backend.load(compiled)
+        """Its sequences guess layouts by `habit`."""
+        forgetful = None
+        if compiled.forgetful:
+            forgetful = backend.load(dataclasses.replace(compiled, payload=compiled.forgetful))
+        is_forgetful = forgets is Forgets.OPTIONAL_KEYS_TOO
+        loaded = forgetful if forgetful and is_forgetful else backend.load(compiled)
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
-        if compiled.narrowing and not (forgets and compiled.narrowing.only_repeats):
-            loaded = NarrowedGrammar(loaded, compiled.narrowing, vocab, forgets)
+        if (narrowing := compiled.narrowing) is not None:
+            is_enough = narrowing.forgetful_only_repeats if is_forgetful else narrowing.only_repeats
+            if not (forgets and is_enough):
+                loaded = NarrowedGrammar(loaded, narrowing, vocab, forgets)
+        paired = (
+            PairedGrammar(loaded, forgetful) if forgetful and forgetful is not loaded else loaded
+        )
         ban, holder = vocab.ban(compiled.named_special), None
         if compiled.holds_layout and splitter is not None:
             holder = Holder(vocab, habit or Habit())
-        self._answers = Answers(loaded, ban, vocab, splitter, holder)
+        self._answers = Answers(paired, ban, vocab, splitter, holder)
         self._without_spans = Answers(loaded, ban, vocab, None, None)
         self._endings = pickle.loads(compiled.endings) if compiled.endings else None
         self._vocab, self._min_tokens = vocab, compiled.min_tokens

@@ -57,7 +57,10 @@ class StateIds:
         counters: Counters,
         holds_layout: bool,
     ) -> None:
-        self._holds_layout = holds_layout
+        forgets_optional = automaton.forgets is groups.Forgets.OPTIONAL_KEYS_TOO
+        self._may_be_watched = automaton.has_free_keys or forgets_optional
+        # Conditions need to know where strings and objects begin, which the layout tells.
+        self._holds_layout = holds_layout or forgets_optional
         self._automaton, self._marker, self._tokens = automaton, marker, vocab.tokens
         self._classifier, self._counters = classifier, counters
         self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
@@ -80,7 +83,7 @@ class StateIds:
 
     def is_in_keyed_object(self, state: StateId) -> bool:
         """Whether it is inside an object whose keys the client must watch, or may begin one."""
-        if state is BLIND or isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
+        if state is BLIND or isinstance(state.rest, bytes) or not self._may_be_watched:
             return False
         tails = a.alt(*[tail for _, tail in self._automaton.terminals(state.rest)])
         return any(place.group.forgets for place in memories.open_groups(tails))

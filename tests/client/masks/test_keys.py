@@ -1,4 +1,4 @@
-"""Free-form objects are answered from the state cache, but for the steps near a repeated key."""
+"""Cached states forget undeclared and optional keys, and the client keeps those distinct."""
 
 import json
 import random
@@ -79,3 +79,68 @@ def test_a_repeat_that_no_mask_was_asked_for_still_fails(clients, tokenizer):
         with cached.open(cached.compile(ANY_OBJECT)) as seq:
             seq.accept([*encode(tokenizer, text), 2])
             assert (seq.finished, type(seq.error)) == (True, error)
+
+
+INT, LIST = {"type": "integer"}, {"type": "array", "items": {"type": "string"}}
+INNER = closed(x=INT, name=LIST, name_2={"type": "string"}) | {"required": []}
+OPTIONAL = closed(
+    name={"type": "string"},
+    name_2=INT,
+    number=LIST,
+    id=INT,
+    inner=INNER,
+    rows={"type": "array", "items": {"anyOf": [INNER, closed(x=INT, y=INT)]}},
+    last={"type": "boolean"},
+    more=INNER | {"additionalProperties": INT},
+) | {"required": ["id", "last"]}
+
+
+def some_document(rng, schema):
+    schema = rng.choice(schema.get("anyOf", [schema]))
+    if schema["type"] == "array":
+        return [some_document(rng, schema["items"]) for _ in range(rng.randint(0, 2))]
+    if schema["type"] != "object":
+        return {"integer": 7, "string": rng.choice(["", "a."]), "boolean": True}[schema["type"]]
+    keys = list(schema["required"])
+    for key in schema["properties"]:
+        if key not in keys and rng.random() < 0.8:
+            keys.insert(rng.randint(0, len(keys)), key)
+    return {key: some_document(rng, schema["properties"][key]) for key in keys}
+
+
+@pytest.mark.parametrize("whitespace", ["auto", pytest.param("compact", marks=pytest.mark.slow)])
+def test_every_mask_among_optional_keys_is_the_daemons(clients, tokenizer, whitespace):
+    spec = mc.JsonSchema(OPTIONAL, whitespace)
+    separators = (",", ":") if whitespace == "compact" else None
+    for seed in range(4):
+        text = json.dumps(some_document(random.Random(seed), OPTIONAL), separators=separators)
+        tokens = encode(tokenizer, text)
+        assert min(misses_in(clients, spec, tokens) for _ in range(2)) < len(tokens) / 4
+
+
+def test_a_new_set_of_optional_keys_needs_no_daemon_and_is_drafted(clients, tokenizer):
+    names = ["alpha", "beta", "gamma", "delta", "kappa", "sigma", "omega", "theta"]
+    spec, cached = mc.JsonSchema(closed(**dict.fromkeys(names, INT)) | {"required": []}), clients[0]
+
+    def misses(*dropped):
+        text = json.dumps({name: 1 for name in names if name not in dropped})
+        return misses_in(clients, spec, [*encode(tokenizer, text), *cached.stop_tokens])
+
+    for _ in range(3):
+        misses()
+    assert (misses("gamma"), misses("delta", "sigma")) == (0, 0)
+    with cached.open(cached.compile(spec)) as seq:
+        seq.accept(encode(tokenizer, '{"alpha": 1, "beta": 1, "kappa": 1'))
+        assert tokenizer.decode(cached.propose([seq])[0]).startswith(', "sigma":')
+
+
+@pytest.mark.parametrize("rest", [' "x": 2}}', ' "name_2": "", "name": [],', '\n\n\n"x": 2}}'])
+def test_no_cached_state_hides_a_repeated_optional_key(clients, tokenizer, rest):
+    spec, start = mc.JsonSchema(OPTIONAL), '{"id": 1, "last": true, "inner": {"x": 1,'
+    cached, tokens = clients[0], encode(tokenizer, start + rest)
+    for _ in range(3):
+        with cached.open(cached.compile(spec)) as seq:
+            seq.accept(tokens)
+            cached.step([seq]).wait()
+            assert isinstance(seq.error, mc.TokenRejected)
+        learn(cached)

@@ -37,6 +37,7 @@ OPENINGS = {
         (mc.JsonSchema({"type": "object"}), "auto", {}),
         (mc.JsonSchema(PERSON | {"additionalProperties": True, "required": ["name"]}), "auto", {}),
     ],
+    "optional": [(mc.JsonSchema(NON_ASCII | {"required": []}), "auto", {})],
     "files": [
         (mc.Ebnf('root ::= "(" root ")" | "if" [a-z]+ | [a-z]+ "!"'), "auto", {}),
         (mc.Lark('start: /[a-z]+/ | "[" start ("," start)* "]"\n%ignore " "'), "auto", {}),

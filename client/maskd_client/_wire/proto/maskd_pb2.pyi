@@ -1041,7 +1041,9 @@ class DeriveRequest(google.protobuf.message.Message):
     explore: builtins.bool
     """Then spend some time on the states that are likely to come next."""
     watches_keys: builtins.bool
-    """The client follows CachedState.in_keyed_object. Otherwise such states are `blind`."""
+    """The client follows CachedState.in_keyed_object and `conditions`. Otherwise states inside an
+    object with undeclared keys are `blind`, and each set of optional keys has its own states.
+    """
     @property
     def open(self) -> global___Open:
         """Only its grammar_id, its stop_tokens, its reasoning marker and without_spans count."""
@@ -1096,6 +1098,7 @@ class DeriveResponse(google.protobuf.message.Message):
     MORE_TO_EXPLORE_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    KEY_NAMES_FIELD_NUMBER: builtins.int
     graph: builtins.int
     """The graph's random id. If it differs from the request's, drop the old graph: these states
     begin a new one. 0 if the grammar has no states, at least for now.
@@ -1119,6 +1122,10 @@ class DeriveResponse(google.protobuf.message.Message):
 
     @property
     def detours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Detour]: ...
+    @property
+    def key_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """With a graph's first states: the keys that a Condition refers to, without their quotes."""
+
     def __init__(
         self,
         *,
@@ -1132,8 +1139,9 @@ class DeriveResponse(google.protobuf.message.Message):
         more_to_explore: builtins.bool = ...,
         max_tokens: builtins.int = ...,
         max_draft_tokens: builtins.int = ...,
+        key_names: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "detours", b"detours", "graph", b"graph", "logs_followed", b"logs_followed", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "more_states", b"more_states", "more_to_explore", b"more_to_explore", "states", b"states", "unknown_grammar", b"unknown_grammar"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "detours", b"detours", "graph", b"graph", "key_names", b"key_names", "logs_followed", b"logs_followed", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "more_states", b"more_states", "more_to_explore", b"more_to_explore", "states", b"states", "unknown_grammar", b"unknown_grammar"]) -> None: ...
 
 global___DeriveResponse = DeriveResponse
 
@@ -1165,6 +1173,7 @@ class CachedState(google.protobuf.message.Message):
     BLIND_FIELD_NUMBER: builtins.int
     GUESS_FIELD_NUMBER: builtins.int
     IN_KEYED_OBJECT_FIELD_NUMBER: builtins.int
+    CONDITIONS_FIELD_NUMBER: builtins.int
     id: builtins.int
     by_context: builtins.bool
     mask: builtins.int
@@ -1207,11 +1216,13 @@ class CachedState(google.protobuf.message.Message):
     @property
     def in_keyed_object(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
         """For this state, and then for the place before each later token of its span: whether that is
-        inside a JSON object with undeclared keys. The masks there let a key repeat, so the client
+        inside a JSON object with undeclared or optional keys. The masks there let a key repeat, so the client
         reads the keys from the token that opened the object on, and asks the daemon wherever one
         token could finish a repeat. Empty means all false.
         """
 
+    @property
+    def conditions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Condition]: ...
     def __init__(
         self,
         *,
@@ -1230,10 +1241,37 @@ class CachedState(google.protobuf.message.Message):
         blind: builtins.bool = ...,
         guess: collections.abc.Iterable[builtins.int] | None = ...,
         in_keyed_object: collections.abc.Iterable[builtins.bool] | None = ...,
+        conditions: collections.abc.Iterable[global___Condition] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blind", b"blind", "by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "guess", b"guess", "id", b"id", "in_keyed_object", b"in_keyed_object", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind", b"blind", "by_context", b"by_context", "class_targets", b"class_targets", "classes", b"classes", "conditions", b"conditions", "guess", b"guess", "id", b"id", "in_keyed_object", b"in_keyed_object", "mask", b"mask", "need", b"need", "reasoning", b"reasoning", "slack", b"slack", "span", b"span", "structure", b"structure", "targets", b"targets", "tokens", b"tokens"]) -> None: ...
 
 global___CachedState = CachedState
+
+@typing.final
+class Condition(google.protobuf.message.Message):
+    """These tokens lead only to these optional keys. Take them out of the mask if the object has them all."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEVELS_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    levels: builtins.int
+    """0 for the innermost object or array that is open, 1 for the one around it, and so on."""
+    keys: builtins.bytes
+    """A little-endian number, with a bit for each of DeriveResponse.key_names."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        levels: builtins.int = ...,
+        keys: builtins.bytes = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "levels", b"levels", "tokens", b"tokens"]) -> None: ...
+
+global___Condition = Condition
 
 @typing.final
 class Detour(google.protobuf.message.Message):

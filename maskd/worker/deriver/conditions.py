@@ -1,0 +1,101 @@
+"""Which tokens of a state lead only to optional keys, and so depend on those already written.
+
+A state for each set of written keys would be too many. So states forget them, and say instead which
+tokens need one of which keys to be unwritten.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from maskd.grammar import cfg
+from maskd.grammar.automaton import groups
+from maskd.grammar.automaton.states import Automaton
+from maskd.grammar.regular.algebra import NOTHING, Re
+from maskd.tokens.spacing import Mode, Spacing
+from maskd.worker.messages import Condition
+
+_WHITESPACE = b" \t\r\n"
+_MAX_REMEMBERED = 1024
+
+
+def names_in(root: cfg.Rule) -> list[bytes]:
+    """The keys of the objects that may forget them, each as it stands between its quotes."""
+    rules = [rule for rule in cfg.unordered_in(root) if rule.counts.is_forgettable]
+    names = (str(entry[0]).encode(errors="surrogatepass") for rule in rules for entry in rule.named)
+    return list(dict.fromkeys(name[1:-1] for name in names))
+
+
+class Conditions:
+    """A set of keys is a number, with a bit for each of `names`."""
+
+    def __init__(self, automaton: Automaton, names: list[bytes]) -> None:
+        self._automaton, self.names = automaton, names
+        self._bits = {b'"%s"' % name: 1 << number for number, name in enumerate(names)}
+        self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
+
+    def of(
+        self, state: Re, spacing: Spacing, alike: Iterable[tuple[bytes, Callable[[], list[int]]]]
+    ) -> list[Condition]:
+        """`alike` has a text for each class of allowed tokens, and a call that lists that class."""
+        tokens, met = defaultdict[tuple[int, int], list[int]](list), self._keys(state, None)
+        is_among_keys = any(keys is not None for _, keys in self._ways(state))
+        for text, members in alike:
+            if is_among_keys or b"," in text:
+                for levels, keys in self._needs(state, spacing, text.rstrip(_WHITESPACE)):
+                    # The client could not be in this state if none of these were left.
+                    if levels or keys != met:
+                        tokens[levels, keys] += members()
+        return [
+            Condition(levels, keys.to_bytes((keys.bit_length() + 7) // 8, "little"), members)
+            for (levels, keys), members in tokens.items()
+        ]
+
+    def _needs(self, state: Re, spacing: Spacing, text: bytes) -> list[tuple[int, int]]:
+        """For each key that the text commits to: how many levels out it is, and what it can be."""
+        needs, closed, opened, finished = list[tuple[int, int]](), 0, 0, 0
+        for byte in text:
+            if spacing.mode is Mode.BETWEEN and byte in b"{[]}":
+                if byte in b"{[":
+                    opened += 1
+                elif opened:
+                    opened -= 1
+                else:
+                    closed, finished = closed + 1, 0
+            ends_string = spacing.mode is Mode.IN_STRING and byte == ord('"')
+            if ends_string and not opened and (keys := self._keys(state, byte)) is not None:
+                needs.append((closed, finished := keys))
+            state, spacing = (
+                self._automaton.after(state, bytes([byte])),
+                spacing.after(bytes([byte])),
+            )
+        # An object that the token itself opens has all its keys left.
+        if not opened and (keys := self._keys(state, None)) is not None:
+            needs.append((closed, keys & ~finished))
+        return needs
+
+    def _keys(self, state: Re, byte: int | None) -> int | None:
+        """The keys that may go on with this byte, or with any. None if something else may too."""
+        found = 0
+        for terminal, keys in self._ways(state):
+            if byte is None or terminal.after(byte) is not NOTHING:
+                if keys is None:
+                    return None
+                found |= keys
+        return found or None
+
+    def _find_ways(self, state: Re) -> list[tuple[Re, int | None]]:
+        ways: list[tuple[Re, int | None]] = []
+        for terminal, tail in self._automaton.terminals(state):
+            if (names := groups.forgotten_names(tail)) is not None:
+                ways.append((terminal, sum(map(self._bits.__getitem__, names))))
+            elif not _is_gap(terminal):
+                ways.append((terminal, None))
+        return ways
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _is_gap(terminal: Re) -> bool:
+    """Whether it is the optional whitespace that ends a mark."""
+    ranges = [bounds for ranges in terminal.edges().values() for bounds in ranges]
+    return terminal.nullable and all(b in _WHITESPACE for bounds in ranges for b in range(*bounds))
