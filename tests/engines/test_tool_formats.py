@@ -23,7 +23,7 @@ from vllm.tool_parsers import structural_tag_registry as registry
 
 import maskd_client as mc
 
-WALKS = 6
+WALKS = 3
 # Tokens that tempt a parser to end a value early, to begin a call, or to read another type.
 TRAPS = [
     *("</parameter>", "< /parameter\n>", "<parameter=width>", '<parameter name="width">', "\n\n"),
@@ -147,10 +147,12 @@ def typed_part(name, arguments):
     return arguments
 
 
-def walk(client, grammar, seed):
+def walk(client, grammar, seed, begun=(), room=0):
     """The budget brings it to an end."""
     rng, spelled = random.Random(seed), client.vocabulary.tokens
-    with client.open(grammar, max_tokens=grammar.min_tokens + rng.choice([60, 120, 300])) as seq:
+    budget = room or grammar.min_tokens + rng.choice([60, 120, 300])
+    with client.open(grammar, max_tokens=budget) as seq:
+        seq.accept(begun)
         while not seq.finished:
             row = client.step([seq], jump=True).bitmask()[0]
             allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
@@ -173,10 +175,17 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
         # Its regex takes time that is exponential in the number of arguments.
         tools, calls = TOOLS[1::2], calls[1:2]
     with mc.connect(daemon.target, rig.vocabulary, state_cache_bytes=0) as client:
-        for choice, count in (("required", WALKS), ("auto", WALKS // 2), ("none", WALKS // 6)):
+        for choice, count in (("none", 1), ("auto", WALKS), ("required", WALKS)):
             spec = mc.Tools(tools, choice, format=names[0], parallel_tool_calls=not is_slow)
             grammar = client.compile(spec, steerable=True)
             walks += [(choice, walk(client, grammar, seed)) for seed in range(count)]
+        # So few walks might never get to the tools that have many arguments.
+        for seed, (tool, arguments) in enumerate(CALLS[is_slow:]):
+            begun = template.write([(tool, {})]).rpartition(tool)[0] + tool
+            room = len(rig.tokenizer.encode(template.write([(tool, arguments)])).ids) + 9
+            walks += [
+                ("required", walk(client, grammar, seed, rig.tokenizer.encode(begun).ids, room))
+            ]
     for name in names:
         assert rig.parse(name, template.write(calls)) == calls
         for choice, text in walks:
@@ -204,7 +213,8 @@ def plain_client(daemon):
         yield connected
 
 
-@pytest.mark.parametrize("model", sorted(registry.SUPPORTED_STRUCTURAL_TAG_MODELS))
+# Ergo's tag names tokens of its own tokenizer.
+@pytest.mark.parametrize("model", sorted(registry.SUPPORTED_STRUCTURAL_TAG_MODELS - {"ergo"}))
 def test_the_tags_that_vllm_itself_builds_are_served(plain_client, model):
     request = ChatCompletionRequest(model="m", messages=[], tools=agent_tools(30))
     for choice in ("auto", "required"):

@@ -8,7 +8,7 @@ from typing import Literal
 from maskd.grammar import markers
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns, strings
-from maskd.grammar.regular.algebra import Re
+from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.schema.cases import EVERYTHING, Case, String, Values
 
 CDATA = "<![CDATA[", "]]>"
@@ -42,6 +42,9 @@ class Misreading:
     trims: str = ""
     # Other texts that come back as a different string.
     changes: Re = a.NOTHING
+    # What it shortens inside a string. Only patterns and listed values keep clear of it: beside a
+    # counted length, that would make a token budget too slow to follow.
+    shortens: Re = a.NOTHING
     # Texts that do not come back as a string, whatever the schema says.
     loses: Re = a.NOTHING
     # The same, where the schema allows a string and another type than null. Whether a string or
@@ -61,7 +64,8 @@ class Misreading:
         edge = a.chars(a.ranges_of(self.trims))
         if self.trims:
             lost = a.cat(a.repeat(edge), lost, a.repeat(edge))
-        changed = a.alt(self.changes, a.cat(edge, a.ANYTHING), a.cat(a.ANYTHING, edge))
+        changed = a.alt(self.changes, markers.holding(self.shortens))
+        changed = a.alt(changed, a.cat(edge, a.ANYTHING), a.cat(a.ANYTHING, edge))
         return tuple(new for case in cases for new in self._of(case, lost, changed))
 
     def _of(self, case: Case, lost: Re, changed: Re) -> Iterator[Case]:
@@ -80,15 +84,20 @@ class Misreading:
             yield case
 
     def _strings(self, case: String, lost: Re, changed: Re) -> Iterator[Case]:
-        is_free = case.language is a.ANYTHING and case.low <= 1
+        # A complement is free text without the lookalikes of other types.
+        has_pattern = case.language is not a.ANYTHING and case.language.op is not Op.NOT
+        is_free = not has_pattern and case.low <= 1
         if is_free and changed is not a.NOTHING:
             # A change only shortens a string, so code may still end with a newline.
             changed = _BLANK if case.low else a.NOTHING
+        raw = case
+        if not (has_pattern or is_free):
+            raw, changed = self._untrimmed(case), self.changes
         misread = a.alt(lost, changed)
         with suppress(a.TooComplex):
-            if case.language is not a.ANYTHING and a.is_empty(a.both(case.language, misread)):
+            if has_pattern and a.is_empty(a.both(case.language, misread)):
                 misread = a.NOTHING
-        yield replace(case, language=a.both(case.language, a.other_than(misread)))
+        yield replace(raw, language=a.both(raw.language, a.other_than(misread)))
         if self.escape == "cdata":
             inside = a.both(case.texts(), markers.without(a.literal(CDATA[1])))
             yield String(
@@ -96,6 +105,14 @@ class Misreading:
             )
         elif self.escape == "json" and misread is not a.NOTHING and not is_free:
             yield String(language=strings.quoted(case.texts()), place=case.place)
+
+    def _untrimmed(self, case: String) -> String:
+        """With the count inside the language, since one more intersection would be slow."""
+        if not self.trims:
+            return case
+        edge = a.chars(a.overlap(a.SCALARS, a.invert(a.ranges_of(self.trims))))
+        inside = a.repeat(a.ANY_CHAR, case.low - 2, None if case.high is None else case.high - 2)
+        return String(language=a.both(case.language, a.cat(edge, inside, edge)), place=case.place)
 
 
 FAITHFUL = Misreading()

@@ -7,7 +7,7 @@ from typing import Literal
 
 from maskd.grammar.arguments import misreading
 from maskd.grammar.arguments.misreading import CDATA, FAITHFUL, Misreading
-from maskd.grammar.markers import any_of, holding, is_clear, loosely
+from maskd.grammar.markers import any_of, is_clear, loosely
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Re
@@ -252,8 +252,8 @@ MINICPM = replace(
     unsafe="\"'<>",
     misreading=replace(
         _TRIMS,
-        changes=holding(misreading.ENTITY),
-        loses=holding(a.literal(CDATA[0])),
+        shortens=misreading.ENTITY,
+        loses=a.cat(a.literal(CDATA[0]), a.ANYTHING),
         escape="cdata",
         in_json=a.alt(misreading.ENTITY, a.literal(CDATA[0])),
     ),
@@ -269,12 +269,12 @@ SGLANG_QWEN4 = replace(
     pad="",
     close="\n</parameter>",
     is_rigid=True,
-    misreading=Misreading(changes=holding(a.literal("\r"))),
+    misreading=Misreading("\r", shortens=a.literal("\r\n")),
 )
 SGLANG_MIMO = replace(
     MIMO,
     name="sglang_mimo_xml",
-    misreading=replace(_NULL, changes=holding(misreading.ENTITY), in_json=misreading.ENTITY),
+    misreading=replace(_NULL, shortens=misreading.ENTITY, in_json=misreading.ENTITY),
 )
 SGLANG_GLM = replace(
     GLM, name="sglang_glm_xml", misreading=Misreading(changes=misreading.QUOTED, escape="json")

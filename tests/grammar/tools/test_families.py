@@ -107,7 +107,7 @@ def test_null_is_no_string_where_a_parser_never_returns_it_as_one(marked):
 
 
 def test_minicpm_counts_the_text_inside_cdata(marked):
-    good, bad = ["<![CDATA[a<&]]>", "a<b"], ["<![CDATA[a]]>", "<![CDATA[abcd]]>", "&lt"]
+    good, bad = ["<![CDATA[a<&]]>", "a<b"], ["<![CDATA[a]]>", "<![CDATA[abcd]]>", "ab "]
     check_values(marked, "minicpm5", TEXT | {"minLength": 3, "maxLength": 3}, good, bad)
 
 
