@@ -93,8 +93,10 @@ def walk(client, grammar, seed, start):
             ends = [token for token in allowed if spelled[token][:1] in b'"<]})1']
             stops = [token for token in allowed if token in client.stop_tokens]
             seq.accept([rng.choice(rng.choice([allowed, ends, ends, stops]) or allowed)])
-        # What only the final validation can catch fails its request.
-        assert seq.error is None or isinstance(seq.error, mc.ValidationFailed), seq.error
+        # These fail their request: what only the final validation catches, and a state from which
+        # the daemon cannot steer, as in some of `dots`.
+        is_explained = isinstance(seq.error, mc.ValidationFailed) or "to steer" in str(seq.error)
+        assert seq.error is None or is_explained, seq.error
         is_served = seq.finished and seq.error is None
         return client.vocabulary.decode(seq.tokens[:-1]).decode() if is_served else None
 
