@@ -16,7 +16,9 @@ from maskd.worker.messages import Pause
 
 # The CPU time that a call gets in the worker itself. A fork costs about as much.
 _INLINE_SECONDS = 0.005
-_MAX_PROCESSES = 4
+_MAX_PROCESSES = 8
+# So that one grammar's outputs leave room for those of others.
+_MAX_OF_ONE_OWNER = 2
 _NICENESS = 10
 
 _Result = TypeVar("_Result")
@@ -28,10 +30,16 @@ class OutOfTime(BaseException):
 
 class Offload:
     def __init__(self) -> None:
-        self._processes, self._is_timed = 0, False
+        # The owner of each process.
+        self._owners: list[object] = []
+        self._is_timed = False
 
     def run(
-        self, call: Callable[[], _Result], seconds: float, wait: Callable[[], Iterator[Pause]]
+        self,
+        call: Callable[[], _Result],
+        owner: object,
+        seconds: float,
+        wait: Callable[[], Iterator[Pause]],
     ) -> Generator[Pause, None, _Result]:
         """Tries `call` here, and then in a forked process, yielding from `wait` meanwhile.
 
@@ -40,7 +48,8 @@ class Offload:
         """
         with contextlib.suppress(OutOfTime):
             return self._briefly(call)
-        while self._processes >= _MAX_PROCESSES:
+        owners = self._owners
+        while len(owners) >= _MAX_PROCESSES or owners.count(owner) >= _MAX_OF_ONE_OWNER:
             yield from wait()
         reading, writing = os.pipe()
         with open(reading, "rb") as answer:
@@ -49,12 +58,12 @@ class Offload:
                     _answer(call, seconds, writing)
             ended = select.poll()
             ended.register(answer, select.POLLIN)
-            self._processes += 1
+            owners.append(owner)
             try:
                 while not ended.poll(0):
                     yield from wait()
             finally:
-                self._processes -= 1
+                owners.remove(owner)
                 # Its job was dropped. The kernel reaps it, as the forker ignores SIGCHLD.
                 if not ended.poll(0):
                     with contextlib.suppress(ProcessLookupError):

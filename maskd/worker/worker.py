@@ -275,7 +275,7 @@ class Worker:
         wait = partial(self._pause, work, key, _POLL_SECONDS)
         try:
             check = partial(checker.violation, documents)
-            violation = yield from self._offload.run(check, limit, wait)
+            violation = yield from self._offload.run(check, checker, limit, wait)
         except OutOfTime:
             violation = f"validating the output took over {limit:g} s (--stall-timeout)"
         # A slow validation is the fault of one output, so the Meter does not see this slice.

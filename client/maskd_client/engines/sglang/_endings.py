@@ -58,5 +58,6 @@ class _Verdict:
             request.finished_reason, request.to_finish = request.to_finish, None
 
     def cancel(self) -> bool:
+        self.request.defer_output = False
         self._ending.seq.close()
         return True
