@@ -181,11 +181,11 @@ def test_the_parsers_read_the_template_and_every_walk(daemon, template, names):
             walks += [(choice, walk(client, grammar, seed)) for seed in range(count)]
         # So few walks might never get to the tools that have many arguments.
         for seed, (tool, arguments) in enumerate(CALLS[is_slow:]):
-            begun = template.write([(tool, {})]).rpartition(tool)[0] + tool
-            room = len(rig.tokenizer.encode(template.write([(tool, arguments)])).ids) + 9
-            walks += [
-                ("required", walk(client, grammar, seed, rig.tokenizer.encode(begun).ids, room))
-            ]
+            begun = rig.tokenizer.encode(
+                template.write([(tool, {})]).rpartition(tool)[0] + tool
+            ).ids
+            room = len(begun) + len(rig.tokenizer.encode(template.write([(tool, arguments)])).ids)
+            walks.append(("required", walk(client, grammar, seed, begun, room + 9)))
     for name in names:
         assert rig.parse(name, template.write(calls)) == calls
         for choice, text in walks:

@@ -134,8 +134,8 @@ class _Writer:
         if self._mode == "none":
             return self.plain()
         if self._answer is not None or not self._may_answer:
-            calls = "{", form.trigger[1:], self._block
-            return [calls, (_PYTHON_TAG, *calls), *self._answers()]
+            bare = "{", form.trigger[1:], self._block
+            return [bare, (_PYTHON_TAG, *bare), *self._answers()]
         # After prose, an object that begins with a name is a call only if its next key says so.
         # The call is one terminal that far, since a greedy lexer would go on with the text.
         late = Rule((f': {name}, "parameters": ', rule) for name, rule in self._names)

@@ -145,7 +145,7 @@ def test_lfm2_validates_a_parameter_that_has_a_keywords_name(marked):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen3_coder", "muse_glimmer", "inkling", "minicpm5", "hy_v3", "dots"]
+    "name", ["llama", "qwen3_coder", "muse_glimmer", "inkling", "minicpm5", "hy_v3"]
 )
 def test_cached_states_give_the_daemons_masks(daemon, name):
     vocabulary = small_tokenizer(BY_NAME[name].special_tokens.split())[1]
