@@ -51,7 +51,7 @@ def compare(daemon, vocabulary, openings, rounds, steps):
 
 def test_every_mask_and_span_is_the_daemons(daemon, vocabulary):
     openings = [OPENINGS["keys"][0], OPENINGS["sets"][0]]
-    assert compare(daemon, vocabulary, openings, rounds=2, steps=30).hits > 30
+    assert compare(daemon, vocabulary, openings, rounds=3, steps=30).hits > 30
 
 
 @pytest.mark.slow
