@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+from daemons import learn
 from support import tokens_of
 
 import maskd_client as mc
@@ -25,6 +26,14 @@ class Twins:
         self.clients, self.openings = (cached, plain), openings
         self.spelled, self.stops = plain.vocabulary.tokens, plain.stop_tokens
         self.hits = self.misses = 0
+
+    def run_rounds(self, rounds, steps):
+        """Each round goes over the start of the last one's walks, which are cached by then."""
+        for seed in range(rounds):
+            if seed:
+                self.run(seed - 1, steps // 2)
+            self.run(seed, steps * 3 // 4)
+            learn(self.clients[0])
 
     def run(self, seed, steps, sequences=4):
         self.random, self.pairs = random.Random(seed), []

@@ -67,9 +67,7 @@ def cached(daemon, vocabulary):
 
 def compare(cached, plain, openings, rounds=2, steps=40):
     twins = Twins(cached, plain, openings)
-    for seed in range(rounds):
-        twins.run(seed, steps)
-        learn(cached)
+    twins.run_rounds(rounds, steps)
     return twins
 
 
@@ -128,7 +126,7 @@ def test_a_small_cache_evicts_and_stays_within_its_bytes(daemon, vocabulary, pla
 
 def test_known_states_send_nothing_and_a_mixed_batch_sends_its_misses(daemon):
     with connect_bytewise(daemon.target) as client:
-        grammar = warmed(client, mc.JsonSchema(PERSON), PERSON_TEXT)
+        grammar = warmed(client, mc.JsonSchema(PERSON, "spaced"), PERSON_TEXT)
         with counting() as counts:
             tokens = spelled('{"name": "Grace Hopper", "age_in_years": 85}')
             replay(client, grammar, tokens + client.stop_tokens)

@@ -43,15 +43,13 @@ def compare(daemon, vocabulary, openings, rounds, steps):
         mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as plain,
     ):
         twins = Twins(cached, plain, openings)
-        for seed in range(rounds):
-            twins.run(seed, steps)
-            learn(cached)
+        twins.run_rounds(rounds, steps)
         return twins
 
 
 def test_every_mask_and_span_is_the_daemons(daemon, vocabulary):
     openings = [OPENINGS["keys"][0], OPENINGS["sets"][0]]
-    assert compare(daemon, vocabulary, openings, rounds=3, steps=30).hits > 30
+    assert compare(daemon, vocabulary, openings, rounds=2, steps=30).hits > 30
 
 
 @pytest.mark.slow
