@@ -13,6 +13,7 @@ from maskd.bench import corpus, llama3, variants
 from maskd_client import _metrics
 
 LEARNED, TIMED = 10, 10
+PASS_SECONDS = 0.006
 LAYOUTS: dict[str, dict[str, Any]] = {
     "spaced": {},
     "compact": {"separators": (",", ":")},
@@ -24,18 +25,22 @@ def replay(
     client: mc.Client, grammar: mc.Grammar, document: list[int], is_first: bool = False
 ) -> Counter[str]:
     """As an engine that verifies drafts would. Its model writes the document."""
-    counts, misses = Counter[str](tokens=len(document)), _metrics.counts["state_cache_misses"]
+    counts = Counter[str](tokens=len(document))
     with client.open(grammar) as seq:
         while left := document[len(seq.tokens) :]:
             if is_first:
                 # With no cached state, a draft comes from the daemon's answer to a step.
                 client.step([seq]).wait()
             [draft] = client.propose([seq])
+            before = _metrics.counts["state_cache_misses"]
             client.step([seq], drafts=[draft]).wait()
+            if not is_first and _metrics.counts["state_cache_misses"] > before:
+                # The missing states are fetched during the forward pass. Nothing else needs it.
+                time.sleep(PASS_SECONDS)
+                counts["misses"] += 1
             right = [*(a == b for a, b in zip(draft, left, strict=False)), False].index(False)
             seq.accept(left[: right + 1])
             counts.update(passes=1, proposed=len(draft), accepted=right)
-    counts["misses"] = int(_metrics.counts["state_cache_misses"] - misses)
     return counts
 
 
@@ -81,7 +86,7 @@ def recurring(
             first += replay(uncached, grammar, usable[0][0], is_first=True)
             for document, _ in usable[:LEARNED]:
                 replay(client, grammar, document)
-                settle(client)
+            settle(client)
             for document, passes in usable[LEARNED:]:
                 total += replay(client, grammar, document) + Counter(with_spans=passes)
                 settle(client)
