@@ -52,6 +52,8 @@ class Walk:
         """Prefers tokens that close a string, or walks would never leave one."""
         spelled = self.clients[0].vocabulary.tokens
         some = [int(self.random.choice(tokens)) for _ in range(300)]
+        # After a backslash the reference also allows half of a surrogate pair.
+        some = [token for token in some if b"\\" not in spelled[token]] or some
         return next((token for token in some if b'"' in spelled[token]), some[0])
 
     def edit(self):

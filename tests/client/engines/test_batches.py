@@ -1,5 +1,7 @@
 """`generate` with `batch_size`, and with prompts in text."""
 
+import dataclasses
+
 import pytest
 import torch
 from daemons import learn
@@ -80,7 +82,9 @@ def test_packing_reads_no_padding_and_a_shared_start_once(daemon, vocabulary):
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     prompts = [[*range(10, 60), 100 + n] for n in range(5)]
     with mc.connect(daemon.target, vocabulary, state_cache_bytes=0) as undrafted:
-        results = generate(undrafted, model, prompts, SPEC, batch_size=2)
+        # In a fixed layout nothing is guessed, so no token is read in vain.
+        spec = dataclasses.replace(SPEC, whitespace="spaced")
+        results = generate(undrafted, model, prompts, spec, batch_size=2)
     assert sum(read) <= 50 + sum(len(result.tokens) for result in results)
     assert model.config._attn_implementation == "sdpa"
 
