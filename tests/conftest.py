@@ -16,7 +16,8 @@ from maskd_client._api.vocabulary import read_vocabulary
 
 @pytest.fixture(scope="session")
 def daemon():
-    with Daemon("--workers", "2", "--listen", "127.0.0.1:0", listen=2) as running:
+    flags = "--workers=2", "--max-tokenizers=8", "--listen=127.0.0.1:0"
+    with Daemon(*flags, listen=2) as running:
         yield running
         assert "Traceback" not in running.log(), running.log().partition("Traceback")[2][:3000]
 

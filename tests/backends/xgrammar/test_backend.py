@@ -13,7 +13,8 @@ def test_the_rule_cache_stops_growing_and_earlier_grammars_still_work(monkeypatc
     monkeypatch.setattr(backend, "_MAX_SERIALIZED_RULES", 0)
     backends, loaded, sizes = Backends(VOCAB), {}, []
     for n in range(10, 40):
-        spec = Spec("json_schema", json.dumps(closed(k={"const": n})), backend="xgrammar")
+        schema = json.dumps(closed(k={"const": n}))
+        spec = Spec("json_schema", schema, whitespace="spaced", backend="xgrammar")
         loaded[n] = backends["xgrammar"].load(compile_spec(spec, VOCAB, backends, 100))
         sizes.append(backends["xgrammar"]._compiler.get_cache_size_bytes())
     assert 0 < max(sizes[-10:]) <= 1.2 * max(sizes[:10])

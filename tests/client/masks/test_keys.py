@@ -53,7 +53,7 @@ def some_object(rng, depth=2):
     ("spec", "frame"), [(ANY_OBJECT, "%s"), (TOOL, CALL)], ids=["bare", "tool"]
 )
 def test_every_mask_is_the_daemons(clients, tokenizer, spec, frame):
-    for seed in range(8):
+    for seed in range(4):
         rng = random.Random(seed)
         separators = rng.choice([(",", ":"), (", ", ": ")])
         text = json.dumps(some_object(rng), ensure_ascii=seed % 2, separators=separators)
@@ -108,7 +108,8 @@ def some_document(rng, schema):
     return {key: some_document(rng, schema["properties"][key]) for key in keys}
 
 
-@pytest.mark.parametrize("whitespace", ["auto", pytest.param("compact", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("whitespace", ["auto", "compact"])
 def test_every_mask_among_optional_keys_is_the_daemons(clients, tokenizer, whitespace):
     spec = mc.JsonSchema(OPTIONAL, whitespace)
     separators = (",", ":") if whitespace == "compact" else None

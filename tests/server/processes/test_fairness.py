@@ -145,7 +145,7 @@ def validate_beside_others(client, tokenizer, worker):
 def test_a_long_forced_text_comes_as_several_spans(connect, backend):
     client = connect(step_timeout=30)
     schema = {"type": "array", "items": {"type": "null"}, "minItems": 20_000}
-    seq = client.open(client.compile(mc.JsonSchema(schema), backend))
+    seq = client.open(client.compile(mc.JsonSchema(schema, "spaced"), backend))
     for _ in range(3):
         step = client.step([seq], jump=True)
         assert len(step.forced()[0]) < 5000

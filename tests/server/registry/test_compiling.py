@@ -77,7 +77,10 @@ def test_a_grammar_larger_than_the_cache_is_refused(client):
 def test_only_a_grammar_that_is_too_costly_to_try_in_a_worker_is_compiled_twice(small, client):
     client.compile(numbered(5000))
     assert "could not load" not in small.log()
-    costly = {"type": "string", "format": "email", "minLength": 200, "maxLength": 201}
+    name = r"[a-z]{1,64}|[a-z]{1,31}\.[a-z]{1,31}|[a-z]{1,15}(\.[a-z]{1,15}){2,3}"
+    long, short = (f"[a-z]([a-z-]{{0,{most}}}[a-z])?" for most in (61, 28))
+    address = rf"^({name})@({long}(\.{long}){{1,2}}|{short}(\.{short}){{3,7}})$"
+    costly = {"type": "string", "pattern": address, "minLength": 300, "maxLength": 301}
     seq = client.open(client.compile(mc.JsonSchema(costly), backend="llguidance"))
     assert small.log().count("could not load") == 1
     assert {client.vocabulary.tokens[token][:1] for token in allowed(client, seq)} == {b'"'}
