@@ -60,7 +60,7 @@ def agent_tools(count):
         {"type": "integer", "minimum": 1, "maximum": 100},
         {"type": "string", "format": "uri"},
         {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
-        {"enum": ["open", "closed"], "nullable": True},
+        {"enum": ["open", "closed", None], "nullable": True},
         {"type": "number", "exclusiveMinimum": 0},
         {"type": "object", "properties": {"since": {"type": "string", "format": "date"}}},
     ]

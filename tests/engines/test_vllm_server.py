@@ -113,17 +113,13 @@ def test_tool_calls(server):
 
     example = '<tool_call>\n{"name": "ping", "arguments": {"loud": 7}}\n</tool_call>\n'
     continued = {"continue_final_message": True, "add_generation_prompt": False}
+    copying = {"logit_bias": {EOS: -100}, "extra_body": continued}
     required, named, parallel, automatic = together(
         lambda: whole(tool_choice="required", logit_bias={EOS: 100}),
         lambda: whole(tool_choice={"type": "function", "function": {"name": "ping"}}),
-        lambda: first(2, "The weather?", tool_choice="required", logit_bias={EOS: -100}),
-        lambda: first(
-            1,
-            (example + "Again:\n") * 3,
-            tool_choice="auto",
-            logit_bias={EOS: -100},
-            extra_body=continued,
-        ),
+        # Prose may follow a call, so the model is shown calls in a row.
+        lambda: first(2, example * 4, tool_choice="required", **copying),
+        lambda: first(1, (example + "Again:\n") * 3, tool_choice="auto", **copying),
     )
     assert list(map(len, (required, named, parallel, automatic))) == [1, 1, 2, 1]
     for name, arguments in required + named + parallel + automatic:
