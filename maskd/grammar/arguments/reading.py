@@ -89,6 +89,7 @@ class _Xml:
         if style.heads:
             head = next(head for head in style.heads if self._skip(head))
             kinds = {kind for kind, other in zip(KINDS, style.heads, strict=True) if other == head}
+        value: Any
         if style.item and (container := self._container(kinds)):
             value = (self._items if container == "array" else self.members)(goals)
             if not self._skip(style.close):
