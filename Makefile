@@ -55,7 +55,9 @@ test-vllm-core: $(ENGINES)/vllm/.installed
 
 test-tool-formats: $(ENGINES)/vllm/.installed
 	PYTHONPATH=$(ENGINES)/vllm/current:$(ENGINES)/vllm/sglang $(ENGINES)/vllm/bin/python \
-		$(ENGINE_TESTS) tests/engines/test_tool_formats.py tests/engines/test_vllm_parsers.py
+		$(ENGINE_TESTS) tests/engines/test_tool_formats.py
+	PYTHONPATH=$(ENGINES)/vllm/current $(ENGINES)/vllm/bin/python \
+		$(ENGINE_TESTS) tests/engines/test_vllm_parsers.py
 
 test-sglang: $(ENGINES)/vllm/.installed
 	$(SGLANG_TESTS) tests/engines/test_sglang.py tests/engines/test_sglang_drafts.py \

@@ -67,16 +67,32 @@ def test_calls_as_the_template_writes_them(marked, name):
     assert marked.passing(none, [answer, calls, both]) == [answer]
 
 
+# What their parsers misread takes many states to avoid in a string with a length limit.
+TOO_LARGE_FOR_XGRAMMAR = {
+    "dots",
+    "functiongemma",
+    "sglang:ernie55",
+    "sglang:poolside_v1",
+    "sglang:xing4_0",
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
     spec, template = mc.Tools(TOOLS, "required", format=name), BY_NAME[name]
-    grammars = [marked.compile(spec, b, steerable=True) for b in ("llguidance", "xgrammar")]
-    # On xgrammar a string with a length limit forgoes "<".
-    calls = [("book", template.calls[0][1] | {"title": "x & y"}), *template.calls[1:]]
+    grammars = [marked.compile(spec, "llguidance", steerable=True)]
+    if name in TOO_LARGE_FOR_XGRAMMAR:
+        with pytest.raises(mc.GrammarError, match="use llguidance"):
+            marked.compile(spec, "xgrammar")
+    else:
+        grammars.append(marked.compile(spec, "xgrammar", steerable=True))
+    # On xgrammar a string with a length limit forgoes "<", with which MiniCPM escapes an "&".
+    title = "x y" if name == "minicpm5" else "x & y"
+    calls = [("book", template.calls[0][1] | {"title": title}), *template.calls[1:]]
     texts = [template.write(calls)]
     for seed in range(6):
-        grammar = grammars[seed % 2]
+        grammar = grammars[seed % len(grammars)]
         seq = walk_within(marked.client, grammar, grammar.min_tokens + 40 * seed, seed)
         assert (seq.finished, seq.error) == (True, None)
         texts.append(marked.client.vocabulary.decode(seq.tokens[:-1]).decode())
