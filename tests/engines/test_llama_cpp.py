@@ -128,14 +128,17 @@ def test_pressure_and_aligned_sampling(client, llm):
 
 @pytest.mark.parametrize("schema", BEYOND_STOCK)
 def test_sampled_output_is_valid(client, llm, schema):
-    result = generate(client, llm, prompt(llm, "JSON:"), mc.JsonSchema(schema), temp=1.5)
+    # So hot a model could use up its tokens on whitespace.
+    spec = mc.JsonSchema(schema, "spaced")
+    result = generate(client, llm, prompt(llm, "JSON:"), spec, temp=1.5)
     jsonschema.validate(json.loads(result.text), schema)
 
 
 def test_limits_and_jumping_off(client, llm):
-    short = generate(client, llm, prompt(llm, "x"), mc.JsonSchema(PERSON), max_tokens=3)
+    spec = mc.JsonSchema(PERSON, "spaced")
+    short = generate(client, llm, prompt(llm, "x"), spec, max_tokens=3)
     assert (short.text, short.finish_reason, short.forward_passes) == ('{"full_', "length", 0)
-    slow = generate(client, llm, prompt(llm, "x"), mc.JsonSchema(PERSON), max_tokens=3, jump=False)
+    slow = generate(client, llm, prompt(llm, "x"), spec, max_tokens=3, jump=False)
     assert (slow.tokens, slow.forward_passes) == (short.tokens, 3)
 
 
