@@ -14,6 +14,8 @@ from functools import cache
 from maskd_client import _metrics
 
 _VARIABLE = "MASKD_VLLM_RELAY"
+# So many fit in a datagram, however long their labels are.
+_SERIES_AT_ONCE = 32
 
 
 @cache
@@ -34,15 +36,18 @@ def listen() -> None:
 
 
 def send() -> None:
-    """Publishes the scheduler's counts.
+    """Publishes the counts of a scheduler's or a worker's process.
 
     With several API servers there is no relay, and vLLM gathers every process's counters.
     """
     address = os.environ.get(_VARIABLE)
-    sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
     def relay(added: Mapping[str, float]) -> None:
-        with contextlib.suppress(OSError):
-            sender.sendto(json.dumps(added).encode(), address or "")
+        series = list(added.items())
+        sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with sender, contextlib.suppress(OSError):
+            for start in range(0, len(series), _SERIES_AT_ONCE):
+                some = dict(series[start : start + _SERIES_AT_ONCE])
+                sender.sendto(json.dumps(some).encode(), address or "")
 
     _metrics.publish(relay if address else _metrics.to_prometheus)
