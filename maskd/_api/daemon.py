@@ -2,10 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 
 _EXIT_TIMEOUT = 15.0
@@ -28,8 +28,10 @@ def started(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     # Imported late: workers fork from a process that imports this package, and gRPC must
     # stay out of it.
     from maskd_client import DaemonUnavailable
+    from maskd_client._transport.targets import private_folder
 
-    with tempfile.TemporaryDirectory(prefix="maskd-", dir=_socket_parent()) as folder:
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder := private_folder("maskd-"), ignore_errors=True)
         target = f"unix:{folder}/maskd.sock"
         command = [sys.executable, "-P", "-m", "maskd", "serve", "--listen", target]
         daemon = subprocess.Popen(
@@ -57,9 +59,3 @@ def started(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
                 daemon.wait()
             daemon.stdin.close()
             daemon.stdout.close()
-
-
-def _socket_parent() -> str:
-    # A socket's whole path must fit in about 100 bytes.
-    folder = tempfile.gettempdir()
-    return folder if len(os.fsencode(folder)) < 60 else "/tmp"

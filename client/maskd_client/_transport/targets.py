@@ -4,9 +4,14 @@ import argparse
 import hashlib
 import os
 import socket
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 from maskd_client._errors import UsageError
+
+# How the folder of an engine's own daemon begins.
+OF_AN_ENGINE = "maskd-engine-"
 
 
 class Address(NamedTuple):
@@ -16,13 +21,44 @@ class Address(NamedTuple):
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
-    own = os.environ.get("MASKD_LISTEN", "").partition(",")[0].strip()
     parser.add_argument(
         "--target",
-        default=os.environ.get("MASKD_TARGET") or own or "unix:maskd.sock",
+        default="",
+        # argparse applies this to the default too, and only for the command that is run.
+        type=lambda given: given or _default(),
         metavar="ADDRESS",
-        help="default: MASKD_TARGET, the first of MASKD_LISTEN, or unix:maskd.sock",
+        help="default: MASKD_TARGET, the first of MASKD_LISTEN, unix:maskd.sock, or the daemons "
+        "that this user's engines have started",
     )
+
+
+def private_folder(prefix: str) -> str:
+    """A new folder for a socket, which only this user can enter."""
+    return tempfile.mkdtemp(prefix=prefix, dir=_socket_parent())
+
+
+def _socket_parent() -> str:
+    # A socket's whole path must fit in about 100 bytes.
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) < 50 else "/tmp"
+
+
+def _default() -> str:
+    own = os.environ.get("MASKD_LISTEN", "").partition(",")[0].strip()
+    if named := os.environ.get("MASKD_TARGET") or own:
+        return named
+    found = Path(_socket_parent()).glob(f"{OF_AN_ENGINE}*/maskd.sock")
+    live = [] if os.path.exists("maskd.sock") else sorted(filter(_is_ours_and_live, found))
+    return ",".join(f"unix:{path}" for path in live or ["maskd.sock"])
+
+
+def _is_ours_and_live(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.settimeout(1)
+            return path.parent.lstat().st_uid == os.getuid() and not probe.connect_ex(str(path))
+        except OSError:
+            return False
 
 
 def split(target: str) -> list[str]:

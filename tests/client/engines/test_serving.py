@@ -18,13 +18,13 @@ from maskd_client.engines._serving.service import Service, _steerable_or_not
 
 
 def test_every_option_has_a_variable(monkeypatch):
-    with pytest.raises(mc.UsageError, match="set MASKD_TARGET"):
-        Options.from_environment()
+    assert Options.from_environment().describe() == "the default options"
     values = ["unix:x", "inline", 0.5, 9.0, "xgrammar", "flexible", True, False, False, True, True]
-    want = Options(*values, True, 4096, "any", ("steer",), False, False)
+    want = Options(*values, True, 4096, "any", ("steer",), False, False, "acme")
     for name, value in (vars(want) | {"request_options": "steer"}).items():
         monkeypatch.setenv(f"MASKD_{name.upper()}", str(value))
     assert Options.from_environment() == want
+    assert "MASKD_KEY_ORDER=any MASKD_REQUEST_OPTIONS=steer " in want.describe()
     assert want.for_schemas(compact=True) == {
         "whitespace": "flexible",
         "extra_properties": True,
@@ -93,6 +93,8 @@ def test_only_a_gateway_or_a_salt_names_a_tenant(daemon):
         assert "acme" not in first
         service.options = Options(daemon.target, request_options=("tenant",))
         assert tenant(service, "secret", maskd_tenant="acme") == "acme"
+        service.options = Options(daemon.target, tenant="ours")
+        assert (tenant(service), tenant(service, "acme")) == ("ours", first)
 
 
 def test_a_format_is_taken_to_exist_until_a_daemon_lacks_it(daemon, tmp_path, monkeypatch, caplog):

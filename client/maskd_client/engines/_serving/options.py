@@ -63,6 +63,7 @@ def _option(default: _Value, read: Callable[[str], _Value]) -> _Value:
 
 @dataclass(frozen=True)
 class Options:
+    # If empty, the engine starts a daemon of its own.
     target: str = _option("", str)
     transport: str = _option("auto", _one_of("auto", "cuda_ipc", "shared_memory", "inline"))
     step_timeout: float = _option(2.0, _seconds)
@@ -82,6 +83,8 @@ class Options:
     request_options: tuple[str, ...] = _option(_DEFAULT_FOR_REQUESTS, _names)
     drafts: bool = _option(True, _boolean)
     auto_tools: bool = _option(True, _boolean)
+    # For the requests that name none.
+    tenant: str = _option("", str)
 
     @classmethod
     def _read(cls, name: str, text: str) -> Any:
@@ -96,9 +99,16 @@ class Options:
                     values[name] = cls._read(name, text)
                 except ValueError as error:
                     raise UsageError(f"{variable} is {text!r}, but {error}") from None
-        if "target" not in values:
-            raise UsageError("set MASKD_TARGET to the daemon's address, such as unix:maskd.sock")
         return cls(**values)
+
+    def describe(self) -> str:
+        """The variables that differ from their defaults, for an engine's log."""
+        changed = [
+            f"MASKD_{name.upper()}={','.join(value) or 'none' if type(value) is tuple else value}"
+            for name, value in vars(self).items()
+            if value != self.__dataclass_fields__[name].default and name != "target"
+        ]
+        return " ".join(changed) or "the default options"
 
     def for_request(self, given: Mapping[str, Any] | None) -> Options:
         """These options with a request's `maskd_*` overrides applied. Raises UsageError."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import maskd_client as mc
 from maskd_client._transport.connection import log
+from maskd_client.engines._serving import own_daemon
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.tokenizers import as_vocabulary
 
@@ -30,11 +31,12 @@ class Service:
     ) -> None:
         """Raises for a bad setting. If no daemon answers, keeps connecting in the background."""
         self.options, self.width = options, width
+        self.target = own_daemon.target_for(options)
         self.client: mc.Client | None = None
         self.is_closed = False
         self._connect = partial(
             mc.connect,
-            options.target,
+            self.target,
             as_vocabulary(tokenizer),
             width,
             stop_tokens,
@@ -50,6 +52,12 @@ class Service:
         except (mc.DaemonUnavailable, mc.Overloaded) as error:
             log.warning("maskd serves no constrained requests until it can connect: %s", error)
             threading.Thread(target=self._keep_trying, name="maskd-connect", daemon=True).start()
+
+    def describe(self) -> str:
+        """For the engine's log, at start-up."""
+        mode = "only judges the stock backend's outputs" if self.options.shadow else "is on"
+        whose = "the daemon" if self.options.target else "a daemon of its own"
+        return f"maskd {mode}, with {whose} at {self.target} and {self.options.describe()}"
 
     @property
     def is_connected(self) -> bool:
@@ -72,8 +80,11 @@ class Service:
             options = self.options.for_request(extra)
             # With MASKD_FALLBACK, a request does not wait for a daemon to come back.
             if self.client is None or (options.fallback and not self.is_connected):
-                raise mc.DaemonUnavailable(f"no daemon answers at {options.target}")
-            names = {"tenant": _tenant(extra or {}, salt), "request_id": request_id}
+                raise mc.DaemonUnavailable(f"no daemon answers at {self.target}")
+            names = {
+                "tenant": _tenant(extra or {}, salt) or options.tenant,
+                "request_id": request_id,
+            }
             start = partial(self.client.compile_async, spec_for(options), options.backend, **names)
             return _steerable_or_not(start) if options.steer and may_steer else start()
         except mc.MaskdError as error:

@@ -1,4 +1,4 @@
-"""The SGLang plug-in: `--grammar-backend maskd`, and MASKD_TARGET."""
+"""The SGLang plug-in: `--grammar-backend maskd`."""
 
 from typing import Any
 

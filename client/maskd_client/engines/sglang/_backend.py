@@ -47,6 +47,8 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
     stops |= {tokenizer.eos_token_id} - {None}
     service = Service(options, tokenizer, width, stops)
+    if ranks.is_first:
+        log.info("%s", service.describe())
     backend = Backend(service, tokenizer, frozenset(stops), ranks)
     slow = backend.slow
     grammar_mask._generate_token_bitmask = plan_trees

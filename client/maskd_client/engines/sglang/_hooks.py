@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from maskd_client import UsageError
-from maskd_client.engines._serving import calls, faults
+from maskd_client.engines._serving import calls, faults, own_daemon
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines.sglang import NAME, _versions
 
@@ -39,7 +39,7 @@ def register() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     # The first step in resolving the flags, so nothing has read the algorithm's name yet.
-    register_resolution_hook("validate_removed_options")(_resolve_the_algorithm)
+    register_resolution_hook("validate_removed_options")(_resolve_the_flags)
 
 
 def _is_chosen() -> bool:
@@ -53,7 +53,14 @@ def _drafts_alone(server_args: Any) -> bool:
     return bool((server_args.speculative_algorithm or "").lower() == NAME)
 
 
-def _resolve_the_algorithm(server_args: Any, stock: Any) -> None:
+def _resolve_the_flags(server_args: Any, stock: Any) -> None:
+    if server_args.grammar_backend == NAME:
+        own_daemon.target_for(Options.from_environment())
+    _resolve_the_algorithm(server_args)
+    stock(server_args)
+
+
+def _resolve_the_algorithm(server_args: Any) -> None:
     """MASKD is NGRAM without its corpus. Under a name of its own, SGLang would expect a model."""
     if _drafts_alone(server_args):
         _versions.check(_versions.FOR_THE_FLAG)
@@ -68,7 +75,6 @@ def _resolve_the_algorithm(server_args: Any, stock: Any) -> None:
             # Wider trees rule out most attention backends with paged KV caches.
             speculative_ngram_max_bfs_breadth=1,
         )
-    stock(server_args)
 
 
 def _add_drafts(stock: Any, algorithm: Any, server_args: Any) -> Any:

@@ -1,19 +1,54 @@
-"""The vLLM plug-in: `--scheduler-cls maskd_client.engines.vllm.Scheduler`, and MASKD_TARGET."""
+"""The vLLM plug-in: `--scheduler-cls maskd_client.engines.vllm.Scheduler`."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
 __all__ = ["Scheduler"]
 
-_registered = False
+_registered = _has_hooks = False
 
 
 def _register() -> None:
     """vLLM calls it in every process, whether or not maskd is wanted."""
     global _registered
     _register_speculative_method()
-    if os.environ.get("MASKD_TARGET") and not _registered:
+    # Either is inherited by the processes of an engine that uses maskd.
+    if os.environ.get("MASKD_TARGET") or os.environ.get("MASKD_OWN_DAEMON"):
+        _install_hooks()
+    elif not _registered:
+        # A stock server must start, whatever has become of these in its version.
+        with contextlib.suppress(ImportError, AttributeError):
+            _wait_to_be_chosen()
+    _registered = True
+
+
+def _wait_to_be_chosen() -> None:
+    """Leaves vLLM as it is until an engine is configured with maskd's scheduler."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_with_maskd(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ours(getattr(self, "scheduler_cls", None)):
+            return create(self, *args, **kwargs)
+        from maskd_client.engines._serving import options, own_daemon
+
+        own_daemon.target_for(options.Options.from_environment())
+        if _has_hooks:
+            return create(self, *args, **kwargs)
+        # One of them wraps this very method.
+        _install_hooks()
+        return EngineArgs.create_engine_config(self, *args, **kwargs)
+
+    EngineArgs.create_engine_config = create_with_maskd
+
+
+def _install_hooks() -> None:
+    global _has_hooks
+    if not _has_hooks:
         from vllm.ray import ray_env
 
         from maskd_client.engines.vllm import _versions
@@ -26,7 +61,7 @@ def _register() -> None:
             _speculation.install(_is_ours)
         # With data parallelism, schedulers run in Ray actors, which get only listed variables.
         ray_env.DEFAULT_ENV_VAR_PREFIXES.add("MASKD_")
-        _registered = True
+        _has_hooks = True
 
 
 def _register_speculative_method() -> None:
@@ -49,6 +84,7 @@ def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     options = Options.from_environment()
     if not _registered:
         raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset it")
+    _install_hooks()
     from maskd_client.engines.vllm import _scheduler, _shadow, _versions
 
     _versions.check(with_workers=True)

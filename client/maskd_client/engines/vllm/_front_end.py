@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from vllm.v1.structured_output import backend_xgrammar
 
 import maskd_client as mc
 from maskd_client import _metrics
+from maskd_client.engines._serving import own_daemon
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.vllm import _beams, _relay, _requests, _tool_calls, _versions
@@ -139,11 +141,13 @@ def _parsers() -> _tool_calls.Parsers | None:
 def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
     """Runs before vLLM starts its other processes. None if maskd compiles nothing here."""
     if not is_ours(config.scheduler_config.scheduler_cls):
-        log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
+        if os.environ.get("MASKD_TARGET"):
+            log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
         return None
     options = Options.from_environment()
     _versions.check_config(config, options)
     _relay.listen()
+    own_daemon.target_for(options)
     return None if options.shadow else options
 
 

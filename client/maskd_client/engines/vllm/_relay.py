@@ -6,12 +6,12 @@ import json
 import os
 import shutil
 import socket
-import tempfile
 import threading
 from collections.abc import Mapping
 from functools import cache
 
 from maskd_client import _metrics
+from maskd_client._transport.targets import private_folder
 
 _VARIABLE = "MASKD_VLLM_RELAY"
 # So many fit in a datagram, however long their labels are.
@@ -22,7 +22,7 @@ _SERIES_AT_ONCE = 32
 def listen() -> None:
     """Call it before the scheduler's process starts, which inherits the address."""
     _metrics.publish(_metrics.to_prometheus)
-    folder = tempfile.mkdtemp(prefix="maskd-", dir="/tmp")
+    folder = private_folder("maskd-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     receiver.bind(f"{folder}/counts")
