@@ -52,7 +52,8 @@ class Twins:
     def open(self):
         spec, backend, options = self.random.choice(self.openings)
         steerable, options = "spare" in options, options.copy()
-        grammars = [c.compile(spec, backend, steerable=steerable) for c in self.clients]
+        how = {"steerable": steerable, "tenant": options.pop("tenant", "")}
+        grammars = [c.compile(spec, backend, **how) for c in self.clients]
         if steerable:
             options["max_tokens"] = grammars[0].min_tokens + options.pop("spare")
         self.pairs.append(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from maskd.grammar.automaton.stored import Stored
 from maskd.grammar.spec import Problem
+from maskd.tokens.guide import Automaton
 from maskd.tokens.vocab import Ban
 
 if TYPE_CHECKING:
@@ -55,9 +56,8 @@ class Compiled:
     named_special: frozenset[int] = frozenset()
     unenforced: tuple[Problem, ...] = ()
     checks: tuple[Check, ...] = ()
-    # Only if it is steerable: its pickled FlatRules, and the tokens of a shortest output, stop
-    # token included.
-    endings: bytes = b""
+    # Only if it is steerable: its rules, and the tokens of a shortest output, stop token included.
+    automaton: Automaton | None = None
     min_tokens: int = 0
     # The library has not compiled it yet. If a worker cannot load it, a compiler tries in full.
     untried: bool = False

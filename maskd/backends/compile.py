@@ -36,11 +36,11 @@ class Backends(dict[str, Backend]):
         return self[name]
 
 
-def exact_rules(spec: Spec, vocab: Vocab) -> cfg.Rule:
-    """The rules that a backend follows, for a grammar that has compiled. Raises Refused."""
+def lower_again(spec: Spec, vocab: Vocab) -> Lowered:
+    """What its backend was given, for a grammar that has compiled. Raises Refused."""
     if spec.kind == "substring" and len(spec.text) > _MAX_CACHED_SUBSTRING:
         raise Refused("the substring's source is too long for the state cache")
-    return _lower(spec, vocab, sys.maxsize).rules()
+    return _lower(spec, vocab, sys.maxsize)
 
 
 def _lower(spec: Spec, vocab: Vocab, max_nesting: int) -> Lowered:

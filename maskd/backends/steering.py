@@ -2,39 +2,47 @@
 
 import dataclasses
 import math
-import pickle
+from functools import lru_cache
 
 from maskd.backends.base import Compiled
 from maskd.backends.xgrammar import backend as xgrammar
 from maskd.backends.xgrammar import normal_form
 from maskd.grammar import cfg
-from maskd.grammar.automaton import build
+from maskd.grammar.automaton import reach, stored
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
-from maskd.tokens.guide import Guide
+from maskd.tokens.guide import Automaton, Guide
 from maskd.tokens.vocab import Vocab
 
-# What a node takes in a worker's memory.
-_BYTES_PER_NODE = 200
+# What the rules take in a worker's memory.
+_BYTES_PER_STORED_BYTE = 10
+# The backend allows no more than the rules of these kinds do.
+_EXACT_KINDS = ("rules", "tools", "file", "substring")
 
 
 def prepare(compiled: Compiled, lowered: Lowered, vocab: Vocab) -> Compiled:
     """Raises Refused."""
-    endings = build.write(_rules(lowered, compiled.backend))
-    if lowered.kind not in ("rules", "tools", "file", "substring"):
-        # The backend may allow more than these rules, so the guide has to see every step.
-        endings = endings._replace(longest_ending=math.inf)
+    root = _rules(lowered, compiled.backend)
+    measures, longest_ending, terminal_reach = reach.measure(root, _most_openers(vocab))
+    rules, is_exact = stored.dump(root, (), measures), lowered.kind in _EXACT_KINDS
+    free = reach.has_free_keys(root)
+    automaton = Automaton(rules, free, longest_ending, terminal_reach, is_exact)
     ban = vocab.ban(compiled.named_special)
     # The guide needs no time limit of its own here, because the compile has one.
-    fewest = Guide(endings, vocab, math.inf).fewest(vocab.speller(ban.tokens), ban.usable)
+    fewest = Guide(automaton, vocab, math.inf).fewest(vocab.speller(ban.tokens), ban.usable)
     if fewest == math.inf:
         raise Refused("no output was found that is short enough for any token budget")
     return dataclasses.replace(
         compiled,
-        endings=pickle.dumps(endings),
+        automaton=automaton,
         min_tokens=int(fewest) + 1,
-        loaded_bytes=compiled.loaded_bytes + _BYTES_PER_NODE * len(endings.nodes),
+        loaded_bytes=compiled.loaded_bytes + _BYTES_PER_STORED_BYTE * rules.size,
     )
+
+
+@lru_cache(4)
+def _most_openers(vocab: Vocab) -> int:
+    return max(len(text) - len(text.translate(None, reach.OPENERS)) for text in vocab.tokens)
 
 
 def _rules(lowered: Lowered, backend: str) -> cfg.Rule:

@@ -107,8 +107,8 @@ class Classifier:
         classes[live[odd]] = len(class_row.examples) + np.unique(pairs, return_inverse=True)[1]
         return ClassRow(classes)
 
-    def _new_walker(self) -> Walker:
-        return Walker(lambda state: state.steps, self._vocab, math.inf)
+    def _new_walker(self) -> Walker[Re]:
+        return Walker(lambda state: state.steps, a.NOTHING, self._vocab, math.inf)
 
     def _find(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
         # Each terminal ends in its own code point above 255, which no byte matches. That keeps the

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from maskd.grammar.automaton import keys, memories, threads
+from maskd.grammar.automaton import follower, keys, memories
 from maskd.grammar.regular.algebra import NOTHING, Re
 
 # A token that could finish two keys, and each text that a token holds between two quotes.
@@ -28,15 +28,14 @@ class Repeats:
             for byte in token[: token.rindex(b'"') + 1]:
                 node = node.setdefault(byte, {})
 
-    def is_near(self, exact: threads.Threads) -> bool:
+    def is_near(self, exact: follower.State) -> bool:
         """True if a token can finish a repeat, and sometimes if none can."""
         if not self.is_usual:
             return True
-        ways = threads.fronts(exact).threads
+        ways = follower.fronts(exact).items
         if any(isinstance(r, keys.Unseen) and _finishes(r.seen, self._endings) for r, _ in ways):
             return True
-        places = (place for _, tail in ways for place in memories.open_groups(tail))
-        return any(place.memory.seen.has_odd for place in places)
+        return any(place.memory.seen.has_odd for place in memories.open_groups(ways))
 
 
 def _finishes(seen: Re, endings: _Tree) -> bool:

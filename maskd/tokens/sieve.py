@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskd.grammar.automaton import groups, threads
+from maskd.grammar.automaton import follower, groups
+from maskd.grammar.automaton.follower import UNSURE, State
 from maskd.grammar.automaton.keys import Unseen
-from maskd.grammar.automaton.threads import UNSURE, Threads
 from maskd.grammar.cfg import JSON_TELLTALE
-from maskd.grammar.regular.algebra import EMPTY, NOTHING, Ranges, Re
+from maskd.grammar.regular.algebra import EMPTY, NOTHING, Re
 from maskd.tokens import key_tokens
 from maskd.tokens.repeats import Repeats
 from maskd.tokens.trie import Node, Tokens, Trie
@@ -36,8 +36,8 @@ _NONE: Tokens = np.zeros(0, np.intp)
 
 
 class Readings(NamedTuple):
-    loose: Threads
-    exact: Threads
+    loose: State
+    exact: State
 
 
 class Verdicts(NamedTuple):
@@ -81,15 +81,15 @@ class Sieve:
         """
         if self._trie.is_full:
             self._begin()
-        loose, exact = threads.fronts(readings.loose, True), threads.fronts(readings.exact)
-        if loose.threads == exact.threads:
+        loose, exact = follower.fronts(readings.loose, True), follower.fronts(readings.exact)
+        if loose.items == exact.items:
             # No loose rule has been entered, as in most steps.
-            return Verdicts(self._entering(exact.threads, telltale), [])
-        blank = threads.without_text(readings.exact)
+            return Verdicts(self._entering(exact.items, telltale), [])
+        blank = follower.without_text(readings.exact)
         return self._verdicts(Readings(readings.loose, blank), blank != readings.exact, raw)
 
-    def allows(self, exact: Threads, token: int) -> bool:
-        return threads.are_live(reduce(threads.step, self._vocab.tokens[token], exact))
+    def allows(self, exact: State, token: int) -> bool:
+        return follower.is_live(follower.after(exact, self._vocab.tokens[token]))
 
     def _find_verdicts(self, readings: Readings, in_key: bool, raw: bytes) -> Verdicts:
         allowed = unpack(raw, len(self._vocab.tokens))
@@ -102,10 +102,10 @@ class Sieve:
             suspects = suspects[allowed.take(suspects)]
         if len(suspects) > _MAX_SUSPECTS:
             return self._walk(readings.exact, in_key, allowed)
-        step = threads.guess if in_key else threads.step
+        step = follower.guess if in_key else follower.step
         return self._judge(suspects.tolist(), readings.exact, step)
 
-    def _at_fork(self, exact: Threads, allowed: Any) -> Verdicts | None:
+    def _at_fork(self, exact: State, allowed: Any) -> Verdicts | None:
         """None unless the text can only be at a point where an object's keys part."""
         if len(exact) != 1 or exact[0][0] is not EMPTY or not (fork := groups.fork_at(exact[0][1])):
             return None
@@ -113,12 +113,12 @@ class Sieve:
         fitting = self._key_tokens(branch, self._trie.starts)
         if len(others := [token for token in tokens if token not in fitting]) > _MAX_SUSPECTS:
             return None
-        verdicts = self._judge(others, exact, threads.step)
+        verdicts = self._judge(others, exact, follower.step)
         verdicts.banned.extend(t for t in tokens if t in fitting and not fitting[t] & wanted)
         return verdicts
 
     def _judge(
-        self, suspects: list[int], exact: Threads, step: Callable[[Threads, int], Threads]
+        self, suspects: list[int], exact: State, step: Callable[[State, int], State]
     ) -> Verdicts:
         verdicts, reached = Verdicts([], []), {b"": exact}
         for token in suspects:
@@ -129,25 +129,23 @@ class Sieve:
                 state = reached[text[:length]] = state and step(state, text[length - 1])
             if state is UNSURE:
                 verdicts.unsure.append(token)
-            elif not threads.are_live(state):
+            elif not follower.is_live(state):
                 verdicts.banned.append(token)
         return verdicts
 
-    def _walk(self, exact: Threads, in_key: bool, allowed: Any) -> Verdicts:
-        def steps(state: Any) -> Any:
-            ways = threads.fronts(state).threads
+    def _walk(self, exact: State, in_key: bool, allowed: Any) -> Verdicts:
+        def steps(state: State) -> list[tuple[int, State]]:
+            ways = follower.fronts(state).items
             starts = sorted({0, *(start for rest, _ in ways for start, _ in rest.steps)})
-            return [(b, threads.guess(state, b) or NOTHING) for b in starts if b < 256]
+            return [(b, follower.guess(state, b)) for b in starts if b < 256]
 
-        # A walker only needs its states to be hashable.
-        walker: Any = Walker(steps, self._vocab, math.inf)
-        states, state_indexes = walker.walk(exact)
-        kinds = [2 if s is UNSURE else s is NOTHING or not threads.are_live(s) for s in states]
+        states, state_indexes = Walker[State](steps, (), self._vocab, math.inf).walk(exact)
+        kinds = [2 if s is UNSURE else not follower.is_live(s) for s in states]
         kind = np.array(kinds, np.uint8).take(state_indexes[: len(allowed)]) * allowed
         banned, unsure = (np.flatnonzero(kind == n).tolist() for n in (1, 2))
         if in_key:
             return Verdicts(banned, unsure)
-        return Verdicts(banned + self._judge(unsure, exact, threads.step).banned, [])
+        return Verdicts(banned + self._judge(unsure, exact, follower.step).banned, [])
 
     def _suspects(self, readings: Readings) -> list[Tokens] | None:
         """Lists the suspects by walking the trie a terminal at a time.
@@ -161,11 +159,11 @@ class Sieve:
             met.add(visit)
             node, (loose, exact) = visit
             mates = defaultdict(list)
-            for rest, tail in threads.fronts(exact).threads:
+            for rest, tail in follower.fronts(exact).items:
                 mates[rest.base if isinstance(rest, Unseen) else rest].append((rest, tail))
-            for rest, tail in threads.fronts(loose, True).threads:
+            for rest, tail in follower.fronts(loose, True).items:
                 alike, ways = mates.get(rest, ()), self._ways(rest, node)
-                if not alike or any(threads.follows_unknown_key(after) for _, after in alike):
+                if not alike or any(follower.follows_unknown_key(after) for _, after in alike):
                     if ways is None:
                         return None
                     found.append(ways.tokens)
@@ -173,7 +171,7 @@ class Sieve:
                 found += [self._repeating(m, node) for m, _ in alike if isinstance(m, Unseen)]
                 if ends := self._ends(ways, tail):
                     following = tuple((EMPTY, after) for _, after in alike)
-                    stack += [(end, Readings(threads.start(tail), following)) for end in ends]
+                    stack += [(end, Readings(follower.start(tail), following)) for end in ends]
         return None if stack else found
 
     def _ends(self, ways: _Ways | None, tail: Re) -> list[Node]:
@@ -181,19 +179,24 @@ class Sieve:
         if ways is None:
             # A terminal that matches much of the vocabulary may end anywhere inside a token.
             return [self._trie.middles]
-        following = threads.fronts(threads.start(tail), True).threads if ways.ends else ()
-        firsts = {byte for rest, _ in following for byte in ways.ends.keys() & _first_bytes(rest)}
+        following = follower.fronts(follower.start(tail), True).items if ways.ends else ()
+        firsts = {
+            byte for rest, _ in following for byte in ways.ends.keys() & follower.first_bytes(rest)
+        }
         return [node for byte in firsts for node in ways.ends[byte]]
 
     def _find_ways(self, rest: Re, node: Node) -> _Ways | None:
         """None if the terminal matches too many tokens to list."""
-        if node in (self._trie.starts, self._trie.middles) and len(_first_bytes(rest)) > _WIDE:
+        if (
+            node in (self._trie.starts, self._trie.middles)
+            and len(follower.first_bytes(rest)) > _WIDE
+        ):
             return None
         found, ends, stack = [_NONE], defaultdict(list), [(node, rest)]
         while stack:
             node, state = stack.pop()
             children = node.children()
-            for byte in children.keys() & _first_bytes(state):
+            for byte in children.keys() & follower.first_bytes(state):
                 child, following = children[byte], state.after(byte)
                 found.append(child.tokens() if following.nullable else child.finished())
                 for onward in child.children() if following.nullable else ():
@@ -215,18 +218,18 @@ class Sieve:
                 found.append(child.tokens())
         return np.concatenate(found)
 
-    def _find_entering(self, ways: Threads, telltale: bytes) -> list[int]:
+    def _find_entering(self, ways: State, telltale: bytes) -> list[int]:
         """The tokens that enter a loose rule from outside any, and break it."""
         tokens = {
             t for rest, tail in ways if tail is not EMPTY for t in self._leaving(rest, telltale)
         }
-        banned = self._judge(list(tokens), ways, threads.step).banned
-        return [t for t in banned if reduce(threads.step_loosely, self._vocab.tokens[t], ways)]
+        banned = self._judge(list(tokens), ways, follower.step).banned
+        return [t for t in banned if reduce(follower.step_loosely, self._vocab.tokens[t], ways)]
 
     def _find_leaving(self, rest: Re, telltale: bytes) -> list[int]:
         """Those of the telltale tokens that may run past the end of this terminal."""
         found = []
-        for token in self._matching(telltale, _first_bytes(rest)):
+        for token in self._matching(telltale, follower.first_bytes(rest)):
             state = rest
             for byte in self._vocab.tokens[token][:-1]:
                 if (state := state.after(byte)).nullable:
@@ -239,16 +242,6 @@ class Sieve:
         if firsts is None:
             return list(map(int, self._trie.matching(telltale)))
         return [t for t in self._matching(telltale, None) if self._vocab.tokens[t][0] in firsts]
-
-
-@lru_cache(_MAX_REMEMBERED)
-def _first_bytes(rest: Re) -> frozenset[int]:
-    return _bytes_in(tuple(bounds for ranges in rest.edges().values() for bounds in ranges))
-
-
-@lru_cache(_MAX_REMEMBERED)
-def _bytes_in(ranges: Ranges) -> frozenset[int]:
-    return frozenset(byte for start, end in ranges for byte in range(start, min(end, 256)))
 
 
 @lru_cache(4)

@@ -2,28 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.regular.algebra import NOTHING, Re, Steps
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 
-
-class Outcomes(NamedTuple):
-    states: list[Re]
-    # For each token, the index of the state that it leads to.
-    state_indexes: NDArray[np.unsignedinteger]
+S = TypeVar("S", bound=Hashable)
 
 
-class Walker:
-    def __init__(self, steps: Callable[[Re], Steps], vocab: Vocab, max_seconds: float) -> None:
+class Walker(Generic[S]):
+    def __init__(
+        self,
+        steps: Callable[[S], Iterable[tuple[int, S]]],
+        dead: S,
+        vocab: Vocab,
+        max_seconds: float,
+    ) -> None:
         self._steps, self._vocab = steps, vocab
         self._max_seconds, self._deadline = max_seconds, math.inf
         # A transition matrix, filled in only for the states that tokens have reached.
-        self._states, self._numbers = [NOTHING], {NOTHING: 0}
+        self._states, self._numbers = [dead], {dead: 0}
         self._next = np.zeros((64, 256), np.int32)
         self._filled = np.arange(64) == 0
 
@@ -34,8 +35,8 @@ class Walker:
     def start_clock(self) -> None:
         self._deadline = time.thread_time() + self._max_seconds
 
-    def walk(self, state: Re) -> Outcomes:
-        """Takes all tokens through the automaton together, a byte at a time."""
+    def walk(self, state: S) -> tuple[list[S], NDArray[np.unsignedinteger]]:
+        """The states that tokens lead to, the dead one first, and each token's index among them."""
         order, columns = self._vocab.columns
         self.start_clock()
         self._fill(start := self._number(state))
@@ -60,7 +61,7 @@ class Walker:
         met[0] = True
         index = np.zeros(self._vocab.width, np.min_scalar_type(met.sum()))
         index[order.take(begun)] = (np.cumsum(met) - 1).astype(index.dtype).take(reached)
-        return Outcomes([self._states[number] for number in np.flatnonzero(met)], index)
+        return [self._states[number] for number in np.flatnonzero(met)], index
 
     def _fill(self, number: int) -> None:
         self.check_time()
@@ -74,7 +75,7 @@ class Walker:
         if time.thread_time() > self._deadline:
             raise MatcherGaveUp("it is too ambiguous to steer within a token budget")
 
-    def _number(self, state: Re) -> int:
+    def _number(self, state: S) -> int:
         if state not in self._numbers:
             self._numbers[state] = len(self._states)
             self._states.append(state)

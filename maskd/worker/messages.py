@@ -217,7 +217,7 @@ class Derive(NamedTuple):
     The answer is Derived, or None if the request must be sent again with `source`.
     """
 
-    # Each combination of grammar, stop tokens and reasoning marker has its own graph.
+    # Each combination of grammar, stop tokens, reasoning marker and tenant has its own graph.
     opened: Open
     source: tuple[Spec, Compiled] | None
     # The id of the client's graph, and how many of its states the client has.

@@ -1,19 +1,24 @@
 import gc
 import itertools
-import pickle
 import weakref
 
 import pytest
 from support import BYTES
 
 from maskd.backends.xgrammar import normal_form
-from maskd.grammar.automaton import build, utf8
+from maskd.grammar.automaton import follower, reach, stored, utf8
 from maskd.grammar.regular import algebra
-from maskd.tokens.guide import Guide
+from maskd.tokens.guide import Automaton, Guide
 from maskd.tokens.spelling import Speller
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 
 VOCAB = Vocab(BYTES.tokens, frozenset(), len(BYTES.tokens), "")
+
+
+def guide_of(printed, **options):
+    measures, *bounds = reach.measure(root := normal_form.read(printed), 1)
+    automaton = Automaton(stored.dump(root, (), measures), False, *bounds, True)
+    return Guide(automaton, VOCAB, **options)
 
 
 def test_utf8_ranges_hold_exactly_their_characters():
@@ -39,20 +44,21 @@ def test_the_fewest_tokens_are_not_the_greedy_ones():
     ],
 )
 def test_only_recursion_leaves_the_longest_ending_unknown(printed, longest):
-    written = pickle.loads(pickle.dumps(build.write(normal_form.read(printed))))
-    assert written.longest_ending == (longest or float("inf"))
+    assert reach.measure(normal_form.read(printed), 1).longest_ending == (longest or float("inf"))
 
 
 def test_a_dropped_guide_leaves_no_state_behind():
-    guide = Guide(build.write(normal_form.read('root ::= ("" | ("ab" root "c"))')), VOCAB)
-    state = weakref.ref(guide.after(guide.start, b"aba"))
-    assert guide.survey(state()).longest == 2
-    del guide
+    guide = guide_of('root ::= ("" | ("ab" root "c"))')
+    state = follower.after(guide.start, b"aba")
+    assert guide.survey(state).longest == 2
+    tail = weakref.ref(state[0][1])
+    del guide, state
+    follower._explore.cache_clear()
     gc.collect()
-    assert state() is None
+    assert tail() is None
 
 
 def test_a_guide_gives_up_before_it_holds_other_sequences_up():
-    guide = Guide(build.write(normal_form.read('root ::= (("a"))')), VOCAB, max_seconds=-1)
+    guide = guide_of('root ::= (("a"))', max_seconds=-1)
     with pytest.raises(MatcherGaveUp, match="token budget"):
         guide.survey(guide.start)

@@ -96,8 +96,8 @@ class Client:
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
         spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
-        share the daemon's time equally, and learn their drafts apart. `request_id` is for the
-        daemon's log and traces.
+        share the daemon's time equally, and have their own cached states and drafts.
+        `request_id` is for the daemon's log and traces.
         """
         request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
         return self._compile(request, timeout)
@@ -167,9 +167,9 @@ class Client:
                 raise GrammarError(
                     f"max_tokens is {limit}, but the shortest output takes {needed} tokens"
                 )
-        key, vocabulary = GraphKey(grammar.id, stops, marker, bool(spans)), self._vocabulary
+        key = GraphKey(grammar.id, stops, marker, bool(spans), grammar._tenant)
         settings = SequenceSettings(
-            key, grammar._source, not grammar.unenforced, vocabulary, limit, budget, grammar._tenant
+            key, grammar._source, not grammar.unenforced, self._vocabulary, limit, budget
         )
         return Sequence(grammar, TokenLog(self._dispatcher, settings, _name(request_id)))
 
@@ -197,8 +197,9 @@ class Client:
         """A draft for each sequence: its forced span, then the structure that usually follows.
 
         The drafts are for speculative decoding. They are learned from this client's finished
-        sequences of the same tenant, and never from a free string or a number. Until then, they
-        guess JSON's layout. This call never waits for the daemon, so a draft may be empty.
+        sequences of the same tenant, never from a free string or a number, and from listed values
+        only if the tenant has a name. Until then, they guess JSON's layout.
+        This call never waits for the daemon, so a draft may be empty.
         """
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:

@@ -1,4 +1,4 @@
-"""The state cache: a graph of states for each grammar in use, bounded in bytes."""
+"""The state cache: a graph of states for each grammar and tenant, bounded in bytes."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ class GraphKey(NamedTuple):
     stop_tokens: frozenset[int]
     marker: str | int | None
     spans: bool
+    tenant: str
 
     def write(self, opening: pb.Open) -> None:
-        opening.grammar_id = self.grammar_id
+        opening.grammar_id, opening.tenant = self.grammar_id, self.tenant
         opening.stop_tokens.extend(self.stop_tokens)
         if not self.spans:
             opening.without_spans = True

@@ -26,7 +26,8 @@ _MAX_DEFERRED_TOKENS = 2048
 class _NextTokens:
     """Counts the tokens that followed one state. `token` is the most frequent, with its `share`.
 
-    Tokens that do not write structure count only towards the total, so no user's text is learned.
+    Tokens that the daemon does not list as learnable count only towards the total, so
+    no user's text is learned.
     """
 
     __slots__ = ("counts", "share", "token", "total")
@@ -60,8 +61,8 @@ class Drafter:
     """Unlocked, since a finalizer may call `learn`. Threads occasionally lose a count."""
 
     def __init__(self) -> None:
-        # Keyed by tenant, graph name, state id and latest key. The oldest are dropped first.
-        self._next_tokens: dict[tuple[str, int, int, int], _NextTokens] = {}
+        # Keyed by graph name, state id and latest key. The oldest are dropped first.
+        self._next_tokens: dict[tuple[int, int, int], _NextTokens] = {}
         # Logs that ended before their states had arrived.
         self._deferred: deque[_Deferred] = deque(maxlen=_MAX_DEFERRED_LOGS)
         self._arrivals = 0
@@ -100,7 +101,7 @@ class Drafter:
             if state.span is not None:
                 token = state.span[state.taken]
             elif state.structure and (
-                seen := self._next_tokens.get((settings.tenant, name, state.id, _latest_key(state)))
+                seen := self._next_tokens.get((name, state.id, _latest_key(state)))
             ):
                 if (chance := chance * seen.share) < _MIN_CHANCE:
                     break
@@ -124,13 +125,11 @@ class Drafter:
 
     def _count(self, trail: Trail, tokens: list[int], start: int) -> int:
         """Returns the offset from which the log is still uncounted, for want of its states."""
-        known, tenant, name = len(trail.states), trail.settings.tenant, trail.graph.name
+        known, name = len(trail.states), trail.graph.name
         by_state = self._next_tokens
         for state, token in zip(trail.states[start:], tokens[start:], strict=False):
             if state.structure:
-                if (
-                    seen := by_state.get(key := (tenant, name, state.id, _latest_key(state)))
-                ) is None:
+                if (seen := by_state.get(key := (name, state.id, _latest_key(state)))) is None:
                     seen = by_state[key] = _NextTokens()
                 seen.count(token if token in state.structure else None)
         if len(by_state) > _MAX_STATES:

@@ -215,7 +215,6 @@ class TokenLog:
             self.settings,
         )
         settings.key.write(opened)
-        opened.tenant = settings.tenant
         if settings.max_tokens < math.inf:
             opened.max_tokens = int(min(settings.max_tokens, MAX_UINT32))
         if settings.reasoning_budget < math.inf:

@@ -165,6 +165,7 @@ class StateFetcher:
         response = self._call(connection, request, graph)
         if response.unknown_grammar:
             compiling = pb.CompileRequest(tokenizer_id=request.tokenizer_id, grammar=work.source)
+            compiling.tenant = graph.key.tenant
             connection.stub.Compile(compiling, _CALL_TIMEOUT, connection.metadata())
             response = self._call(connection, request, graph)
         if not response.graph:

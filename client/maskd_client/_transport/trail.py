@@ -32,7 +32,6 @@ class SequenceSettings(NamedTuple):
     vocabulary: Vocabulary
     max_tokens: float
     reasoning_budget: float
-    tenant: str
 
 
 class Trail:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 
+from maskd.grammar.automaton.symbols import Mark
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
@@ -19,12 +20,13 @@ _Entry = tuple[int, str, Re]
 class Branch:
     """The entries that go on with `head`. A leaf is one entry, which then goes on with `rest`."""
 
-    def __init__(self, entries: list[_Entry], length: int) -> None:
+    def __init__(self, entries: list[_Entry], length: int, mark: Mark | None) -> None:
         self.bits = sum(1 << index for index, _, _ in entries)
         _, text, rest = entries[0]
         # A character for each byte.
         self.text = text[:length]
-        self.head = a.terminal(a.literal(self.text))
+        self.head = a.terminal(a.literal(self.text), mark)
+        self._mark = mark
         self.rest = rest if len(entries) == 1 and length == len(text) else None
         self._entries = [(index, text[length:], rest) for index, text, rest in entries]
 
@@ -37,13 +39,13 @@ class Branch:
             else:
                 alike[entry[1][0]].append(entry)
         alone += [entries[0] for entries in alike.values() if len(entries) == 1]
-        found = [Branch([entry], len(entry[1])) for entry in alone]
+        found = [Branch([entry], len(entry[1]), self._mark) for entry in alone]
         for entries in alike.values():
             if len(entries) > 1:
                 # Each keeps a byte, so that no branch may be empty.
                 columns = zip(*[text[:-1] for _, text, _ in entries], strict=False)
                 shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
-                found.append(Branch(entries, shared))
+                found.append(Branch(entries, shared, self._mark))
         return found
 
     @cached_property
@@ -54,8 +56,8 @@ class Branch:
         return a.Lazy(False, lambda: a.alt(*[a.cat(b.head, b.any_entry) for b in self.branches]))
 
 
-def tree(named: Sequence[Re], starts: Sequence[bytes]) -> list[Branch]:
-    return Branch(entries(named, starts), 0).branches if named else []
+def tree(named: Sequence[Re], starts: Sequence[bytes], mark: Mark | None) -> list[Branch]:
+    return Branch(entries(named, starts), 0, mark).branches if named else []
 
 
 def entries(named: Sequence[Re], starts: Sequence[bytes]) -> list[_Entry]:

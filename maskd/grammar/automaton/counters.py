@@ -6,8 +6,10 @@ which gets a *slack* instead: the bytes that may still be written before the lim
 
 import math
 
-from maskd.grammar.automaton import utf8
+from maskd.grammar.automaton import follower, utf8
+from maskd.grammar.automaton.follower import State
 from maskd.grammar.automaton.shortest import LongestEnding, Shortest
+from maskd.grammar.automaton.symbols import marked, unmarked
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Op, Re
@@ -25,26 +27,23 @@ class Counters:
         self._endings = LongestEnding(Shortest())
         self._relaxed: dict[Re, Re] = {}
 
-    def relax(self, state: Re) -> Re:
+    def relax(self, state: State) -> State:
         """The state without those limits of its current terminals that no token can reach."""
-        if state.op is Op.CAT:
-            head = self.relax(state.parts[0])
-            return state if head is state.parts[0] else a.cat(head, state.parts[1])
-        if state.op is Op.ALT:
-            return a.alt(*map(self.relax, state.parts))
-        if state.op is Op.TERMINAL and state not in self._relaxed:
-            self._relaxed[state] = self._relax_terminal(state)
-        return self._relaxed.get(state, state)
+        return follower.state_of((self._relax(rest), tail) for rest, tail in state)
 
-    def _relax_terminal(self, terminal: Re) -> Re:
-        [language] = terminal.parts
+    def _relax(self, rest: Re) -> Re:
+        if rest not in self._relaxed:
+            self._relaxed[rest] = self._relax_terminal(rest)
+        return self._relaxed[rest]
+
+    def _relax_terminal(self, rest: Re) -> Re:
+        language, mark = unmarked(rest)
         relaxed, room = self._without_limit(language)
         if (room := min(room - self._longest_token, _MAX_SLACK)) < _MIN_SLACK:
-            return terminal
+            return rest
         dropped = int(room).bit_length() - _SLACK_DIGITS
-        return a.terminal(
-            relaxed, min(int(room) >> dropped << dropped, terminal.data or _MAX_SLACK)
-        )
+        slack = min(int(room) >> dropped << dropped, mark.slack or _MAX_SLACK)
+        return marked(relaxed, mark._replace(slack=slack))
 
     def _without_limit(self, language: Re) -> tuple[Re, float]:
         """Drops the limit.
@@ -65,13 +64,9 @@ class Counters:
         return language, 0
 
 
-def slack_of(state: Re) -> float:
+def slack_of(state: State) -> float:
     """Infinite for a state that was not relaxed."""
-    if state.op is Op.CAT:
-        return slack_of(state.parts[0])
-    if state.op is Op.ALT:
-        return min(map(slack_of, state.parts))
-    return state.data if state.op is Op.TERMINAL and state.data else math.inf
+    return min((unmarked(rest)[1].slack or math.inf for rest, _ in state), default=math.inf)
 
 
 def _without_repeat_limit(language: Re) -> tuple[Re, float, Re]:

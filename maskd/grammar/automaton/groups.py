@@ -1,7 +1,7 @@
 """The states inside a `cfg.Unordered`, each made when it is first reached.
 
 A state holds the entries that have been used. While a free key is being written, the state holds
-its bytes too, but only `Automaton.after` and `threads.step` add to them. A plain derivative does
+its bytes too, but only `follower.step` adds to them. `follower.steps` does
 not, so that the tokens of a vocabulary lead to few states. It counts that key as *unknown*.
 """
 
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from maskd.grammar import cfg
 from maskd.grammar.automaton import branches, keys, order, shortest
 from maskd.grammar.automaton.branches import Branch
+from maskd.grammar.automaton.symbols import Mark
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 
@@ -97,7 +98,8 @@ class Texts(NamedTuple):
 class Group:
     """`parts` are the separator, the named entries, and the three parts of each free one.
 
-    `starts` are the bytes, if any, that were left off the front of each named entry.
+    `starts` are the bytes, if any, that were left off the front of each named entry, and `mark`
+    is that of their terminals.
     """
 
     def __init__(
@@ -105,16 +107,17 @@ class Group:
         counts: cfg.Counts,
         parts: Sequence[Re],
         forgets: Forgets,
-        starts: Sequence[bytes] = (),
+        starts: Sequence[bytes],
+        mark: Mark | None,
     ) -> None:
-        self.counts = counts
+        self.counts, self.mark = counts, mark
         self.forgets_optional = forgets is Forgets.OPTIONAL_KEYS_TOO and counts.is_forgettable
         self.forgets = self.forgets_optional or (bool(forgets) and counts.has_endless_keys)
         self.separator, self.named = parts[0], parts[1 : 1 + counts.named]
         rest = parts[1 + counts.named :]
         self.free = [(rest[n], rest[n + 1].parts[0], rest[n + 2]) for n in range(0, len(rest), 3)]
-        self._starts = starts or [b""] * counts.named
-        self.branches = branches.tree(self.named, self._starts)
+        self._starts = starts
+        self.branches = branches.tree(self.named, starts, mark)
         self._states = weakref.WeakValueDictionary[object, Any]()
         self._texts: Texts | None = None
 

@@ -1,9 +1,14 @@
 """Finding and changing what a state remembers of the groups that it has entered."""
 
+from collections.abc import Iterable
+
 from maskd.grammar.automaton import keys
+from maskd.grammar.automaton.calls import Callers
 from maskd.grammar.automaton.groups import Inside, KeyEnd, Memory
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
+
+Items = Iterable[tuple[Re, Re]]
 
 
 def key_end(tail: Re) -> KeyEnd | None:
@@ -16,50 +21,42 @@ def with_head(head: Re, tail: Re) -> Re:
     return a.cat(head, tail.parts[1]) if tail.op is Op.CAT else head
 
 
-def open_groups(state: Re) -> list[Inside]:
-    """Where the state stands in each group that it has entered."""
-    found, stack, met = [], [state], set()
+def open_groups(items: Items) -> list[Inside]:
+    """Where these items stand in each group that they have entered."""
+    found, stack, met = [], [tail for _, tail in items], set()
     while stack:
         if (node := stack.pop()) not in met:
             met.add(node)
             if isinstance(node, Inside):
                 found.append(node)
+            elif isinstance(node, Callers):
+                stack += node.tails
             elif node.op is Op.CAT or node.op is Op.ALT:
                 stack += node.parts
     return found
 
 
-def without_text(state: Re) -> Re:
-    """The state, but for the bytes of any key that is being written."""
-    if type(state) is KeyEnd:
-        return state.blank
-    if state.op is Op.ALT:
-        return a.alt(*map(without_text, state.parts))
-    if state.op is Op.CAT:
-        head, tail = state.parts
-        # Only the first two places can hold them.
-        end = key_end(tail)
-        return a.cat(without_text(head), with_head(end.blank, tail) if end else tail)
-    return state
+def without_keys(items: Items) -> Items:
+    """Items that allow all that these do, and that few lists of keys lead to."""
+    done: dict[Re, Re] = {}
+
+    def general(node: Re) -> Re:
+        if isinstance(node, Inside) and (node.memory.free or type(node) is KeyEnd):
+            unknown = min(node.memory.free, node.group.counts.low)
+            return node.having(Memory(node.memory.used, unknown=unknown))
+        if isinstance(node, keys.Unseen):
+            return node.base
+        if node not in done and (node.op is Op.ALT or node.op is Op.CAT):
+            done[node] = a.build(node.op, list(map(general, node.parts)), None)
+        return done.get(node, node)
+
+    return [(general(rest), general(tail)) for rest, tail in items]
 
 
-def without_keys(state: Re) -> Re:
-    """A state that allows all that this one does, and that few lists of keys lead to."""
-    if isinstance(state, Inside) and (state.memory.free or type(state) is KeyEnd):
-        return state.having(
-            Memory(state.memory.used, unknown=min(state.memory.free, state.group.counts.low))
-        )
-    if state.op is Op.TERMINAL and isinstance(inner := state.parts[0], keys.Unseen):
-        return a.terminal(inner.base)
-    if state.op is Op.ALT:
-        return a.alt(*map(without_keys, state.parts))
-    return a.cat(*map(without_keys, a.sequence(state))) if state.op is Op.CAT else state
-
-
-def cost_of_keys(state: Re) -> int:
-    """About the most bytes that keeping clear of its keys adds to the ending after a token."""
+def cost_of_keys(items: Items) -> int:
+    """About the most bytes that keeping clear of their keys adds to the ending after a token."""
     cost = 0
-    for place in open_groups(state):
+    for place in open_groups(items):
         group, memory = place.group, place.memory
         if group.free:
             longest = max(memory.seen.longest, len(getattr(place, "text", b"")))

@@ -34,6 +34,11 @@ def repeated(text: bytes | None, times: int) -> bytes | None:
     return None if text is None or len(text) * times > MAX_BYTES else text * times
 
 
+def _least(texts: Iterable[bytes | None]) -> bytes | None:
+    found = (text for text in texts if text is not None)
+    return min(found, key=lambda text: (len(text), text), default=None)
+
+
 class Shortest(dict[Re, bytes | None]):
     """None where there is no text, or it is too long or too hard to find."""
 
@@ -45,6 +50,10 @@ class Shortest(dict[Re, bytes | None]):
         text = self[language]
         return math.inf if text is None else len(text)
 
+    def of_items(self, items: Iterable[tuple[Re, Re]]) -> bytes | None:
+        """The shortest ending of a follower's state."""
+        return _least(joined((self[rest], self[tail])) for rest, tail in items)
+
     def _find(self, language: Re) -> bytes | None:
         match language.op:
             case Op.CHARS:
@@ -52,8 +61,7 @@ class Shortest(dict[Re, bytes | None]):
             case Op.CAT:
                 return joined(self[item] for item in algebra.sequence(language))
             case Op.ALT:
-                texts = [text for part in language.parts if (text := self[part]) is not None]
-                return min(texts, key=lambda text: (len(text), text), default=None)
+                return _least(self[part] for part in language.parts)
             case Op.REPEAT:
                 return repeated(self[language.parts[0]], language.data[0])
             case Op.TERMINAL:
@@ -114,5 +122,4 @@ class LongestEnding(dict[Re, float]):
             case Op.REPEAT:
                 more, [part] = language.data[0] - 1, language.parts
                 return self[part] + (more * self._least(part) if more > 0 else 0)
-        # A call that was given no bound is recursive, and a call is infinitely long.
         return language.longest

@@ -3,14 +3,12 @@
 import copyreg
 import io
 import pickle
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import threads
-from maskd.grammar.automaton.groups import Forgets, Group, Memory
-from maskd.grammar.automaton.symbols import Symbols
+from maskd.grammar.automaton.calls import Measure
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
@@ -23,8 +21,16 @@ class Stored(NamedTuple):
     # Stored apart, since many tools have the same terminals: each is pickled and sent once.
     terminals: tuple[bytes, ...]
 
+    @property
+    def size(self) -> int:
+        return len(self.rules) + sum(map(len, self.terminals))
 
-def dump(root: cfg.Rule, slots: Sequence[cfg.Rule] = ()) -> Stored:
+
+def dump(
+    root: cfg.Rule,
+    slots: Sequence[cfg.Rule] = (),
+    measures: Mapping[cfg.Rule, Measure] | None = None,
+) -> Stored:
     """Leaves out what the slots hold."""
     rules, empty, terminals = cfg.reachable(root, slots), set(slots), list[bytes]()
 
@@ -35,7 +41,8 @@ def dump(root: cfg.Rule, slots: Sequence[cfg.Rule] = ()) -> Stored:
     # The rules come first and bare, since pickle would recurse along a chain of them.
     fields = [{} if rule in empty else rule.fields() for rule in rules]
     reducers = {Re: set_apart} | dict.fromkeys(_RULES, _reduce_rule)
-    return Stored(_pickled((rules, fields, list(slots)), reducers), tuple(terminals))
+    content = rules, fields, list(slots), dict(measures or {})
+    return Stored(_pickled(content, reducers), tuple(terminals))
 
 
 def _pickled(value: object, reducers: dict[Any, Any]) -> bytes:
@@ -76,38 +83,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Reader:
-    def __init__(self, is_loose: Callable[[cfg.Unordered], bool], forgets: Forgets) -> None:
-        self._is_loose, self._forgets, self._symbols = is_loose, forgets, Symbols(self._call)
-        self._calls: dict[cfg.Rule, Re] = {}
-
-    def read(self, stored: Stored, parts: Sequence[Stored] = ()) -> Re:
-        """`parts` are what `dump` gave for the content of each slot."""
-        rules, fields, slots = _Unpickler(stored).load()
-        for rule, values in zip(rules, fields, strict=True):
-            for name, value in values.items():
-                setattr(rule, name, value)
-        for slot, part in zip(slots, parts, strict=True):
-            self._calls[slot] = a.Lazy(False, partial(self.read, part))
-        return self._call(rules[0])
-
-    def _call(self, rule: cfg.Rule) -> Re:
-        if rule not in self._calls:
-            self._calls[rule] = self._new_call(rule)
-        return self._calls[rule]
-
-    def _new_call(self, rule: cfg.Rule) -> Re:
-        if not isinstance(rule, cfg.Unordered):
-            return a.Lazy(False, partial(self._symbols.body, rule))
-        group = cache(partial(self._group, rule))
-        if self._is_loose(rule):
-            return threads.Loosened(group)
-        return a.Lazy(False, lambda: group().between(Memory()))
-
-    def _group(self, rule: cfg.Unordered) -> Group:
-        """Thousands of keys would take a step a second to spell, so they stay bytes."""
-        starts = [body[0] if isinstance(body[0], str) else "" for body in rule.named]
-        rests = [body[bool(start) :] for start, body in zip(starts, rule.named, strict=True)]
-        parts = self._symbols.parts(rule, rests)
-        encoded = [start.encode(errors="surrogatepass") for start in starts]
-        return Group(rule.counts, parts, self._forgets, encoded)
+def load(stored: Stored) -> tuple[cfg.Rule, list[cfg.Rule], dict[cfg.Rule, Measure]]:
+    """The root, the slots and the measures that `dump` was given."""
+    rules, fields, slots, measures = _Unpickler(stored).load()
+    for rule, values in zip(rules, fields, strict=True):
+        for name, value in values.items():
+            setattr(rule, name, value)
+    return rules[0], slots, measures

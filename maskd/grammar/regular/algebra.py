@@ -46,7 +46,7 @@ class Op(enum.Enum):
 
 
 class Re:
-    """`data` holds the ranges of CHARS, the bounds of REPEAT, or the slack of TERMINAL."""
+    """`data` holds the ranges of CHARS, the bounds of REPEAT, or the mark of TERMINAL."""
 
     __slots__ = (
         "__weakref__",
@@ -272,9 +272,9 @@ def optional(part: Re) -> Re:
     return repeat(part, 0, 1)
 
 
-def terminal(part: Re, slack: int | None = None) -> Re:
-    """The same texts. Its derivatives stay marked, so a state shows which terminal it is in."""
-    return part if part is EMPTY or part is NOTHING else _make(Op.TERMINAL, (part,), slack)
+def terminal(part: Re, mark: object = None) -> Re:
+    """The same texts, as one terminal of a grammar. Its derivatives keep the mark."""
+    return part if part is EMPTY or part is NOTHING else _make(Op.TERMINAL, (part,), mark)
 
 
 def build(op: Op, parts: list[Re], data: Any) -> Re:

@@ -185,7 +185,7 @@ def _moves(
             continue
         for value in _listed(goal, builder):
             if value not in state.used:
-                yield builder.listed_item(value[1]), counts, state.used | {value}
+                yield (builder.rule(builder.listed_item(value[1])),), counts, state.used | {value}
 
 
 def _listed(goal: Goal, builder: Builder) -> Iterator[tuple[str, Any]]:

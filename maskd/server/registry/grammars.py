@@ -166,7 +166,7 @@ class GrammarCache:
         seconds: float,
     ) -> None:
         # The source is kept for the deriver, and the payload for workers that start later.
-        size = len(spec.text) + len(compiled.payload) + len(compiled.endings)
+        size = len(spec.text) + len(compiled.payload)
         size += compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
             raise Refused(

@@ -8,7 +8,7 @@ from maskd.server.processes.child import ChildLost
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.registry.grammars import GrammarCache
 from maskd.server.settings import Settings
-from maskd.worker.messages import Derive, Derived, Failure, Open
+from maskd.worker.messages import Derive, Derived, Failure
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ async def derive(
     if time.monotonic() < entry.underivable_until:
         return pb.DeriveResponse()
     asked = Derive(
-        Open(opened.stop_tokens, marker=opened.marker, grammar=entry.serial, spans=opened.spans),
+        opened._replace(grammar=entry.serial, max_tokens=None, reasoning_budget=None),
         None,
         request.graph,
         request.known_states,

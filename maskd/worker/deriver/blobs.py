@@ -14,7 +14,7 @@ from maskd.tokens.vocab import Vocab, unpack
 MAX_LISTED = 64
 
 _MAX_REMEMBERED = 1024
-_CLOSERS = frozenset(b"]}>")
+_CLOSERS = frozenset(b",]}>")
 
 
 class Agreement(NamedTuple):
@@ -53,7 +53,7 @@ def deflate(part: bytes | ClassRow) -> bytes:
 
 @lru_cache(4)
 def closers(vocab: Vocab) -> ClassRow:
-    """Class 0 for the tokens with a closing bracket of JSON or XML, and 1 for the others."""
+    """Class 0 for the tokens with a comma or a closing bracket, and 1 for the others."""
     classes = np.ones(vocab.width, np.uint8)
     classes[[t for t, text in enumerate(vocab.tokens) if not _CLOSERS.isdisjoint(text)]] = 0
     return ClassRow(classes)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import groups
-from maskd.grammar.automaton.states import Automaton
-from maskd.grammar.regular.algebra import NOTHING, Re
+from maskd.grammar.automaton import follower, groups
+from maskd.grammar.automaton.follower import State
+from maskd.grammar.regular.algebra import NOTHING, Op, Re
 from maskd.tokens.spacing import Mode, Spacing
 from maskd.worker.messages import Condition
 
@@ -29,13 +29,13 @@ def names_in(root: cfg.Rule) -> list[bytes]:
 class Conditions:
     """A set of keys is a number, with a bit for each of `names`."""
 
-    def __init__(self, automaton: Automaton, names: list[bytes]) -> None:
-        self._automaton, self.names = automaton, names
+    def __init__(self, names: list[bytes]) -> None:
+        self.names = names
         self._bits = {b'"%s"' % name: 1 << number for number, name in enumerate(names)}
         self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
 
     def of(
-        self, state: Re, spacing: Spacing, alike: Iterable[tuple[bytes, Callable[[], list[int]]]]
+        self, state: State, spacing: Spacing, alike: Iterable[tuple[bytes, Callable[[], list[int]]]]
     ) -> list[Condition]:
         """`alike` has a text for each class of allowed tokens, and a call that lists that class."""
         tokens, met = defaultdict[tuple[int, int], list[int]](list), self._keys(state, None)
@@ -51,7 +51,7 @@ class Conditions:
             for (levels, keys), members in tokens.items()
         ]
 
-    def _needs(self, state: Re, spacing: Spacing, text: bytes) -> list[tuple[int, int]]:
+    def _needs(self, state: State, spacing: Spacing, text: bytes) -> list[tuple[int, int]]:
         """For each key that the text commits to: how many levels out it is, and what it can be."""
         needs, closed, opened, finished = list[tuple[int, int]](), 0, 0, 0
         for byte in text:
@@ -65,16 +65,13 @@ class Conditions:
             ends_string = spacing.mode is Mode.IN_STRING and byte == ord('"')
             if ends_string and not opened and (keys := self._keys(state, byte)) is not None:
                 needs.append((closed, finished := keys))
-            state, spacing = (
-                self._automaton.after(state, bytes([byte])),
-                spacing.after(bytes([byte])),
-            )
+            state, spacing = follower.step(state, byte), spacing.after(bytes([byte]))
         # An object that the token itself opens has all its keys left.
         if not opened and (keys := self._keys(state, None)) is not None:
             needs.append((closed, keys & ~finished))
         return needs
 
-    def _keys(self, state: Re, byte: int | None) -> int | None:
+    def _keys(self, state: State, byte: int | None) -> int | None:
         """The keys that may go on with this byte, or with any. None if something else may too."""
         found = 0
         for terminal, keys in self._ways(state):
@@ -84,18 +81,17 @@ class Conditions:
                 found |= keys
         return found or None
 
-    def _find_ways(self, state: Re) -> list[tuple[Re, int | None]]:
+    def _find_ways(self, state: State) -> list[tuple[Re, int | None]]:
         ways: list[tuple[Re, int | None]] = []
-        for terminal, tail in self._automaton.terminals(state):
-            if (names := groups.forgotten_names(tail)) is not None:
-                ways.append((terminal, sum(map(self._bits.__getitem__, names))))
-            elif not _is_gap(terminal):
-                ways.append((terminal, None))
+        for terminal, tails in follower.fronts(state).items:
+            for tail in tails.parts if tails.op is Op.ALT else (tails,):
+                if (names := groups.forgotten_names(tail)) is not None:
+                    ways.append((terminal, sum(map(self._bits.__getitem__, names))))
+                elif not _is_gap(terminal):
+                    ways.append((terminal, None))
         return ways
 
 
-@lru_cache(_MAX_REMEMBERED)
 def _is_gap(terminal: Re) -> bool:
     """Whether it is the optional whitespace that ends a mark."""
-    ranges = [bounds for ranges in terminal.edges().values() for bounds in ranges]
-    return terminal.nullable and all(b in _WHITESPACE for bounds in ranges for b in range(*bounds))
+    return terminal.nullable and follower.first_bytes(terminal).issubset(_WHITESPACE)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from maskd.backends.base import Compiled
-from maskd.backends.compile import Backends, exact_rules
-from maskd.grammar.automaton import build
+from maskd.backends.compile import Backends, lower_again
+from maskd.grammar import structure
+from maskd.grammar.automaton import follower, reach
 from maskd.grammar.automaton.counters import Counters
 from maskd.grammar.automaton.groups import Forgets
-from maskd.grammar.automaton.states import Automaton
+from maskd.grammar.automaton.reader import Reader
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.classes import Classifier
 from maskd.tokens.sieve import sieve_of
@@ -21,11 +22,11 @@ from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.conditions import Conditions, names_in
 from maskd.worker.deriver.following import OutOfTime, follow
 from maskd.worker.deriver.graph import Graph
-from maskd.worker.deriver.structure import Prefixes, Structure
+from maskd.worker.deriver.learnable import Learnable, Prefixes
+from maskd.worker.deriver.state_ids import StateIds
 from maskd.worker.messages import Derive, Derived, Failed, Open
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
-from maskd.worker.sequence.state_ids import StateIds
 
 _SLICE_SECONDS = 0.05
 _MAX_STATES_PER_REPLY = 256
@@ -100,25 +101,33 @@ class Deriver:
         if compiled.is_own_reading:
             raise Refused("the backend did not compile the rules that states are made from")
         vocab, marker, opened = self._vocab, None, request.opened
-        root, forgets = exact_rules(spec, vocab), Forgets.NOTHING
+        lowered, forgets = lower_again(spec, vocab), Forgets.NOTHING
+        root, is_structure = lowered.rules(), structure.find(lowered)
         if request.watches_keys and self._can_be_watched:
             # How many tokens an ending takes depends on which keys are left.
             forgets_more = compiled.forgetful and not spec.steerable
             forgets = Forgets.OPTIONAL_KEYS_TOO if forgets_more else Forgets.FREE_KEYS
-        automaton, backend = Automaton(build.write(root), forgets), self._backends[compiled.backend]
+        measures = reach.measure(root, 0).rules if spec.steerable else None
+        reader = Reader(forgets, is_structure=is_structure, measures=measures)
+        start, backend = follower.start(reader.call(root)), self._backends[compiled.backend]
         grammar = WorkerGrammar(compiled, backend, vocab, self._splitter, self._habit, forgets)
         names = names_in(root) if forgets is Forgets.OPTIONAL_KEYS_TOO else []
         if opened.marker is not None:
             marker = find_marker(opened.marker, vocab, opened.stop_tokens)
         # Each graph has its own counters, so that what they remember is freed with it.
         counters = Counters(self._longest_token)
-        ids = StateIds(automaton, marker, vocab, self._classifier, counters, compiled.holds_layout)
+        free = reach.has_free_keys(root)
+        ids = StateIds(
+            start, forgets, free, marker, vocab, self._classifier, counters, compiled.holds_layout
+        )
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
-        structure, stops = Structure(automaton, self._prefixes), opened.stop_tokens
-        conditions = Conditions(automaton, names) if names else None
+        learnable = Learnable(self._prefixes, not opened.tenant, is_structure is not None)
+        conditions = Conditions(names) if names else None
         budget_need = need if spec.steerable else None
-        return Graph(ids, structure, conditions, open_cursor, vocab, stops, budget_need)
+        return Graph(
+            ids, learnable, conditions, open_cursor, vocab, opened.stop_tokens, budget_need
+        )
 
     def _make_room(self) -> None:
         graphs = self._graphs

@@ -1,17 +1,24 @@
-"""Following a client's log through a graph, and deriving the states that it meets."""
+"""Following a client's log through a graph, and deriving the states that it meets.
+
+In a graph that many users share, the states of a listed value are derived together with those of
+all the other values in its place. If they are too many, the log is left to the workers there.
+"""
 
 import math
 import time
+from collections.abc import Iterator
 
 from maskd.tokens.spacing import Habit
+from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.worker.deriver.graph import ENDED, Graph, Node
+from maskd.worker.deriver.state_ids import BLIND, StateId
 from maskd.worker.messages import Detour
-from maskd.worker.sequence.state_ids import BLIND, StateId
 
 # Counting exactly takes about 0.1 ms per token.
 _MAX_COUNTED_TOKENS = 4096
 # Every request rereads a log's tokens in blind states, so logs with more are left to the workers.
 _MAX_BLIND_TOKENS = 1024
+_MAX_SIBLINGS = 512
 
 
 class OutOfTime(Exception):
@@ -32,6 +39,9 @@ class _Follower:
         self._detours: list[Detour] = []
         # The last state id whose length counts were all exact, and its offset in the log.
         self._exact = graph.ids.start, 0
+        # The last node that told nothing of a value, and the offset after the last such token.
+        self._before_value: Node | None = None
+        self._value_end = -CONTEXT_TOKENS
 
     def run(self) -> list[Detour]:
         graph = self._graph
@@ -46,6 +56,11 @@ class _Follower:
             self._habit.note(node.key.spacing)
             spent = 0 if node.slack == math.inf else spent + len(graph.tokens[token])
             span, target = node.state.span, None
+            is_telling = graph.learnable.is_telling(node.key.rest)
+            if not is_telling:
+                self._before_value = node
+            if is_telling or not (span or token in node.state.structure):
+                self._value_end = offset
             if not span:
                 if (number := node.target(token)) == ENDED:
                     break
@@ -62,6 +77,8 @@ class _Follower:
         return self._detours
 
     def _arrive(self, offset: int, target: Node) -> Node | None:
+        if not self._may_derive(target.key) and target.state is None:
+            return self._detour(offset, BLIND)
         if target.path is None:
             self._graph.node(target.key, self._log[:offset], private=True)
         if self._derived(target) is None or (state := target.state) is None:
@@ -71,7 +88,9 @@ class _Follower:
         context = self._log[max(0, offset - 2) : offset]
         if context == state.tokens:
             return self._derived(self._graph.nodes.get(state.targets[0]))
-        return self._detour(offset, target.key, target)
+        # The client would keep these tokens for all logs, so they must not be a user's.
+        is_secret = self._graph.learnable.is_shared and offset - self._value_end < CONTEXT_TOKENS
+        return self._detour(offset, target.key, None if is_secret else target)
 
     def _detour(
         self, offset: int, key: StateId | None, context_of: Node | None = None
@@ -84,12 +103,25 @@ class _Follower:
             if (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
                 return None
             key = key._replace(span=cursor.span())
+            if not self._may_derive(key) and not self._graph.has_derived(key):
+                key = BLIND
         node = self._derived(self._graph.node(key, log, private=True))
         if node is not None:
             self._detours.append(
                 Detour(offset, node.number, context_of.number if context_of else 0)
             )
         return node
+
+    def _may_derive(self, key: StateId) -> bool:
+        """False for a telling state. The states beside it are then derived, and it may be one."""
+        if key is BLIND or not self._graph.learnable.is_telling(key.rest):
+            return True
+        # With no structure the values never end, so only exploring adds states.
+        if (entry := self._before_value) is not None and self._graph.learnable.has_structure:
+            entry.siblings = entry.siblings or _siblings(self._graph, entry)
+            for node in entry.siblings:
+                self._derived(node)
+        return False
 
     def _count_exactly(self, offset: int) -> StateId | None:
         key: StateId | None
@@ -109,3 +141,20 @@ class _Follower:
             if time.monotonic() > self._deadline:
                 raise OutOfTime
         return node
+
+
+def _siblings(graph: Graph, entry: Node) -> Iterator[Node]:
+    """The telling nodes after this one, and their successors, in an order that no log affects.
+
+    The caller derives each before it asks for the next.
+    """
+    order, met = [entry], {entry}
+    for node in order:
+        if node.state is None or not (node is entry or graph.learnable.is_telling(node.key.rest)):
+            continue
+        for target in filter(None, map(graph.nodes.get, node.targets())):
+            is_wanted = node is not entry or graph.learnable.is_telling(target.key.rest)
+            if is_wanted and target not in met and len(order) <= _MAX_SIBLINGS:
+                met.add(target)
+                order.append(target)
+                yield target

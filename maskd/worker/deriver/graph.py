@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,11 +19,11 @@ from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
 from maskd.worker.deriver.conditions import Conditions
-from maskd.worker.deriver.structure import Structure
+from maskd.worker.deriver.learnable import Learnable
+from maskd.worker.deriver.state_ids import BLIND, StateId, StateIds
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor
-from maskd.worker.sequence.state_ids import BLIND, StateId, StateIds
 
 # The protocol's fixed ids: an unknown state, the state after a stop token, and the empty log's.
 UNKNOWN, ENDED, START = range(3)
@@ -48,6 +48,7 @@ class Node:
         "number",
         "path",
         "private",
+        "siblings",
         "slack",
         "spent",
         "state",
@@ -63,6 +64,8 @@ class Node:
         self.distance = math.inf
         self.state: State | None = None
         self.class_row: ClassRow | None = None
+        # The search for the states of every value that can begin here, once a log has needed one.
+        self.siblings: Iterator[Node] | None = None
 
     def witness(self) -> list[int]:
         pieces, node = [], self
@@ -73,6 +76,10 @@ class Node:
                 break
             node = parent
         return [token for piece in reversed(pieces) for token in piece]
+
+    def targets(self) -> list[int]:
+        assert self.state is not None
+        return [*self.state.targets, *memoryview(self.state.class_targets).cast("H")]
 
     def target(self, token: int) -> int:
         assert self.state is not None
@@ -87,7 +94,7 @@ class Graph:
     def __init__(
         self,
         ids: StateIds,
-        structure: Structure,
+        learnable: Learnable,
         conditions: Conditions | None,
         open_cursor: Callable[[], AnyCursor],
         vocab: Vocab,
@@ -95,7 +102,7 @@ class Graph:
         reasoning_need: int | None,
     ) -> None:
         """`reasoning_need` is None if the grammar takes no token budget."""
-        self.ids, self.tokens, self._structure = ids, vocab.tokens, structure
+        self.ids, self.tokens, self.learnable = ids, vocab.tokens, learnable
         self._vocab, self.conditions = vocab, conditions
         # The derived states, in the order in which clients receive them.
         self.states: list[State] = []
@@ -117,6 +124,9 @@ class Graph:
         if node is not None and node.state is None:
             node.path, node.private, node.spent = (None, witness), private, 0
         return node
+
+    def has_derived(self, key: StateId) -> bool:
+        return key in self._by_key and self._by_key[key].state is not None
 
     def nearest(self) -> Node | None:
         """Pops the underived node that traffic is most likely to reach."""
@@ -176,12 +186,12 @@ class Graph:
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
         is_usual = partial(self._is_usual, key)
-        fixed = set(self._structure.tokens(key.rest, is_usual)) - self._stop_tokens
+        fixed = set(self.learnable.tokens(key.rest, is_usual)) - self._stop_tokens
         structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
         return self._with_mask(node, state._replace(structure=structure), mask)
 
     def _blind(self, node: Node) -> State:
-        """A blind state has no cached mask. It lasts until a token may close an object or array."""
+        """A blind state has no cached mask. It lasts until a token may end a value."""
         node.class_row, blobs = closers(self._vocab), list[bytes]()
         targets = np.array([UNKNOWN, self._offer(node, (), BLIND, 0)], "<u2").tobytes()
         classes = self._blob(node.class_row, blobs)

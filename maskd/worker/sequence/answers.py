@@ -6,6 +6,7 @@ The token that ends the reasoning marker may run over into the answer's first by
 from typing import NamedTuple
 
 from maskd.backends.base import LoadedGrammar
+from maskd.grammar.automaton import follower
 from maskd.tokens.guide import Guide
 from maskd.tokens.memo import remembering
 from maskd.tokens.spelling import Speller
@@ -94,5 +95,5 @@ class Answers:
 
 
 def _fits(budget: Budget, used: int, start: bytes, speller: Speller) -> bool:
-    state = budget.guide.after(budget.guide.start, start)
+    state = follower.after(budget.guide.start, start)
     return budget.guide.fits(state, budget.max_tokens - used - 1, speller)

@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from maskd.backends.base import Matcher
-from maskd.grammar.regular.algebra import Re
 from maskd.tokens.guide import Guide
 from maskd.tokens.spelling import Speller
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Bitmask
 from maskd.worker.sequence.cursor import Cursor, Span
+from maskd.worker.sequence.history import History
 from maskd.worker.sequence.holding import Holder
 
 
@@ -36,8 +36,7 @@ class BudgetCursor(Cursor):
         speller: Speller,
     ) -> None:
         self._max_tokens, self._guide, self._speller = max_tokens, guide, speller
-        # The automaton's state for each length of the log, computed only when it is needed.
-        self._states = [guide.start]
+        self._states = History(guide.start, guide.after_token)
         super().__init__(matcher, splitter, holder, stop_tokens, width, start)
 
     def fork(self) -> Self:
@@ -53,7 +52,7 @@ class BudgetCursor(Cursor):
 
     def truncate(self, length: int) -> None:
         super().truncate(length)
-        del self._states[length + 1 :]
+        self._states.truncate(length)
 
     def mask_code(self) -> int | None:
         self.steered = False
@@ -63,7 +62,9 @@ class BudgetCursor(Cursor):
         raw, room, self.steered = super()._allowed(), self._room(), False
         if room >= self._guide.longest_ending:
             return raw
-        state = self._state()
+        state = self._states.at(self.tokens)
+        if room >= self._guide.reach(state, self._speller):
+            return raw
         live, longest = self._guide.survey(state)
         mask: Bitmask = np.frombuffer(raw, np.int32, len(live)) & live
         if room < longest:
@@ -76,19 +77,15 @@ class BudgetCursor(Cursor):
         """How many tokens may follow the next one, not counting the stop token."""
         return self._max_tokens - len(self.tokens) - 2
 
-    def _state(self) -> Re:
-        for token in self.tokens[len(self._states) - 1 :]:
-            self._states.append(self._guide.after_token(self._states[-1], token))
-        return self._states[-1]
-
     def _fitting_prefix(self, tokens: tuple[int, ...]) -> int:
         room = self._room()
         if room - len(tokens) >= self._guide.longest_ending:
             return len(tokens)
-        state = self._state()
+        state, guide = self._states.at(self.tokens), self._guide
         for count, token in enumerate(tokens):
-            state = self._guide.after_token(state, token)
-            if not self._guide.fits(state, room - count, self._speller):
+            is_roomy = room - count >= guide.reach(state, self._speller)
+            state = guide.after_token(state, token)
+            if not state or not (is_roomy or guide.fits(state, room - count, self._speller)):
                 return count
         return len(tokens)
 

@@ -14,13 +14,12 @@ import numpy as np
 
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
 from maskd.grammar import cfg
-from maskd.grammar.automaton import stored, threads
+from maskd.grammar.automaton import follower
 from maskd.grammar.automaton.groups import Forgets
+from maskd.grammar.automaton.reader import Reader
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
-
-# Readings are kept for so many of the latest tokens, and for one in so many before those.
-_KEPT = 64
+from maskd.worker.sequence.history import History
 
 
 class NarrowedGrammar:
@@ -31,14 +30,23 @@ class NarrowedGrammar:
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
 
     def matcher(self) -> NarrowedMatcher:
-        return NarrowedMatcher(self._grammar.matcher(), self, [], {0: self._start})
+        return NarrowedMatcher(self._grammar.matcher(), self, [], History(self._start, self._after))
 
     @cached_property
     def _start(self) -> Readings:
         is_loose = partial(cfg.Unordered.is_loose, max_named=self.narrowing.max_named)
-        reader = stored.Reader(is_loose, self._forgets)
-        start = threads.start(reader.read(self.narrowing.frame, self.narrowing.parts))
+        reader = Reader(self._forgets, is_loose)
+        start = follower.start(reader.read(self.narrowing.frame, self.narrowing.parts))
         return Readings(start, start)
+
+    def _after(self, readings: Readings, token: int) -> Readings:
+        text = self.vocab.tokens[token]
+        exact = follower.after(readings.exact, text)
+        loose = reduce(follower.step_loosely, text, readings.loose)
+        # If the readings agree, the library's own check covers whether the terminal can end.
+        if exact == loose:
+            return Readings(exact, exact)
+        return Readings(loose, exact if follower.is_live(exact) else ())
 
 
 class NarrowedMatcher:
@@ -47,12 +55,11 @@ class NarrowedMatcher:
         matcher: Matcher,
         grammar: NarrowedGrammar,
         tokens: list[int],
-        past: dict[int, Readings],
+        past: History[Readings],
     ) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
         self._only_repeats = grammar.narrowing.only_repeats
-        # The accepted tokens, and the readings after some of their counts, in rising order.
         self._tokens, self._past = tokens, past
 
     def accept(self, token: int) -> bool:
@@ -71,8 +78,7 @@ class NarrowedMatcher:
     def rollback(self, n: int) -> None:
         self._matcher.rollback(n)
         del self._tokens[len(self._tokens) - n :]
-        while next(reversed(self._past)) > len(self._tokens):
-            self._past.popitem()
+        self._past.truncate(len(self._tokens))
 
     def fork(self) -> NarrowedMatcher:
         matcher = self._matcher.fork()
@@ -95,10 +101,10 @@ class NarrowedMatcher:
     def forced_bytes(self) -> bytes:
         if self._only_repeats:
             return self._matcher.forced_bytes()
-        return threads.forced(self._readings().exact)
+        return follower.forced(self._readings().exact)
 
     def can_end(self) -> bool:
-        return self._matcher.can_end() and threads.fronts(self._readings().exact).can_end
+        return self._matcher.can_end() and follower.fronts(self._readings().exact).can_end
 
     def _verdicts(self, raw: bytes) -> Verdicts:
         sieve, readings = sieve_of(self._vocab), self._readings()
@@ -108,20 +114,4 @@ class NarrowedMatcher:
 
     def _readings(self) -> Readings:
         """After all the accepted tokens. Their exact reading is empty if it rejects the last."""
-        known = next(reversed(self._past))
-        readings = self._past[known]
-        for count in range(known + 1, len(self._tokens) + 1):
-            text = self._vocab.tokens[self._tokens[count - 1]]
-            readings = self._past[count] = _after(readings, text)
-            if count % _KEPT:
-                self._past.pop(count - _KEPT, None)
-        return readings
-
-
-def _after(readings: Readings, text: bytes) -> Readings:
-    exact = reduce(threads.step, text, readings.exact)
-    loose = reduce(threads.step_loosely, text, readings.loose)
-    # If the readings agree, the library's own check covers whether the terminal can end.
-    if exact == loose:
-        return Readings(exact, exact)
-    return Readings(loose, exact if threads.are_live(exact) else ())
+        return self._past.at(self._tokens)

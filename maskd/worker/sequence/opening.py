@@ -2,12 +2,10 @@
 
 import dataclasses
 import math
-import pickle
 
 from maskd.backends.base import Backend, Compiled
-from maskd.grammar.automaton.build import FlatRules
 from maskd.grammar.automaton.groups import Forgets
-from maskd.tokens.guide import Guide
+from maskd.tokens.guide import Automaton, Guide
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
@@ -25,7 +23,7 @@ AnyCursor = Cursor | ReasoningCursor
 
 _MAX_GUIDES = 32
 # Guides' states take memory, and also lengthen every garbage collection.
-_MAX_GUIDE_STATES = 10_000
+_MAX_GUIDE_STATES = 40_000
 
 
 class Guides:
@@ -34,14 +32,14 @@ class Guides:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab, self._guides = vocab, dict[int, Guide]()
 
-    def get(self, grammar: int, endings: FlatRules) -> Guide:
+    def get(self, grammar: int, automaton: Automaton) -> Guide:
         guides = self._guides
         if grammar in guides:
             guides[grammar] = guides.pop(grammar)
         while len(guides) > _MAX_GUIDES or sum(g.size for g in guides.values()) > _MAX_GUIDE_STATES:
             del guides[next(iter(guides))]
         if grammar not in guides:
-            guides[grammar] = Guide(endings, self._vocab)
+            guides[grammar] = Guide(automaton, self._vocab)
         return guides[grammar]
 
 
@@ -76,7 +74,7 @@ class WorkerGrammar:
             holder = Holder(vocab, habit or Habit())
         self._answers = Answers(paired, ban, vocab, splitter, holder)
         self._without_spans = Answers(loaded, ban, vocab, None, None)
-        self._endings = pickle.loads(compiled.endings) if compiled.endings else None
+        self._automaton = compiled.automaton
         self._vocab, self._min_tokens = vocab, compiled.min_tokens
 
     def open(self, opened: Open, guides: Guides) -> AnyCursor:
@@ -86,9 +84,9 @@ class WorkerGrammar:
             marker = find_marker(opened.marker, self._vocab, opened.stop_tokens)
         budget, room = None, math.inf
         if opened.max_tokens is not None:
-            if self._endings is None:
+            if self._automaton is None:
                 raise Failed(Fault.INVALID_EDIT, "max_tokens needs a grammar compiled as steerable")
-            budget = Budget(guides.get(opened.grammar, self._endings), opened.max_tokens)
+            budget = Budget(guides.get(opened.grammar, self._automaton), opened.max_tokens)
             needed = self._min_tokens + (marker.most_tokens if marker else 0)
             if (room := opened.max_tokens - needed) < 0:
                 message = f"max_tokens is {opened.max_tokens}, but the shortest output takes"

@@ -50,7 +50,10 @@ def after(client, tokenizer, grammar, text, **options):
 
 
 def test_a_draft_is_the_span_and_then_the_usual_structure(client, tokenizer, write):
-    grammar, before = client.compile(mc.JsonSchema(ORDER)), json.dumps(DOCUMENT).split(' "state')[0]
+    grammar, before = (
+        client.compile(mc.JsonSchema(ORDER), tenant="shop"),
+        json.dumps(DOCUMENT).split(' "state')[0],
+    )
     for _ in range(3):
         write(grammar, json.dumps(DOCUMENT))
     assert (
@@ -64,7 +67,7 @@ def test_a_draft_is_the_span_and_then_the_usual_structure(client, tokenizer, wri
 
 
 def test_nothing_is_learned_from_a_string_or_a_number(client, write):
-    grammar = client.compile(mc.JsonSchema(ORDER))
+    grammar = client.compile(mc.JsonSchema(ORDER), tenant="shop")
     drafts = "".join(text for _ in range(6) for text in write(grammar, json.dumps(DOCUMENT)))
     assert "closed" in drafts
     assert not set(drafts) & set("0123456789wfh")
@@ -84,7 +87,7 @@ def test_tenants_learn_apart_even_from_a_log_that_ended_before_its_states_came(
 
 
 def test_the_metrics_count_what_was_proposed_and_accepted(client, tokenizer, write):
-    grammar = client.compile(mc.Choice(["yes please", "no thanks"]))
+    grammar = client.compile(mc.Choice(["yes please", "no thanks"]), tenant="shop")
     for _ in range(2):
         write(grammar, "yes please")
     for text, accepted in {"yes please": 2, "no thanks": 0}.items():
@@ -112,6 +115,6 @@ def test_it_never_waits_and_bad_input_is_refused(client, daemon):
 
 def test_what_is_learned_is_bounded(client, write, monkeypatch):
     monkeypatch.setattr(drafting, "_MAX_STATES", 8)
-    for tenant in range(12):
-        write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant)), "left")
+    for tenant in range(24):
+        write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant // 2)), "left")
     assert 0 < len(client._dispatcher.drafter._next_tokens) <= 8

@@ -39,8 +39,12 @@ OPENINGS = {
     ],
     "optional": [(mc.JsonSchema(NON_ASCII | {"required": []}), "auto", {})],
     "files": [
-        (mc.Ebnf('root ::= "(" root ")" | "if" [a-z]+ | [a-z]+ "!"'), "auto", {}),
-        (mc.Lark('start: /[a-z]+/ | "[" start ("," start)* "]"\n%ignore " "'), "auto", {}),
+        (mc.Ebnf('root ::= "(" root ")" | "if" [a-z]+ | [a-z]+ "!"'), "auto", {"tenant": "a"}),
+        (
+            mc.Lark('start: /[a-z]+/ | "[" start ("," start)* "]"\n%ignore " "'),
+            "auto",
+            {"tenant": "a"},
+        ),
         (mc.Substring("The größe of a quote is the size of a quote."), "auto", {}),
     ],
     "counters": [(mc.JsonSchema(LIMITED, whitespace="flexible"), "auto", {})],

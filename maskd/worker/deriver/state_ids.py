@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.automaton import groups, memories
+from maskd.grammar.automaton import follower, groups, memories
 from maskd.grammar.automaton.counters import Counters
-from maskd.grammar.automaton.states import Automaton
+from maskd.grammar.automaton.follower import State
+from maskd.grammar.automaton.shortest import Shortest
+from maskd.grammar.automaton.symbols import marked, unmarked
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular.algebra import Re
 from maskd.tokens.classes import Classifier, ClassRow
 from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS
@@ -22,9 +23,9 @@ from maskd.worker.sequence.marker import Marker
 class StateId(NamedTuple):
     """Comparable only within one grammar, one set of stop tokens and one reasoning marker."""
 
-    # The automaton's state: the text that may still follow. During reasoning, the part of the
+    # The follower's state. During reasoning, the part of the
     # marker that has been written.
-    rest: Re | bytes
+    rest: State | bytes
     # The rest of the forced span, or None if no span has been looked for yet.
     span: tuple[int, ...] | None = None
     # Set only for the answer's first tokens, where a span's context is not the log's last tokens.
@@ -36,7 +37,7 @@ class StateId(NamedTuple):
 
 # Stands for every state whose mask depends on undeclared keys that were written earlier. They are
 # merged so that no state id holds a user's text.
-BLIND = StateId(a.NOTHING)
+BLIND = StateId(())
 
 
 class Successors(NamedTuple):
@@ -50,33 +51,36 @@ class Successors(NamedTuple):
 class StateIds:
     def __init__(
         self,
-        automaton: Automaton,
+        start: State,
+        forgets: groups.Forgets,
+        has_free_keys: bool,
         marker: Marker | None,
         vocab: Vocab,
         classifier: Classifier,
         counters: Counters,
         holds_layout: bool,
     ) -> None:
-        forgets_optional = automaton.forgets is groups.Forgets.OPTIONAL_KEYS_TOO
-        self._may_be_watched = automaton.has_free_keys or forgets_optional
+        forgets_optional = forgets is groups.Forgets.OPTIONAL_KEYS_TOO
+        self._may_be_watched = has_free_keys or forgets_optional
         # Conditions need to know where strings and objects begin, which the layout tells.
         self._holds_layout = holds_layout or forgets_optional
-        self._automaton, self._marker, self._tokens = automaton, marker, vocab.tokens
+        self._start, self._marker, self._tokens = start, marker, vocab.tokens
+        self._has_free_keys, self._endings = has_free_keys, Shortest()
         self._classifier, self._counters = classifier, counters
-        self.start = StateId(b"") if marker else StateId(automaton.start, None, (b"", 0))
+        self.start = StateId(b"") if marker else StateId(start, None, (b"", 0))
 
     def after(self, state: StateId, token: int) -> StateId | None:
-        """The exact state id after a token, or None if the automaton rejects the token."""
-        if isinstance(state.rest, Re):
-            rest = self._automaton.after(state.rest, self._tokens[token])
+        """The exact state id after a token, or None if the grammar rejects the token."""
+        if not isinstance(state.rest, bytes):
+            rest = follower.after(state.rest, self._tokens[token])
             return _moved(state, rest, self.spacing_after(state, self._tokens[token]))
         assert self._marker is not None
         progress, answer = self._marker.advance(state.rest, token)
         if answer is None:
             return StateId(progress)
-        rest = self._automaton.after(self._automaton.start, answer)
+        rest = follower.after(self._start, answer)
         spacing = OUTSIDE.after(answer) if self._holds_layout else OUTSIDE
-        return None if rest is a.NOTHING else StateId(rest, None, (answer, 0), spacing)
+        return StateId(rest, None, (answer, 0), spacing) if rest else None
 
     def spacing_after(self, state: StateId, text: bytes) -> Spacing:
         return state.spacing.after(text) if self._follows_layout(state) else OUTSIDE
@@ -85,8 +89,8 @@ class StateIds:
         """Whether it is inside an object whose keys the client must watch, or may begin one."""
         if state is BLIND or isinstance(state.rest, bytes) or not self._may_be_watched:
             return False
-        tails = a.alt(*[tail for _, tail in self._automaton.terminals(state.rest)])
-        return any(place.group.forgets for place in memories.open_groups(tails))
+        places = memories.open_groups(follower.fronts(state.rest).items)
+        return any(place.group.forgets for place in places)
 
     def without_keys(self, state: StateId) -> StateId:
         """Removes the user's undeclared keys from a state id.
@@ -95,17 +99,13 @@ class StateIds:
         has ended, the state is BLIND. Groups that forget their keys have none to remove, but the
         client can watch those only where the text is sure to be JSON.
         """
-        if (
-            self._automaton.has_free_keys
-            and self._is_free(state)
-            and self.is_in_keyed_object(state)
-        ):
+        if self._has_free_keys and self._is_free(state) and self.is_in_keyed_object(state):
             return BLIND
         if not (open_groups := self._open_groups(state)):
             return state
-        assert isinstance(state.rest, Re)
+        assert not isinstance(state.rest, bytes)
         is_blind = any(place.memory.free and not place.group.forgets for place in open_groups)
-        return BLIND if is_blind else state._replace(rest=memories.without_text(state.rest))
+        return BLIND if is_blind else state._replace(rest=follower.without_text(state.rest))
 
     def lacks_text(self, state: StateId) -> bool:
         """Whether `without_keys` may have merged several states into this one."""
@@ -125,23 +125,24 @@ class StateIds:
             tokens = class_row.examples.tolist()
             outcomes = np.arange(len(tokens))
             return Successors(class_row, outcomes, tokens, lambda n: self.after(state, tokens[n]))
-        fronts = self._automaton.terminals(state.rest)
-        terminals = tuple(sorted({terminal.parts[0] for terminal, _ in fronts}, key=id))
-        following = frozenset().union(*[self._first_bytes(tail) for _, tail in fronts])
+        fronts = [(*unmarked(rest), tail) for rest, tail in follower.fronts(state.rest).items]
+        terminals = tuple(sorted({terminal for terminal, _, _ in fronts}, key=id))
+        beyond = follower.fronts(tuple((a.EMPTY, tail) for _, _, tail in fronts)).items
+        following = frozenset().union(*[follower.first_bytes(rest) for rest, _ in beyond])
         classes = self._classifier.classify(terminals, following)
         if self._follows_layout(state):
             classes = self._classifier.by_spacing(classes, state.spacing.mode)
         class_row, outcomes, examples, remains = classes
-        ways = [(terminals.index(t.parts[0]), t.data, tail) for t, tail in fronts]
+        ways = [(terminals.index(terminal), mark, tail) for terminal, mark, tail in fronts]
 
         def state_of(outcome: int) -> StateId | None:
             if not outcome:
                 return None
             if (left := remains[outcome]) is None:
                 return self.after(state, examples[outcome])
-            options = [a.cat(a.terminal(left[n], slack), tail) for n, slack, tail in ways]
+            rest = follower.state_of((marked(left[n], mark), tail) for n, mark, tail in ways)
             spacing = self.spacing_after(state, self._tokens[examples[outcome]])
-            return _moved(state, options[0] if len(ways) == 1 else a.alt(*options), spacing)
+            return _moved(state, rest, spacing)
 
         return Successors(class_row, outcomes, examples, state_of)
 
@@ -149,7 +150,8 @@ class StateIds:
         """The length in bytes of the shortest way to finish the answer. 0 during reasoning."""
         if state is None:
             return math.inf
-        return self._automaton.endings.length(state.rest) if isinstance(state.rest, Re) else 0
+        text = b"" if isinstance(state.rest, bytes) else self._endings.of_items(state.rest)
+        return math.inf if text is None else len(text)
 
     def _follows_layout(self, state: StateId) -> bool:
         """As `Holder.after` decides it: a bracket in free text begins no JSON."""
@@ -160,22 +162,16 @@ class StateIds:
     def _is_free(self, state: StateId) -> bool:
         if isinstance(state.rest, bytes):
             return True
-        self._automaton.steps(state.rest)
-        return state.rest.after(ONLY_IN_FREE_TEXT[0]) is not a.NOTHING
+        return bool(follower.after(state.rest, ONLY_IN_FREE_TEXT))
 
     def _open_groups(self, state: StateId) -> list[groups.Inside]:
-        if isinstance(state.rest, bytes) or not self._automaton.has_free_keys:
+        if isinstance(state.rest, bytes) or not self._has_free_keys:
             return []
         return memories.open_groups(state.rest)
 
-    def _first_bytes(self, language: Re) -> list[int]:
-        self._automaton.steps(language)
-        ranges = (bounds for ranges in language.edges().values() for bounds in ranges)
-        return [byte for start, end in ranges for byte in range(start, end)]
 
-
-def _moved(state: StateId, rest: Re, spacing: Spacing) -> StateId | None:
-    if rest is a.NOTHING:
+def _moved(state: StateId, rest: State, spacing: Spacing) -> StateId | None:
+    if not rest:
         return None
     if state.opening is None or state.opening[1] + 1 == CONTEXT_TOKENS:
         return StateId(rest, None, None, spacing)
