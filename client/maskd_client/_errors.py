@@ -19,6 +19,8 @@ class GrammarError(MaskdError, ValueError):
     pointer: str | None = None
     keyword: str | None = None
     tool: str | None = None
+    # As in the protocol's Problem.
+    _cause = _fact = ""
 
 
 class ValidationFailed(MaskdError, ValueError):
@@ -71,6 +73,7 @@ def from_problem(problem: pb.Problem) -> GrammarError:
     error = GrammarError(problem.message)
     error.pointer = problem.pointer if problem.HasField("pointer") else None
     error.keyword, error.tool = problem.keyword or None, problem.tool or None
+    error._cause, error._fact = problem.cause, problem.fact or problem.message
     return error
 
 

@@ -3,6 +3,8 @@
 import argparse
 import math
 
+from maskd.grammar.spec import UNENFORCEABLE
+
 
 class CommandError(Exception):
     """Ends the command with this message and no traceback."""
@@ -10,8 +12,10 @@ class CommandError(Exception):
 
 def with_flags(error: Exception) -> str:
     """A refusal names the client's option, which on a command line is a flag."""
-    text = str(error).replace("best_effort=True", "--best-effort")
-    return text.replace("max_tokens, or pass steer=True", "--max-tokens, or pass --steer")
+    if getattr(error, "_cause", "") == UNENFORCEABLE:
+        fact = vars(error)["_fact"]
+        return f"{fact}, or pass --best-effort to have it checked when the output ends"
+    return str(error).replace("max_tokens, or pass steer=True", "--max-tokens, or pass --steer")
 
 
 def text_encoding(name: str) -> str:

@@ -58,14 +58,25 @@ def _render(report: dict[str, Any]) -> list[Any]:
         f"{report['cache_bytes'] / 2**20:.1f} of {report['cache_limit_bytes'] / 2**20:.0f} MiB",
     ]
     if report["costliest"]:
-        header = "costliest", "backend", "compile s", "steps s", "KiB", ""
-        lines += ["", console.table(header, map(_cost_row, report["costliest"]), left=2)]
-    lines += map(
-        "quarantined: {id:.12}, {seconds_left:.0f} s left".format_map, report["quarantined"]
-    )
+        header = "costliest", "backend", "schema", "tenant", "compile s", "steps s", "KiB", ""
+        lines += ["", console.table(header, map(_cost_row, report["costliest"]), left=4)]
+    if any(load["tenant"] for load in report["tenants"]):
+        counts = "open_sequences", "compiles", "refusals", "failures"
+        rows = ([_text(t["tenant"]), *(str(t[n]) for n in counts)] for t in report["tenants"])
+        lines += ["", console.table(["tenant", "sequences", *counts[1:]], rows)]
+    for each in report["quarantined"]:
+        whose = f" ({_text(each['name'])} of {_text(each['tenant'])})"
+        whose *= bool(each["name"] or each["tenant"])
+        lines.append(f"quarantined: {each['id']:.12}{whose}, {each['seconds_left']:.0f} s left")
     return lines
 
 
 def _cost_row(cost: dict[str, Any]) -> list[str]:
-    cells = "{id:.12} {backend} {compile_seconds:.3f} {step_seconds:.3f}".format_map(cost).split()
-    return [*cells, str(cost["bytes"] >> 10), "set aside" if cost["set_aside"] else ""]
+    names = cost["id"][:12], cost["backend"], _text(cost["name"]), _text(cost["tenant"])
+    times = f"{cost['compile_seconds']:.3f}", f"{cost['step_seconds']:.3f}"
+    return [*names, *times, str(cost["bytes"] >> 10), "set aside" if cost["set_aside"] else ""]
+
+
+def _text(name: str) -> str:
+    """A user's text, which must neither command the terminal nor begin a line of its own."""
+    return (name if name.isprintable() else ascii(name)[1:-1]) or "-"

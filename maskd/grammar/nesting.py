@@ -26,4 +26,4 @@ def check(spec: Spec, limit: int) -> None:
             line = spec.text.count("\n", 0, found.start()) + 1
             where = f"line {line}: " if spec.kind in ("ebnf", "lark") else ""
             reason = f"the grammar is nested too deeply: over {limit} levels (--max-nesting)"
-            raise Refused(where + reason)
+            raise Refused(where + reason, "max-nesting")

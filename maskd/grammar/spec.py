@@ -12,6 +12,12 @@ Whitespace = Literal["auto", "spaced", "compact", "flexible"]
 KeyOrder = Literal["auto", "schema", "any"]
 
 XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
+# Two causes of a Problem: best effort would take the grammar, or it went on without this part.
+UNENFORCEABLE, PASSED_OVER = "unenforceable", "passed_over"
+_ADVICE = {
+    UNENFORCEABLE: ", or pass best_effort=True to have it checked when the output ends",
+    PASSED_OVER: " (best effort goes on without it)",
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,14 @@ class Problem(NamedTuple):
     pointer: str | None = None
     keyword: str = ""
     tool: str = ""
+    # For programs, which never read the reason. The protocol's Problem lists the values.
+    cause: str = ""
 
     def __str__(self) -> str:
+        return self.fact + _ADVICE.get(self.cause, "")
+
+    @property
+    def fact(self) -> str:
         where = [f"tool {self.tool!r}"] if self.tool else []
         if self.pointer is not None:
             where.append(f"{self.keyword or 'the schema'} at #{self.pointer}")
@@ -47,9 +59,9 @@ class Problem(NamedTuple):
 
 
 class Refused(Exception):
-    def __init__(self, problem: Problem | str) -> None:
+    def __init__(self, problem: Problem | str, cause: str = "") -> None:
         super().__init__(problem)
-        self.problem = Problem(problem) if isinstance(problem, str) else problem
+        self.problem = Problem(problem, cause=cause) if isinstance(problem, str) else problem
 
 
 def read_json(text: str, what: str) -> Any:

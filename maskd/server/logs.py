@@ -4,8 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
-# These fields hold only ids and hashes, never the text of a grammar or an output.
-_FIELDS = ("request_id", "grammar", "cause")
+# These fields hold only ids, names and hashes, never the text of a grammar or an output.
+_FIELDS = ("request_id", "grammar", "cause", "tenant", "schema")
 _MAX_ID_CHARS = 200
 
 
@@ -27,9 +27,12 @@ class _Json(logging.Formatter):
         return json.dumps(line | _fields(record))
 
 
-def about(grammar_id: str, request_id: str = "", cause: str = "") -> dict[str, str]:
+def about(
+    grammar_id: str, request_id: str = "", cause: str = "", tenant: str = "", schema: str = ""
+) -> dict[str, str]:
     """The fields to pass as a log call's `extra`."""
-    return dict(zip(_FIELDS, (request_id[:_MAX_ID_CHARS], grammar_id[:12], cause), strict=True))
+    values = request_id[:_MAX_ID_CHARS], grammar_id[:12], cause, tenant, schema
+    return dict(zip(_FIELDS, values, strict=True))
 
 
 def set_up(level: str, as_json: bool) -> None:

@@ -1,6 +1,5 @@
-"""The daemon's metrics. Every label has a fixed set of values; none comes from a client."""
+"""The daemon's metrics. Only `by_sender` has labels that come from clients, and few of them."""
 
-import re
 from collections.abc import Callable
 
 from prometheus_client import (
@@ -29,7 +28,6 @@ _LIMITS = (
     "max-nesting",
     "quarantine",
 )
-_NAMED_LIMIT = re.compile(rf"\(--({'|'.join(_LIMITS)})\)")
 
 registry = CollectorRegistry()
 ProcessCollector(registry=registry)
@@ -111,6 +109,12 @@ set_aside = _counter(
 )
 quarantines = _counter("quarantines", "Times that a grammar was put in quarantine.")
 replays = _counter("replays", "Sequences that a client sent again from its log.")
+by_sender = Counter(
+    "maskd_tenant_events",
+    "Compile calls, refusals and failed sequences, by tenant and by the schema's name.",
+    ["tenant", "schema", "event"],
+    registry=registry,
+)
 
 for _backend in (LLGUIDANCE, XGRAMMAR):
     compile_time.labels(_backend)
@@ -128,8 +132,7 @@ _GAUGES = {
 def refusal_cause(problem: Problem) -> str:
     if problem.keyword:
         return "keyword"
-    limit = _NAMED_LIMIT.search(problem.reason)
-    return limit[1].replace("-", "_") if limit else "invalid"
+    return problem.cause.replace("-", "_") if problem.cause in _LIMITS else "invalid"
 
 
 def serve(host: str, port: int, status: Callable[[], pb.StatusResponse]) -> int:

@@ -84,7 +84,7 @@ def read_vocab(tokenizer: pb.Tokenizer) -> Vocab:
 
 def check_size(grammar_bytes: int, settings: Settings) -> None:
     if grammar_bytes > settings.max_grammar_bytes:
-        raise Refused(too_large(grammar_bytes, settings.max_grammar_bytes))
+        raise Refused(too_large(grammar_bytes, settings.max_grammar_bytes), "max-grammar-bytes")
 
 
 def read_spec(grammar: pb.Grammar, settings: Settings) -> Spec:
@@ -148,6 +148,8 @@ def write_problem(problem: Problem) -> pb.Problem:
         pointer=None if problem.pointer is None else clean(problem.pointer),
         keyword=problem.keyword,
         tool=clean(problem.tool),
+        cause=problem.cause,
+        fact=clean(problem.fact),
     )
 
 

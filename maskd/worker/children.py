@@ -148,7 +148,7 @@ def _run_compiler(limits: AsCompiler, shared: Shared, pipe: Pipe) -> None:
         except Exception as error:
             return Refused(f"the compiler failed on this grammar: {error!r:.300}")
         gc.collect()
-        return Refused(OUT_OF_MEMORY)
+        return Refused(OUT_OF_MEMORY, "compile-memory")
 
     # Collect rarely: most of a compile's objects live until it ends, so walking them is wasted.
     gc.set_threshold(_COMPILER_GC_THRESHOLD)

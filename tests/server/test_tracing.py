@@ -45,7 +45,7 @@ def test_compiles_and_slow_steps_carry_the_request_id(collector):
         Daemon(env=os.environ | variables) as daemon,
         mc.connect(daemon.target, BYTES, state_cache_bytes=0) as client,
     ):
-        grammar = client.compile(mc.Regex("a+"), request_id="compiled")
+        grammar = client.compile(mc.Regex("a+"), request_id="compiled", tenant="acme", name="as")
         client.compile_async(mc.Regex("("), request_id="refused").exception()
         for worker in (workers := daemon.workers()):
             worker.suspend()
@@ -59,6 +59,8 @@ def test_compiles_and_slow_steps_carry_the_request_id(collector):
     compiled, refused, late = (attributes for _, attributes in seen)
     assert compiled["maskd.request_id"].string_value == "compiled"
     assert compiled["maskd.grammar"].string_value == grammar.id[:12]
+    assert [compiled[f"maskd.{key}"].string_value for key in ("tenant", "schema")] == ["acme", "as"]
+    assert late["maskd.schema"].array_value.values[0].string_value == "as"
     assert refused["maskd.cause"].string_value == "invalid"
     assert late["maskd.request_id"].array_value.values[0].string_value == "late"
     assert spans[2].end_time_unix_nano - spans[2].start_time_unix_nano > 50e6

@@ -90,16 +90,19 @@ class Client:
         steerable: bool = False,
         tenant: str = "",
         request_id: str = "",
+        name: str = "",
         timeout: float = _COMPILE_TIMEOUT,
     ) -> Grammar:
         """Raises GrammarError with the reason if the grammar cannot be enforced exactly.
 
         `backend` may force "xgrammar" or "llguidance". `best_effort` turns that option of the
         spec on, whatever its kind. `steerable` prepares it for `open(max_tokens=...)`. Tenants
-        share the daemon's time equally, and have their own cached states and drafts.
-        `request_id` is for the daemon's log and traces.
+        share the daemon's time equally, and have their own cached states and drafts. `request_id`,
+        and the `name` of the schema or the tools, are for the daemon's log, traces and metrics.
         """
-        request = self._compile_request(spec, backend, best_effort, steerable, tenant, request_id)
+        request = self._compile_request(
+            spec, backend, best_effort, steerable, tenant, request_id, name
+        )
         return self._compile(request, timeout)
 
     def compile_async(
@@ -111,13 +114,14 @@ class Client:
         steerable: bool = False,
         tenant: str = "",
         request_id: str = "",
+        name: str = "",
         timeout: float = _COMPILE_TIMEOUT,
     ) -> Future[Grammar]:
         """As `compile`, but returns at once. The future holds the grammar or the error."""
         known: Future[Grammar] = Future()
         try:
             request = self._compile_request(
-                spec, backend, best_effort, steerable, tenant, request_id
+                spec, backend, best_effort, steerable, tenant, request_id, name
             )
         except GrammarError as error:
             known.set_exception(error)
@@ -169,7 +173,13 @@ class Client:
                 )
         key = GraphKey(grammar.id, stops, marker, bool(spans), grammar._tenant)
         settings = SequenceSettings(
-            key, grammar._source, not grammar.unenforced, self._vocabulary, limit, budget
+            key,
+            grammar._source,
+            not grammar.unenforced,
+            self._vocabulary,
+            limit,
+            budget,
+            grammar._name,
         )
         return Sequence(grammar, TokenLog(self._dispatcher, settings, _name(request_id)))
 
@@ -239,6 +249,7 @@ class Client:
             return grammar
         request = pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=grammar._source)
         request.grammar.steerable, request.tenant = True, grammar._tenant
+        request.name = grammar._name
         return self._compile(request, _COMPILE_TIMEOUT)
 
     def _compile(self, request: pb.CompileRequest, timeout: float) -> Grammar:
@@ -253,12 +264,18 @@ class Client:
         steerable: bool,
         tenant: str,
         request_id: str,
+        name: str,
     ) -> pb.CompileRequest:
         self._check_open()
         source = to_message(spec, backend, best_effort)
         source.steerable = steerable
-        names = {"tenant": _name(tenant), "request_id": _name(request_id)}
-        return pb.CompileRequest(tokenizer_id=self._tokenizer_id, grammar=source, **names)
+        names = {"tenant": _name(tenant), "request_id": _name(request_id), "name": _name(name)}
+        return pb.CompileRequest(
+            tokenizer_id=self._tokenizer_id,
+            grammar=source,
+            shadow=self._dispatcher.is_shadow,
+            **names,
+        )
 
 
 def connect(

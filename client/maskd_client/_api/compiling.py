@@ -33,9 +33,9 @@ def cached(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -
                 dispatcher.grammars.forget(grammar.id)
 
         start(dispatcher, request, timeout).add_done_callback(forget_if_refused)
-    return (
-        grammar if grammar._tenant == request.tenant else replace(grammar, _tenant=request.tenant)
-    )
+    if (grammar._tenant, grammar._name) == (request.tenant, request.name):
+        return grammar
+    return replace(grammar, _tenant=request.tenant, _name=request.name)
 
 
 def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
@@ -111,4 +111,5 @@ def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:
         source,
         min_tokens,
         request.tenant,
+        request.name,
     )

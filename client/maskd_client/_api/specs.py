@@ -225,6 +225,7 @@ class Grammar:
     # If it was compiled as steerable: the least `max_tokens` that it can be opened with.
     min_tokens: int | None = None
     _tenant: str = field(default="", repr=False, compare=False)
+    _name: str = field(default="", repr=False, compare=False)
 
     @property
     def exact(self) -> bool:

@@ -72,6 +72,9 @@ class Dispatcher:
     that fail at once.
     """
 
+    # Its compiles and sequences serve no request, so the daemon counts no failure of theirs.
+    is_shadow = False
+
     def __init__(self, reconnector: Reconnector, width: int, options: Options) -> None:
         first = reconnector.first()
         self.connection: Connection | None = first

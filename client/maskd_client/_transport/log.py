@@ -215,6 +215,7 @@ class TokenLog:
             self.settings,
         )
         settings.key.write(opened)
+        opened.name, opened.shadow = settings.name, self.dispatcher.is_shadow
         if settings.max_tokens < math.inf:
             opened.max_tokens = int(min(settings.max_tokens, MAX_UINT32))
         if settings.reasoning_budget < math.inf:

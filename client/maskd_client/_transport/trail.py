@@ -32,6 +32,7 @@ class SequenceSettings(NamedTuple):
     vocabulary: Vocabulary
     max_tokens: float
     reasoning_budget: float
+    name: str = ""
 
 
 class Trail:

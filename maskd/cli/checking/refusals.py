@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import maskd_client as mc
 from maskd.cli.checking.pieces import Piece, pieces, subschemas, value_of
-from maskd.grammar.arguments.lenient import PASSED_OVER
 from maskd.grammar.schema.mend import remove
+from maskd.grammar.spec import PASSED_OVER, UNENFORCEABLE
 
 # Finding each refusal takes a compile.
 _MAX_PER_SCHEMA = 100
-_ADVICE = ", or pass best_effort=True to have it checked when the output ends"
 _CONTRADICTION = "no value can satisfy"
 _NEGATING = {"not", "oneOf", "if", "maxContains"}
 
@@ -19,10 +18,10 @@ def every_refusal(
     client: mc.Client, spec: mc.Spec, backend: str, first: mc.GrammarError
 ) -> list[mc.GrammarError]:
     """`first` is what compiling the whole grammar raised."""
-    found = {str(first): first}
+    found = {first._fact or str(first): first}
     for piece in pieces(spec):
         for error in _of_piece(client, piece, backend):
-            found.setdefault(str(error), error)
+            found.setdefault(error._fact or str(error), error)
     return list(found.values())
 
 
@@ -41,9 +40,9 @@ def _of_piece(client: mc.Client, piece: Piece, backend: str) -> Iterator[mc.Gram
                 return
             continue
         for gap in () if piece.spec.best_effort else grammar.unenforced:
-            reason, is_refusal, _ = str(gap).partition(PASSED_OVER)
-            refusal = mc.GrammarError(reason if is_refusal else reason + _ADVICE)
+            refusal = mc.GrammarError(gap._fact)
             vars(refusal).update(vars(gap))
+            refusal._cause = "" if gap._cause == PASSED_OVER else UNENFORCEABLE
             yield refusal
         return
     yield mc.GrammarError(f"a schema has {_MAX_PER_SCHEMA} refusals or more; the rest are left out")

@@ -16,7 +16,7 @@ from maskd.cli.checking.refusals import every_refusal
 from maskd.cli.checking.spelling import misspellings
 from maskd.cli.checking.trace import trace
 from maskd.cli.errors import CommandError, with_flags
-from maskd.grammar.arguments.lenient import PASSED_OVER
+from maskd.grammar.spec import PASSED_OVER
 from maskd.server.logs import about
 
 Report = dict[str, Any]
@@ -71,6 +71,8 @@ def _compiled(client: mc.Client, spec: mc.Spec, args: argparse.Namespace) -> Rep
 
 def _problem(error: mc.GrammarError) -> Report:
     fields = {name: getattr(error, name) for name in ("pointer", "keyword", "tool")}
+    if error._cause == PASSED_OVER:
+        return {"message": error._fact, **fields, "passed_over": True}
     return {"message": with_flags(error), **fields}
 
 
@@ -89,8 +91,8 @@ def lines(report: Report, text: str | None) -> Iterator[tuple[str, str]]:
             "green",
         )
     for problem in report.get("unenforced", ()):
-        reason, is_passed_over, _ = problem["message"].partition(PASSED_OVER)
-        yield f"  {'passed over' if is_passed_over else 'checked at the end'}: {reason}", "yellow"
+        fate = "passed over" if problem.get("passed_over") else "checked at the end"
+        yield f"  {fate}: {problem['message']}", "yellow"
     if text is not None and "text" in report:
         yield from _about_text(report["text"], text)
     for warning in report.get("warnings", ()):

@@ -7,11 +7,9 @@ from maskd.grammar.arguments import lower as arguments
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.schema import mend
 from maskd.grammar.schema.lower import Unchecked, Unsatisfiable
-from maskd.grammar.spec import Problem, Refused, Spec
+from maskd.grammar.spec import PASSED_OVER, Problem, Refused, Spec
 
 ANY_OBJECT = {"type": "object"}
-# Ends the reason of each problem that would otherwise have been a refusal.
-PASSED_OVER = " (best effort goes on without it)"
 
 # Each try lowers the schema again.
 _MAX_TRIES = 24
@@ -47,4 +45,4 @@ def lower(schema: Any, spec: Spec, how: How) -> tuple[Any, arguments.Lowered]:
 
 
 def passed_over(problem: Problem) -> Problem:
-    return problem._replace(reason=problem.reason + PASSED_OVER)
+    return problem._replace(cause=PASSED_OVER)

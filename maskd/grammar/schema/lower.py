@@ -9,7 +9,7 @@ from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.schema.read import Reader
-from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec
+from maskd.grammar.spec import UNENFORCEABLE, XGRAMMAR, Problem, Refused, Spec
 
 
 class Unsatisfiable(Refused):
@@ -57,8 +57,7 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
         raise Unchecked(list(dict.fromkeys(fatal)))
     problems = tuple(dict.fromkeys(document.problem(gap.place, gap.reason) for gap in gaps))
     if problems and not layout.spec.best_effort:
-        advice = ", or pass best_effort=True to have it checked when the output ends"
-        raise Refused(problems[0]._replace(reason=problems[0].reason + advice))
+        raise Refused(problems[0]._replace(cause=UNENFORCEABLE))
     return Lowered(root, problems)
 
 

@@ -125,7 +125,9 @@ def find(name: str, is_special: Callable[[str], bool], tokens: Sequence[bytes] =
     """Some formats depend on the tokenizer. Raises Refused."""
     if name not in FORMATS:
         known = [each for each in FORMATS if each.startswith(_SGLANG) == name.startswith(_SGLANG)]
-        raise Refused(f"unknown tool format {name!r}; use one of {', '.join(sorted(known))}")
+        raise Refused(
+            f"unknown tool format {name!r}; use one of {', '.join(sorted(known))}", "tool_format"
+        )
     # Before Mistral's tokenizers had a token for it, calls were a JSON list.
     if name in _MISTRAL_LISTS and is_special("[TOOL_CALLS]") and not is_special("[ARGS]"):
         return _MISTRAL_LISTS[name]

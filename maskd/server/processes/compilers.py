@@ -41,7 +41,7 @@ class Compilers:
                 try:
                     result = await self._ask(request)
                 except _Crashed:
-                    result = Refused(OUT_OF_MEMORY + ", or crashed")
+                    result = Refused(OUT_OF_MEMORY + ", or crashed", "compile-memory")
         if isinstance(result, Refused):
             raise result
         seconds = time.monotonic() - began
@@ -60,7 +60,9 @@ class Compilers:
         except BaseException as error:
             child.kill()
             if isinstance(error, TimeoutError):
-                return Refused(f"compiling took over {timeout:g} s (--compile-timeout)")
+                return Refused(
+                    f"compiling took over {timeout:g} s (--compile-timeout)", "compile-timeout"
+                )
             if isinstance(error, ChildLost):
                 raise _Crashed from None
             raise

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from maskd.server import logs, metrics
+from maskd.server import metrics, senders
 from maskd.server.processes.compilers import Compilers
 from maskd.server.processes.deriver_handle import DeriverHandle
 from maskd.server.processes.forker import Forker
@@ -105,7 +105,7 @@ class TokenizerProcesses:
             metrics.set_aside.inc()
             log.warning(
                 "grammar set aside on a separate worker, because its steps are slow",
-                extra=logs.about(account.grammar_id),
+                extra=senders.about(*account),
             )
         self.aside[account].until = time.monotonic() + _ASIDE_SECONDS
 

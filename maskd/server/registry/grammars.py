@@ -171,7 +171,8 @@ class GrammarCache:
         if size > self._settings.cache_bytes:
             raise Refused(
                 f"the compiled grammar takes {size} bytes, and the whole cache has "
-                f"{self._settings.cache_bytes} (--cache-bytes)"
+                f"{self._settings.cache_bytes} (--cache-bytes)",
+                "cache-bytes",
             )
         inexact = bool(compiled.unenforced)
         replayed = dataclasses.replace(spec, backend=compiled.backend, best_effort=inexact)

@@ -5,7 +5,7 @@ import math
 import time
 from typing import NamedTuple
 
-from maskd.server import logs, metrics
+from maskd.server import metrics, senders
 from maskd.server.processes.worker_handle import Account
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Quarantine:
         offences = self._records.get(account, Record(0, 0)).offences
         self._records[account] = Record(offences + 1, time.monotonic() + self._seconds)
         metrics.quarantines.inc()
-        log.warning("quarantined for %g s", self._seconds, extra=logs.about(account.grammar_id))
+        log.warning("quarantined for %g s", self._seconds, extra=senders.about(*account))
 
     def current(self) -> dict[Account, Record]:
         now = time.monotonic()

@@ -1,20 +1,17 @@
 """A session's sequences: which worker holds each, and under which key."""
 
 import itertools
-import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maskd.server import logs, metrics, wire
+from maskd.server import metrics, senders, wire
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account, WorkerHandle
 from maskd.server.registry.grammars import CacheEntry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.worker.messages import LOST, Failure, Fault, Open
 from maskd_client._wire.proto import maskd_pb2 as pb
-
-log = logging.getLogger(__name__)
 
 # A key names a sequence in the workers. Keys are unique across sessions, so no client can name
 # another client's sequence. 0 means no sequence.
@@ -30,7 +27,7 @@ class HeldSequence(NamedTuple):
     worker: WorkerHandle
     key: int
     entry: CacheEntry
-    request_id: str
+    sender: senders.Sender
     account: Account
 
 
@@ -51,10 +48,8 @@ class Sequences:
         try:
             opened = self._open(request, entry, skip_slow)
             if isinstance(opened, Failure) and opened not in (LOST, SLOW, _NO_GRAMMAR):
-                about = logs.about(
-                    entry.id if entry else "", request.request_id, opened.fault.name.lower()
-                )
-                log.info("a sequence could not start", extra=about)
+                about = entry.id if entry else "", opened.fault.name.lower()
+                senders.failed(senders.of(request), *about, "a sequence could not start")
             return opened
         finally:
             self._lost.discard(request.sequence)
@@ -66,11 +61,11 @@ class Sequences:
         """Forgets these sequences, and returns what to tell the client."""
         told = {sequence: self._blame(sequence, failure) for sequence, failure in failures.items()}
         for sequence, failure in told.items():
-            metrics.failures[cause := failure.fault.name.lower()].inc()
-            if failure not in _RETRIED and (held := self.held.get(sequence)):
-                log.info(
-                    "a sequence failed", extra=logs.about(held.entry.id, held.request_id, cause)
-                )
+            held, cause = self.held.get(sequence), failure.fault.name.lower()
+            if held is None or not held.sender.is_shadow:
+                metrics.failures[cause].inc()
+            if held is not None and failure not in _RETRIED:
+                senders.failed(held.sender, held.entry.id, cause, "a sequence failed")
         self.close(sequence for sequence, failure in told.items() if failure not in _RETRIED)
         self._lost.update(sequence for sequence, failure in told.items() if failure in _RETRIED)
         self._free([held for sequence in told if (held := self.held.pop(sequence, None))])
@@ -114,9 +109,8 @@ class Sequences:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
-        self.held[request.sequence] = HeldSequence(
-            worker, next(_keys), entry, request.request_id, account
-        )
+        senders.uses(sender := senders.of(request), entry.id)
+        self.held[request.sequence] = HeldSequence(worker, next(_keys), entry, sender, account)
         return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
 
     def _free(self, sequences: list[HeldSequence]) -> None:

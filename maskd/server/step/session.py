@@ -248,7 +248,9 @@ def _trace(batch: Batch) -> None:
     ]
     attributes: dict[str, int | list[str]] = {
         "sequences": len(batch.edits.sequences),
-        "request_id": [sequence.request_id for sequence in named],
+        "request_id": [sequence.sender.request_id for sequence in named],
+        "tenant": [sequence.sender.tenant for sequence in named],
+        "schema": [sequence.sender.name for sequence in named],
         "grammar": [sequence.entry.id[:12] for sequence in named],
     }
     tracing.record("maskd.step", batch.began, attributes)

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from maskd.grammar.spec import Refused, Spec
-from maskd.server import logs, metrics, tracing, wire
+from maskd.server import metrics, senders, tracing, wire
 from maskd.server.access import Access
 from maskd.server.masks.delivery import MaskDelivery
 from maskd.server.processes.child import BadTokenizer, ChildLost
@@ -99,7 +99,9 @@ class MaskService:
             cache_limit_bytes=self.settings.cache_bytes,
         )
         for account, record in cache.quarantine.current().items():
-            status.quarantined.add(id=account.grammar_id, seconds_left=record.until - now)
+            status.quarantined.add(
+                id=account.grammar_id, seconds_left=record.until - now, tenant=account.tenant
+            )
         aside = {
             account.grammar_id for processes in tokenizers for account in list(processes.aside)
         }
@@ -115,6 +117,9 @@ class MaskService:
                 step_seconds=entry.step_seconds,
                 set_aside=entry.id in aside,
             )
+        if costliest:
+            held = (each for session in sessions for each in session.sequences.held.values())
+            senders.describe(status, (each.sender for each in held))
         return status
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -178,13 +183,13 @@ class MaskService:
                     grammar_id = hash_of(processes, spec)
                     raise
                 grammar_id, backend = grammar.id, grammar.backend
+                senders.compiled(senders.of(request), grammar_id)
                 return pb.CompileResponse(grammar=grammar)
             except Refused as refused:
-                metrics.refusals[cause := metrics.refusal_cause(refused.problem)].inc()
-                log.info("refused", extra=logs.about(grammar_id, request.request_id, cause))
+                cause = senders.refused(senders.of(request), grammar_id, refused.problem)
                 return pb.CompileResponse(refusal=wire.write_problem(refused.problem))
             finally:
-                about = logs.about(grammar_id, request.request_id, cause)
+                about = senders.of(request).about(grammar_id, cause)
                 tracing.record("maskd.compile", began, about | {"backend": backend})
 
     async def _compile(
@@ -192,7 +197,7 @@ class MaskService:
     ) -> pb.CompiledGrammar:
         async with self.cache.get(processes, spec, tenant) as entry:
             if refusal := self.cache.quarantine.refusal(Account(entry.id, tenant)):
-                raise Refused(refusal)
+                raise Refused(refusal, "quarantine")
             grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
             grammar.min_tokens = entry.compiled.min_tokens
             grammar.unenforced.extend(map(wire.write_problem, entry.compiled.unenforced))

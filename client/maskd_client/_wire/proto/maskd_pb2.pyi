@@ -392,11 +392,17 @@ class CompileRequest(google.protobuf.message.Message):
     GRAMMAR_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SHADOW_FIELD_NUMBER: builtins.int
     tokenizer_id: builtins.str
     tenant: builtins.str
     """Tenants take turns in the queue of compiles."""
     request_id: builtins.str
     """The engine's id for the request. The daemon logs it if the grammar is refused."""
+    name: builtins.str
+    """What the caller calls the schema or the tools. Only for logs, traces, metrics and Status."""
+    shadow: builtins.bool
+    """The caller only asks what would happen, so a refusal is not counted as one."""
     @property
     def grammar(self) -> global___Grammar: ...
     def __init__(
@@ -406,9 +412,11 @@ class CompileRequest(google.protobuf.message.Message):
         grammar: global___Grammar | None = ...,
         tenant: builtins.str = ...,
         request_id: builtins.str = ...,
+        name: builtins.str = ...,
+        shadow: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grammar", b"grammar"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "request_id", b"request_id", "tenant", b"tenant", "tokenizer_id", b"tokenizer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grammar", b"grammar", "name", b"name", "request_id", b"request_id", "shadow", b"shadow", "tenant", b"tenant", "tokenizer_id", b"tokenizer_id"]) -> None: ...
 
 global___CompileRequest = CompileRequest
 
@@ -453,12 +461,20 @@ class Problem(google.protobuf.message.Message):
     POINTER_FIELD_NUMBER: builtins.int
     KEYWORD_FIELD_NUMBER: builtins.int
     TOOL_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    FACT_FIELD_NUMBER: builtins.int
     message: builtins.str
     """Says where the problem is, why, and what to do, without needing the fields below."""
     pointer: builtins.str
     """The JSON pointer of the keyword, if the problem is in a schema."""
     keyword: builtins.str
     tool: builtins.str
+    cause: builtins.str
+    """For programs: "unenforceable" if best effort would take the grammar, "passed_over" if best
+    effort went on without this part, "tool_format", a limit's flag such as "max-nesting", or "".
+    """
+    fact: builtins.str
+    """The message without its advice on best effort, for a caller that has other words for that."""
     def __init__(
         self,
         *,
@@ -466,9 +482,11 @@ class Problem(google.protobuf.message.Message):
         pointer: builtins.str | None = ...,
         keyword: builtins.str = ...,
         tool: builtins.str = ...,
+        cause: builtins.str = ...,
+        fact: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pointer", b"_pointer", "pointer", b"pointer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pointer", b"_pointer", "keyword", b"keyword", "message", b"message", "pointer", b"pointer", "tool", b"tool"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pointer", b"_pointer", "cause", b"cause", "fact", b"fact", "keyword", b"keyword", "message", b"message", "pointer", b"pointer", "tool", b"tool"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_pointer", b"_pointer"]) -> typing.Literal["pointer"] | None: ...
 
 global___Problem = Problem
@@ -609,6 +627,8 @@ class Open(google.protobuf.message.Message):
     REASONING_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     WITHOUT_SPANS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SHADOW_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Chosen by the client; private to the session."""
     grammar_id: builtins.str
@@ -626,6 +646,9 @@ class Open(google.protobuf.message.Message):
     """Tenants share the workers' time equally, and a quarantine applies to one tenant only."""
     without_spans: builtins.bool
     """The sequence gets no spans, and each of its masks allows every token that fits the grammar."""
+    name: builtins.str
+    """As in CompileRequest."""
+    shadow: builtins.bool
     @property
     def source(self) -> global___Grammar:
         """For a replay. If the grammar is not cached, the step waits while it is compiled."""
@@ -650,9 +673,11 @@ class Open(google.protobuf.message.Message):
         reasoning: global___Reasoning | None = ...,
         tenant: builtins.str = ...,
         without_spans: builtins.bool = ...,
+        name: builtins.str = ...,
+        shadow: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "source", b"source", "source_of", b"source_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "without_spans", b"without_spans"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_parent", b"_parent", "grammar", b"grammar", "grammar_id", b"grammar_id", "max_tokens", b"max_tokens", "name", b"name", "parent", b"parent", "reasoning", b"reasoning", "request_id", b"request_id", "sequence", b"sequence", "shadow", b"shadow", "source", b"source", "source_of", b"source_of", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "without_spans", b"without_spans"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -1021,8 +1046,8 @@ global___Failure = Failure
 
 @typing.final
 class DeriveRequest(google.protobuf.message.Message):
-    """A graph holds the states of one grammar, with one set of stop tokens and one reasoning
-    marker. It only grows, so a client says how many states it has, and gets the next ones.
+    """A graph holds the states of one grammar, with one set of stop tokens, one reasoning marker and
+    one tenant. It only grows, so a client says how many states it has, and gets the next ones.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1046,7 +1071,7 @@ class DeriveRequest(google.protobuf.message.Message):
     """
     @property
     def open(self) -> global___Open:
-        """Only its grammar_id, its stop_tokens, its reasoning marker and without_spans count."""
+        """Only its grammar_id, its stop_tokens, its reasoning marker, tenant and without_spans count."""
 
     @property
     def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLog]:
@@ -1193,7 +1218,7 @@ class CachedState(google.protobuf.message.Message):
     reasoning: builtins.bool
     """A reasoning state, valid only while the log is shorter than Reasoning.budget."""
     blind: builtins.bool
-    """The masks depend on keys or items written earlier in the log, so ask the daemon for each. A
+    """The masks depend on keys, items or a value written in the log, so ask the daemon for each. A
     blind state has `classes` and no `mask`. After a token that leads to 0, a Detour gives the
     log's state. Only a step checks the token that follows a blind state.
     """
@@ -1205,8 +1230,9 @@ class CachedState(google.protobuf.message.Message):
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def structure(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The allowed tokens that write only keys, punctuation, listed values or whitespace. Learning
-        drafts from any other would let one user's text show in another's timing.
+        """The allowed tokens that write only keys, punctuation, whitespace or tools' names, and for a
+        named tenant listed values too. Learning drafts from any other would show one user's text to
+        another.
         """
 
     @property
@@ -1330,6 +1356,7 @@ class StatusResponse(google.protobuf.message.Message):
     CACHE_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     COSTLIEST_FIELD_NUMBER: builtins.int
     QUARANTINED_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     uptime_seconds: builtins.float
     draining: builtins.bool
@@ -1347,6 +1374,10 @@ class StatusResponse(google.protobuf.message.Message):
 
     @property
     def quarantined(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Quarantined]: ...
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantLoad]:
+        """A bounded number. The rest are summed up as "(other)"."""
+
     def __init__(
         self,
         *,
@@ -1363,10 +1394,40 @@ class StatusResponse(google.protobuf.message.Message):
         cache_limit_bytes: builtins.int = ...,
         costliest: collections.abc.Iterable[global___GrammarCost] | None = ...,
         quarantined: collections.abc.Iterable[global___Quarantined] | None = ...,
+        tenants: collections.abc.Iterable[global___TenantLoad] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "cache_limit_bytes", b"cache_limit_bytes", "connections", b"connections", "costliest", b"costliest", "draining", b"draining", "grammars", b"grammars", "open_sequences", b"open_sequences", "quarantined", b"quarantined", "queued_compiles", b"queued_compiles", "tokenizers", b"tokenizers", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "cache_limit_bytes", b"cache_limit_bytes", "connections", b"connections", "costliest", b"costliest", "draining", b"draining", "grammars", b"grammars", "open_sequences", b"open_sequences", "quarantined", b"quarantined", "queued_compiles", b"queued_compiles", "tenants", b"tenants", "tokenizers", b"tokenizers", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class TenantLoad(google.protobuf.message.Message):
+    """The counts are since the daemon started."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    OPEN_SEQUENCES_FIELD_NUMBER: builtins.int
+    COMPILES_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    open_sequences: builtins.int
+    compiles: builtins.int
+    refusals: builtins.int
+    failures: builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        open_sequences: builtins.int = ...,
+        compiles: builtins.int = ...,
+        refusals: builtins.int = ...,
+        failures: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compiles", b"compiles", "failures", b"failures", "open_sequences", b"open_sequences", "refusals", b"refusals", "tenant", b"tenant"]) -> None: ...
+
+global___TenantLoad = TenantLoad
 
 @typing.final
 class GrammarCost(google.protobuf.message.Message):
@@ -1378,6 +1439,8 @@ class GrammarCost(google.protobuf.message.Message):
     COMPILE_SECONDS_FIELD_NUMBER: builtins.int
     STEP_SECONDS_FIELD_NUMBER: builtins.int
     SET_ASIDE_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     id: builtins.str
     backend: builtins.str
     bytes: builtins.int
@@ -1386,6 +1449,9 @@ class GrammarCost(google.protobuf.message.Message):
     """The time that workers have spent on its sequences."""
     set_aside: builtins.bool
     """Its steps are so slow that it was moved to a separate worker."""
+    tenant: builtins.str
+    """Of the latest request that used it."""
+    name: builtins.str
     def __init__(
         self,
         *,
@@ -1395,8 +1461,10 @@ class GrammarCost(google.protobuf.message.Message):
         compile_seconds: builtins.float = ...,
         step_seconds: builtins.float = ...,
         set_aside: builtins.bool = ...,
+        tenant: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "bytes", b"bytes", "compile_seconds", b"compile_seconds", "id", b"id", "set_aside", b"set_aside", "step_seconds", b"step_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "bytes", b"bytes", "compile_seconds", b"compile_seconds", "id", b"id", "name", b"name", "set_aside", b"set_aside", "step_seconds", b"step_seconds", "tenant", b"tenant"]) -> None: ...
 
 global___GrammarCost = GrammarCost
 
@@ -1406,14 +1474,20 @@ class Quarantined(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     SECONDS_LEFT_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     id: builtins.str
     seconds_left: builtins.float
+    tenant: builtins.str
+    name: builtins.str
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         seconds_left: builtins.float = ...,
+        tenant: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "seconds_left", b"seconds_left"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "name", b"name", "seconds_left", b"seconds_left", "tenant", b"tenant"]) -> None: ...
 
 global___Quarantined = Quarantined

@@ -171,7 +171,7 @@ class MaskServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """For operators. It reveals nothing about a grammar except its hash and its cost.
+        """For operators. It reveals nothing about a grammar except its hash, its names and its cost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

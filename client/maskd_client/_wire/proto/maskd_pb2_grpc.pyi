@@ -88,7 +88,7 @@ class MaskServiceStub:
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
     ]
-    """For operators. It reveals nothing about a grammar except its hash and its cost."""
+    """For operators. It reveals nothing about a grammar except its hash, its names and its cost."""
 
 class MaskServiceAsyncStub:
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
@@ -160,7 +160,7 @@ class MaskServiceAsyncStub:
         maskd_client._wire.proto.maskd_pb2.StatusRequest,
         maskd_client._wire.proto.maskd_pb2.StatusResponse,
     ]
-    """For operators. It reveals nothing about a grammar except its hash and its cost."""
+    """For operators. It reveals nothing about a grammar except its hash, its names and its cost."""
 
 class MaskServiceServicer(metaclass=abc.ABCMeta):
     """Holds a grammar matcher per sequence and serves token masks and forced spans.
@@ -244,6 +244,6 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
         request: maskd_client._wire.proto.maskd_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[maskd_client._wire.proto.maskd_pb2.StatusResponse, collections.abc.Awaitable[maskd_client._wire.proto.maskd_pb2.StatusResponse]]:
-        """For operators. It reveals nothing about a grammar except its hash and its cost."""
+        """For operators. It reveals nothing about a grammar except its hash, its names and its cost."""
 
 def add_MaskServiceServicer_to_server(servicer: MaskServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -15,4 +15,4 @@ def status_of(error: BaseException) -> HTTPStatus:
 
 
 def lacks_format(error: BaseException | None) -> bool:
-    return isinstance(error, mc.GrammarError) and str(error).startswith("unknown tool format")
+    return isinstance(error, mc.GrammarError) and error._cause == "tool_format"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from maskd_client import UsageError
+from maskd_client import GrammarError, UsageError
 from maskd_client._api.client import STATE_CACHE_BYTES
 
 _PREFIX = "maskd_"
@@ -142,11 +142,9 @@ class Options:
 
         `field` is the part of the request that holds its overrides.
         """
-
-        def advice(match: re.Match[str]) -> str:
-            name, value = match[1], match[2].lower()
-            if name in self.request_options:
-                return f'set "{_PREFIX}{name}": {value} in the request\'s {field}'
-            return f"ask the server's operator to set MASKD_{name.upper()}={value}"
-
-        return re.sub(rf"pass ({'|'.join(_FOR_REQUESTS)})=(True|False)", advice, str(error))
+        if not isinstance(error, GrammarError) or error._cause != "unenforceable":
+            return str(error)
+        remedy = "ask the server's operator to set MASKD_BEST_EFFORT=true"
+        if "best_effort" in self.request_options:
+            remedy = f'set "{_PREFIX}best_effort": true in the request\'s {field}'
+        return f"{error._fact}, or {remedy} to have it checked when the output ends"
