@@ -5,13 +5,14 @@ done once per terminal, such as the inside of a JSON string, and shared by every
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd.grammar.automaton.follower import first_bytes
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 from maskd.tokens import spacing
@@ -24,6 +25,7 @@ _MAX_WALKER_STATES = 32_000
 _CLASS_ROWS_TO_TRY = 6
 _MAX_SPLIT_ROWS = 256
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
+_NO_MATCH = a.NOTHING, ()
 _PUNCTUATION = frozenset(b",:]}")
 
 
@@ -125,8 +127,14 @@ class Classifier:
         state_indexes = state_indexes.astype(np.uint32)
         running_past = np.array([state.nullable for state in states]).take(state_indexes)
         ends: dict[object, int] = {}
+        by_byte = defaultdict(list)
+        for terminal in terminals:
+            for byte in first_bytes(terminal):
+                by_byte[byte].append(terminal)
         for token in np.flatnonzero(running_past).tolist():
-            end = tuple(_read(t, self._vocab.tokens[token], following) for t in terminals)
+            text = self._vocab.tokens[token]
+            reads = [(t, _read(t, text, following)) for t in by_byte[text[0]]]
+            end = tuple([read for read in reads if read[1] != _NO_MATCH])
             state_indexes[token] = len(states) + ends.setdefault(end, len(ends))
         met = np.bincount(state_indexes) > 0
         met[0] = True

@@ -267,7 +267,7 @@ class Graph:
 
     def _is_usual(self, key: StateId, text: bytes) -> bool:
         """Each run of whitespace would take a state, so odd ones are left to detours."""
-        return self.ids.spacing_after(key, text).is_usual
+        return not text[-1:].isspace() or self.ids.spacing_after(key, text).is_usual
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
         """How many tokens must be left so that a token budget cannot narrow this state's mask.
