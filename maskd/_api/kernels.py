@@ -30,6 +30,8 @@ def prepare_for_cpu(model: Any) -> None:
     The model can then only run forward passes.
     """
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if (model.device.type, model.dtype) != ("cpu", torch.float32):
+        return
     # Other families may read a layer's weight themselves.
     if not (is_x86 and torch.backends.mkldnn.is_available() and can_pack(model)):
         return

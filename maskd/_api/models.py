@@ -1,74 +1,91 @@
 """Loading a Hugging Face model, and connecting a client that fits it."""
 
+import os
+import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import maskd_client as mc
 
 Say = Callable[[str], object]
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+# This process serves one user, so its drafts may learn values as a tenant's do.
+TENANT = f"library:{secrets.token_hex(8)}"
+
 _START_TIMEOUT = 120.0
+# What a model's answers depend on. A trainer keeps more in the same folder.
+_FILES = ["*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*config.json", "*.jinja"]
+_FILES += ["tokenizer.*", "*.model", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json"]
 
 
-def load_tokenizer(name: str, say: Say) -> Any:
+class Checkpoint(NamedTuple):
+    name: str
+    revision: str | None = None
+    dtype: Any = None
+    device: Any = None
+
+    def files(self) -> list[Path]:
+        """Empty, unless it is a folder."""
+        if not os.path.isdir(self.name):
+            return []
+        return sorted({file for pattern in _FILES for file in Path(self.name).glob(pattern)})
+
+    def placement(self) -> tuple[Any, Any]:
+        """torch's device, and the dtype to load in. Raises UsageError."""
+        import torch
+
+        try:
+            device = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            torch.empty(0, device=device)
+        # torch asserts that it was built for the device.
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            reason = str(error).partition("\n")[0]
+            raise mc.UsageError(f"cannot use the device {self.device!r}: {reason:.200}") from None
+        # Most CPUs are slower in half precision.
+        dtype = str(self.dtype or ("float32" if device.type == "cpu" else "auto"))
+        if (dtype := dtype.removeprefix("torch.")) not in _DTYPES:
+            raise mc.UsageError(f"dtype is one of {', '.join(_DTYPES)}, not {self.dtype!r}")
+        return device, dtype
+
+
+def is_url(model: Any) -> bool:
+    return isinstance(model, str) and model.lower().startswith(("http://", "https://"))
+
+
+def load_tokenizer(source: Checkpoint, say: Say) -> Any:
     # Said before the import, which takes seconds by itself.
-    say(f"loading the tokenizer of {name}")
+    say(f"loading the tokenizer of {source.name}")
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoTokenizer.from_pretrained(source.name, revision=source.revision)
     except (OSError, ValueError) as error:
-        raise mc.UsageError(f"cannot load the tokenizer of {name}: {error}") from None
+        raise mc.UsageError(f"cannot load the tokenizer of {source.name}: {error}") from None
 
 
-def load_model(name: str, say: Say) -> Any:
-    is_here = _is_downloaded(name)
-    say(f"loading {name}" if is_here else f"downloading {name}; later runs use the saved copy")
-    import torch
+def load_model(source: Checkpoint, say: Say) -> Any:
+    say(f"loading {source.name}")
     import transformers
 
     from maskd._api.kernels import prepare_for_cpu
 
-    on_gpu, bars = torch.cuda.is_available(), transformers.utils.logging
-    # Hide the progress bars of a local load. A download keeps its bar.
-    if hides_bars := is_here and bars.is_progress_bar_enabled():
-        bars.disable_progress_bar()
+    device, dtype = source.placement()
+    # The bar of a load is hidden. That of a download is the hub's own, and stays.
+    set_hook = getattr(transformers.utils.logging, "set_tqdm_hook", lambda _: None)
+    hook = set_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     try:
-        # Most CPUs are slower in half precision.
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto" if on_gpu else torch.float32
+            source.name, revision=source.revision, dtype=dtype
         )
     except (OSError, ValueError) as error:
-        raise mc.UsageError(f"cannot load the model {name}: {error}") from None
+        raise mc.UsageError(f"cannot load the model {source.name}: {error}") from None
     finally:
-        if hides_bars:
-            bars.enable_progress_bar()
-    if on_gpu:
-        return model.to("cuda")
+        set_hook(hook)
+    model = model.to(device)
     prepare_for_cpu(model)
     return model
-
-
-def _is_downloaded(name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    files = [weights + index for weights in _WEIGHTS for index in ("", ".index.json")]
-    try:
-        return Path(name).is_dir() or any(
-            isinstance(try_to_load_from_cache(name, file), str) for file in files
-        )
-    except (OSError, ValueError):
-        # The name is no valid hub id. Loading it will report that.
-        return True
-
-
-def set_seed(seed: int | None) -> None:
-    import torch
-
-    if seed is not None:
-        torch.manual_seed(seed % 2**32)
 
 
 def logits_width(model: Any) -> int:

@@ -4,37 +4,82 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
 
 import maskd_client as mc
-from maskd._api.adapters import adapter_for
-from maskd_client._api.python_types import mark
+from maskd._api.places import Place, places, takes
+from maskd_client._api.python_types import adapter_for, schema_of
+from maskd_client._api.type_schemas import DECIMAL, FORMAT
 
 SCHEMA_OPTIONS = ("whitespace", "extra_properties", "best_effort", "key_order")
 
 
-class Output(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Output:
     spec: mc.Spec
-    # Raises whatever the type's own validators raise.
-    parse: Callable[[str], Any]
+    # Only for a Python type.
+    adapter: pydantic.TypeAdapter[Any] | None = None
 
-    def plain(self, text: str) -> Any:
-        """Validates as `parse` does, but returns plain JSON values."""
-        value = self.parse(text)
-        return value if self.parse in (str, json.loads) else json.loads(text)
+    @functools.cached_property
+    def schema(self) -> Any:
+        """None if the output is not JSON."""
+        if not isinstance(self.spec, mc.JsonSchema):
+            return True if isinstance(self.spec, mc.Json) else None
+        return json.loads(self.spec._message().json_schema)
+
+    def value(self, text: str) -> Any:
+        """Runs a type's own validators. Raises ValidationFailed."""
+        try:
+            if self.adapter is None:
+                return text if self.schema is None else json.loads(text)
+            return self.adapter.validate_json(self._with_every_digit(text))
+        # A validator is the caller's own code.
+        except Exception as error:
+            raise mc.ValidationFailed(_explain(error)) from error
+
+    def as_json(self, text: str, value: Any) -> str:
+        """The value that `text` gave, as JSON with every digit. Raises ValidationFailed."""
+        if self.adapter is None:
+            return json.dumps(text, ensure_ascii=False) if self.schema is None else text
+        try:
+            return self.adapter.dump_json(value, by_alias=True, warnings=False).decode()
+        # So is a serializer.
+        except Exception as error:
+            raise mc.ValidationFailed(f"the value cannot be written as JSON: {error}") from error
+
+    @functools.cached_property
+    def _has_decimals(self) -> bool:
+        return DECIMAL in json.dumps(self.schema)
+
+    def _with_every_digit(self, text: str) -> str | bytes:
+        """pydantic reads a JSON number through a float, so a `Decimal` is put in quotes."""
+        if not self._has_decimals:
+            return text
+        data, parts, done = text.encode(), [], 0
+        for place in places(data, self.schema):
+            literal = data[place.start : place.end]
+            has_a_fraction = literal[0] in b"-0123456789" and not literal.lstrip(b"-").isdigit()
+            if has_a_fraction and _is_decimal(place):
+                parts += [data[done : place.start], b'"', literal, b'"']
+                done = place.end
+        return b"".join([*parts, data[done:]])
 
 
-class _Schemas(GenerateJsonSchema):
-    def generate_inner(self, schema: Any) -> Any:
-        return mark(schema, super().generate_inner(schema))
+def _is_decimal(place: Place) -> bool:
+    """Whether a union gives a number with a point to its `Decimal`, in quotes or not."""
+    rivals = [each for each in place.schemas if takes(each, "number", "string")]
+    numbers = [each for each in rivals if takes(each, "number")]
+    return bool(rivals) and all(each.get(FORMAT) == DECIMAL for each in (rivals[0], *numbers))
 
-    def decimal_schema(self, schema: Any) -> Any:
-        # pydantic's schema also allows a string, to which neither digits nor bounds would apply.
-        return super().decimal_schema(schema)["anyOf"][0]
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, pydantic.ValidationError):
+        return f"reading the output raised {error!r}"
+    faults = (f"{'.'.join(map(str, e['loc'])) or 'the value'}: {e['msg']}" for e in error.errors())
+    return f"the output is no valid {error.title}: {'; '.join(faults)}"
 
 
 def as_spec(output: Any, **options: Any) -> mc.Spec:
@@ -48,10 +93,8 @@ def as_spec(output: Any, **options: Any) -> mc.Spec:
 
 def read_output(output: mc.Spec) -> Output:
     """Raises GrammarError."""
-    if not isinstance(output, mc.JsonSchema):
-        return Output(output, json.loads if isinstance(output, mc.Json) else str)
-    if isinstance(output.schema, Mapping | bool | str):
-        return Output(output, json.loads)
+    if not isinstance(output, mc.JsonSchema) or isinstance(output.schema, Mapping | bool | str):
+        return Output(output)
     if output.schema is None or isinstance(output.schema, list | tuple | set):
         raise mc.GrammarError(
             f"the output is a type, a schema or a Spec, not {output.schema!r:.60}; "
@@ -60,12 +103,5 @@ def read_output(output: mc.Spec) -> Output:
     # Refuse a function: pydantic would call it with whatever the model wrote.
     if inspect.isroutine(output.schema) or isinstance(output.schema, functools.partial):
         raise mc.GrammarError("the output is a type, not a function; for a call, use Tools([...])")
-    try:
-        adapter = output.schema
-        if not isinstance(adapter, pydantic.TypeAdapter):
-            adapter = adapter_for(adapter)
-        schema = adapter.json_schema(schema_generator=_Schemas)
-    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
-        reason = error.message.splitlines()[0].partition(" Set `arbitrary_types")[0]
-        raise mc.GrammarError(f"{output.schema!r:.80} has no JSON Schema: {reason}") from error
-    return Output(dataclasses.replace(output, schema=schema), adapter.validate_json)
+    adapter = adapter_for(output.schema)
+    return Output(dataclasses.replace(output, schema=schema_of(adapter)), adapter)

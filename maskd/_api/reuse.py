@@ -26,12 +26,18 @@ def _close(client: mc.Client, owner: int) -> None:
         client.close()
 
 
+def _versions(source: models.Checkpoint) -> list[tuple[int, ...]]:
+    """Changes when a folder gets new weights, or when its name comes to mean another folder."""
+    stats = [file.stat() for file in source.files()]
+    return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]
+
+
 class Kept:
     def __init__(self) -> None:
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
         self._daemon: tuple[str, subprocess.Popen[bytes]] | None = None
-        self._tokenizer: tuple[str, Any] | None = None
-        self._model: tuple[str, Any] | None = None
+        self._tokenizer: tuple[Any, Any] | None = None
+        self._model: tuple[Any, Any] | None = None
         self._connection: Connection | None = None
 
     def target(self) -> str:
@@ -44,18 +50,20 @@ class Kept:
                 atexit.register(lambda: kept().close())
             return self._daemon[0]
 
-    def tokenizer(self, name: str, say: models.Say) -> Any:
+    def tokenizer(self, source: models.Checkpoint, say: models.Say) -> Any:
+        key = source.name, source.revision, _versions(source)
         with self._lock:
-            if self._tokenizer is None or self._tokenizer[0] != name:
-                self._tokenizer = name, models.load_tokenizer(name, say)
+            if self._tokenizer is None or self._tokenizer[0] != key:
+                self._tokenizer = key, models.load_tokenizer(source, say)
             return self._tokenizer[1]
 
-    def model(self, name: str, say: models.Say) -> Any:
+    def model(self, source: models.Checkpoint, say: models.Say) -> Any:
+        key = source, _versions(source)
         with self._lock:
-            if self._model is None or self._model[0] != name:
+            if self._model is None or self._model[0] != key:
                 # Two models may not fit in memory.
                 self._model = None
-                self._model = name, models.load_model(name, say)
+                self._model = key, models.load_model(source, say)
             return self._model[1]
 
     def connection(self, target: str, model: Any, tokenizer: Any, is_private: bool) -> Connection:
@@ -71,6 +79,11 @@ class Kept:
                     # reconnect.
                     self._cleanup.callback(self._connection.close)
             return self._connection
+
+    def forget(self, connection: Connection) -> None:
+        with self._lock:
+            if self._connection is connection:
+                self._connection = None
 
     def close(self) -> None:
         self._connection = self._daemon = None

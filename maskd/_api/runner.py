@@ -1,147 +1,112 @@
-"""Running any number of prompts under one grammar. One prompt's failure spares the others."""
+"""Running any number of prompts for one output. One prompt's failure spares the others."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
-import pydantic
+import xxhash
 
 import maskd_client as mc
-from maskd_client.engines._local import result as engine
+from maskd._api.outputs import Output
+from maskd._api.result import Result
+from maskd._api.settings import Settings
+from maskd_client.engines._local.prompts import is_chat
 
-MAX_TOKENS = 1024
-BATCH_SIZE = 16
-
-# Prompts are encoded this many batches at a time.
-_WINDOW = 32
-
-
-@dataclass
-class Result(engine.Result):
-    """An engine's result, with the output as a value. That is None if `error` is set."""
-
-    value: Any = None
+_AGAIN = "That answer was rejected, because {}\nAnswer again, and correct it."
 
 
-@dataclass
-class Runner:
-    client: mc.Client
-    model: Any
-    grammar: mc.Grammar
-    encode: Callable[[Any], list[int]]
-    parse: Callable[[str], Any]
-    batch_size: int
-    max_tokens: int
-    # For the engine's `generate`.
-    options: dict[str, Any]
-    on_result: Callable[[int, Result], None]
-    _lost: mc.MaskdError | None = None
+class Request(NamedTuple):
+    number: int
+    prompt: Any
+    seed: int | None
+    # The failure of the attempt before.
+    last: Result | None = None
 
-    def run(self, prompts: Iterable[Any]) -> None:
-        """Calls `on_result` once for each prompt, in the order in which they end."""
-        numbered = enumerate(prompts)
-        while window := list(itertools.islice(numbered, _WINDOW * self.batch_size)):
-            by_limit = defaultdict[int, dict[int, list[int]]](dict)
-            for index, prompt in window:
-                try:
-                    ids = self.encode(prompt)
-                    limit = self._limit(len(ids))
-                except mc.UsageError as error:
-                    self._fail(index, error)
-                else:
-                    by_limit[limit][index] = ids
-            for limit, waiting in by_limit.items():
-                # Longest first: similar lengths share a batch, and a lack of memory shows at once.
-                self._run_all(dict(sorted(waiting.items(), key=lambda item: -len(item[1]))), limit)
 
-    def _limit(self, length: int) -> int:
-        if not length:
-            raise mc.UsageError("the prompt is empty")
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        if context is None or (room := int(context) - length) >= self.max_tokens:
-            return self.max_tokens
-        if room <= 0:
-            raise mc.UsageError(f"the prompt has {length} tokens, and the model takes {context}")
-        # Rounded down by less than an eighth, so that prompts of similar length share a batch.
-        return room - room % (1 << max(0, room.bit_length() - 4))
+Finish = Callable[[Request, Result], None]
 
-    def _run_all(self, waiting: dict[int, list[int]], limit: int) -> None:
-        import torch
 
-        size, error = self.batch_size, self._lost
-        while waiting and error is None:
-            try:
-                self._generate(waiting, limit, size)
-            except torch.cuda.OutOfMemoryError:
-                if size == 1:
-                    del waiting[index := next(iter(waiting))]
-                    self._fail(index, mc.UsageError("the device has no memory for this prompt"))
-                size = size // 2 or self.batch_size
-            except mc.DaemonUnavailable as lost:
-                # Every later prompt would fail in the same way, each after a long wait.
-                error = self._lost = lost
-            except mc.GrammarError as refusal:
-                if limit == self.max_tokens:
-                    raise
-                # Steering cannot finish in the room that these prompts leave.
-                error = refusal
-        for index in waiting:
-            self._fail(index, error)
+class Model(Protocol):
+    """A model in this process or a server, ready for one output under one call's settings."""
 
-    def _generate(self, waiting: dict[int, list[int]], limit: int, size: int) -> None:
-        from maskd_client.engines.transformers import generate
+    # Whether a string gets the chat template.
+    chats: bool
 
-        indexes = list(waiting)
+    def as_text(self, text: str) -> str:
+        """For part of a raw prompt, in which a special token must stay plain text."""
 
-        def finish(place: int, result: engine.Result) -> None:
-            if isinstance(result.error, mc.DaemonUnavailable):
-                raise result.error
-            del waiting[indexes[place]]
-            self.on_result(indexes[place], self._with_value(Result(**vars(result))))
+    def run(self, requests: Iterator[Request], finish: Finish) -> None:
+        """Calls `finish` once for each request, in this thread. It reads only a few ahead."""
 
-        generate(
-            self.client,
-            self.model,
-            list(waiting.values()),
-            self.grammar,
-            batch_size=size,
-            max_new_tokens=limit,
-            on_result=finish,
-            **self.options,
-        )
 
-    def _with_value(self, result: Result) -> Result:
-        if result.error is not None:
-            return result
-        if result.finish_reason != "stop" and not result.steered:
+def failure(error: mc.MaskdError) -> Result:
+    return Result(finish_reason="error", error=error)
+
+
+def run(
+    model: Model,
+    output: Output,
+    settings: Settings,
+    prompts: Iterable[tuple[int, Any]],
+    on_result: Callable[[int, Result], None],
+) -> None:
+    """Calls `on_result` once with each prompt's number, in the order in which they end."""
+    fresh, again = iter(prompts), deque[Request]()
+
+    def request(number: int, prompt: Any, last: Result | None) -> Request:
+        # A sample depends on neither the batch nor the prompts that an earlier run has done.
+        name = f"{settings.seed} {number} {last.attempts if last else 0}".encode()
+        seed = None if settings.seed is None else xxhash.xxh32_intdigest(name)
+        return Request(number, prompt, seed, last)
+
+    def requests() -> Iterator[Request]:
+        for number, prompt in fresh:
+            if _is_empty(prompt):
+                on_result(number, failure(mc.UsageError("the prompt is empty")))
+            else:
+                yield request(number, prompt, None)
+            while again:
+                yield again.popleft()
+        while again:
+            yield again.popleft()
+
+    def finish(asked: Request, result: Result) -> None:
+        if asked.last is not None and isinstance(result.error, mc.UsageError):
+            # The chat has outgrown the context, and the validator's reason is the useful one.
+            return on_result(asked.number, asked.last)
+        result.attempts = asked.last.attempts + 1 if asked.last else 1
+        is_cut = result.error is None and not result._is_complete
+        if is_cut:
+            count = len(result.tokens) or settings.max_tokens
             result.error = mc.ValidationFailed(
-                f"the output is incomplete after {len(result.tokens)} tokens; "
+                f"the output is incomplete after {count} tokens; "
                 "raise max_tokens, or pass steer=True"
             )
-            return result
-        try:
-            result.value = self.parse(result.text)
-        # A validator is the caller's own code.
-        except Exception as error:
-            result.finish_reason, result.error = "error", mc.ValidationFailed(_explain(error))
-            result.error.__cause__ = error
-        return result
+        elif result.error is None:
+            try:
+                result.value = output.value(result.text)
+            except mc.ValidationFailed as error:
+                result.finish_reason, result.error = "error", error
+        is_rejected = isinstance(result.error, mc.ValidationFailed) and not is_cut
+        if is_rejected and result.attempts <= settings.retries:
+            return again.append(request(asked.number, _follow_up(model, asked, result), result))
+        return on_result(asked.number, result)
 
-    def _fail(self, index: int, error: mc.MaskdError | None) -> None:
-        self.on_result(index, Result(finish_reason="error", error=error))
-
-
-def _explain(error: Exception) -> str:
-    if not isinstance(error, pydantic.ValidationError):
-        return f"reading the output raised {error!r}"
-    faults = (f"{'.'.join(map(str, e['loc'])) or 'the value'}: {e['msg']}" for e in error.errors())
-    return f"the output is no valid {error.title}: {'; '.join(faults)}"
+    model.run(requests(), finish)
+    while again:
+        model.run(requests(), finish)
 
 
-def decoding(temperature: float | None) -> dict[str, Any]:
-    """Greedy without a temperature, whatever the model's own defaults say."""
-    if not temperature:
-        return {"do_sample": False}
-    return {"do_sample": True, "temperature": float(temperature)}
+def _follow_up(model: Model, asked: Request, result: Result) -> Any:
+    prompt, advice = asked.prompt, _AGAIN.format(result.error)
+    if isinstance(prompt, str) and not model.chats:
+        return prompt + model.as_text(f"{result.text}\n\n{advice}\n")
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    answer = {"role": "assistant", "content": result.text}
+    return [*chat, answer, {"role": "user", "content": advice}]
+
+
+def _is_empty(prompt: Any) -> bool:
+    if is_chat(prompt):
+        return all(isinstance(m, Mapping) and _is_empty(m.get("content")) for m in prompt)
+    return isinstance(prompt, str) and not prompt.strip()

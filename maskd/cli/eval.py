@@ -8,13 +8,15 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from maskd.cli import models, specs
+from maskd.cli import classes, models, specs
 from maskd.cli.console import show, table
 from maskd.cli.errors import CommandError, positive_int, whole_number
 from maskd.cli.files import read_data, read_text
 
 if TYPE_CHECKING:
     import maskd_client as mc
+    from maskd._api.outputs import Output
+    from maskd.bench.quality import Outcome
     from maskd.bench.tasks import Task
 
 _HEADER = "mode,accuracy,95% interval,valid,truncated,removed mass,passes,seconds"
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("tasks", metavar="FILE", help="tasks in JSON Lines")
     models.add_arguments(parser)
-    add("--schema", metavar="FILE", help="a JSON Schema for the tasks that have none")
+    add("--schema", metavar="FILE", help="a JSON Schema or module:Class, for tasks with none")
     add("--max-tokens", type=positive_int, default=256, metavar="N", help="per output (256)")
     add("--steer", action="store_true", help="complete constrained outputs within --max-tokens")
     add("--reason-until", default="Answer:", metavar="TEXT", help="the marker (%(default)r)")
@@ -42,8 +44,9 @@ def run(args: argparse.Namespace) -> None:
     import maskd_client as mc
     from maskd.bench import tasks as task_files
 
+    output = _read_type(args.schema)
     try:
-        schema = None if args.schema is None else read_data(args.schema)
+        schema = output.schema if output else args.schema and read_data(args.schema)
         tasks = task_files.parse(read_text(args.tasks), schema)
     except ValueError as error:
         raise CommandError(f"{args.tasks}: {error}") from None
@@ -59,7 +62,9 @@ def run(args: argparse.Namespace) -> None:
         for mode, done in outcomes.items():
             while len(done) < len(tasks):
                 batch = slice(len(done), len(done) + args.batch)
-                done += runner.run(mode, tasks[batch], grammars[batch])
+                ended = runner.run(mode, tasks[batch], grammars[batch])
+                for task, outcome in zip(tasks[batch], ended, strict=True):
+                    done.append(_validated(outcome, output if task.schema is schema else None))
                 print(f"{mode}: {len(done)} of {len(tasks)}", file=sys.stderr)
 
     def figures(group: str | None) -> dict[str, Any]:
@@ -77,13 +82,32 @@ def run(args: argparse.Namespace) -> None:
             _show(name, modes)
 
 
+def _read_type(name: str | None) -> Output | None:
+    from maskd._api.outputs import as_spec, read_output
+
+    return read_output(as_spec(classes.load(name))) if name and classes.is_reference(name) else None
+
+
+def _validated(outcome: Outcome, output: Output | None) -> Outcome:
+    """An output that a type's own validators reject is neither valid nor correct."""
+    import maskd_client as mc
+
+    try:
+        if output is not None and outcome.valid:
+            output.value(outcome.text)
+    except mc.ValidationFailed:
+        return outcome._replace(valid=False, correct=False)
+    return outcome
+
+
 def _compile(client: mc.Client, task: Task, args: argparse.Namespace) -> mc.Grammar:
     import maskd_client as mc
+    from maskd._api.models import TENANT
     from maskd.bench.tasks import check_expected
 
     try:
         spec = mc.JsonSchema(task.schema, **specs.schema_options(args))
-        grammar = client.compile(spec, args.backend, steerable=args.steer)
+        grammar = client.compile(spec, args.backend, steerable=args.steer, tenant=TENANT)
         check_expected(task)
     except ValueError as error:
         raise CommandError(f"{args.tasks}: line {task.line}: {error}") from None

@@ -1,7 +1,9 @@
 """Reading text, JSON and YAML files as people save them."""
 
+import io
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,17 @@ import yaml
 from maskd.cli.errors import CommandError
 from maskd.grammar.spec import Refused, read_json
 
-# How .xlsx, .ods and .xls files start.
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_WORKBOOK = "a workbook or an archive, not text; save it as CSV UTF-8"
+# By how such files start.
+_NOT_TEXT = {
+    b"PK\x03\x04": _WORKBOOK,
+    b"\xd0\xcf\x11\xe0": _WORKBOOK,
+    b"PAR1": "a Parquet file, not text; export it as CSV or JSON Lines",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"\xfd7zX": "compressed with xz; unpack it first",
+    b"BZh9": "compressed with bzip2; unpack it first",
+}
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"[-+]?(\.\d+|(0|[1-9]\d*)(\.\d*)?)([eE][-+]?\d+)?")
 # YAML 1.1 and 1.2 read these differently, or JSON has no such value.
@@ -23,21 +34,32 @@ _AMBIGUOUS = re.compile(
 _MAX_YAML_NODES = 1_000_000
 
 
-def read_text(path: str, encoding: str | None = None, advice: str = "save it as UTF-8") -> str:
+def read_lines(
+    path: str, encoding: str | None = None, advice: str = "save it as UTF-8"
+) -> Iterator[str]:
+    """Every kind of line end becomes a newline. Raises CommandError."""
+    count = 0
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            start = file.peek(4)[:4]
+            for signature, kind in _NOT_TEXT.items():
+                if start.startswith(signature):
+                    raise CommandError(f"{path} is {kind}")
+            for line in io.TextIOWrapper(file, encoding or json.detect_encoding(start)):
+                # DOS programs end a file with Ctrl-Z.
+                yield (line if count else line.lstrip("\ufeff")).removesuffix("\x1a")
+                count += 1
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith(_WORKBOOKS):
-        raise CommandError(f"{path} is a workbook or an archive, not text; save it as CSV UTF-8")
-    try:
-        text = data.decode(encoding or json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+    except UnicodeError as error:
+        count += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
         raise CommandError(
-            f"{path}, line {line}: not {encoding or 'UTF-8 or UTF-16'}; {advice}"
+            f"{path}, line {count + 1}: not {encoding or 'UTF-8 or UTF-16'}; {advice}"
         ) from None
-    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: str) -> str:
+    return "".join(read_lines(path))
 
 
 def read_data(path: str) -> Any:

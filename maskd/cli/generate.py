@@ -1,19 +1,23 @@
-"""Generate with a Hugging Face model: one constrained output, or one for each row of a file."""
+"""Generate one constrained output, or one for each row of a file, with a model or a server."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
+import contextlib
+import json
 import sys
 from typing import TYPE_CHECKING, Any
 
 from maskd.cli import models, specs
 from maskd.cli.errors import CommandError, positive_float, positive_int, text_encoding, whole_number
 from maskd.cli.files import read_data, read_text
-from maskd.cli.printing import Printer, wants_color
 
 if TYPE_CHECKING:
     import maskd_client as mc
+    from maskd._api.settings import Settings
+
+_WITH_INPUT = ("id_column", "encoding", "header_line", "quotes", "replace", "batch_size")
+_NOT_WITH_A_SERVER = ("dtype", "device", "reason_until", "explain", "sampler")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PROMPT",
         help="the prompt, or - to read it from stdin; with --input, {name} stands for a column",
     )
-    models.add_arguments(parser)
+    models.add_arguments(parser, "a hub name, a folder, or a vLLM or SGLang server's URL")
+    add = parser.add_argument
+    add("--served-model", metavar="NAME", help="which of the server's models, if it has several")
+    add("--enable-thinking", action=argparse.BooleanOptionalAction, help="for the chat template")
+    add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="its other options")
     kind = parser.add_argument_group("grammar").add_mutually_exclusive_group(required=True)
     kind.add_argument(
         "--schema", metavar="FILE", help="a JSON Schema, a response_format or module:Class"
@@ -42,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="FILE", help="results, as .jsonl or .csv; a rerun resumes it")
     add("--id-column", metavar="NAME", help="the column to carry through (id, or the row's number)")
     add("--encoding", type=text_encoding, metavar="NAME", help="the input's, if it is not Unicode")
+    add("--header-line", type=positive_int, metavar="N", help="where a CSV's header is")
+    add("--quotes", choices=["csv", "text"], help="whether quotes enclose cells, or are plain text")
+    add(
+        "--replace", action="store_true", help="drop results that are for other rows or another job"
+    )
     add("--batch-size", type=positive_int, metavar="N", help="rows at a time (16)")
     add = parser.add_argument
     add("--max-tokens", type=positive_int, metavar="N", help="most tokens to generate (1024)")
@@ -58,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reason-until", metavar="TEXT", help="leave the output free until this marker")
     add("--thinking-tokens", type=whole_number, metavar="N", help="force the marker after N tokens")
     add("--steer", action="store_true", help="complete the output within --max-tokens")
+    add("--retries", type=whole_number, metavar="N", help="ask again with a validator's message")
+    add("--confidence", action="store_true", help="give the probability of each field and choice")
     add("--explain", action="store_true", help="show where the grammar overruled the model")
     add("--sampler", choices=["cars", "asap"], help="sample without the masks' distortion")
     add("--samples", type=positive_int, metavar="N", help="with --sampler: N outputs (1)")
@@ -65,106 +80,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import maskd_client as mc
     from maskd._api.outputs import read_output
 
     _check_flags(args)
-    output, reasoning = read_output(_read_spec(args)), None
-    if args.reason_until is not None:
-        reasoning = mc.Reasoning(args.reason_until, args.thinking_tokens)
+    output, settings = read_output(_read_spec(args)), _settings(args)
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    if args.input is not None:
-        from maskd.cli.batch.run import run as run_batch
+    if args.input is None:
+        from maskd.cli.one_prompt import run as run_one
 
-        return run_batch(args, output, prompt, reasoning)
-    with models.connected(args) as (client, model, tokenizer):
-        grammar = specs.compile_for_generation(client, output.spec, args)
-        ids = models.encode_prompt(tokenizer, prompt, chat=not args.raw)
-        (_sample if args.sampler else _generate)(args, client, model, ids, grammar, reasoning)
-    return 0
+        run_one(args, output, settings, prompt)
+        return 0
+    from maskd.cli.batch.run import run as run_batch
+
+    return run_batch(args, output, settings, prompt)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
+    from maskd._api.models import is_url
+
+    def refuse(names: tuple[str, ...], reason: str) -> None:
+        for name in filter(vars(args).get, names):
+            raise CommandError(f"--{name.replace('_', '-')} {reason}")
+
     if args.thinking_tokens is not None and args.reason_until is None:
         raise CommandError("--thinking-tokens goes with --reason-until")
-    if (args.samples and not args.sampler) or (args.sampler and args.explain):
-        raise CommandError("--samples goes with --sampler, and --explain does not")
+    if args.sampler:
+        refuse(("explain", "retries", "confidence"), "does not go with --sampler")
+    else:
+        refuse(("samples",), "goes with --sampler")
     if (args.input is None) != (args.output is None):
         raise CommandError("--input and --output go together")
     if args.input is not None and (args.sampler or args.explain):
         raise CommandError("--sampler and --explain take one prompt, not --input")
-    if args.input is None and (args.id_column or args.batch_size or args.encoding):
-        raise CommandError("--id-column, --encoding and --batch-size go with --input")
+    if args.input is None:
+        refuse(_WITH_INPUT, "and the other flags for a file go with --input")
     if args.input is None and args.prompt is None:
         raise CommandError("give a prompt, or --input and --output")
-
-
-def _generate(
-    args: argparse.Namespace,
-    client: mc.Client,
-    model: Any,
-    prompt: list[int],
-    grammar: mc.Grammar,
-    reasoning: mc.Reasoning | None,
-) -> None:
-    from maskd._api.models import set_seed
-    from maskd_client.engines.transformers import generate
-
-    set_seed(args.seed)
-    printer = Printer(client, reasoning, wants_color(args.color))
-    [result] = generate(
-        client,
-        model,
-        [prompt],
-        grammar,
-        reasoning=reasoning,
-        steer=args.steer,
-        pressure=args.explain,
-        on_tokens=None if args.explain else printer.stream,
-        do_sample=args.temperature is not None,
-        **_given(temperature=args.temperature, max_new_tokens=args.max_tokens),
-    )
-    if args.explain:
-        printer.explain(result)
+    if is_url(args.model):
+        refuse(_NOT_WITH_A_SERVER, "needs the model itself, not a server")
     else:
-        print(flush=True)
-    if result.error is not None:
-        raise result.error
-    if result.steered:
-        print("the output is complete, but was steered to fit --max-tokens", file=sys.stderr)
-    elif result.finish_reason != "stop":
-        raise CommandError(
-            f"the output is incomplete after {len(result.tokens)} tokens; "
-            "raise --max-tokens, or pass --steer"
-        )
-    printer.summarize(result)
+        refuse(("served_model",), "goes with a server's URL as --model")
 
 
-def _sample(
-    args: argparse.Namespace,
-    client: mc.Client,
-    model: Any,
-    prompt: list[int],
-    grammar: mc.Grammar,
-    reasoning: mc.Reasoning | None,
-) -> None:
-    from maskd_client.engines.transformers import sample
+def _settings(args: argparse.Namespace) -> Settings:
+    import maskd_client as mc
+    from maskd._api.settings import NAMES, Settings
 
-    seed = None if args.seed is None else args.seed % 2**32
-    options = _given(temperature=args.temperature, max_tokens=args.max_tokens, seed=seed)
-    results = sample(
-        client, model, prompt, grammar, method=args.sampler, reasoning=reasoning, **options
-    )
-    passes = 0
-    for result in itertools.islice(results, args.samples or 1):
-        Printer(client, reasoning, color=False).stream(0, result.tokens, forced=False)
-        print(flush=True)
-        passes += result.forward_passes
-    print(f"{passes} forward passes", file=sys.stderr)
+    given = {name: getattr(args, name) for name in NAMES if getattr(args, name) is not None}
+    if args.reason_until is not None:
+        given["others"] = {"reasoning": mc.Reasoning(args.reason_until, args.thinking_tokens)}
+    return Settings(**given)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
 def _read_spec(args: argparse.Namespace) -> mc.Spec:

@@ -25,9 +25,12 @@ def wants_color(choice: str) -> bool:
 
 
 class Printer:
-    """For one output. The reasoning and its marker go to stderr."""
+    """For one output. The reasoning and its marker go to stderr, and so may the answer."""
 
-    def __init__(self, client: mc.Client, reasoning: mc.Reasoning | None, color: bool) -> None:
+    def __init__(
+        self, client: mc.Client, reasoning: mc.Reasoning | None, color: bool, to_stdout: bool = True
+    ) -> None:
+        self._out = sys.stdout if to_stdout else sys.stderr
         self._vocabulary, self._stop_tokens = client.vocabulary, client.stop_tokens
         self._marker = str(reasoning.marker).encode(errors="replace") if reasoning else b""
         self._color, self._thought = color, b""
@@ -52,7 +55,7 @@ class Printer:
             if pressure.wanted is not None:
                 got, wanted = self._quote(token), self._quote(pressure.wanted)
                 overruled.append([str(place + 1), f"{pressure.removed:.1%}", got, wanted])
-        print(flush=True)
+        print(file=self._out, flush=True)
         if overruled:
             show(table(["token", "removed", "written", "wanted"], overruled, left=4), stderr=True)
         if result.pressure is not None:
@@ -68,7 +71,7 @@ class Printer:
             self._thought += data
             self._put(data[: len(data) - len(answer)], color, sys.stderr, "\n" if found else "")
             self._marker, data = b"" if found else self._marker, answer
-        self._put(data, color, sys.stdout)
+        self._put(data, color, self._out)
 
     def _put(self, data: bytes, color: str, file: TextIO, end: str = "") -> None:
         text = self._decoder.decode(data)

@@ -127,9 +127,11 @@ def compile_for_generation(
     client: mc.Client, spec: mc.Spec, args: argparse.Namespace
 ) -> mc.Grammar:
     import maskd_client as mc
+    from maskd._api.models import TENANT
 
     try:
-        grammar = client.compile(spec, args.backend, steerable=bool(args.steer or args.sampler))
+        steerable = bool(args.steer or args.sampler)
+        grammar = client.compile(spec, args.backend, steerable=steerable, tenant=TENANT)
     except mc.GrammarError as error:
         if place := place_of(error, spec):
             path = args.grammar or args.ebnf or args.lark or args.schema

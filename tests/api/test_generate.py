@@ -1,5 +1,6 @@
 """`maskd.generate`."""
 
+import copy
 import dataclasses
 import datetime
 import decimal
@@ -19,6 +20,7 @@ import torch
 from daemons import eventually
 from support import MODEL, closed
 from tiny_models import tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import maskd
 import maskd_client as mc
@@ -112,6 +114,129 @@ def test_options_have_their_effect(generate):
     assert type(generate("Hi", str, max_tokens=4, steer=True).value) is str
 
 
+@pytest.mark.parametrize("options", [{"temperature": 5}, {"temperature": 5, "jump": False}, {}])
+def test_a_seed_leaves_torchs_own_generator_alone(generate, options):
+    before = torch.get_rng_state()
+    first, again = (generate("Hi", mc.Regex("[a-z]{6}"), seed=0, **options) for _ in range(2))
+    assert (first.value, torch.equal(torch.get_rng_state(), before)) == (again.value, True)
+
+
+def test_a_seed_gives_each_prompt_its_own_sample_at_any_batch_size(generate):
+    def words(size):
+        options = {"temperature": 5, "seed": 1, "batch_size": size}
+        return [r.value for r in generate(["Hi"] * 3, mc.Regex("[a-z]{6}"), **options)]
+
+    assert (len(set(one := words(1))), one) == (3, words(3))
+
+
+def test_only_the_caller_or_the_model_sets_top_k(generate, tiny, monkeypatch):
+    def distinct(**options):
+        options |= {"temperature": 100, "seed": 0, "max_tokens": 1, "batch_size": 64}
+        return len({r.tokens[0] for r in generate(["Hi"] * 64, mc.Regex("[a-z]+"), **options)})
+
+    assert (distinct() > 50, distinct(top_k=2)) == (True, 2)
+    monkeypatch.setattr(tiny.generation_config, "top_k", 3)
+    assert distinct() == 3
+
+
+def test_an_empty_prompt_is_an_error(generate):
+    results = generate(["", " \n", [{"role": "user", "content": ""}]], bool)
+    assert [(r.value, str(r.error)) for r in results] == [(None, "the prompt is empty")] * 3
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_retry_shows_the_model_its_answer_and_the_validators_message(
+    generate, tiny, tokenizer, monkeypatch, raw
+):
+    monkeypatch.setattr(tiny.config, "max_position_embeddings", 300)
+    shown, real = [], engine.generate
+
+    def watching(client, model, prompts, *rest, **options):
+        shown.extend(tokenizer.batch_decode(prompts))
+        return real(client, model, prompts, *rest, **options)
+
+    def picky(value):
+        assert len(shown) % 2 == 0, "no way"
+        return value
+
+    monkeypatch.setattr(engine, "generate", watching)
+    kind = Annotated[Literal["yes"], pydantic.AfterValidator(picky)]
+    result = generate("Hi", kind, retries=3, raw=raw)
+    assert (result.value, result.attempts) == ("yes", 2)
+    assert re.search(r'(?s)Hi.*"yes".*no way', shown[1])
+    assert ("<|im_start|>" in shown[1]) != raw
+    assert "no way" in str(generate("word " * 255, kind, retries=3).error)
+
+
+def test_ctrl_c_keeps_the_results_so_far(generate):
+    ended = []
+
+    def third_is_interrupted(value):
+        if len(ended) == 2:
+            raise KeyboardInterrupt
+        ended.append(value)
+        return value
+
+    kind = Annotated[bool, pydantic.AfterValidator(third_is_interrupted)]
+    with pytest.raises(KeyboardInterrupt, match="2 of 4") as stop:
+        generate(["a"] * 4, kind, batch_size=1)
+    assert type(stop.value) is maskd.Interrupted
+    assert [r.value for r in stop.value.results] == [*ended, None, None]
+    assert "interrupted" in str(stop.value.results[-1].error)
+    assert generate("a", bool).value == ended[0]
+
+
+def test_options_reach_the_chat_template(generate, tokenizer, monkeypatch):
+    template = "{{ messages[0].content }}{{ ' now' if enable_thinking is false }}{{ tail }}"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    word = functools.partial(generate, output=mc.Regex("[a-z]{6}"))
+    values = [word("Hi", enable_thinking=False), word("Hi", chat_template_kwargs={"tail": " now"})]
+    assert {r.value for r in values} == {word("Hi now").value} != {word("Hi").value}
+
+
+@pytest.mark.slow
+def test_a_folder_is_loaded_as_asked_and_again_when_it_changes(daemon, tokenizer, tmp_path):
+    def word(**options):
+        spec = mc.Regex("[a-z]{6}")
+        return maskd.generate(tmp_path, "Hi", spec, target=daemon.target, **options).value
+
+    tokenizer.save_pretrained(tmp_path)
+    (model := tiny_model("llama")).save_pretrained(tmp_path)
+    first, held = word(), reuse.kept()._model[1]
+    assert (word(), reuse.kept()._model[1]) == (first, held)
+    model.lm_head.weight.data.neg_()
+    model.save_pretrained(tmp_path)
+    assert word() != first
+    word(dtype=torch.bfloat16, device="cpu")
+    assert reuse.kept()._model[1].dtype == torch.bfloat16
+    for options, message in (({"device": "gpu7"}, "the device"), ({"dtype": "int3"}, "dtype is")):
+        with pytest.raises(mc.UsageError, match=message):
+            word(**options)
+
+
+def test_a_revision_reaches_the_hub(daemon, tiny, tokenizer, monkeypatch):
+    asked = []
+    for kind, loaded in ((AutoTokenizer, tokenizer), (AutoModelForCausalLM, copy.deepcopy(tiny))):
+
+        def load(_, revision, loaded=loaded, **__):
+            asked.append(revision)
+            return loaded
+
+        monkeypatch.setattr(kind, "from_pretrained", load)
+    for revision in ("v1", "v1", "v2"):
+        maskd.generate("a/b", "Hi", bool, revision=revision, target=daemon.target)
+    assert asked == ["v1", "v1", "v2", "v2"]
+
+
+class Table:
+    """What matters of a DataFrame."""
+
+    columns = ("text",)
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
 def test_a_failed_item_has_its_error_and_the_others_their_values(generate):
     prompts = ["Hi", "word " * 200, [{"content": "no role"}], None, "\ud800", "Ho"]
     results = generate(prompts, bool, batch_size=2)
@@ -178,6 +303,13 @@ def test_progress_is_shown_only_on_a_terminal_or_on_request(generate, capsys):
         ("Hi", int, {"batch_size": 0}, "batch_size must"),
         ("Hi", int, {"temperature": -1}, "temperature must"),
         ("Hi", int, {"num_return_sequences": 2}, "an option of maskd_client"),
+        (Table(), int, {}, "one column of it"),
+        ("Hi", int, {"temprature": 1}, "temprature is no option.*did you mean temperature"),
+        ("Hi", int, {"retries": -1}, "retries must"),
+        ("Hi", int, {"dtype": "float16"}, "loaded already"),
+        ("Hi", int, {"served_model": "m"}, "goes with a server"),
+        ("Hi", int, {"enable_thinking": True}, "template has no option enable_thinking"),
+        ("Hi", int, {"enable_thinking": False, "raw": True}, "no chat template"),
         ({"role": "user"}, int, {}, "a string, a chat or a list"),
     ],
 )

@@ -37,6 +37,19 @@ def test_it_reports_each_mode_and_group(run, tmp_path):
     assert report["outputs"]["reason-then-constrain"][0]["reasoning"]
 
 
+@pytest.mark.slow
+def test_a_python_type_is_a_schema_and_its_validators_run(run, tmp_path):
+    (tmp_path / "answers.py").write_text(
+        "import pydantic, typing\n"
+        "One = typing.Literal[1]\n"
+        "Never = typing.Annotated[One, pydantic.AfterValidator(lambda n: n / 0)]\n"
+    )
+    for name, valid in (("One", 1), ("Never", 0)):
+        flags = [f"--schema={tmp_path}/answers.py:{name}", "--max-tokens=2", "--json"]
+        out = run([{"prompt": "One?", "expected": 1}], *flags, "--thinking-tokens=0")[1]
+        assert json.loads(out)["modes"]["constrained"]["valid"] == valid
+
+
 def test_the_grammar_options_reach_the_masks(run):
     task = {"prompt": "Count.", "expected": [1, 2], "schema": {"const": [1, 2]}}
     out = run([task], "--whitespace=compact", "--max-tokens=6", "--json")[1]

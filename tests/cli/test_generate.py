@@ -65,6 +65,31 @@ def test_schema_options(run, tmp_path):
     assert "name" not in run(*flags)[1]
 
 
+HIDDEN = """
+import pydantic, typing
+class Payment(pydantic.BaseModel):
+    card: typing.Annotated[typing.Literal["4111"], pydantic.AfterValidator(lambda c: "*" + c[-1])]
+Never = typing.Annotated[bool, pydantic.AfterValidator(lambda n: n / 0)]
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--sampler=asap"], ["--explain"]])
+def test_one_prompt_gives_the_validated_value(run, tmp_path, flags):
+    # It has the name of a module that is imported already.
+    (tmp_path / "types.py").write_text(HIDDEN)
+    flags = [*flags, "--whitespace=compact", "--raw", "Hi", "--schema"]
+    assert run(*flags, f"{tmp_path}/types.py:Payment")[:2] == (0, '{"card":"*1"}\n')
+    status, out, err = run(*flags, f"{tmp_path}/types.py:Never")
+    assert (status, out, "ZeroDivisionError" in err) == (1, "", True)
+
+
+def test_confidence_is_shown_for_one_prompt(run):
+    flags = ["--choice", " Rome", "--choice", " Paris", "--raw", "--confidence"]
+    assert re.search(
+        r"the value +1\.00 +Paris 1\.00, +Rome 0\.0", run(*flags, "The capital of France is")[2]
+    )
+
+
 def test_forced_tokens_are_highlighted(run):
     _, out, _ = run("--regex", "The answer is:[0-9]", "--color=always", "--raw", "Hi")
     assert re.fullmatch(r"\x1b\[1;36mThe answer is\x1b\[0m:\d\n", out)

@@ -1,54 +1,65 @@
-"""Schemas that allow what pydantic takes for a type, where its own schema says more or less."""
+"""Reading Python types. pydantic does that, and is imported only once there is one to read."""
 
 import functools
-import importlib
 import inspect
-import re
-from collections.abc import Callable
 from typing import Any
 
-# It stands beside `format`, and names the texts that the daemon allows in its place.
-FORMAT = "x-maskd-format"
+from maskd_client._errors import GrammarError
 
-_WORD = re.compile(r"\\[wW]")
-_BY_TYPE = {"time": "python-time", "timedelta": "python-duration"}
-_BY_ZONE = {None: "python-date-time", "naive": "python-naive-date-time"}
+_SCHEMA_METHODS = ("model_json_schema", "json_schema")
 
 
-def schema_from(method: Callable[..., Any], **options: Any) -> Any:
-    """Calls a `model_json_schema` or a `json_schema`. Only pydantic's own get our generator."""
+def is_type(value: Any) -> bool:
+    """False for a schema in JSON's own values, and for what is neither."""
+    return (
+        isinstance(value, type)
+        or type(value).__module__ in ("typing", "types", "typing_extensions")
+        or any(callable(getattr(value, name, None)) for name in _SCHEMA_METHODS)
+    )
+
+
+def schema_of(kind: Any) -> Any:
+    """A JSON Schema that allows what pydantic takes for the type. Raises GrammarError."""
+    methods = (getattr(kind, name, None) for name in _SCHEMA_METHODS)
+    method = next(filter(callable, methods), None) or adapter_for(kind).json_schema
     parameter = inspect.signature(method).parameters.get("schema_generator")
-    if parameter and getattr(parameter.default, "__module__", "") == "pydantic.json_schema":
-        options["schema_generator"] = _generator()
-    return method(**options)
+    # A model may write its own schema.
+    if not parameter or getattr(parameter.default, "__module__", "") != "pydantic.json_schema":
+        return method()
+    from maskd_client._api.type_schemas import Generator
+
+    return _or_refuse(kind, functools.partial(method, schema_generator=Generator))
 
 
-def mark(core: Any, schema: dict[str, Any]) -> dict[str, Any]:
-    """Adds to the schema that pydantic wrote for a core schema."""
-    kind, name = core.get("type"), None
-    if kind == "datetime":
-        name = _BY_ZONE.get(core.get("tz_constraint"))
-    elif kind in _BY_TYPE and core.get("tz_constraint") is None:
-        name = _BY_TYPE[kind]
-    elif schema.get("format") == "email":
-        name = "python-email"
-    elif schema.get("format") == "uri":
-        schemes = core.get("schema", core).get("allowed_schemes")
-        name = "python-http-uri" if schemes == ["http", "https"] else "python-uri"
-    pattern = core.get("pattern")
-    if isinstance(pattern, str) and schema.get("pattern") == pattern and _WORD.search(pattern):
-        schema["pattern"] = f"(?u){pattern}"
-    if name:
-        schema.setdefault(FORMAT, name)
-    return schema
+def adapter_for(kind: Any) -> Any:
+    """pydantic's `TypeAdapter`. Raises GrammarError."""
+    try:
+        import pydantic
+    except ImportError:
+        raise GrammarError("reading Python types needs pydantic; install it") from None
+
+    if isinstance(kind, pydantic.TypeAdapter):
+        return kind
+
+    def adapter() -> Any:
+        try:
+            return pydantic.TypeAdapter(kind)
+        except pydantic.PydanticUserError as error:
+            if error.code != "typed-dict-version":
+                raise
+        from maskd_client._api.typed_dicts import Backport
+
+        return pydantic.TypeAdapter(Backport().of(kind))
+
+    return _or_refuse(kind, adapter)
 
 
-@functools.cache
-def _generator() -> type:
-    base: Any = importlib.import_module("pydantic.json_schema").GenerateJsonSchema
+def _or_refuse(kind: Any, read: Any) -> Any:
+    import pydantic
 
-    class Generator(base):  # type: ignore[misc]
-        def generate_inner(self, schema: Any) -> Any:
-            return mark(schema, super().generate_inner(schema))
-
-    return Generator
+    try:
+        return read()
+    except (pydantic.PydanticUserError, NameError) as error:
+        reason = str(error).splitlines()[0].partition(" Set `arbitrary_types")[0]
+        name = kind.__name__ if inspect.isfunction(kind) else f"{kind!r:.80}"
+        raise GrammarError(f"{name} has no JSON Schema: {reason}") from error

@@ -34,7 +34,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class JsonSchema(Spec):
-    """A document that satisfies a schema, given as a dict, JSON text or a pydantic model.
+    """A document that satisfies a schema, given as a dict, JSON text or a Python type.
 
     `whitespace` is "auto" (the model chooses a layout, and keeps to it within each object),
     "spaced" (as `json.dumps`), "compact" or "flexible" (bounded runs anywhere). Unless
@@ -51,10 +51,8 @@ class JsonSchema(Spec):
     key_order: KeyOrder = "auto"
 
     def _message(self) -> pb.Grammar:
-        schema = self.schema
-        for method in ("model_json_schema", "json_schema"):
-            if callable(getattr(schema, method, None)):
-                schema = python_types.schema_from(getattr(schema, method))
+        is_type = python_types.is_type(self.schema)
+        schema = python_types.schema_of(self.schema) if is_type else self.schema
         return pb.Grammar(json_schema=_json_text(schema), schema_options=_options(self))
 
 

@@ -2,143 +2,180 @@
 
 import argparse
 import contextlib
-import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
+
+import pydantic
 
 import maskd_client as mc
-from maskd._api.models import set_seed
+from maskd._api import runner
 from maskd._api.outputs import Output
 from maskd._api.progress import counting
-from maskd._api.runner import BATCH_SIZE, MAX_TOKENS, Result, Runner, decoding
-from maskd.cli import models, specs
-from maskd.cli.batch.formats import format_for
-from maskd.cli.batch.items import Item, prompt_of, read_items
+from maskd._api.result import Result
+from maskd._api.settings import Settings
+from maskd.cli.batch import exact, fingerprints
+from maskd.cli.batch.fingerprints import Fingerprint, Job
+from maskd.cli.batch.formats import CHOICES, CONFIDENCE, STEERED, format_for
+from maskd.cli.batch.items import Items
 from maskd.cli.batch.results import Results
-from maskd.cli.batch.rows import read_input
+from maskd.cli.batch.resuming import Change, Rerun
+from maskd.cli.batch.tables import Layout
 from maskd.cli.batch.template import Template
+from maskd.cli.batch.validators import Validators
 from maskd.cli.console import tell
 from maskd.cli.errors import CommandError, with_flags
-from maskd_client._api.specs import to_message
-from maskd_client.engines._local.prompts import hugging_face_encoder
+from maskd.cli.sources import Source, source_for
 
 _MAX_LISTED = 10
 
 
-def run(
-    args: argparse.Namespace, output: Output, prompt: str | None, reasoning: mc.Reasoning | None
-) -> int:
+def run(args: argparse.Namespace, output: Output, settings: Settings, prompt: str | None) -> int:
     """The exit status."""
-    spec, template = output.spec, None if prompt is None else Template(prompt)
-    closed = spec.schema if isinstance(spec, mc.JsonSchema) and not spec.extra_properties else None
-    form = format_for(args.output, closed)
-    text = read_input(args.input, args.encoding)
-    items = read_items(args.input, text, template, args.id_column, _job(args, spec))
-    if os.path.exists(args.output) and os.path.samefile(args.input, args.output):
-        raise CommandError("--output is the input file")
-
-    with contextlib.closing(Results(args.output, form, items)) as results:
-        batch = _Batch(args, results, len(items), [item for item in items if not results.has(item)])
+    template = None if prompt is None else Template(prompt)
+    form = format_for(args.output, _schema_of_values(output))
+    validators, layout = Validators(output, form.as_stored), Layout(args.header_line, args.quotes)
+    with contextlib.ExitStack() as stack:
+        items = Items(args.input, template, args.id_column, args.encoding, layout)
+        stack.callback(items.close)
+        if os.path.exists(args.output) and os.path.samefile(args.input, args.output):
+            raise CommandError("--output is the input file")
+        for remark in items.remarks():
+            tell(remark)
+        results = stack.enter_context(contextlib.closing(Results(args.output, form, items.all)))
+        source = stack.enter_context(source_for(args))
+        asked = [prompt, args.raw, args.reason_until, sorted(settings.template_variables.items())]
+        job = Job(source.digest(), fingerprints.digest(asked), fingerprints.of_grammar(output))
+        rerun = Rerun(items, results, job, validators, settings.max_tokens, settings.confidence)
+        batch = _Batch(rerun, rerun.plan(may_drop=args.replace), output, settings)
         try:
-            batch.run(output, template, reasoning)
+            batch.run(source)
         except KeyboardInterrupt:
             tell(f"interrupted; the same command goes on from what {args.output} holds")
             raise
-        results.tidy()
     batch.summarize()
     return int(bool(batch.failures))
 
 
-def _job(args: argparse.Namespace, spec: mc.Spec) -> str:
-    """What a result depends on.
-
-    Limits and sampling are left out, so that a rerun may change them for the rows that failed.
-    """
-    grammar = to_message(spec, "auto", False).SerializeToString(deterministic=True)
-    digest = hashlib.sha256(grammar).hexdigest()
-    return f"{os.path.normpath(args.model)} {args.raw} {args.reason_until!r} {digest}"
+def _schema_of_values(output: Output) -> Any:
+    """As far as it is known."""
+    if output.adapter is not None:
+        with contextlib.suppress(pydantic.PydanticUserError):
+            schema = output.adapter.json_schema(mode="serialization")
+            # A type that holds itself is one of its own definitions.
+            name = schema.get("$ref", "").removeprefix("#/$defs/")
+            return schema["$defs"][name] | {"$defs": schema["$defs"]} if name else schema
+    elif isinstance(output.spec, mc.JsonSchema) and not output.spec.extra_properties:
+        return output.schema
+    return True
 
 
 class _Batch:
     def __init__(
-        self, args: argparse.Namespace, results: Results, total: int, left: list[Item]
+        self, rerun: Rerun, changes: dict[int, Change], output: Output, settings: Settings
     ) -> None:
-        self._args, self._results, self._total, self._left = args, results, total, left
+        self._rerun, self._changes, self._output, self._settings = rerun, changes, output, settings
+        self._items, self._results = rerun.items.all, rerun.results
+        self._left = {n for n, old in enumerate(self._results.placed) if not old or n in changes}
         self._counts = Counter[str]()
         self.failures: dict[int, str] = {}
 
-    def run(
-        self, output: Output, template: Template | None, reasoning: mc.Reasoning | None
-    ) -> None:
-        args, good = self._args, [item for item in self._left if not item.fault]
-        bad = {item.line: item.fault for item in self._left if item.fault}
-        if not good:
-            self._begin()
-            return
-        # Bad rows are listed before the run too, since it may take hours.
-        self._list(bad)
-        with models.connected(args) as (client, model, tokenizer):
-            grammar = specs.compile_for_generation(client, output.spec, args)
-            encoder = hugging_face_encoder(tokenizer)
-            set_seed(args.seed)
-            self._begin()
-
-            def encode(item: Item) -> list[int]:
-                return encoder.ids(prompt_of(item.cells, template, encoder.as_text), args.raw)
-
-            with counting(self._total, self._total - len(good)) as count:
-
-                def keep(index: int, result: Result) -> None:
-                    self._keep(good[index], result)
-                    count(result.error is not None)
-
-                size, limit = args.batch_size or BATCH_SIZE, args.max_tokens or MAX_TOKENS
-                options = decoding(args.temperature) | {"steer": args.steer, "reasoning": reasoning}
-                Runner(
-                    client, model, grammar, encode, output.plain, size, limit, options, keep
-                ).run(good)
+    def run(self, source: Source) -> None:
+        bad = {n: self._items[n].fault for n in sorted(self._left) if self._items[n].fault}
+        self._tell_changes()
+        with contextlib.ExitStack() as stack:
+            model = None
+            if len(bad) < len(self._left):
+                # Bad rows are listed before the run too, since it may take hours.
+                self._list(bad)
+                model = stack.enter_context(source.model(self._output, self._settings))
+            # Only now that the run can start does the file change.
+            rated = [CONFIDENCE, CHOICES] * self._settings.confidence
+            extras = rated + [STEERED] * self._settings.steer
+            # A server may steer unasked.
+            self._results.tidy([*extras, STEERED] if source.is_remote else extras)
+            stack.callback(self._results.tidy, extras)
+            for index, fault in bad.items():
+                self._fail(index, fault)
+            if model is not None:
+                self._generate(model, self._left - bad.keys())
 
     def summarize(self) -> None:
         self._list(self.failures)
-        counts, failed = self._counts, len(self.failures)
+        counts, failed, total = self._counts, len(self.failures), len(self._items)
         parts = [f"{len(self._left) - failed} done", f"{failed} failed"]
-        if earlier := self._total - len(self._left):
+        if earlier := total - len(self._left):
             parts.append(f"{earlier} kept from an earlier run")
-        if counts["steered"]:
-            parts.append(f"{counts['steered']} steered to fit --max-tokens")
-        tell(f"{self._total} rows in {self._args.output}: {', '.join(parts)}")
-        if tokens := counts["tokens"]:
+        if steered := sum(STEERED in each.extras for each in self._results.placed if each):
+            parts.append(f"{steered} steered to fit --max-tokens")
+        if counts["retried"]:
+            parts.append(f"{counts['retried']} asked again")
+        tell(f"{total} rows in {self._results.name}: {', '.join(parts)}")
+        if passes := counts["passes"]:
             tell(
-                f"{tokens} tokens, {counts['forced']} forced: {counts['passes']} forward passes, "
-                f"{tokens - counts['passes']} saved"
+                f"{counts['tokens']} tokens, {counts['forced']} forced: {passes} forward passes, "
+                f"{counts['tokens'] - passes} saved"
             )
 
-    def _begin(self) -> None:
-        self._results.tidy()
-        for item in self._left:
-            if item.fault:
-                self._fail(item, item.fault)
+    def _generate(self, model: runner.Model, wanted: set[int]) -> None:
+        prompts = enumerate(self._rerun.items.prompts(model.as_text))
+        with counting(len(self._items), len(self._items) - len(wanted)) as count:
 
-    def _keep(self, item: Item, result: Result) -> None:
+            def keep(index: int, result: Result) -> None:
+                self._keep(index, result)
+                count(index in self.failures)
+
+            left = (each for each in prompts if each[0] in wanted)
+            runner.run(model, self._output, self._settings, left, keep)
+
+    def _keep(self, index: int, result: Result) -> None:
         if isinstance(result.error, mc.DaemonUnavailable):
             raise CommandError(f"{result.error}; the same command goes on from here")
         self._counts.update(
             tokens=len(result.tokens),
             forced=result.forced_tokens,
             passes=result.forward_passes,
-            steered=int(result.steered),
+            retried=int(result.attempts > 1),
         )
-        if result.error is None:
-            self._results.add(item, result.value, None)
-        else:
-            self._fail(item, with_flags(result.error))
+        try:
+            if result.error is not None:
+                raise result.error
+            value = exact.loads(self._output.as_json(result.text, result.value))
+            mark = self._rerun.validators.mark(result.text, value)
+            extras: dict[str, Any] = {STEERED: True} if result.steered else {}
+            if result.confidence is not None:
+                extras[CONFIDENCE] = _rounded(result.confidence)
+                extras[CHOICES] = {k: _rounded(v) for k, v in (result.choices or {}).items()}
+            self._add(index, {"value": value, "error": None, **extras}, mark)
+        except mc.MaskdError as error:
+            self._fail(index, with_flags(error), is_passing=isinstance(error, mc.DaemonError))
 
-    def _fail(self, item: Item, reason: str) -> None:
-        self.failures[item.line] = reason
-        self._results.add(item, None, f"line {item.line}: {reason}")
+    def _fail(self, index: int, reason: str, is_passing: bool = False) -> None:
+        if index in self._changes and (is_passing or self._changes[index].is_still_good):
+            self.failures[index] = f"{reason}; its earlier result stays"
+            return
+        self.failures[index] = reason
+        self._add(index, {"value": None, "error": f"line {self._items[index].line}: {reason}"})
+
+    def _add(self, index: int, fields: dict[str, Any], mark: str = "") -> None:
+        item, limit = self._items[index], self._settings.max_tokens * (STEERED in fields)
+        stamp = Fingerprint(item.digest, self._rerun.job, limit, mark)
+        self._results.add(index, {"id": item.id, **fields, "fingerprint": str(stamp)})
+
+    def _tell_changes(self) -> None:
+        lines = defaultdict[Change, list[int]](list)
+        for index, change in self._changes.items():
+            lines[change].append(self._items[index].line)
+        for change, own in lines.items():
+            more = f" and {len(own) - 1} more" if own[1:] else ""
+            tell(f"{self._rerun.items.path}, line {own[0]}{more}: done again, since {change.value}")
 
     def _list(self, reasons: dict[int, str]) -> None:
-        for line in sorted(reasons)[:_MAX_LISTED]:
-            tell(f"{self._args.input}, line {line}: {reasons[line]}")
+        for index in sorted(reasons)[:_MAX_LISTED]:
+            tell(f"{self._rerun.items.path}, line {self._items[index].line}: {reasons[index]}")
         if len(reasons) > _MAX_LISTED:
-            tell(f"and {len(reasons) - _MAX_LISTED} more, each with its error in the output")
+            tell(f"and {len(reasons) - _MAX_LISTED} more")
+
+
+def _rounded(shares: dict[Any, float]) -> dict[str, float]:
+    return {k if isinstance(k, str) else exact.dumps(k): round(v, 4) for k, v in shares.items()}

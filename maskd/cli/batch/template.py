@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
 
 from maskd.cli.errors import CommandError
 
@@ -26,5 +25,5 @@ class Template:
                 "write a column in single braces, as in {text}"
             )
 
-    def fill(self, cell: Callable[[str], str]) -> str:
-        return _FIELD.sub(lambda found: found[1] or cell(found[2]), self._text)
+    def fill(self, cells: dict[str, str]) -> str:
+        return _FIELD.sub(lambda found: found[1] or cells[found[2]], self._text)

@@ -24,6 +24,7 @@ _DURATION_TIME = f"T({_N}H({_N}M)?({_SECONDS})?|{_N}M({_SECONDS})?|{_SECONDS})"
 _DURATION_DATE = f"({_N}D|{_N}M({_N}D)?|{_N}Y({_N}M)?({_N}D)?)"
 _DURATION = f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|{_N}W)"
 _LOCAL_TIME = rf"{_CLOCK}(:[0-5]\d(\.\d{{1,32}})?)?"
+_ZONE = r"([zZ]|[+-]([01]\d|2[0-3]):?[0-5]\d)"
 _PORT = r"(\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
 
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -42,26 +43,48 @@ def _ipv6() -> str:
     return f"({'|'.join(options)})"
 
 
-def _uri(letters: str, relative: bool, schemes: str = "", is_pydantics: bool = False) -> str:
-    """With `letters` it is an IRI, and with `schemes` it has one of them and a host."""
+def _uri(letters: str, relative: bool) -> str:
+    """With `letters` it is an IRI."""
 
     def one(extra: str) -> str:
         return rf"([A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|%{_HEX}{_HEX})"
 
     path, private = one(":@/"), "\ue000-\uf8ff" * bool(letters)
     # In an IRI, jsonschema takes no shortened address.
-    ipv6 = f"({_GROUP}:){{7}}{_GROUP}" if letters and not is_pydantics else _ipv6()
+    ipv6 = f"({_GROUP}:){{7}}{_GROUP}" if letters else _ipv6()
     future = rf"v{_HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+"
-    user, after = f"//({one(':')}*@)?", f"(/{path}*)?"
-    authority = rf"{user}(\[({ipv6}|{future})\]|{one('')}*)(:\d*)?{after}"
+    authority = rf"//({one(':')}*@)?(\[({ipv6}|{future})\]|{one('')}*)(:\d*)?(/{path}*)?"
     end = rf"(\?{one(f':@/?{private}')}*)?(#{one(':@/?')}*)?"
-    if schemes:
-        host = rf"(\[{ipv6}\]|[A-Za-z0-9._{patterns.LETTERS}-]+)"
-        return f"({schemes}):{user}{host}(:{_PORT})?{after}{end}"
     absolute = rf"[A-Za-z][A-Za-z0-9+.-]*:({authority}|/?({one(':@')}{path}*)?)"
     if not relative:
         return absolute + end
     return f"({absolute}|{authority}|/({one(':@')}{path}*)?|{one('@')}+(/{path}*)?|){end}"
+
+
+def _url(is_http: bool) -> str:
+    """pydantic reads a URL as browsers do, so after the host nearly anything may come."""
+    letter, text = f"A-Za-z_{patterns.LETTERS}-", r"[^\x00-\x1f]*"
+    # A name that ends in a number would be read as an address.
+    name = rf"([0-9{letter}]+\.)*\d*[{letter}][0-9{letter}]*\.?"
+    user = r"([A-Za-z0-9._~!$&'()*+,;=:%-]*@)?"
+    located = rf"//{user}(\[{_ipv6()}\]|{_IPV4}|{name})(:{_PORT})?([/?#]{text})?"
+    if is_http:
+        return f"(?i:https?):{located}"
+    scheme, needs_a_host = "[A-Za-z][A-Za-z0-9+.-]*", "(?i:https?|wss?|ftp):"
+    return rf"{scheme}:{located}|(?!{needs_a_host}){scheme}:(///|/?[^/\\\x00-\x20]){text}"
+
+
+def _timedelta() -> str:
+    """ISO 8601 with a fraction on any last unit, or as Python prints one."""
+
+    def units(letters: str) -> str:
+        whole = [rf"(\d{{1,6}}{letter})?" for letter in letters]
+        last = [rf"\d{{1,6}}(\.\d{{1,9}})?{letter}" for letter in letters]
+        return "|".join("".join(whole[:n]) + end for n, end in enumerate(last))
+
+    days = "".join(rf"(\d{{1,6}}{letter})?" for letter in "YMWD")
+    clock = rf"(\d{{1,6}} days?, )?{_CLOCK}:[0-5]\d(\.\d{{1,9}})?|\d{{1,4}}:[0-5]\d:[0-5]\d"
+    return f"-?(P({units('YMWD')}|{days}T({units('HMS')}))|{clock})"
 
 
 def _ascending(symbols: str, between: str) -> str:
@@ -186,13 +209,17 @@ _PYDANTIC: dict[str, _Narrow] = {
 }
 # What pydantic takes for a type whose schema names the format that its name ends in.
 _PYTHON: dict[str, _Narrow] = {
-    "python-date-time": f"{_DATE}[tT ]{_LOCAL_TIME}{_OFFSET}?",
-    "python-naive-date-time": f"{_DATE}[tT ]{_LOCAL_TIME}",
-    "python-time": f"{_LOCAL_TIME}{_OFFSET}?",
-    "python-duration": f"-?{_DURATION}".replace(_N, r"\d{1,6}"),
+    "python-date-time": f"{_DATE}([tT ]{_LOCAL_TIME}{_ZONE}?)?",
+    "python-naive-date-time": f"{_DATE}([tT ]{_LOCAL_TIME})?",
+    "python-aware-date-time": f"{_DATE}[tT ]{_LOCAL_TIME}{_ZONE}",
+    "python-time": f"{_LOCAL_TIME}{_ZONE}?",
+    "python-naive-time": _LOCAL_TIME,
+    "python-aware-time": _LOCAL_TIME + _ZONE,
+    "python-duration": _timedelta(),
+    "python-uuid": f"{_HEX}{{8}}((-{_HEX}{{4}}){{3}}-{_HEX}{{12}}|{_HEX}{{24}})",
     "python-email": addresses.deliverable_address,
-    "python-uri": _uri(_UNICODE, False, is_pydantics=True),
-    "python-http-uri": _uri(_UNICODE, False, "https?", True),
+    "python-uri": _url(is_http=False),
+    "python-http-uri": _url(is_http=True),
 }
 NAMES = frozenset(_FORMATS | _PYDANTIC)
 _FORMATS |= {name: (narrow, _ANY) for name, narrow in (_PYDANTIC | _PYTHON).items()}

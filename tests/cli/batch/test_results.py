@@ -6,27 +6,35 @@ import csv
 import pytest
 from support import closed
 
+from maskd.cli.batch.fingerprints import Fingerprint, Job
 from maskd.cli.batch.formats import format_for
-from maskd.cli.batch.items import read_items
+from maskd.cli.batch.items import Item
 from maskd.cli.batch.results import Results
 from maskd.cli.errors import CommandError
 
 SCHEMA = closed(id={"type": "integer"}, note={})
 NOTES = ['é "quoted",\r\nabcdefghijklmnop\n', "b", "c"]
-ITEMS = read_items("in.csv", "id,prompt\nx,a\ny,b\ny,b\n", None, None, "job")
+ITEMS = [Item(2, name, name * 12, "") for name in "xyz"]
+STAMP = str(Fingerprint("a" * 12, Job(*["b" * 6] * 3), 24, "1_cccccc"))
 
 
-def opened(path, items=ITEMS):
-    return contextlib.closing(Results(str(path), format_for(str(path), SCHEMA), items))
+def opened(path):
+    return contextlib.closing(Results(str(path), format_for(str(path), SCHEMA), ITEMS))
+
+
+def record(name, value, error=None):
+    return {"id": name, "value": value, "error": error, "fingerprint": STAMP}
 
 
 def finish(path):
     """Answers last first, and returns how many rows were left."""
     with opened(path) as results:
+        found = {each.id: each for each in results.read()}
+        results.placed = [found.get(item.id) for item in ITEMS]
         results.tidy()
-        left = [(n, item) for n, item in enumerate(ITEMS) if not results.has(item)]
-        for n, item in reversed(left):
-            results.add(item, {"id": n, "note": NOTES[n]}, None)
+        left = [n for n, old in enumerate(results.placed) if not old]
+        for n in reversed(left):
+            results.add(n, record(ITEMS[n].id, {"id": n, "note": NOTES[n]}))
         results.tidy()
     return len(left)
 
@@ -50,21 +58,18 @@ def test_a_file_cut_at_any_byte_is_completed_to_the_same_file(path):
 def test_a_result_is_on_disk_at_once_and_a_failure_is_tried_again(path):
     with opened(path) as results:
         results.tidy()
-        results.add(ITEMS[1], {"id": 1, "note": "kept"}, None)
-        results.add(ITEMS[0], None, "too long")
+        results.add(1, record("y", {"id": 1, "note": "kept"}))
+        results.add(0, record("x", None, "too long"))
         assert "too long" in path.read_text()
     assert finish(path) == 2
     assert ("kept" in path.read_text(), "too long" in path.read_text()) == (True, False)
 
 
-def test_a_file_from_elsewhere_or_from_another_job_is_left_alone(path):
-    finish(path)
-    other = read_items("in.csv", "id,prompt\nx,a\n", None, None, "another job")
-    for content, message in ((path.read_bytes(), "another row"), (b"a,b\n", "not what this")):
-        path.write_bytes(content)
-        with pytest.raises(CommandError, match=message):
-            opened(path, other)
-        assert path.read_bytes() == content
+def test_a_file_from_elsewhere_is_left_alone(path):
+    path.write_bytes(b"a,b\n")
+    with pytest.raises(CommandError, match="not what this"):
+        finish(path)
+    assert path.read_bytes() == b"a,b\n"
 
 
 def test_two_runs_cannot_share_a_file(path):
@@ -78,16 +83,17 @@ def test_text_in_a_csv_stays_text(tmp_path):
     formulas = ["=1+1", " @A1", "+A1", "-2+3", "\tx", "\uff1d1"]
     notes = [*formulas, "-2", -2.5, "a=b", ["=1"], None, True]
     form = format_for("out.csv", SCHEMA)
-    rows = [form.write("=id", {"note": note}, "@error", "a" * 16) for note in notes]
+    rows = [form.write(record("=id", {"note": note})) for note in notes]
+    rows.append(form.write(record("a", None, "@error")))
     (tmp_path / "out.csv").write_bytes(b"".join([form.header, *rows]))
     with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
         read = list(csv.DictReader(file))
     assert list(read[0]) == ["id", "value.id", "note", "error", "fingerprint"]
-    assert (read[0]["id"], read[0]["error"]) == ("'=id", "'@error")
+    assert (read[0]["id"], read.pop()["error"]) == ("'=id", "'@error")
     plain = ["-2", "-2.5", "a=b", '["=1"]', "", "true"]
     assert [row["note"] for row in read] == [f"'{text}" for text in formulas] + plain
 
 
-@pytest.mark.parametrize("schema", [None, {"type": "array"}, SCHEMA | {"additionalProperties": {}}])
+@pytest.mark.parametrize("schema", [True, {"type": "array"}, SCHEMA | {"additionalProperties": {}}])
 def test_a_value_whose_keys_are_not_known_gets_one_column(schema):
     assert format_for("out.csv", schema).header == b"id,value,error,fingerprint\r\n"

@@ -62,7 +62,7 @@ def test_a_rerun_does_only_the_rows_that_failed(run, tmp_path):
         "",
         "4 rows in out.csv: 0 done, 0 failed, 4 kept from an earlier run\n",
     )
-    assert "another row, prompt" in run(*flags, "--whitespace=compact")[2]
+    assert "line 2 and 3 more: done again, since the grammar" in run(*flags, "--key-order=any")[2]
 
 
 def test_a_row_that_was_cut_short_fails_until_it_is_steered(run, tmp_path):
@@ -72,7 +72,25 @@ def test_a_row_that_was_cut_short_fails_until_it_is_steered(run, tmp_path):
     assert json.loads((tmp_path / "out.jsonl").read_text())["value"] is None
     assert "1 steered" in run(*flags, "--steer")[2]
     result = json.loads((tmp_path / "out.jsonl").read_text())
-    assert (result["id"], result["value"][-1], result["error"]) == (7, ".", None)
+    assert (result["id"], result["value"][-1], result["steered"]) == (7, ".", True)
+    assert "0 done, 0 failed, 1 kept from an earlier run, 1 steered" in run(*flags, "--steer")[2]
+    assert "1 done" in run(*flags, "--steer", "--max-tokens=6")[2]
+    assert len(json.loads((tmp_path / "out.jsonl").read_text())["value"]) > len(result["value"])
+
+
+def test_new_weights_in_the_same_folder_give_new_results(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("prompt\nHi\n")
+    (weights := tmp_path / "model" / "model.safetensors").parent.mkdir()
+
+    def summary(content, folder="model"):
+        weights.write_bytes(content)
+        flags = ["--input=in.csv", "--output=out.csv", "--choice=a", "--model", folder]
+        return command("generate", *flags)[2]
+
+    assert "1 done" in summary(b"1")
+    assert "0 done" in summary(b"1", weights.parent)
+    assert "since the model has changed" in summary(b"2")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +103,8 @@ def test_a_row_that_was_cut_short_fails_until_it_is_steered(run, tmp_path):
         (["--input=in.csv", "--output=out.csv", "--explain"], "take one prompt"),
         (["--input=in.csv", "--output=out.csv", "{\x1b[2J}"], r"no column '\x1b[2J'"),
         (["--batch-size=2", "Hi"], "go with --input"),
+        (["--served-model=m", "Hi"], "goes with a server"),
+        ([" "], "the prompt is empty"),
         ([], "give a prompt"),
     ],
 )

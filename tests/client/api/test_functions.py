@@ -68,6 +68,7 @@ def test_parameters_with_defaults_are_optional(bytewise):
         (Route, {"stop": "a", "onward": {"stop": "b"}}, {"stop": "a", "onward": {}}),
         (Filter, {"field": "a"}, {"limit": 1}),
         (list[Guest], [{"age": 18, "unit": "C"}], [{"age": 17}]),
+        (list["Filter"], [{"field": "a", "limit": 1}], [{}]),
         ("Unit", "C", "CELSIUS"),
     ],
 )
@@ -96,14 +97,11 @@ def test_a_function_stands_beside_definitions_and_may_be_the_choice(bytewise):
     assert takes(bytewise, mc.Tools(tools, weather), "weather", [{"city": ""}]) == [{"city": ""}]
 
 
-def test_pydantic_is_needed_only_for_its_own_types(bytewise, monkeypatch):
-    def plan(route: Route, only: Filter): ...
-    def invite(guest: Guest): ...
-
+def test_without_pydantic_only_a_function_is_refused(bytewise, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic", None)
-    assert bytewise.compile(mc.Tools([weather, plan])).exact
-    with pytest.raises(mc.GrammarError, match=r"tool 'invite': the parameter guest: .* pydantic"):
-        bytewise.compile(mc.Tools([invite]))
+    assert bytewise.compile(mc.Tools([{"name": "ping"}])).exact
+    with pytest.raises(mc.GrammarError, match=r"tool 'weather': .* needs pydantic"):
+        bytewise.compile(mc.Tools([weather]))
 
 
 def test_what_no_call_can_fill_is_refused(bytewise):
@@ -113,7 +111,7 @@ def test_what_no_call_can_fill_is_refused(bytewise):
 
     for tool, reason in [
         (by_place, "positional"),
-        (opaque, "no form in JSON"),
+        (opaque, "no JSON Schema.*Client"),
         (unknown, "Missing"),
     ]:
         with pytest.raises(mc.GrammarError, match=reason) as refusal:

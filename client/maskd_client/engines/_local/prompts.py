@@ -32,14 +32,9 @@ class Encoder:
 
     def ids(self, prompt: Any, raw: bool = False) -> list[int]:
         """With `raw`, or without a template, a string is the whole input. Raises UsageError."""
-        if isinstance(prompt, str):
-            if raw or self._render is None:
-                return self._pieces(prompt, add_bos=True)
-            prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, list | tuple) or not is_chat(prompt):
-            raise UsageError(f"a prompt is a string or a list of messages, not {prompt!r:.60}")
-        if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
-            raise UsageError('each message of a chat needs a "role"')
+        if isinstance(prompt, str) and (raw or self._render is None):
+            return self._pieces(prompt, add_bos=True)
+        prompt = as_chat(prompt)
         if self._render is None:
             raise UsageError("the model has no chat template, so a prompt must be a string")
         try:
@@ -73,6 +68,17 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
+def as_chat(prompt: Any) -> list[Any]:
+    """A string is a user's message. Raises UsageError."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not is_chat(prompt):
+        raise UsageError(f"a prompt is a string or a list of messages, not {prompt!r:.60}")
+    if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+        raise UsageError('each message of a chat needs a "role"')
+    return list(prompt)
+
+
 def token_ids(prompts: Iterable[Prompt], make_encoder: Callable[[], Encoder]) -> list[list[int]]:
     """Token ids stay as they are, and need no encoder."""
     result, encoder = [], None
@@ -85,12 +91,14 @@ def token_ids(prompts: Iterable[Prompt], make_encoder: Callable[[], Encoder]) ->
     return result
 
 
-def hugging_face_encoder(tokenizer: Any) -> Encoder:
+def hugging_face_encoder(tokenizer: Any, variables: Mapping[str, Any] | None = None) -> Encoder:
+    """`variables` are for the chat template."""
     if not hasattr(tokenizer, "apply_chat_template"):
         raise UsageError("a prompt in text needs a client connected with a transformers tokenizer")
 
     def render(chat: list[Any]) -> str:
-        return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+        given = {"add_generation_prompt": True, **(variables or {}), "tokenize": False}
+        return str(tokenizer.apply_chat_template(chat, **given))
 
     added = getattr(tokenizer, "added_tokens_decoder", None)
     special = [t.content for t in added.values() if t.special] if isinstance(added, dict) else []

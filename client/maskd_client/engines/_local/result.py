@@ -33,6 +33,8 @@ class Result:
     steered: bool = False
     # Only with `pressure=True`: one entry for each token.
     pressure: list[Pressure] | None = None
+    # On request: for each token, the likeliest that its mask allowed, normalised over all of those.
+    top_logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
 
     @property
     def removed_mass(self) -> float | None:

@@ -1,6 +1,7 @@
 """`generate`: reading its options, and choosing whether it can jump."""
 
 import copy
+import random
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,6 +59,8 @@ def generate(
     on_tokens: OnTokens | None = None,
     batch_size: int | None = None,
     on_result: OnResult | None = None,
+    seed: int | list[int] | None = None,
+    top_logprobs: int = 0,
     **options: Any,
 ) -> list[Result]:
     """Generates from a causal language model, appending forced spans without forward passes.
@@ -71,7 +74,9 @@ def generate(
     on new tokens, or raises GrammarError. `logprobs`, `output_scores` or `output_logits` fills
     `Result.logprobs`. `pressure` fills `Result.pressure`, by one more pass that is not counted.
     `on_tokens(index, tokens, forced)` sees each output as it grows, and `on_result(index,
-    result)` as it ends. `batch_size` bounds the prompts that run at a time.
+    result)` as it ends. `batch_size` bounds the prompts that run at a time. `top_logprobs=N`
+    fills `Result.top_logprobs`. With a `seed`, or a list with one per output, sampling leaves
+    torch's global generator as it is.
 
     With `jump=False`, beams, an assistant, or any option that the jumping loop does not
     know, the stock loop runs under the same masks, one pass per token.
@@ -101,12 +106,15 @@ def generate(
     can_jump = jump and _can_jump(model, config, options)
     packs = can_jump and batch_size is not None and len(prompt_ids) > 1 and can_pack(model)
     results: dict[int, Result] = {}
+    seeds = _seeds(seed, len(prompt_ids) * (config.num_return_sequences or 1))
 
     def run(prompts: list[list[int]], grammars: list[Grammar | None]) -> None:
         first, given = len(results), _complete_options(client, model, prompts, config, options)
         limit = given.get("max_new_tokens") or config.max_new_tokens
         limit = limit or config.max_length - given["input_ids"].shape[1]
         settings = OutputSettings(given["eos_token_id"], limit if steer else None, reasoning)
+        top, own_seeds = _scoring.TopLogprobs(top_logprobs), seeds and seeds[first:]
+        after_mask = [top] if top_logprobs else []
 
         def grow(index: int, tokens: list[int], forced: bool) -> None:
             if on_tokens is not None:
@@ -116,6 +124,8 @@ def generate(
             prompt = index // (config.num_return_sequences or 1)
             grammar, lacks_logprobs = grammars[prompt], logprobs and not can_jump
             complete(result, client, settings.stop_tokens, reasoning if grammar else None)
+            if top_logprobs:
+                result.top_logprobs = top.take(given["input_ids"][prompt].tolist(), result.tokens)
             if lacks_logprobs or pressure:
                 logits = _scoring.logits_for(model, prompts[prompt], result.tokens)
             if lacks_logprobs:
@@ -131,11 +141,23 @@ def generate(
         if can_jump:
             streamer, slots = given.pop("streamer", None), batch_size if packs else None
             loop = JumpLoop(
-                client, prompts, grammars, settings, logprobs, streamer, grow, finish, slots
+                client,
+                prompts,
+                grammars,
+                settings,
+                logprobs,
+                streamer,
+                grow,
+                finish,
+                slots,
+                own_seeds,
             )
+            given["logits_processor"].extend([MaskGoesHere(), *after_mask])
             _run_loop(model, loop, config, given)
         else:
-            ended = generate_with_masks(client, model, grammars, settings, grow, given)
+            ended = generate_with_masks(
+                client, model, grammars, settings, grow, given, after_mask, own_seeds
+            )
             for index, result in enumerate(ended):
                 finish(index, result)
 
@@ -145,8 +167,16 @@ def generate(
     return [results[index] for index in range(len(results))]
 
 
+def _seeds(seed: int | list[int] | None, count: int) -> list[int] | None:
+    if isinstance(seed, int):
+        source = random.Random(seed)
+        return [source.getrandbits(62) for _ in range(count)]
+    if seed is not None and len(seed) != count:
+        raise UsageError(f"there are {len(seed)} seeds for {count} outputs")
+    return seed
+
+
 def _run_loop(model: Any, loop: JumpLoop, config: Any, options: dict[str, Any]) -> None:
-    options["logits_processor"].append(MaskGoesHere())
     _move_stop_strings(config, options)
     try:
         model.generate(**options, custom_generate=loop.run)

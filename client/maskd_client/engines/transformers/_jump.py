@@ -56,6 +56,8 @@ class JumpLoop:
     on_result: OnResult
     # If set, this many outputs run at a time, packed, and one that ends frees its slot.
     slots: int | None
+    # One for each output. Without them, sampling draws on torch's global generator.
+    seeds: list[int] | None = None
 
     def run(
         self,
@@ -99,8 +101,9 @@ class JumpLoop:
 
     def _start(self, index: int, input_ids: torch.Tensor, slot: int, feeder: AnyFeeder) -> _Output:
         prompt, random = index * len(self.prompts) // len(input_ids), None
-        if self._config.do_sample and len(input_ids) > 1:
-            random = torch.Generator(input_ids.device).manual_seed(int(torch.randint(2**62, ())))
+        if self._config.do_sample and (self.seeds or len(input_ids) > 1):
+            seed = self.seeds[index] if self.seeds else int(torch.randint(2**62, ()))
+            random = torch.Generator(input_ids.device).manual_seed(seed)
         queue, grammar = feeder.start(slot, self.prompts[prompt]), self.grammars[prompt]
         seq = self.settings.open(self.client, grammar) if grammar else None
         return _Output(index, seq, input_ids[index, None], queue, Result(), random)
