@@ -42,7 +42,7 @@ def python():
 
 
 def members(name, kind):
-    if issubclass(kind, Exception):
+    if issubclass(kind, BaseException):
         yield f"{name}: {', '.join(base.__name__ for base in kind.__bases__)}"
     else:
         yield name if kind in MADE else f"{name}{arguments(kind)}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,23 +12,20 @@ from maskd._api.models import is_url
 from maskd._api.outputs import Output
 from maskd._api.settings import Settings
 from maskd.cli import models, specs
-from maskd.cli.batch import fingerprints
 
 
+@dataclasses.dataclass
 class Source:
-    def __init__(self, args: argparse.Namespace, endpoint: Any = None) -> None:
-        self._args, self._endpoint, self.is_remote = args, endpoint, endpoint is not None
+    args: argparse.Namespace
+    endpoint: Any = None
 
-    def digest(self) -> str:
-        """Changes with the weights. A server tells only their name, so the user adds the rest."""
-        if self.is_remote:
-            served = self._endpoint.model, self._endpoint.root
-            return fingerprints.digest([*served, self._args.revision])
-        return fingerprints.of_checkpoint(models.checkpoint(self._args))
+    @property
+    def is_remote(self) -> bool:
+        return self.endpoint is not None
 
     @contextlib.contextmanager
     def model(self, output: Output, settings: Settings) -> Iterator[runner.Model]:
-        args = self._args
+        args = self.args
         with contextlib.ExitStack() as stack:
             if self.is_remote:
                 from maskd._api.server import serving
@@ -35,7 +33,7 @@ class Source:
                 def target() -> str:
                     return args.target or stack.enter_context(private_daemon())
 
-                yield stack.enter_context(serving(self._endpoint, output, settings, target))
+                yield stack.enter_context(serving(self.endpoint, output, settings, target))
                 return
             client, model, tokenizer = stack.enter_context(models.connected(args))
             from maskd._api.local import LocalModel

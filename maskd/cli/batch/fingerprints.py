@@ -13,6 +13,8 @@ import xxhash
 import maskd_client as mc
 from maskd._api.models import Checkpoint
 from maskd._api.outputs import SCHEMA_OPTIONS, Output
+from maskd.cli.models import checkpoint
+from maskd.cli.sources import Source
 from maskd.grammar.schema.dialects import rewritten
 from maskd_client._api.specs import to_message
 
@@ -71,7 +73,14 @@ def of_grammar(output: Output) -> str:
     return digest([schema, *(getattr(output.spec, name) for name in SCHEMA_OPTIONS)])
 
 
-def of_checkpoint(source: Checkpoint) -> str:
+def of_model(source: Source) -> str:
+    """A server tells only the name of its weights, so the user adds the rest."""
+    if source.is_remote:
+        return digest([source.endpoint.model, source.endpoint.root, source.args.revision])
+    return _of_checkpoint(checkpoint(source.args))
+
+
+def _of_checkpoint(source: Checkpoint) -> str:
     """A folder goes by its contents, wherever it is, and a hub's model by its commit."""
     import huggingface_hub
 

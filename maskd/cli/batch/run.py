@@ -45,7 +45,11 @@ def run(args: argparse.Namespace, output: Output, settings: Settings, prompt: st
         results = stack.enter_context(contextlib.closing(Results(args.output, form, items.all)))
         source = stack.enter_context(source_for(args))
         asked = [prompt, args.raw, args.reason_until, sorted(settings.template_variables.items())]
-        job = Job(source.digest(), fingerprints.digest(asked), fingerprints.of_grammar(output))
+        job = Job(
+            fingerprints.of_model(source),
+            fingerprints.digest(asked),
+            fingerprints.of_grammar(output),
+        )
         rerun = Rerun(items, results, job, validators, settings.max_tokens, settings.confidence)
         batch = _Batch(rerun, rerun.plan(may_drop=args.replace), output, settings)
         try:
