@@ -59,19 +59,27 @@ class Re:
         "plain",
         "shortest",
     )
+    nullable: bool
+    # Free of AND and NOT. The lengths are then exact; otherwise they are outer bounds.
+    plain: bool
+    shortest: int
+    longest: float
 
     def __init__(self, op: Op, parts: tuple[Re, ...], data: Any) -> None:
         self.op, self.parts, self.data = op, parts, data
         self._steps: Steps | None = None
-        # Free of AND and NOT. The lengths are then exact; otherwise they are outer bounds.
-        self.plain: bool = op not in (Op.AND, Op.NOT) and all(part.plain for part in parts)
-        self.nullable: bool = all(part.nullable for part in parts)
-        self.shortest: int = 0
-        self.longest: float = 0
+        if op is Op.CAT:
+            # Nearly every expression that is made while a text is followed.
+            head, tail = parts
+            self.plain, self.nullable = head.plain and tail.plain, head.nullable and tail.nullable
+            self.shortest, self.longest = head.shortest + tail.shortest, head.longest + tail.longest
+            return
+        self.plain = op not in (Op.AND, Op.NOT) and all(part.plain for part in parts)
+        self.nullable, self.shortest, self.longest = all(part.nullable for part in parts), 0, 0
         shortest, longest = [p.shortest for p in parts], [p.longest for p in parts]
         if op is Op.CHARS:
             self.nullable, self.shortest, self.longest = False, 1, 1
-        elif op is Op.CAT or op is Op.TERMINAL:
+        elif op is Op.TERMINAL:
             self.shortest, self.longest = sum(shortest), sum(longest)
         elif op is Op.ALT:
             self.nullable = any(part.nullable for part in parts)
@@ -151,6 +159,7 @@ class Lazy(Deferred):
         self.write = write  # type: ignore[method-assign]
 
 
+_CAT = Op.CAT
 _interned: weakref.WeakValueDictionary[object, Re] = weakref.WeakValueDictionary()
 
 
@@ -211,14 +220,16 @@ def cat(*parts: Re) -> Re:
         if result is EMPTY:
             result = part
         elif part is not EMPTY:
-            for item in reversed(sequence(part)):
-                result = _make(Op.CAT, (item, result))
+            for item in reversed(sequence(part)) if part.op is _CAT else (part,):
+                if (found := _interned.get(key := (id(item), id(result)))) is None:
+                    found = _interned[key] = Re(_CAT, (item, result), None)
+                result = found
     return result
 
 
 def sequence(expression: Re) -> list[Re]:
     items = []
-    while expression.op is Op.CAT:
+    while expression.op is _CAT:
         head, expression = expression.parts
         items.append(head)
     return [*items, expression]
