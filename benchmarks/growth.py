@@ -1,9 +1,10 @@
-"""Does ten times the schema, or ten times the output, cost at most 15 times the CPU time?
+"""What ten times the schema, or ten times the output, costs in CPU time and memory.
 
 python benchmarks/growth.py --backend xgrammar --key-order any --only oneOf
 """
 
 import argparse
+import re
 
 import transformers
 
@@ -19,13 +20,13 @@ def main() -> None:
         "--key-order", choices=["auto", "schema", "any"], help="default: each spec's own"
     )
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="the kinds with this in their name"
+        "--only", default="", metavar="REGEX", help="the kinds with this in their name"
     )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     rig = growth.Rig(tokenizer, read_vocabulary(tokenizer))
-    names = [name for name in growth.KINDS if args.only in name]
+    names = [name for name in growth.KINDS if re.search(args.only, name)]
     runs = list(growth.measure(rig, names, args.backend, args.key_order, args.rounds))
     print(report.render({"growth": runs}))
     for name in sorted(set(names) - {run["kind"] for run in runs}):

@@ -1,7 +1,11 @@
-"""Random schemas that mix every keyword, and random values to try against them."""
+"""Random schemas that mix every keyword, values to try against them, and structural tags."""
 
+import functools
+import itertools
 import sys
 from typing import NamedTuple
+
+import maskd_client as mc
 
 NAMES = ["a", "b", "ab", "é", 'q"']
 STRINGS = ["", "a", "ab", "ba", "abc", "1", "é", "\n", 'q"', "2024-02-29", "1.2.3.4"]
@@ -116,3 +120,55 @@ def schema(rng, depth, refs=True, pools=USUAL):
     if "if" in result:
         result |= {keyword: sub() for keyword in rng.sample(["then", "else"], rng.randint(1, 2))}
     return result
+
+
+MARKERS = ["<a>", "</a>", "<b>", "\n", "ab", "b"]
+
+
+def tag_format(rng, depth=2):
+    """A structural tag's format, whose few markers overlap with each other and with its text."""
+
+    def tag(begin):
+        content = tag_format(rng, depth - 1)
+        return {"type": "tag", "begin": begin, "content": content, "end": rng.choice(MARKERS)}
+
+    def some():
+        return [tag_format(rng, depth - 1) for _ in range(rng.randint(2, 3))]
+
+    def flags():
+        return {name: rng.random() < 0.3 for name in ("at_least_one", "stop_after_first")}
+
+    def excluded():
+        return {"excludes": rng.sample(MARKERS, rng.randint(0, 2))}
+
+    kinds = {
+        "const_string": lambda: {"value": rng.choice(MARKERS)},
+        "any_text": excluded,
+        "regex": lambda: {"pattern": rng.choice(["[ab]+", "a?b", r"\d{1,2}"])},
+        "json_schema": lambda: {"json_schema": rng.choice([{"type": "object"}, {"enum": STRINGS}])},
+    }
+    if depth:
+        kinds = dict([rng.choice(list(kinds.items()))]) | {
+            "sequence": lambda: {"elements": some()},
+            "or": lambda: {"elements": some()},
+            "tag": lambda: tag(rng.choice(MARKERS)),
+            "triggered_tags": lambda: (
+                {"triggers": ["<"], "tags": [tag("<a>"), tag("<b>")]} | flags() | excluded()
+            ),
+            "tags_with_separator": lambda: {"tags": [tag("<a>")], "separator": "b"} | flags(),
+        }
+    kind = rng.choice(list(kinds))
+    return {"type": kind} | kinds[kind]()
+
+
+@functools.cache
+def vocabulary():
+    """Every byte, and short runs of the characters that the generated grammars use."""
+    runs = [
+        *itertools.product('<>/ab"{}[]:, 1\n', repeat=2),
+        *itertools.product('<>/ab"', repeat=3),
+    ]
+    tokens = [bytes([byte]) for byte in range(256)] + ["".join(run).encode() for run in runs]
+    return mc.Vocabulary(
+        [*tokens, b"<end>"], stop_tokens=[len(tokens)], special_tokens=[len(tokens)]
+    )

@@ -25,6 +25,7 @@ class Twins:
     def __init__(self, cached, plain, openings):
         self.clients, self.openings = (cached, plain), openings
         self.spelled, self.stops = plain.vocabulary.tokens, plain.stop_tokens
+        self.ids = {text: token for token, text in enumerate(self.spelled)}
         self.hits = self.misses = 0
 
     def run_rounds(self, rounds, steps):
@@ -82,6 +83,24 @@ class Twins:
             self.both(pair, "accept", [self.random.randrange(len(self.spelled))])
         elif action < 0.24 and not pair[1].finished:
             self.leave_the_span(pair)
+        elif action < 0.3 and not pair[1].finished:
+            self.respell(pair)
+
+    def respell(self, pair):
+        """Writes the last tokens' bytes again, cut into other tokens."""
+        last = [self.spelled[t] for t in pair[1].tokens[-self.random.randint(1, 4) :]]
+        text, tokens = b"".join(last), []
+        while text:
+            starts = [text[:n] for n in range(1, len(text) + 1) if text[:n] in self.ids]
+            if not starts:
+                return
+            tokens.append(self.ids[start := self.random.choice(starts)])
+            text = text[len(start) :]
+        self.both(pair, "rollback", len(last))
+        # One client may know a mask that the other has yet to ask for, so both go through a step.
+        for seq in pair:
+            seq._log.mask = seq._log.state = seq._log.draft = None
+            seq._log.tokens += tokens
 
     def leave_the_span(self, pair):
         """With a token that no mask was seen for, as when a prompt ends inside the answer."""

@@ -68,6 +68,8 @@ class Compiled:
     holds_layout: bool = False
     # The library read the spec itself, so state ids made from our rules may not fit its masks.
     is_own_reading: bool = False
+    # It names tokens by their ids, and not only text.
+    names_tokens: bool = False
     # The payload of its forgetful reading, if its optional keys would give it too many states.
     forgetful: bytes = b""
 

@@ -1,10 +1,9 @@
-"""How CPU time grows with ten times the schema, or ten times the output.
+"""How CPU time and memory grow with ten times the schema, or ten times the output.
 
 It runs a compiler's and a worker's code in this process. A daemon would add its constant costs to
 both sizes, and so make every ratio look better.
 """
 
-import gc
 import itertools
 import json
 import time
@@ -17,7 +16,9 @@ from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import KeyOrder, Refused, Spec
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
+from maskd.worker import memory
 from maskd.worker.messages import Open
+from maskd.worker.sequence import narrowed
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 FACTOR = 10
@@ -105,6 +106,15 @@ KINDS = {
         60, lambda n, w: ({"oneOf": [_array(_BOOLEAN), _array({"type": "null"})]}, [True] * n)
     ),
     "maxLength": Kind(2000, lambda n, w: (_TEXT | {"maxLength": n}, _prose(n))),
+    "maxLength in a tool": Kind(
+        2000,
+        lambda n, w: ({"properties": {w: _TEXT | {"maxLength": 262_144}}}, {w: _prose(n)}),
+        "qwen_3_coder",
+    ),
+    "uniqueItems": Kind(100, lambda n, w: (_array(_INTEGER, uniqueItems=True), list(range(n)))),
+    "free-form keys": Kind(
+        100, lambda n, w: ({"type": "object"}, {f"{w}_{i}": i for i in range(n)})
+    ),
     "best-effort uniqueItems": Kind(
         200,
         lambda n, w: (_array(_object(["id"]), uniqueItems=True), [{"id": i} for i in range(n)]),
@@ -129,7 +139,10 @@ class Rig:
     def run(
         self, kind: Kind, size: int, backend: str, key_order: KeyOrder | None
     ) -> tuple[float, ...]:
-        """The seconds of the compile and of all steps, and the count of those. Raises Refused."""
+        """The seconds of the compile and of all steps, the count of those, and the bytes added.
+
+        Raises Refused.
+        """
         schema, document = kind.make(size, f"name{next(_salts)}")
         source, text = json.dumps(schema), json.dumps(document)
         if kind.format:
@@ -143,8 +156,9 @@ class Rig:
             key_order=key_order or ("any" if kind.format else "auto"),
         )
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        gc.collect()
-        began = time.process_time()
+        narrowed.forget_states(self._vocab)
+        memory.give_back()
+        size_before, began = memory.resident_bytes(), time.process_time()
         compiled = compile_spec(spec, self._vocab, self._backends, _MAX_NESTING)
         grammar = WorkerGrammar(
             compiled, self._backends[compiled.backend], self._vocab, self._splitter
@@ -161,7 +175,8 @@ class Rig:
             list(checker.find(tokens, documents))
             if violation := checker.violation(documents):
                 raise ValueError(violation)
-        return loaded - began, time.process_time() - loaded, len(tokens) + 1
+        seconds, added = time.process_time() - loaded, memory.resident_bytes() - size_before
+        return loaded - began, seconds, len(tokens) + 1, added
 
 
 def measure(
@@ -186,6 +201,7 @@ def measure(
             "compile_seconds": (small[0], large[0]),
             "step_seconds": (small[1], large[1]),
             "steps": (small[2], large[2]),
+            "megabytes": (small[3] / 1e6, large[3] / 1e6),
         }
 
 

@@ -85,11 +85,13 @@ def _growth(runs: list[dict[str, Any]]) -> str:
             str(run["sizes"][0]),
             *cells(run["compile_seconds"]),
             *cells(run["step_seconds"]),
+            *(f"{each:.1f}" for each in run["megabytes"]),
         ]
         for run in runs
     ]
     header = ["", "size", "compile", "at 10x", "ratio", "all steps", "at 10x", "ratio"]
-    return "Growth, ms of CPU\n" + _table(header, rows)
+    header += ["MB", "at 10x"]
+    return "Growth, in ms of CPU and MB of memory\n" + _table(header, rows)
 
 
 def _grammar_files(runs: list[dict[str, Any]]) -> str:

@@ -9,6 +9,7 @@ import psutil
 import maskd_client as mc
 from maskd import private_daemon
 from maskd.bench import corpus
+from maskd.worker.memory import resident_bytes
 
 SEQUENCES = (256, 2560)
 TOKENS = (1000, 10_000)
@@ -59,5 +60,4 @@ def _resident_bytes() -> int:
     """Of this process and the daemon's, without the mapped files that the kernel may drop."""
     gc.collect()
     me = psutil.Process()
-    infos = [process.memory_info() for process in [me, *me.children(recursive=True)]]
-    return sum(info.rss - getattr(info, "shared", 0) for info in infos)
+    return sum(resident_bytes(process.pid) for process in [me, *me.children(recursive=True)])

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, Labels
-
 from maskd.grammar.spec import Problem
 from maskd.server import logs, metrics
+from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, Labels
 from maskd_client._wire.layout import MAX_NAME_CHARS
 from maskd_client._wire.proto import maskd_pb2 as pb
 

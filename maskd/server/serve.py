@@ -28,6 +28,7 @@ _STOP_GRACE = 1.0
 # A client holds no sequence between two requests, so a drain ends only after this long idle.
 _QUIET_SECONDS = 0.5
 _DRAIN_POLL_SECONDS = 0.05
+_HEALTH_SECONDS = 0.1
 
 
 async def serve(settings: Settings) -> None:
@@ -56,10 +57,18 @@ async def serve(settings: Settings) -> None:
         for name in ("", _SERVICE):
             await health_service.set(name, value)
 
-    async def become_ready() -> None:
+    async def report_health() -> None:
         await forker.warm_up()
         await set_health(health_pb2.HealthCheckResponse.SERVING)
         log.info("ready")
+        while True:
+            await asyncio.sleep(_HEALTH_SECONDS)
+            if service.is_stuck:
+                await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+                while service.is_stuck:
+                    service.end_stuck_sessions()
+                    await asyncio.sleep(_HEALTH_SECONDS)
+                await set_health(health_pb2.HealthCheckResponse.SERVING)
 
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     sockets = contextlib.ExitStack()
@@ -69,10 +78,10 @@ async def serve(settings: Settings) -> None:
     await server.start()
     print(*addresses, sep="\n", flush=True)
     gc.freeze()
-    warming = asyncio.create_task(become_ready())
+    reporting = asyncio.create_task(report_health())
     try:
         await stop.wait()
-        warming.cancel()
+        reporting.cancel()
         service.draining = True
         await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         log.info("draining")

@@ -69,6 +69,9 @@ class Settings:
     compile_memory: int = _flag(
         2 << 30, "SIZE", "refuse a grammar that takes more memory to compile"
     )
+    worker_memory: int = _flag(
+        1 << 30, "SIZE", "what a worker's sequences may take; past it, the largest one fails"
+    )
     stall_timeout: float = _flag(
         5.0, "SECONDS", "fail a sequence that blocks its worker for this much CPU time"
     )

@@ -65,14 +65,17 @@ class Sieve:
 
     def _begin(self) -> None:
         self._trie = Trie(self._vocab.tokens)
+        self._matching = lru_cache(_MAX_REMEMBERED)(self._find_matching)
+        self._matching(JSON_TELLTALE, None)
+        self.forget_states()
+
+    def forget_states(self) -> None:
         self._verdicts = lru_cache(_MAX_VERDICTS)(self._find_verdicts)
         self._entering = lru_cache(_MAX_VERDICTS)(self._find_entering)
-        self._matching = lru_cache(_MAX_REMEMBERED)(self._find_matching)
         self._leaving = lru_cache(_MAX_REMEMBERED)(self._find_leaving)
         self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
         self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
         self._key_tokens = lru_cache(_MAX_VERDICTS)(key_tokens.find)
-        self._matching(JSON_TELLTALE, None)
 
     def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
         """Finds the tokens in the library's mask that the exact reading rejects.
@@ -98,8 +101,8 @@ class Sieve:
         if (found := self._suspects(readings)) is None:
             suspects = np.flatnonzero(allowed)
         else:
-            suspects = np.unique(np.concatenate(found))
-            suspects = suspects[allowed.take(suspects)]
+            suspects = np.concatenate(found)
+            suspects = np.unique(suspects[allowed.take(suspects)])
         if len(suspects) > _MAX_SUSPECTS:
             return self._walk(readings.exact, in_key, allowed)
         step = follower.guess if in_key else follower.step
@@ -168,7 +171,8 @@ class Sieve:
                         return None
                     found.append(ways.tokens)
                     continue
-                found += [self._repeating(m, node) for m, _ in alike if isinstance(m, Unseen)]
+                for key in [mate for mate, _ in alike if isinstance(mate, Unseen)]:
+                    found.append(self._repeating(key, node, _first_bytes_of(tail)))
                 if ends := self._ends(ways, tail):
                     following = tuple((EMPTY, after) for _, after in alike)
                     stack += [(end, Readings(follower.start(tail), following)) for end in ends]
@@ -179,10 +183,7 @@ class Sieve:
         if ways is None:
             # A terminal that matches much of the vocabulary may end anywhere inside a token.
             return [self._trie.middles]
-        following = follower.fronts(follower.start(tail), True).items if ways.ends else ()
-        firsts = {
-            byte for rest, _ in following for byte in ways.ends.keys() & follower.first_bytes(rest)
-        }
+        firsts = ways.ends.keys() & _first_bytes_of(tail) if ways.ends else ()
         return [node for byte in firsts for node in ways.ends[byte]]
 
     def _find_ways(self, rest: Re, node: Node) -> _Ways | None:
@@ -206,16 +207,20 @@ class Sieve:
                 return None
         return _Ways(np.unique(np.concatenate(found)), ends)
 
-    def _find_repeating(self, rest: Unseen, node: Node) -> Tokens:
-        """The tokens below the node that finish a used key, or can only lead to one."""
-        found, may_end = [_NONE], rest.base.nullable and rest.seen.nullable
-        for byte, child in node.children().items():
-            if rest.seen.after(byte) is NOTHING and not may_end:
+    def _find_repeating(self, rest: Unseen, node: Node, beyond: frozenset[int]) -> Tokens:
+        """The tokens below the node that finish a used key, or can only lead to one.
+
+        `beyond` has the bytes that may follow a key.
+        """
+        found, children = [_NONE], node.children()
+        ending = beyond if rest.base.nullable and rest.seen.nullable else frozenset()
+        for byte in children.keys() & (follower.first_bytes(rest.base) | ending):
+            if rest.seen.after(byte) is NOTHING and byte not in ending:
                 continue
             if isinstance(following := rest.after(byte), Unseen):
-                found.append(self._repeating(following, child))
-            elif following is NOTHING and (may_end or rest.base.after(byte) is not NOTHING):
-                found.append(child.tokens())
+                found.append(self._repeating(following, children[byte], beyond))
+            elif following is NOTHING:
+                found.append(children[byte].tokens())
         return np.concatenate(found)
 
     def _find_entering(self, ways: State, telltale: bytes) -> list[int]:
@@ -242,6 +247,12 @@ class Sieve:
         if firsts is None:
             return list(map(int, self._trie.matching(telltale)))
         return [t for t in self._matching(telltale, None) if self._vocab.tokens[t][0] in firsts]
+
+
+def _first_bytes_of(tail: Re) -> frozenset[int]:
+    """In the loose reading."""
+    items = follower.fronts(follower.start(tail), True).items
+    return frozenset().union(*[follower.first_bytes(rest) for rest, _ in items])
 
 
 @lru_cache(4)

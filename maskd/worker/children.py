@@ -26,6 +26,7 @@ from maskd.worker.messages import (
     AsDeriver,
     AsWorker,
     Compile,
+    Forget,
     Load,
     Order,
     Pipe,
@@ -54,6 +55,7 @@ _WARM_UP_VALUES |= {
 _WARM_UP_TOOL = {"name": "f", "parameters": {"properties": _WARM_UP_VALUES}}
 _WARM_UP_TOOLS = json.dumps([json.dumps([_WARM_UP_TOOL]), "", True, "hermes", ""])
 _QUIET_SECONDS = 0.2
+_TIDY_AFTER_SECONDS = 0.25
 _LOADERS = 16
 # How long a thread that loads a grammar may hold the GIL while a step waits.
 _SWITCH_SECONDS = 0.0005
@@ -97,7 +99,7 @@ def run(order: Order, shared: Shared, sockets: list[socket.socket]) -> None:
 
 
 def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) -> None:
-    worker = Worker(shared.vocab, shared.splitter, shared.progress[order.slot], order.is_aside)
+    worker = Worker(shared.vocab, shared.splitter, shared.progress[order.slot], order)
     receiving, answering = threading.Lock(), threading.Lock()
 
     def load_grammar(load: Load) -> None:
@@ -121,11 +123,17 @@ def _run_worker(order: AsWorker, shared: Shared, pipe: Pipe, load_pipe: Pipe) ->
         threading.Thread(target=load_grammars, daemon=True).start()
     gc.callbacks.append(worker.on_collection)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    scheduler = Scheduler(worker)
+    # The worker stops a sequence between two calls. This stops one call that takes it all.
+    confine.limit_growth(2 * (order.memory + order.cache_bytes))
+    scheduler, has_closed = Scheduler(worker), False
     while True:
+        if has_closed and scheduler.idle and not pipe.has_input(_TIDY_AFTER_SECONDS):
+            worker.memory.tidy()
+            has_closed = False
         if nap := scheduler.nap():
             pipe.has_input(nap)
         message = pipe.receive(wait=scheduler.idle)
+        has_closed |= isinstance(message, Forget)
         reply = scheduler.work() if message is None else scheduler.take(message)
         if reply is not None:
             pipe.send(reply)

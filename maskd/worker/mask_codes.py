@@ -5,11 +5,9 @@ import xxhash
 from maskd.worker.messages import NO_TOKENS
 from maskd.worker.sequence.opening import AnyCursor
 
-_MAX_REMEMBERED_BYTES = 128 << 20
-
 
 class Outbox:
-    def __init__(self, max_bytes: int = _MAX_REMEMBERED_BYTES) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._bytes = max_bytes, 0
         self._known: dict[object, tuple[bytes, bytes]] = {}
         self._numbers: dict[bytes, int] = {}

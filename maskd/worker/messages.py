@@ -73,6 +73,11 @@ class AsWorker(NamedTuple):
     slot: int
     # Whether it serves the grammars that were set aside as slow, at a low priority.
     is_aside: bool
+    # What its sequences may take, and the masks that it remembers.
+    memory: int
+    mask_bytes: int
+    # What its grammars may take.
+    cache_bytes: int
 
 
 class AsCompiler(NamedTuple):

@@ -12,11 +12,13 @@ from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.mask_codes import Outbox
+from maskd.worker.memory import Memory
 from maskd.worker.messages import (
     LOST,
     NO_TOKENS,
     ROOT,
     Ahead,
+    AsWorker,
     Failed,
     Failure,
     Fault,
@@ -31,6 +33,7 @@ from maskd.worker.messages import (
 )
 from maskd.worker.meter import Meter
 from maskd.worker.offload import Offload, OutOfTime
+from maskd.worker.sequence import narrowed
 from maskd.worker.sequence.checks import Checker, Documents
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
@@ -67,20 +70,24 @@ class _Work:
 
 class Worker:
     def __init__(
-        self, vocab: Vocab, splitter: Splitter | None, progress: Progress, is_aside: bool
+        self, vocab: Vocab, splitter: Splitter | None, progress: Progress, order: AsWorker
     ) -> None:
         self._grammars: dict[int, WorkerGrammar] = {}
         self._vocab, self._splitter = vocab, splitter
-        self._progress, self._is_aside = progress, is_aside
-        self._outbox, self._guides, self._meter = Outbox(), Guides(vocab), Meter()
+        self._progress, self._is_aside = progress, order.is_aside
+        self._outbox, self._guides, self._meter = Outbox(order.mask_bytes), Guides(vocab), Meter()
         self._habit, self._offload = Habit(), Offload()
         self._interrupted = 0, 0.0
+        self.memory = Memory(order.memory, self._drop_caches)
+        # Why each sequence that was dropped for its memory fails at its next step.
+        self._dropped: dict[int, Failure] = {}
         self._cursors: dict[int, AnyCursor] = {}
         self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
         grammar = WorkerGrammar(message.compiled, backend, self._vocab, self._splitter, self._habit)
         self._grammars[message.grammar] = grammar
+        self.memory.grammar_bytes += grammar.size
 
     def on_collection(self, phase: str, info: dict[str, int]) -> None:
         """For `gc.callbacks`. A full collection is no fault of the sequence that it interrupts."""
@@ -97,8 +104,11 @@ class Worker:
         for key in message.sequences:
             self._cursors.pop(key, None)
             self._origins.pop(key, None)
-        for grammar in message.grammars:
-            self._grammars.pop(grammar, None)
+            self._dropped.pop(key, None)
+            self.memory.forget(key)
+        for number in message.grammars:
+            if grammar := self._grammars.pop(number, None):
+                self.memory.grammar_bytes -= grammar.size
 
     def run(self, job: Job) -> Iterator[Spans | Masks | Pause | None]:
         """Yields the job's replies, and None after each time slice.
@@ -147,6 +157,8 @@ class Worker:
                     guesses[index] = guess
             except Exception as error:
                 work.failures[index], spans[index] = self._fail(key, error), ()
+            if self.memory.is_metering:
+                self._charge_memory(key)
             if (now := time.monotonic()) > work.until:
                 yield from self._end_slice(work, index, now)
             else:
@@ -163,7 +175,7 @@ class Worker:
         costs: dict[int, float] = {}
         for index, key in enumerate(keys):
             if (cursor := cursors.get(key)) is None:
-                work.failures.setdefault(index, LOST)
+                work.failures.setdefault(index, self._dropped.get(key, LOST))
                 continue
             progress.sequence, grammar = key, self._origins[key][0].grammar
             try:
@@ -178,6 +190,8 @@ class Worker:
                 masks[index] = first
             except Exception as error:
                 work.failures[index] = self._fail(key, error)
+            if self.memory.is_metering:
+                self._charge_memory(key)
             now = time.monotonic()
             costs[grammar] = costs.get(grammar, 0) + work.spent[index] + now - work.clock
             if now > work.until:
@@ -200,9 +214,24 @@ class Worker:
 
     def _resume(self, work: _Work) -> None:
         self._progress.ticks += 1
+        if verdict := self.memory.check():
+            self._drop(*verdict)
         self._meter.start()
         work.clock = time.monotonic()
         work.until = work.clock + _SLICE_SECONDS
+
+    def _charge_memory(self, key: int) -> None:
+        if key in self._cursors:
+            self.memory.charge(key)
+
+    def _drop(self, key: int, failure: Failure) -> None:
+        self.forget(Forget(sequences=[key]))
+        self._dropped[key] = failure
+
+    def _drop_caches(self) -> None:
+        """Those that hold the states, and so the keys, of closed sequences."""
+        self._guides = Guides(self._vocab)
+        narrowed.forget_states(self._vocab)
 
     def _end_slice(self, work: _Work, index: int, now: float) -> Iterator[None]:
         key, seconds = work.job.edits.sequences[index], now - work.clock
@@ -223,9 +252,12 @@ class Worker:
 
         Fails it if it is evicted meanwhile.
         """
+        key = work.job.edits.sequences[index]
+        if self.memory.is_metering:
+            self._charge_memory(key)
         yield from self._end_slice(work, index, time.monotonic())
-        if work.job.edits.sequences[index] not in self._cursors:
-            raise Failed(*LOST)
+        if key not in self._cursors:
+            raise Failed(*self._dropped.get(key, LOST))
 
     def _evict(self, work: _Work, account: tuple[int, str]) -> None:
         """Forgets the sequences of a slow grammar and tenant.
@@ -242,7 +274,7 @@ class Worker:
         """Opens or rolls back the sequence. Returns its cursor and the tokens still to push."""
         cursor, opened = self._cursors.get(key), work.job.opens.get(key)
         if (opened.grammar, opened.tenant) in work.evicted if opened else cursor is None:
-            raise Failed(*LOST)
+            raise Failed(*self._dropped.get(key, LOST))
         held = len(cursor.tokens) if cursor else 0
         if keep > held:
             raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens: the log has only {held}")
@@ -290,7 +322,7 @@ class Worker:
         self._progress.sequence = key
         self._resume(work)
         if key not in self._cursors:
-            raise Failed(*LOST)
+            raise Failed(*self._dropped.get(key, LOST))
 
     def _open(self, key: int, opened: Open) -> AnyCursor:
         parent, opened = opened.parent, opened._replace(parent=None)
@@ -342,5 +374,7 @@ class Worker:
             return error.failure
         if isinstance(error, MatcherGaveUp):
             return Failure(Fault.GRAMMAR, f"the grammar became too costly to follow: {error}")
+        if isinstance(error, MemoryError):
+            return Failure(Fault.OVERLOADED, "its worker ran out of memory (--worker-memory)")
         log.error("a matcher raised", exc_info=error)
         return Failure(Fault.INTERNAL, f"the matcher raised {error!r}")

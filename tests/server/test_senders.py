@@ -5,12 +5,12 @@ import urllib.request
 
 import pytest
 from daemons import Daemon
-from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, OTHER, Labels
 from prometheus_client.parser import text_string_to_metric_families
 from support import BYTES
 
 import maskd_client as mc
 from maskd.cli.main import main
+from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, OTHER, Labels
 
 ODD = 'a"} 1\n\x1b[2J[red]%s{x}'
 

@@ -38,5 +38,5 @@ def test_a_mask_crosses_once_until_the_numbering_restarts():
 
 def test_masks_with_the_same_hash_stay_apart(monkeypatch):
     monkeypatch.setattr(mask_codes.xxhash, "xxh3_64_intdigest", lambda _: 1)
-    box = mask_codes.Outbox()
+    box = mask_codes.Outbox(1 << 20)
     assert codes(box, 5, 6) == [0, 1]

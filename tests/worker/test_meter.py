@@ -4,7 +4,7 @@ import pytest
 from in_process import VOCAB
 
 from maskd.worker import meter
-from maskd.worker.messages import Progress
+from maskd.worker.messages import AsWorker, Progress
 from maskd.worker.worker import Worker
 
 
@@ -58,7 +58,7 @@ def test_a_paused_worker_is_no_grammars_fault(worker):
 def test_a_full_garbage_collection_is_charged_to_no_sequence(worker, monkeypatch):
     monkeypatch.setattr("maskd.worker.worker.time", worker)
     progress = Progress(sequence=7)
-    real = Worker(VOCAB, None, progress, is_aside=False)
+    real = Worker(VOCAB, None, progress, AsWorker(0, False, *[1 << 30] * 3))
     real._meter.start()
     real.on_collection("start", {"generation": 2})
     assert progress.sequence == 0

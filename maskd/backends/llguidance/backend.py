@@ -48,8 +48,10 @@ _MAX_REMEMBERED_KEYS = 2
 # Sets of tokens that llguidance allows as a whole, where it can prove them valid. These are its own
 # for JSON, but without "<", which begins the markers that a tool's strings must not hold.
 _SLICES = [r"[ \n\r\t]+", *[r'[^"\\<\x00-\x1F\x7F]' + count for count in ("{1,10}", "{1,30}", "+")]]
-# llguidance reports no size. This is about what a matcher's tables take per byte of source.
-_BYTES_PER_SOURCE_BYTE = 40
+# llguidance reports no size. These fit what malloc counts for a matcher after its first mask.
+_BYTES_PER_MATCHER = 80_000
+_BYTES_PER_SOURCE_BYTE = {"substring": 450, "file": 55}
+_USUAL_BYTES_PER_SOURCE_BYTE = 45
 
 
 class _Tokenizer:
@@ -146,10 +148,12 @@ class LlguidanceBackend:
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce xgrammar's macros; use 'auto'")
         named, forgetful = self._vocab.special_in(lowered.mentions), ""
+        names_tokens = bool(lowered.tokens)
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
             texts = {part.name: writer.write(part.root, captures, {}) for part in lowered.parts}
-            source = _source(self._with_token_ids(lowered.text), **texts)
+            source = _source(text := self._with_token_ids(lowered.text), **texts)
+            names_tokens = any(found[0].startswith("<[") for found in LARK_LEXEME.finditer(text))
         elif lowered.kind in ("file", "substring"):
             source = _source(files.write(lowered))
         elif lowered.kind == "rules":
@@ -169,10 +173,9 @@ class LlguidanceBackend:
         if not untried:
             for each in filter(None, (source, forgetful)):
                 self._try(each, lowered)
-        size = len(source + forgetful) * _BYTES_PER_SOURCE_BYTE
-        return Compiled(
-            NAME, source.encode(), size, named, untried=untried, forgetful=forgetful.encode()
-        )
+        size = sum(_size(len(each), lowered) for each in (source, forgetful) if each)
+        compiled = Compiled(NAME, source.encode(), size, named, forgetful=forgetful.encode())
+        return dataclasses.replace(compiled, untried=untried, names_tokens=names_tokens)
 
     def load(self, compiled: Compiled) -> LoadedGrammar:
         limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS
@@ -185,9 +188,7 @@ class LlguidanceBackend:
 
         if compiled.payload.startswith(b"{"):
             grammar = load(compiled.payload.decode())
-            return (
-                by_id.ByIdGrammar(grammar) if by_id.IN_SOURCE.search(compiled.payload) else grammar
-            )
+            return by_id.ByIdGrammar(grammar) if compiled.names_tokens else grammar
         written = pickle.loads(compiled.payload)
         return WakingGrammar(written, self._vocab.tokens, lambda text: load(_source(text)))
 
@@ -204,7 +205,7 @@ class LlguidanceBackend:
             self._try(_source(source), lowered)
             self._tried.update(names)
         # The variants that a worker holds add up to about twice the whole.
-        size = 2 * written.size * _BYTES_PER_SOURCE_BYTE
+        size = 2 * _size(written.size, lowered)
         return Compiled(NAME, pickle.dumps(written), size, named)
 
     def _try(self, source: str, lowered: Lowered) -> None:
@@ -224,6 +225,11 @@ class LlguidanceBackend:
         # Some errors show only now. Every copy also gets the tables that this builds.
         matcher.compute_bitmask()
         return matcher
+
+
+def _size(source_bytes: int, lowered: Lowered) -> int:
+    factor = _BYTES_PER_SOURCE_BYTE.get(lowered.kind, _USUAL_BYTES_PER_SOURCE_BYTE)
+    return _BYTES_PER_MATCHER + factor * source_bytes
 
 
 def _source(main: str, **others: str) -> str:

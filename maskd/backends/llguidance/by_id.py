@@ -6,13 +6,10 @@ text, and rolls back by the length of the token's real text, which ruins the mat
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from maskd.backends.base import LoadedGrammar, Matcher
 from maskd.tokens.vocab import MatcherGaveUp
-
-IN_SOURCE = re.compile(rb"<\[\^?[\d*]")
 
 
 class ByIdGrammar:

@@ -29,6 +29,7 @@ _RULE_CACHE_BYTES = 64 << 20
 _MAX_CACHED_COMPILES = 256
 # The serialized form grows with the square of the rules. Past this many, workers get the source
 # and compile it again, now that it is known to be safe.
+_BYTES_PER_GRAMMAR = 36_000
 _MAX_SERIALIZED_RULES = 200
 # xgrammar's search for forced text cannot be stopped, and its time grows with the square of the
 # text's length.
@@ -95,7 +96,9 @@ class XgrammarBackend:
             kind, source = "compiled", compiled.serialize_json()
         has_spans = normal_form.longest_forced_text(str(compiled.grammar)) <= _MAX_FORCED_CHARS
         payload = f"{kind} {source}".encode()
-        return Compiled(NAME, payload, compiled.memory_size_bytes, named, has_spans=has_spans)
+        # xgrammar counts only its masks, and its serialized form is nearer to what the rest takes.
+        size = _BYTES_PER_GRAMMAR + max(compiled.memory_size_bytes, len(payload))
+        return Compiled(NAME, payload, size, named, has_spans=has_spans)
 
     def load(self, compiled: Compiled) -> XgrammarGrammar:
         kind, _, source = compiled.payload.decode().partition(" ")

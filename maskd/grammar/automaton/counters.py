@@ -8,7 +8,7 @@ import math
 
 from maskd.grammar.automaton import follower, utf8
 from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.shortest import LongestEnding, Shortest
+from maskd.grammar.automaton.shortest import LongestEnding, Shortest, farthest_end
 from maskd.grammar.automaton.symbols import marked, unmarked
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings
@@ -55,12 +55,13 @@ class Counters:
         if language.op is Op.CAT and language.parts[0].op is Op.AND:
             head, room = self._without_limit(language.parts[0])
             return a.cat(head, language.parts[1]), room
-        if language.op is Op.AND and len(language.parts) == 2:
-            for counter, pattern in (language.parts, language.parts[::-1]):
-                relaxed, limit, item = _without_repeat_limit(counter)
-                if item in _ANY_CHARACTER and pattern.plain:
-                    # Whatever has been begun, the pattern must be able to end within the limit.
-                    return a.both(pattern, relaxed), limit - self._endings[pattern]
+        for counter in language.parts if language.op is Op.AND else ():
+            relaxed, limit, item = _without_repeat_limit(counter)
+            if item in _ANY_CHARACTER:
+                # Whatever has been begun, the pattern must be able to end within the limit.
+                pattern = a.both(*[part for part in language.parts if part is not counter])
+                ending = self._endings[pattern] if pattern.plain else farthest_end(pattern)
+                return a.both(pattern, relaxed), limit - ending
         return language, 0
 
 

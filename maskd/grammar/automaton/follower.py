@@ -177,6 +177,11 @@ def _next_bytes(rest: Re) -> list[int]:
     return list(itertools.islice((b for b in tried if keys.is_live(rest.after(b))), _MANY_BYTES))
 
 
+def forget_states() -> None:
+    for cached in (_explore, _next_bytes, first_bytes):
+        cached.cache_clear()
+
+
 def _expand(state: Re, loose: bool) -> Fronts:
     exact, meets_loose_rule = _explore(state, False)
     return _explore(state, True)[0] if loose and meets_loose_rule else exact

@@ -7,8 +7,6 @@ break that budget, and the vocabulary need not be looked at.
 import contextlib
 import graphlib
 import math
-from collections import deque
-from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.grammar import cfg
@@ -17,14 +15,11 @@ from maskd.grammar.automaton.calls import Measure
 from maskd.grammar.automaton.follower import first_bytes
 from maskd.grammar.automaton.rule_texts import shortest_texts
 from maskd.grammar.automaton.symbols import spell
-from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 
 # JSON nests only after one of these, and a token holds few of them.
 OPENERS = b"{["
 
-_MAX_STATES = 1000
-_MAX_REMEMBERED = 1024
 # The most bytes that JSON takes for a character: two escaped surrogates.
 _CHARACTER_BYTES = 12
 
@@ -114,7 +109,7 @@ class _Measurer:
         reach = self._longest[spelled]
         if reach == math.inf:
             language = symbol.language if isinstance(symbol, cfg.Text) else symbol
-            reach = _CHARACTER_BYTES * (_farthest_end(language) + 1) + 2
+            reach = _CHARACTER_BYTES * (shortest.farthest_end(language) + 1) + 2
         self._terminal_reach = max(self._terminal_reach, reach)
         return reach
 
@@ -130,27 +125,6 @@ class _Measurer:
     def _spelled(self, symbol: cfg.Symbol) -> Re:
         assert isinstance(symbol, _Terminal)
         return spell(symbol, self._encoded)
-
-
-@lru_cache(_MAX_REMEMBERED)
-def _farthest_end(language: Re) -> float:
-    """The most characters that a shortest ending has. Infinite if there are too many states."""
-    try:
-        states = a.automaton(language, _MAX_STATES)
-    except a.TooComplex:
-        return math.inf
-    sources: dict[Re, list[Re]] = {state: [] for state in states}
-    for state, edges in states.items():
-        for target in edges:
-            sources[target].append(state)
-    distances = {state: 0 for state in states if state.nullable}
-    queue = deque(distances)
-    while queue:
-        for source in sources[state := queue.popleft()]:
-            if source not in distances:
-                distances[source] = distances[state] + 1
-                queue.append(source)
-    return max(distances.values(), default=0)
 
 
 def _opening(body: cfg.Production) -> float:

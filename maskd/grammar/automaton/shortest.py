@@ -7,7 +7,9 @@ what remains, so an ending that fits a budget still fits after its first token.
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable
+from functools import lru_cache
 
 from maskd.grammar.regular import algebra
 from maskd.grammar.regular.algebra import Op, Re
@@ -17,6 +19,8 @@ MAX_BYTES = 1 << 20
 RESERVED = b"\xff"
 
 _MAX_SEARCH = 20_000
+_MAX_STATES = 1000
+_MAX_REMEMBERED = 1024
 
 
 def joined(texts: Iterable[bytes | None]) -> bytes | None:
@@ -123,3 +127,24 @@ class LongestEnding(dict[Re, float]):
                 more, [part] = language.data[0] - 1, language.parts
                 return self[part] + (more * self._least(part) if more > 0 else 0)
         return language.longest
+
+
+@lru_cache(_MAX_REMEMBERED)
+def farthest_end(language: Re) -> float:
+    """The most characters that a shortest ending has. Infinite if there are too many states."""
+    try:
+        states = algebra.automaton(language, _MAX_STATES)
+    except algebra.TooComplex:
+        return math.inf
+    sources: dict[Re, list[Re]] = {state: [] for state in states}
+    for state, edges in states.items():
+        for target in edges:
+            sources[target].append(state)
+    distances = {state: 0 for state in states if state.nullable}
+    queue = deque(distances)
+    while queue:
+        for source in sources[state := queue.popleft()]:
+            if source not in distances:
+                distances[source] = distances[state] + 1
+                queue.append(source)
+    return max(distances.values(), default=0)

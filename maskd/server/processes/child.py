@@ -9,11 +9,26 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from maskd.worker.messages import INCOMPLETE, frame, unframe
 
 
 class ChildLost(Exception):
     """The child process ended before it answered."""
+
+
+class Stuck(ChildLost):
+    """The daemon cannot start a process, so its clients should use another."""
+
+    def __init__(self) -> None:
+        super().__init__("it cannot start a process")
+
+
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 class BadTokenizer(Exception):
@@ -86,6 +101,15 @@ class Child:
     def __init__(self, pid: int, links: list[Link]) -> None:
         self.pid, self.links = pid, links
         self._killed = False
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+        return 0.0
+
+    def kill_if_stopped(self) -> None:
+        if is_stopped(self.pid):
+            self.kill()
 
     def kill(self) -> None:
         # A child that has ended is not signalled, since its pid may have been reused.

@@ -19,6 +19,10 @@ class CompileQueue:
     def queued(self) -> int:
         return sum(map(len, list(self._queues.values())))
 
+    def has_room(self, tenant: str) -> bool:
+        """Whether `take` would not wait."""
+        return self._running.total() < self._slots and self._is_below_share(tenant)
+
     @contextlib.asynccontextmanager
     async def take(self, tenant: str) -> AsyncIterator[None]:
         """Waits for a free compiler slot and holds it. Raises Overloaded if the queue is full."""
@@ -47,9 +51,7 @@ class CompileQueue:
 
     def _grant(self) -> None:
         while self._running.total() < self._slots:
-            # No named tenant may take every slot, since all of its compiles may be slow.
-            share = max(1, self._slots - 1)
-            waiting = [name for name in self._queues if not name or self._running[name] < share]
+            waiting = list(filter(self._is_below_share, self._queues))
             if not waiting:
                 return
             tenant = min(waiting, key=self._running.__getitem__)
@@ -60,6 +62,10 @@ class CompileQueue:
             if not turn.done():
                 self._running[tenant] += 1
                 turn.set_result(None)
+
+    def _is_below_share(self, tenant: str) -> bool:
+        """No named tenant may take every slot, since all of its compiles may be slow."""
+        return not tenant or self._running[tenant] < max(1, self._slots - 1)
 
     def _leave(self, tenant: str, turn: asyncio.Future[None]) -> None:
         with contextlib.suppress(KeyError, ValueError):

@@ -8,7 +8,7 @@ import pickle
 import socket
 from multiprocessing.process import BaseProcess
 
-from maskd.server.processes.child import BadTokenizer, Child, ChildLost, Link
+from maskd.server.processes.child import BadTokenizer, Child, ChildLost, Link, Stuck, is_stopped
 from maskd.tokens.vocab import Vocab
 from maskd.worker import main
 from maskd.worker.messages import Order, Progress
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _context = multiprocessing.get_context("forkserver")
 # A fork takes milliseconds, so a forker that takes this long is frozen.
 _FORK_TIMEOUT = 5.0
+_TICK = 0.1
 
 
 class Forker:
@@ -30,17 +31,27 @@ class Forker:
         self._starting = asyncio.Lock()
         self._running: tuple[BaseProcess, Link, socket.socket] | None = None
         self._closed = False
+        self._recovery: asyncio.Task[None] | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        """From when it was found frozen until another has started."""
+        return self._recovery is not None and not self._recovery.done()
 
     async def fork(self, order: Order, sockets: int = 1) -> Child:
         """Starts a child process with this many links to it. Raises BadTokenizer or ChildLost."""
         try:
             return await self._fork(order, sockets)
+        except Stuck:
+            raise
         except ChildLost:
             # The forker may just have been killed. The second attempt starts a new one.
             return await self._fork(order, sockets)
 
     def close(self) -> None:
         self._closed = True
+        if self._recovery is not None:
+            self._recovery.cancel()
         self._stop()
 
     async def _fork(self, order: Order, sockets: int) -> Child:
@@ -56,13 +67,37 @@ class Forker:
                 socket.send_fds(orders, [pickle.dumps(order)], [s.fileno() for s in theirs])
                 for other in theirs:
                     other.close()
-                pid = await asyncio.wait_for(links[-1].expect(), _FORK_TIMEOUT)
+                pid = await self._answer(links[-1].expect())
             except (OSError, ChildLost) as error:
                 if self._running is not None and self._running[2] is orders:
                     self._stop()
+                if isinstance(error, TimeoutError):
+                    if not self.is_stuck:
+                        log.error("the process that starts all others is frozen; replacing it")
+                        self._recovery = asyncio.create_task(self._recover())
+                    raise Stuck from None
                 raise ChildLost(f"could not start a process: {error!r}") from error
             undo.pop_all()
         return Child(pid, links)
+
+    async def _answer(self, pid: asyncio.Future[int]) -> int:
+        """Raises TimeoutError if the forker is frozen. A pause of the whole daemon is one tick."""
+        try:
+            for _ in range(round(_FORK_TIMEOUT / _TICK)):
+                if (await asyncio.wait([pid], timeout=_TICK))[0]:
+                    return pid.result()
+                if self._running is not None and is_stopped(self._running[0].pid or 0):
+                    break
+            raise TimeoutError
+        finally:
+            pid.cancel()
+
+    async def _recover(self) -> None:
+        while True:
+            with contextlib.suppress(BadTokenizer, ChildLost):
+                await self._started()
+                return
+            await asyncio.sleep(_FORK_TIMEOUT)
 
     async def _started(self) -> socket.socket:
         async with self._starting:

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 _RESTART_DELAY = 1.0
 _LOAD_ATTEMPTS = 3
+# A load that takes this long may be waiting for a worker that has been stopped.
+_STOPPED_SECONDS = 1.0
 
 
 class Lane:
@@ -57,7 +59,12 @@ class Lane:
             while not any(load.done() and load.result() for load in loads):
                 if not (pending := {load for load in loads if not load.done()}):
                     return False
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                first = asyncio.FIRST_COMPLETED
+                if not (await asyncio.wait(pending, timeout=_STOPPED_SECONDS, return_when=first))[
+                    0
+                ]:
+                    for worker in self.workers:
+                        worker.kill_if_stopped()
             return True
         finally:
             self._loads -= 1

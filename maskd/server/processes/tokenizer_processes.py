@@ -21,6 +21,7 @@ from maskd.worker.messages import AsWorker
 log = logging.getLogger(__name__)
 
 _MAX_ASIDE_LANES = 8
+_MAX_MASK_BYTES = 128 << 20
 # A grammar that was set aside returns to its shared lane after this long without a slow step.
 _ASIDE_SECONDS = 60.0
 
@@ -58,7 +59,7 @@ class TokenizerProcesses:
         # The seconds that workers have spent on each cached grammar, by its serial.
         self.step_seconds: dict[int, float] = {}
         self.aside: dict[Account, _Aside] = {}
-        self._quarantine = quarantine
+        self._settings, self._quarantine = settings, quarantine
         self._usual, self._handwritten = (self._new_lane(settings.workers, False) for _ in range(2))
         self._aside_lanes: list[Lane] = []
 
@@ -66,6 +67,15 @@ class TokenizerProcesses:
     def workers(self) -> list[WorkerHandle]:
         lanes = self._usual, self._handwritten, *self._aside_lanes
         return [worker for lane in lanes for worker in lane.workers]
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it cannot start a process, and so cannot replace one."""
+        return self._forker.is_stuck
+
+    @property
+    def cannot_step(self) -> bool:
+        return self.is_stuck and not self._usual.workers
 
     async def start(self) -> None:
         """Raises BadTokenizer or ChildLost."""
@@ -125,7 +135,9 @@ class TokenizerProcesses:
 
     async def _start_worker(self, is_aside: bool) -> WorkerHandle:
         taken = {worker.slot for worker in self.workers}
-        order = AsWorker(next(slot for slot in self._slots if slot not in taken), is_aside)
+        slot, settings = next(slot for slot in self._slots if slot not in taken), self._settings
+        masks = min(_MAX_MASK_BYTES, settings.worker_memory // 8, settings.cache_bytes // 8)
+        order = AsWorker(slot, is_aside, settings.worker_memory, masks, settings.cache_bytes)
         worker = await WorkerHandle.start(self._forker, order)
         worker.step_seconds = self.step_seconds
         worker.on_costly, worker.on_stall = self._set_aside, self._quarantine

@@ -132,6 +132,9 @@ class WorkerHandle:
     def kill(self) -> None:
         self._child.kill()
 
+    def kill_if_stopped(self) -> None:
+        self._child.kill_if_stopped()
+
     def _on_loaded(self, message: tuple[int, str | None]) -> None:
         grammar, reason = message
         if reason is None:

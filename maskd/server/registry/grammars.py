@@ -21,6 +21,8 @@ from maskd.worker.messages import Compile
 log = logging.getLogger(__name__)
 
 _MAX_REFUSALS = 256
+# The objects around a grammar, in the server and in a worker.
+_ENTRY_BYTES = 12_000
 
 
 @dataclass(eq=False)
@@ -166,7 +168,7 @@ class GrammarCache:
         seconds: float,
     ) -> None:
         # The source is kept for the deriver, and the payload for workers that start later.
-        size = len(spec.text) + len(compiled.payload)
+        size = _ENTRY_BYTES + len(spec.text) + len(compiled.payload) + len(compiled.forgetful)
         size += compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
             raise Refused(

@@ -10,7 +10,7 @@ from itertools import chain
 from maskd.grammar.spec import Refused
 from maskd.server import metrics, tracing, wire
 from maskd.server.masks.delivery import MaskDelivery
-from maskd.server.processes.child import ChildLost
+from maskd.server.processes.child import ChildLost, Stuck
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account
 from maskd.server.registry.grammars import CacheEntry, GrammarCache
@@ -57,7 +57,7 @@ class Session:
         self.send: Callable[[pb.SessionResponse], None] = send
         self.sequences = Sequences(processes, cache, settings)
         self._end, self._delivery = send, delivery
-        self._processes, self._cache, self._settings = processes, cache, settings
+        self.processes, self._cache, self._settings = processes, cache, settings
         self._timeout = start.step_timeout_ms / 1000
         self._stall_timeout = settings.stall_timeout
         if self._timeout:
@@ -105,7 +105,7 @@ class Session:
                 timer.cancel()
         log.debug("session ended with %d sequences open", len(self.sequences.held))
         self.sequences.close(list(self.sequences.held))
-        self._processes.sessions -= 1
+        self.processes.sessions -= 1
         self._delivery.close()
 
     def _start_step(self, step: pb.Step) -> None:
@@ -139,15 +139,19 @@ class Session:
                 try:
                     async with asyncio.timeout(_COMPILE_SHARE * self._timeout or None):
                         spec = wire.read_spec(request.source, self._settings)
-                        lookup = self._cache.get(self._processes, spec, request.tenant)
+                        lookup = self._cache.get(self.processes, spec, request.tenant)
                         entry = await holds.enter_async_context(lookup)
-                        if self._processes.aside and not step.skip_slow:
+                        if self.processes.aside and not step.skip_slow:
                             await self._load_aside(step, request.sequence, entry)
                         return entry
                 except Refused as refusal:
                     return Failure(Fault.GRAMMAR, wire.write_problem(refusal.problem).message)
                 except wire.Overloaded as error:
                     return Failure(Fault.OVERLOADED, str(error))
+                except Stuck as error:
+                    self.send = lambda _: None
+                    self._end(error)
+                    return Failure(Fault.INTERNAL, str(error))
                 except ChildLost as error:
                     return Failure(Fault.INTERNAL, str(error))
                 except TimeoutError:
@@ -162,7 +166,7 @@ class Session:
     async def _load_aside(self, step: pb.Step, source: int, entry: CacheEntry) -> None:
         """Loads the grammar in each tenant's lane, which differs for one that is set aside."""
         for tenant in {r.tenant for r in step.opens if source in (r.sequence, r.source_of)}:
-            lane = self._processes.lane(entry.is_handwritten, Account(entry.id, tenant))
+            lane = self.processes.lane(entry.is_handwritten, Account(entry.id, tenant))
             await lane.load(entry.serial, entry.compiled)
 
     def _dispatch(
@@ -171,7 +175,7 @@ class Session:
         opens: dict[int, Open | Failure] = {}
         for request in step.opens:
             source = request.source_of if request.HasField("source_of") else request.sequence
-            entry = compiled.get(source) or self._cache.find(self._processes, request.grammar_id)
+            entry = compiled.get(source) or self._cache.find(self.processes, request.grammar_id)
             if isinstance(entry, Failure):
                 opens[request.sequence] = entry
                 self.sequences.close([request.sequence])

@@ -14,7 +14,7 @@ from maskd.grammar.spec import Refused, Spec
 from maskd.server import metrics, senders, tracing, wire
 from maskd.server.access import Access
 from maskd.server.masks.delivery import MaskDelivery
-from maskd.server.processes.child import BadTokenizer, ChildLost
+from maskd.server.processes.child import BadTokenizer, ChildLost, Stuck
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
 from maskd.server.processes.worker_handle import Account
 from maskd.server.registry.grammars import GrammarCache, hash_of
@@ -59,6 +59,7 @@ _STATUS: dict[type[Exception], grpc.StatusCode] = {
     wire.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnknownTokenizer: grpc.StatusCode.NOT_FOUND,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
+    Stuck: grpc.StatusCode.UNAVAILABLE,
     ChildLost: grpc.StatusCode.INTERNAL,
     _ProtocolMismatch: grpc.StatusCode.FAILED_PRECONDITION,
     _Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
@@ -77,6 +78,16 @@ class MaskService:
     def busy(self) -> bool:
         return self.cache.compiling or any(session.busy for session in self.sessions)
 
+    @property
+    def is_stuck(self) -> bool:
+        return any(processes.is_stuck for processes in self.tokenizers.by_id.values())
+
+    def end_stuck_sessions(self) -> None:
+        """Their clients then replay their steps elsewhere, and do not wait for them to expire."""
+        for session, outlet in self.sessions.items():
+            if session.processes.cannot_step:
+                outlet.end(Stuck())
+
     def end_sessions(self) -> None:
         for outlet in self.sessions.values():
             outlet.end(Unavailable("it is shutting down"))
@@ -93,7 +104,7 @@ class MaskService:
             open_sequences=sum(len(session.sequences.held) for session in sessions),
             tokenizers=len(tokenizers),
             workers=sum(len(processes.workers) for processes in tokenizers),
-            queued_compiles=sum(processes.compilers.queue.queued for processes in tokenizers),
+            queued_compiles=sum(processes.compilers.queued for processes in tokenizers),
             grammars=len(cache.entries),
             cache_bytes=cache.size,
             cache_limit_bytes=self.settings.cache_bytes,
@@ -146,6 +157,8 @@ class MaskService:
                 )
             if self.draining:
                 raise Unavailable("it is draining")
+            if self.is_stuck:
+                raise Stuck
         log.info("a client of version %.40r connected", request.client_version)
         offered = _CAPABILITIES + [CUDA_IPC] * self.settings.cuda
         shared = [name for name in offered if name in request.capabilities]

@@ -8,39 +8,38 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property, partial, reduce
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
 from maskd.grammar import cfg
-from maskd.grammar.automaton import follower
+from maskd.grammar.automaton import follower, keys
 from maskd.grammar.automaton.groups import Forgets
 from maskd.grammar.automaton.reader import Reader
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
 
+# A start keeps every state that was reached from it, so few are kept, and none for long.
+_MAX_STARTS = 64
+_TOKENS_PER_START = 1 << 14
+
 
 class NarrowedGrammar:
     def __init__(
         self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: Forgets
     ) -> None:
-        self._forgets = forgets
+        self._forgets, self._followed = forgets, 0
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
 
     def matcher(self) -> NarrowedMatcher:
-        return NarrowedMatcher(self._grammar.matcher(), self, [], History(self._start, self._after))
-
-    @cached_property
-    def _start(self) -> Readings:
-        is_loose = partial(cfg.Unordered.is_loose, max_named=self.narrowing.max_named)
-        reader = Reader(self._forgets, is_loose)
-        start = follower.start(reader.read(self.narrowing.frame, self.narrowing.parts))
-        return Readings(start, start)
+        start = _start(self.narrowing, self._forgets, self._followed // _TOKENS_PER_START)
+        history = History(Readings(start, start), self._after)
+        return NarrowedMatcher(self._grammar.matcher(), self, [], history)
 
     def _after(self, readings: Readings, token: int) -> Readings:
-        text = self.vocab.tokens[token]
+        text, self._followed = self.vocab.tokens[token], self._followed + 1
         exact = follower.after(readings.exact, text)
         loose = reduce(follower.step_loosely, text, readings.loose)
         # If the readings agree, the library's own check covers whether the terminal can end.
@@ -115,3 +114,17 @@ class NarrowedMatcher:
     def _readings(self) -> Readings:
         """After all the accepted tokens. Their exact reading is empty if it rejects the last."""
         return self._past.at(self._tokens)
+
+
+@lru_cache(_MAX_STARTS)
+def _start(narrowing: Narrowing, forgets: Forgets, generation: int) -> follower.State:
+    is_loose = partial(cfg.Unordered.is_loose, max_named=narrowing.max_named)
+    return follower.start(Reader(forgets, is_loose).read(narrowing.frame, narrowing.parts))
+
+
+def forget_states(vocab: Vocab) -> None:
+    """Empties the caches that may hold a closed sequence's keys."""
+    for cached in (_start, keys.unseen, keys.supply):
+        cached.cache_clear()
+    follower.forget_states()
+    sieve_of(vocab).forget_states()

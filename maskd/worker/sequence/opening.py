@@ -75,7 +75,7 @@ class WorkerGrammar:
         self._answers = Answers(paired, ban, vocab, splitter, holder)
         self._without_spans = Answers(loaded, ban, vocab, None, None)
         self._automaton = compiled.automaton
-        self._vocab, self._min_tokens = vocab, compiled.min_tokens
+        self._vocab, self._min_tokens, self.size = vocab, compiled.min_tokens, compiled.loaded_bytes
 
     def open(self, opened: Open, guides: Guides) -> AnyCursor:
         """Raises Failed."""

@@ -189,3 +189,30 @@ def test_any_edits_give_the_masks_of_a_replay(client, backend, reasoning):
             seq = seq.fork()
             seq.rollback(rng.randint(1, len(seq.tokens) if seq.finished else 1))
     assert ends
+
+
+def write_within(client, tokenizer, schema, document, max_tokens):
+    """Each mask must allow the document's next token."""
+    grammar = client.compile(mc.JsonSchema(schema, key_order="any"), steerable=True)
+    tokens = [*encode(tokenizer, json.dumps(document)), client.stop_tokens[0]]
+    with client.open(grammar, max_tokens=max_tokens(len(tokens)), spans=False) as seq:
+        assert client.step([seq], drafts=[tokens]).valid() == [len(tokens)]
+        assert seq.error is None
+
+
+def test_a_budget_works_with_200_keys_in_any_order(client, tokenizer):
+    names = [f"field_{n}" for n in range(200)]
+    schema = closed(**{name: {"type": "integer"} for name in names})
+    document = dict.fromkeys(random.Random(0).sample(names, 200), 1)
+    write_within(client, tokenizer, schema, document, lambda length: 2 * length)
+
+
+def test_a_budget_works_deep_in_a_recursive_union(client, tokenizer):
+    def branch(key):
+        members = {key: {"type": "string"}, "child": {"$ref": "#"}}
+        return {"type": "object", "properties": members, "additionalProperties": True}
+
+    document = {}
+    for key in "abc" * 5:
+        document = {key: "x", "child": document}
+    write_within(client, tokenizer, {"anyOf": list(map(branch, "abc"))}, document, lambda _: 4096)

@@ -1,9 +1,11 @@
 """Daemons that are killed, frozen, replaced and drained."""
 
+import contextlib
 import signal
 import socket
 import time
 
+import psutil
 import pytest
 from daemons import Daemon, eventually
 from support import BYTES, NON_ASCII, allowed, sample
@@ -211,3 +213,27 @@ def test_a_step_whose_sequences_have_all_failed_survives_a_lost_connection(pair,
         seq.accept([BYTES.tokens.index(b"b")])
         assert allowed(client, seq) == STOP
         assert isinstance(seq.error, mc.TokenRejected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_call", ["step", "compile"])
+def test_a_daemon_that_answers_pings_but_does_no_work_is_left(pair, first_call):
+    with connect(pair, step_timeout=2, recovery_timeout=5) as client:
+        seq, stuck = client.open(client.compile(mc.Regex("a+c"))), in_use(client, pair)
+        want, children = allowed(client, seq), stuck.children()
+        try:
+            for child in children:
+                child.suspend()
+            if first_call == "compile":
+                client.compile(mc.Regex("b+ first"), timeout=20)
+            assert (allowed(client, seq), seq.error) == (want, None)
+            assert client.compile(mc.Regex("b+"), timeout=20)
+            assert client.address != stuck.target
+            with pytest.raises(mc.DaemonUnavailable, match="cannot start a process"):
+                mc.connect(stuck.target, BYTES, timeout=0.5)
+        finally:
+            for child in children:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.resume()
+    with connect([stuck], timeout=30) as client:
+        assert allowed(client, client.open(client.compile(mc.Regex("a+c")))) == want

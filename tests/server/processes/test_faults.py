@@ -1,6 +1,8 @@
 """Real processes, killed and frozen."""
 
+import asyncio
 import contextlib
+import os
 import re
 import threading
 import time
@@ -8,11 +10,13 @@ import time
 import psutil
 import pytest
 from daemons import Daemon, eventually
+from in_process import VOCAB
 from support import NON_ASCII, STALL, allowed, sample, stalling, tokens_of
 
 import maskd_client as mc
 from maskd.cli.main import main
 from maskd.server.masks import shared_file
+from maskd.server.processes.forker import Forker
 
 EOS = 2
 
@@ -164,3 +168,21 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_forker_that_has_ended_is_not_signalled(monkeypatch):
+    """Another process may have its id by then."""
+
+    async def main():
+        forker = Forker(VOCAB, 1)
+        await forker._started()
+        process = forker._running[0]
+        process.kill()
+        eventually(lambda: not psutil.pid_exists(process.pid))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "kill", lambda *signalled: pytest.fail(f"signalled {signalled}"))
+            await asyncio.sleep(0.1)
+            forker.close()
+        assert forker._running is None
+
+    asyncio.run(main())

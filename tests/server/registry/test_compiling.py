@@ -3,8 +3,9 @@ from daemons import Daemon, eventually
 from support import PERSON, allowed, sample, slow_grammar
 
 import maskd_client as mc
+from maskd_client._wire.proto import maskd_pb2 as pb
 
-CACHE_BYTES = 400_000
+CACHE_BYTES = 700_000
 
 
 def numbered(n):
@@ -84,3 +85,17 @@ def test_only_a_grammar_that_is_too_costly_to_try_in_a_worker_is_compiled_twice(
     seq = client.open(client.compile(mc.JsonSchema(costly), backend="llguidance"))
     assert small.log().count("could not load") == 1
     assert {client.vocabulary.tokens[token][:1] for token in allowed(client, seq)} == {b'"'}
+
+
+@pytest.mark.slow
+def test_slow_compiles_of_one_tenant_hold_up_no_new_schema(vocabulary):
+    with Daemon("--compilers=2") as daemon, mc.connect(daemon.target, vocabulary) as client:
+        slow = [client.compile_async(slow_grammar(10 + n), "xgrammar") for n in range(3)]
+        eventually(
+            lambda: client._dispatcher.connection.stub.Status(pb.StatusRequest()).queued_compiles
+        )
+        for n in range(3):
+            assert client.compile(numbered(n), timeout=60)
+        assert not any(future.done() for future in slow)
+        for future in slow:
+            future.cancel()

@@ -6,6 +6,7 @@ from support import BYTES
 
 from maskd.backends.compile import Backends, compile_spec
 from maskd.backends.llguidance.backend import LlguidanceGrammar
+from maskd.backends.llguidance.by_id import ByIdGrammar
 from maskd.grammar.spec import Spec
 from maskd.tokens.guide import Guide
 from maskd.tokens.vocab import Vocab
@@ -24,7 +25,7 @@ def calls(owner, method, steps, **options):
     with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
         cursor = grammar.open(Open(frozenset([256]), **options), Guides(VOCAB))
         for _ in range(steps):
-            assert isinstance(Outbox().mask(cursor), bytes)
+            assert isinstance(Outbox(1 << 20).mask(cursor), bytes)
             assert cursor.push(A)
     return spy.call_count
 
@@ -37,3 +38,15 @@ def test_far_from_its_limit_a_budget_follows_no_token():
 def test_reasoning_makes_no_matcher():
     assert calls(LlguidanceGrammar, "matcher", 5, marker=b"ab") == 0
     assert calls(LlguidanceGrammar, "matcher", 5, marker=b"aaa") == 1
+
+
+def test_text_that_looks_like_a_token_id_does_not_make_rollbacks_replay():
+    def is_by_id(kind, text):
+        backends = Backends(VOCAB)
+        compiled = compile_spec(Spec(kind, text), VOCAB, backends, 9)
+        return isinstance(backends[compiled.backend].load(compiled), ByIdGrammar)
+
+    assert not is_by_id("json_schema", '{"const": "a<[1]"}')
+    assert not is_by_id("lark", 'start: "a<[1]>"')
+    assert is_by_id("lark", 'start: "a" <[256]>')
+    assert is_by_id("lark", 'start: "a" <[256]> x\nx[max_tokens=3]: /b+/')
