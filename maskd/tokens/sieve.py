@@ -172,7 +172,8 @@ class Sieve:
                     found.append(ways.tokens)
                     continue
                 for key in [mate for mate, _ in alike if isinstance(mate, Unseen)]:
-                    found.append(self._repeating(key, node, _first_bytes_of(tail)))
+                    repeating = self._repeating(key, node, _first_bytes_of(tail))
+                    found += [below.tokens() for below in repeating]
                 if ends := self._ends(ways, tail):
                     following = tuple((EMPTY, after) for _, after in alike)
                     stack += [(end, Readings(follower.start(tail), following)) for end in ends]
@@ -207,21 +208,21 @@ class Sieve:
                 return None
         return _Ways(np.unique(np.concatenate(found)), ends)
 
-    def _find_repeating(self, rest: Unseen, node: Node, beyond: frozenset[int]) -> Tokens:
-        """The tokens below the node that finish a used key, or can only lead to one.
+    def _find_repeating(self, rest: Unseen, node: Node, beyond: frozenset[int]) -> list[Node]:
+        """The nodes below this one whose tokens finish a used key, or can only lead to one.
 
         `beyond` has the bytes that may follow a key.
         """
-        found, children = [_NONE], node.children()
+        found, children = list[Node](), node.children()
         ending = beyond if rest.base.nullable and rest.seen.nullable else frozenset()
         for byte in children.keys() & (follower.first_bytes(rest.base) | ending):
             if rest.seen.after(byte) is NOTHING and byte not in ending:
                 continue
             if isinstance(following := rest.after(byte), Unseen):
-                found.append(self._repeating(following, children[byte], beyond))
+                found += self._repeating(following, children[byte], beyond)
             elif following is NOTHING:
-                found.append(children[byte].tokens())
-        return np.concatenate(found)
+                found.append(children[byte])
+        return found
 
     def _find_entering(self, ways: State, telltale: bytes) -> list[int]:
         """The tokens that enter a loose rule from outside any, and break it."""

@@ -17,11 +17,12 @@ _END = 256
 class Node:
     """Holds the index just past each occurrence of the node's bytes in the joined token texts."""
 
-    __slots__ = ("_byte_indexes", "_children", "_trie")
+    __slots__ = ("_byte_indexes", "_children", "_tokens", "_trie")
 
     def __init__(self, trie: Trie, byte_indexes: NDArray[np.int32]) -> None:
         self._trie, self._byte_indexes = trie, byte_indexes
         self._children: dict[int, Node] | None = None
+        self._tokens: Tokens | None = None
 
     def children(self) -> dict[int, Node]:
         if self._children is None:
@@ -38,7 +39,9 @@ class Node:
 
     def tokens(self) -> Tokens:
         """The tokens that contain those occurrences."""
-        return self._trie.ends.searchsorted(self._byte_indexes)
+        if self._tokens is None:
+            self._tokens = self._trie.ends.searchsorted(self._byte_indexes)
+        return self._tokens
 
     def finished(self) -> Tokens:
         """The tokens that end with one of those occurrences."""

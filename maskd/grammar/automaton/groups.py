@@ -227,7 +227,8 @@ class Between(Inside):
         can_end = memory.entries >= group.counts.low and not group.missing(memory)
         super().__init__(group, memory, can_end)
 
-    def write(self) -> Re:
+    def expand(self) -> Re:
+        """Not kept, or a grammar's start would hold on to every state that was ever reached."""
         group, memory = self.group, self.memory
         entries = group.choice(group.branches, memory)
         if group.takes_free_entry(memory):

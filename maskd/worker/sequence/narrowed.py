@@ -21,25 +21,24 @@ from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
 
-# A start keeps every state that was reached from it, so few are kept, and none for long.
-_MAX_STARTS = 64
-_TOKENS_PER_START = 1 << 14
+# A start holds the rules that have been read, which take far more than their stored form.
+_MAX_STARTS = 256
 
 
 class NarrowedGrammar:
     def __init__(
         self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: Forgets
     ) -> None:
-        self._forgets, self._followed = forgets, 0
+        self._forgets = forgets
         self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
 
     def matcher(self) -> NarrowedMatcher:
-        start = _start(self.narrowing, self._forgets, self._followed // _TOKENS_PER_START)
+        start = _start(self.narrowing, self._forgets)
         history = History(Readings(start, start), self._after)
         return NarrowedMatcher(self._grammar.matcher(), self, [], history)
 
     def _after(self, readings: Readings, token: int) -> Readings:
-        text, self._followed = self.vocab.tokens[token], self._followed + 1
+        text = self.vocab.tokens[token]
         exact = follower.after(readings.exact, text)
         loose = reduce(follower.step_loosely, text, readings.loose)
         # If the readings agree, the library's own check covers whether the terminal can end.
@@ -117,14 +116,14 @@ class NarrowedMatcher:
 
 
 @lru_cache(_MAX_STARTS)
-def _start(narrowing: Narrowing, forgets: Forgets, generation: int) -> follower.State:
+def _start(narrowing: Narrowing, forgets: Forgets) -> follower.State:
     is_loose = partial(cfg.Unordered.is_loose, max_named=narrowing.max_named)
     return follower.start(Reader(forgets, is_loose).read(narrowing.frame, narrowing.parts))
 
 
 def forget_states(vocab: Vocab) -> None:
     """Empties the caches that may hold a closed sequence's keys."""
-    for cached in (_start, keys.unseen, keys.supply):
+    for cached in (keys.unseen, keys.supply):
         cached.cache_clear()
     follower.forget_states()
     sieve_of(vocab).forget_states()
