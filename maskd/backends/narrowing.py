@@ -58,7 +58,7 @@ def _telltale(rule: cfg.Unordered) -> bytes:
         elif isinstance(head, str):
             firsts.add(head.encode(errors="surrogatepass")[0])
         else:
-            ranges = (bounds for ranges in spell(head, {}).edges().values() for bounds in ranges)
+            ranges = (bounds for ranges in spell(head).edges().values() for bounds in ranges)
             firsts.update(byte for bounds in ranges for byte in range(*bounds))
     first = b"." if firsts & set(b"\n ") else b"[%s]" % re.escape(bytes(sorted(firsts)))
     return b".%s.{%d}" % (first, shortest)
@@ -68,4 +68,4 @@ def _fewest_bytes(symbol: cfg.Symbol) -> int:
     """A lower bound. An object may have thousands of keys, so keys are not spelled out."""
     if isinstance(symbol, cfg.Rule | cfg.Repeat):
         return 0
-    return len(symbol) if isinstance(symbol, str) else spell(symbol, {}).shortest
+    return len(symbol) if isinstance(symbol, str) else spell(symbol).shortest

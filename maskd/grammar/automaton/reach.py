@@ -46,7 +46,7 @@ def has_free_keys(root: cfg.Rule) -> bool:
 class _Measurer:
     def __init__(self, root: cfg.Rule) -> None:
         self._root, self._rules, self._shortest = root, cfg.reachable(root), shortest.Shortest()
-        self._longest, self._encoded = shortest.LongestEnding(self._shortest), dict[Re, Re]()
+        self._longest = shortest.LongestEnding(self._shortest)
         self._texts = shortest_texts(self._rules, lambda s: self._shortest[self._spelled(s)])
         self._terminal_reach = 0.0
 
@@ -124,7 +124,7 @@ class _Measurer:
 
     def _spelled(self, symbol: cfg.Symbol) -> Re:
         assert isinstance(symbol, _Terminal)
-        return spell(symbol, self._encoded)
+        return spell(symbol)
 
 
 def _opening(body: cfg.Production) -> float:

@@ -59,7 +59,7 @@ def shortest_texts(
 def _of_unordered(
     rule: cfg.Unordered, of_body: Callable[[cfg.Production], bytes | None]
 ) -> bytes | None:
-    supply = keys.supply(a.alt(*[spell(entry.key, {}) for entry in rule.free]))
+    supply = keys.supply(a.alt(*[spell(entry.key) for entry in rule.free]))
     around = [of_body((*entry.before, *entry.after)) for entry in rule.free]
     texts = groups.Texts(of_body(rule.separator), list(map(of_body, rule.named)), around, supply)
     return texts.ending(rule.counts, groups.Memory())

@@ -1,6 +1,7 @@
 """The symbols of rules as expressions over bytes."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.grammar import cfg
@@ -8,6 +9,8 @@ from maskd.grammar.automaton import utf8
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings
 from maskd.grammar.regular.algebra import Op, Re
+
+_MAX_REMEMBERED = 512
 
 # Whether a terminal, in this production of this rule, is structure and not a value.
 IsStructure = Callable[[cfg.Rule, cfg.Production, cfg.Symbol], bool]
@@ -28,8 +31,7 @@ class Symbols:
     def __init__(
         self, call: Callable[[cfg.Rule], Re], is_structure: IsStructure | None = None
     ) -> None:
-        self._call, self._is_structure, self._encoded = call, is_structure, dict[Re, Re]()
-        self._spelled: dict[cfg.Symbol, Re] = {}
+        self._call, self._is_structure = call, is_structure
 
     def body(self, rule: cfg.Rule) -> Re:
         return a.alt(*[self.sequence(rule, production) for production in rule.productions])
@@ -54,9 +56,7 @@ class Symbols:
             return self._call(symbol)
         if isinstance(symbol, cfg.Repeat):
             return a.repeat(self._call(symbol.rule), symbol.low, symbol.high)
-        if symbol not in self._spelled:
-            self._spelled[symbol] = spell(symbol, self._encoded)
-        return a.terminal(self._spelled[symbol], mark)
+        return a.terminal(spell(symbol), mark)
 
 
 def unmarked(rest: Re) -> tuple[Re, Mark]:
@@ -68,9 +68,9 @@ def marked(language: Re, mark: Mark) -> Re:
     return a.terminal(language, mark) if any(mark) else language
 
 
-def spell(token: str | Re | cfg.Text, done: dict[Re, Re]) -> Re:
+# Most schemas share their strings and numbers.
+@lru_cache(_MAX_REMEMBERED)
+def spell(token: str | Re | cfg.Text) -> Re:
     if isinstance(token, str):
         return utf8.literal(token)
-    return utf8.encode(
-        strings.quoted(token.language) if isinstance(token, cfg.Text) else token, done
-    )
+    return utf8.encode(strings.quoted(token.language) if isinstance(token, cfg.Text) else token, {})

@@ -19,6 +19,7 @@ def encode(language: Re, done: dict[Re, Re]) -> Re:
     return a.substitute(language, _characters, done)
 
 
+@lru_cache(1024)
 def _characters(ranges: Ranges) -> Re:
     ascii_part, *others = [a.overlap(ranges, (width,)) for width in _WIDTHS]
     blocks = [block for part in others for low, end in part for block in _blocks(low, end - 1)]

@@ -57,7 +57,7 @@ def _supplies(free: Sequence[Keyed], needed: int) -> dict[Keyed, int]:
     # The keys of entries with different values are disjoint, and those of the others may not be.
     supplies, languages, counted = {}, dict[Production, algebra.Re](), dict[Production, int]()
     for entry in dict.fromkeys(free):
-        language = algebra.alt(languages.get(entry.after, algebra.NOTHING), spell(entry.key, {}))
+        language = algebra.alt(languages.get(entry.after, algebra.NOTHING), spell(entry.key))
         count = keys.supply(language).count(needed)
         supplies[entry] = count - counted.get(entry.after, 0)
         languages[entry.after], counted[entry.after] = language, count

@@ -3,10 +3,12 @@
 Only whitespace is ever chosen for the model, and only whitespace that the same object has shown.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.backends.base import Matcher
-from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Container, Habit, Spacing
+from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Container, Habit, Mode, Spacing
+from maskd.tokens.spelling import Speller
 from maskd.tokens.vocab import Vocab
 
 # A longer forced text is not followed to its end, to see what whitespace comes after it.
@@ -17,6 +19,11 @@ class Forced(NamedTuple):
     text: bytes
     # What follows it if the model keeps to its habit. It is only ever a draft.
     likely: bytes = b""
+
+
+_NOTHING = Forced(b"")
+# The same few gaps and marks are tried at every key.
+_spell = lru_cache(1024)(Speller.spell)
 
 
 class Holder:
@@ -36,6 +43,8 @@ class Holder:
     def forced(self, matcher: Matcher, spacing: Spacing) -> Forced:
         """Leaves the matcher where it was."""
         text = piece = matcher.forced_bytes()
+        if not text and spacing.mode is not Mode.BETWEEN:
+            return _NOTHING
         held: bytes | None = None
         taken = 0
         while len(text) < _MAX_FOLLOWED_BYTES:
@@ -82,7 +91,7 @@ class Holder:
 
     def _advance(self, matcher: Matcher, text: bytes) -> int | None:
         """Returns how many tokens the text took, or None if the matcher has not moved past it."""
-        if (tokens := self._speller.spell(text)) is None:
+        if (tokens := _spell(self._speller, text)) is None:
             return None
         if (count := matcher.accept_all(tokens)) == len(tokens):
             return count

@@ -14,7 +14,8 @@ import numpy as np
 
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
 from maskd.grammar import cfg
-from maskd.grammar.automaton import follower, keys
+from maskd.grammar.automaton import follower, keys, memories
+from maskd.grammar.automaton.follower import State
 from maskd.grammar.automaton.groups import Forgets
 from maskd.grammar.automaton.reader import Reader
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
@@ -34,17 +35,17 @@ class NarrowedGrammar:
 
     def matcher(self) -> NarrowedMatcher:
         start = _start(self.narrowing, self._forgets)
-        history = History(Readings(start, start), self._after)
-        return NarrowedMatcher(self._grammar.matcher(), self, [], history)
+        exact, loose = History(start, self._exactly_after), History(start, self._loosely_after)
+        return NarrowedMatcher(self._grammar.matcher(), self, [], exact, loose)
 
-    def _after(self, readings: Readings, token: int) -> Readings:
-        text = self.vocab.tokens[token]
-        exact = follower.after(readings.exact, text)
-        loose = reduce(follower.step_loosely, text, readings.loose)
-        # If the readings agree, the library's own check covers whether the terminal can end.
-        if exact == loose:
-            return Readings(exact, exact)
-        return Readings(loose, exact if follower.is_live(exact) else ())
+    def _exactly_after(self, state: State, token: int) -> State:
+        state = follower.after(state, self.vocab.tokens[token])
+        # Outside any group, the library's own check covers whether a terminal can end.
+        is_checked = any(rest.plain for rest, _ in state) or not memories.open_groups(state)
+        return state if is_checked or follower.is_live(state) else ()
+
+    def _loosely_after(self, state: State, token: int) -> State:
+        return reduce(follower.step_loosely, self.vocab.tokens[token], state)
 
 
 class NarrowedMatcher:
@@ -53,19 +54,20 @@ class NarrowedMatcher:
         matcher: Matcher,
         grammar: NarrowedGrammar,
         tokens: list[int],
-        past: History[Readings],
+        exact: History[State],
+        loose: History[State],
     ) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
         self._only_repeats = grammar.narrowing.only_repeats
-        self._tokens, self._past = tokens, past
+        self._tokens, self._exact, self._loose = tokens, exact, loose
 
     def accept(self, token: int) -> bool:
         if not self._matcher.accept(token):
             return False
         self._tokens.append(token)
         # Only a quote can finish a key.
-        if (self._only_repeats and b'"' not in self._vocab.tokens[token]) or self._readings().exact:
+        if (self._only_repeats and b'"' not in self._vocab.tokens[token]) or self._state():
             return True
         self.rollback(1)
         return False
@@ -76,14 +78,15 @@ class NarrowedMatcher:
     def rollback(self, n: int) -> None:
         self._matcher.rollback(n)
         del self._tokens[len(self._tokens) - n :]
-        self._past.truncate(len(self._tokens))
+        self._exact.truncate(len(self._tokens))
+        self._loose.truncate(len(self._tokens))
 
     def fork(self) -> NarrowedMatcher:
-        matcher = self._matcher.fork()
-        return NarrowedMatcher(matcher, self._grammar, self._tokens.copy(), self._past.copy())
+        past = self._tokens.copy(), self._exact.copy(), self._loose.copy()
+        return NarrowedMatcher(self._matcher.fork(), self._grammar, *past)
 
     def raw_mask(self) -> bytes:
-        raw, exact = self._matcher.raw_mask(), self._readings().exact
+        raw, exact = self._matcher.raw_mask(), self._state()
         banned, unsure = self._verdicts(raw)
         banned = banned + [t for t in unsure if not sieve_of(self._vocab).allows(exact, t)]
         if not banned:
@@ -99,24 +102,25 @@ class NarrowedMatcher:
     def forced_bytes(self) -> bytes:
         if self._only_repeats:
             return self._matcher.forced_bytes()
-        return follower.forced(self._readings().exact)
+        return follower.forced(self._state())
 
     def can_end(self) -> bool:
-        return self._matcher.can_end() and follower.fronts(self._readings().exact).can_end
+        return self._matcher.can_end() and follower.fronts(self._state()).can_end
 
     def _verdicts(self, raw: bytes) -> Verdicts:
-        sieve, readings = sieve_of(self._vocab), self._readings()
-        if self._only_repeats and not sieve.repeats.is_near(readings.exact):
+        sieve, exact = sieve_of(self._vocab), self._state()
+        if self._only_repeats and not sieve.repeats.is_near(exact):
             return Verdicts([], [])
+        readings = Readings(self._loose.at(self._tokens), exact)
         return sieve.verdicts(readings, raw, self._grammar.narrowing.telltale)
 
-    def _readings(self) -> Readings:
-        """After all the accepted tokens. Their exact reading is empty if it rejects the last."""
-        return self._past.at(self._tokens)
+    def _state(self) -> State:
+        """The exact reading of all the accepted tokens. It is empty if it rejects the last."""
+        return self._exact.at(self._tokens)
 
 
 @lru_cache(_MAX_STARTS)
-def _start(narrowing: Narrowing, forgets: Forgets) -> follower.State:
+def _start(narrowing: Narrowing, forgets: Forgets) -> State:
     is_loose = partial(cfg.Unordered.is_loose, max_named=narrowing.max_named)
     return follower.start(Reader(forgets, is_loose).read(narrowing.frame, narrowing.parts))
 
