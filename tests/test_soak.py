@@ -20,6 +20,7 @@ from support import BYTES, closed, slow_grammar, tokens_of
 
 import maskd_client as mc
 from maskd.bench import corpus
+from maskd.worker.memory import resident_bytes
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
 
@@ -155,10 +156,19 @@ def test_a_healthy_client_beside_bad_grammars(tokenizer, vocabulary):
     )
 
 
+def is_level(sizes):
+    """The caches have filled by the third of five readings. Then it may grow by 1% in each."""
+    return sizes[4] <= 1.02 * sizes[2]
+
+
 def test_resources_are_level(tokenizer, vocabulary):
     def usage(daemon):
         processes = [psutil.Process(daemon.process.pid), *daemon.children()]
-        memory = sum(p.memory_full_info().pss for p in processes)
+        # Compilers and the deriver are replaced when they have grown, so theirs goes up and down.
+        lasting = [p for p in processes if p.nice() == processes[0].nice()]
+        # Workers give freed memory back once they are idle.
+        time.sleep(2)
+        memory = sum(resident_bytes(p.pid) for p in lasting)
         maps = [m for m in processes[0].memory_maps(False) if ".table" in m.path]
         return memory >> 20, sum(p.num_fds() for p in processes), sum(m.size for m in maps) >> 20
 
@@ -189,8 +199,8 @@ def test_resources_are_level(tokenizer, vocabulary):
                     end="",
                 )
     memory, descriptors, shared = zip(*readings, strict=True)
-    # The caches fill by the third fifth. A reading dips if the compiler has just been replaced.
-    assert memory[4] <= 1.02 * max(memory[:4])
+    assert is_level(memory)
+    assert not is_level([size * 1.02**fifth for fifth, size in enumerate(memory)])
     assert max(descriptors) - min(descriptors) <= 4
     assert len(set(shared)) == 1
 

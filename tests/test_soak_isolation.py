@@ -1,6 +1,7 @@
 """`make soak`: a slow neighbour, a long replay and a restart. Times are printed, never asserted."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import statistics
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from daemons import Daemon
-from support import AMBIGUOUS, STALL, allowed, encode, stalling
+from support import AMBIGUOUS, STALL, allowed, closed, encode, stalling
 from test_soak import batch_of, replay
 
 import maskd_client as mc
@@ -122,3 +123,34 @@ def test_a_restart_beside_the_import_of_xgrammar(vocabulary):
             f"\n{name}: {(median := statistics.median(seconds)):.2f} s ({median / peer:.2f})",
             end="",
         )
+
+
+def test_long_outputs_on_a_busy_machine_set_nothing_aside(tokenizer, vocabulary):
+    """Their states make each full garbage collection long, and other processes take the cores."""
+    rows = {"type": "array", "items": {"type": "object"}}
+    tools = mc.Tools(
+        [{"name": "save", "parameters": closed(rows=rows)}], "required", format="hermes"
+    )
+
+    def call(n):
+        saved = [{f"name{n}": f"row {i}", f"k{i}": i, "ok": True} for i in range(110)]
+        text = json.dumps({"name": "save", "arguments": {"rows": saved}})
+        return [*encode(tokenizer, f"<tool_call>\n{text}\n</tool_call>"), tokenizer.eos_token_id]
+
+    with contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(Daemon("--workers=1", "--log-level=info"))
+        client = stack.enter_context(mc.connect(daemon.target, vocabulary, **ENGINE))
+        for _ in range(2):
+            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(busy.kill)
+        grammar, outputs = client.compile(tools), list(map(call, range(64)))
+        seqs = [client.open(grammar, spans=False) for _ in outputs]
+        for position in range(max(map(len, outputs))):
+            live = [pair for pair in zip(seqs, outputs, strict=True) if not pair[0].finished]
+            client.step([seq for seq, _ in live]).wait()
+            for seq, tokens in live:
+                assert seq.error is None
+                seq.accept([tokens[position]])
+        assert [(seq.finished, seq.error) for seq in seqs] == [(True, None)] * 64
+        assert "set aside" not in daemon.log()
+    print(f"\n64 outputs of {len(outputs[0])} tokens beside two busy processes: none failed")

@@ -1,8 +1,10 @@
 """The time from a grammar that a warm daemon has never seen to its first mask."""
 
 import contextlib
+import json
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ def of_schemas(client: mc.Client, peer: Peer, cases: list[corpus.Case]) -> dict[
     times = []
     for case in cases:
         with contextlib.suppress(ValueError):
-            ours = _seconds(client, mc.JsonSchema(case.schema))
+            ours = _seconds(client, mc.JsonSchema(case.schema))[0]
             began = time.perf_counter()
             peer.filler([peer.compile(case.schema)()], bitmask)()
             middle = time.perf_counter()
@@ -37,32 +39,67 @@ def of_schemas(client: mc.Client, peer: Peer, cases: list[corpus.Case]) -> dict[
 def of_tools(
     client: mc.Client, tokenizer: Any, tools: list[Any] | None = None, family: str = "qwen_3"
 ) -> dict[str, Any]:
-    """For all tools but the last, and then with the last in place of the first."""
+    """To the first mask and through one call: for all tools but the last, and then with the last
+    in place of the first.
+    """
     tools = tools or [_tool(number) for number in range(_TOOLS + 1)]
-    lists = tools[:-1], tools[1:]
-    ours = [_seconds(client, mc.Tools(some, format=family)) for some in lists]
-    compiler = xgr.GrammarCompiler(xgr.TokenizerInfo.from_huggingface(tokenizer), max_threads=1)
-    theirs = [_xgrammar_seconds(compiler, some, family, client.vocab_size) for some in lists]
-    names = "cold_ms", "one_changed_ms", "xgrammar_cold_ms", "xgrammar_one_changed_ms"
-    times = {name: 1000 * seconds for name, seconds in zip(names, ours + theirs, strict=True)}
-    return {"tools": len(lists[0])} | times
+    lists, call = (tools[:-1], tools[1:]), _call(tools[len(tools) // 2], family)
+    tokens = tokenizer.encode(call, add_special_tokens=False)
+    ours = [_seconds(client, mc.Tools(some, format=family), tokens) for some in lists]
+    info = xgr.TokenizerInfo.from_huggingface(tokenizer)
+    lazy = xgr.GrammarCompiler(info, max_threads=1, enable_dynamic_compilation=True)
+    theirs = [_xgrammar_seconds(lazy, some, family, client.vocab_size, tokens) for some in lists]
+    result: dict[str, Any] = {"tools": len(lists[0])}
+    for side, times in {"": ours, "xgrammar_": theirs}.items():
+        for name, (first, whole) in zip(("cold", "one_changed"), times, strict=True):
+            result |= {f"{side}{name}_ms": 1000 * first, f"{side}{name}_call_ms": 1000 * whole}
+    return result
 
 
-def _xgrammar_seconds(compiler: Any, tools: list[Any], family: str, width: int) -> float:
+def _call(tool: Any, family: str) -> str:
+    """A call with the required arguments, if the format is Qwen's JSON. Otherwise no text."""
+    function = tool["function"]
+    call = {"name": function["name"], "arguments": _example(function["parameters"])}
+    return f"<tool_call>\n{json.dumps(call)}\n</tool_call>" if family == "qwen_3" else ""
+
+
+def _example(schema: Any) -> Any:
+    if "enum" in schema:
+        return schema["enum"][0]
+    if schema.get("type") == "object":
+        return {key: _example(schema["properties"][key]) for key in schema.get("required", ())}
+    values = {"string": "the quarterly report", "array": [], "boolean": True}
+    return values.get(str(schema.get("type")), 1)
+
+
+def _xgrammar_seconds(
+    compiler: Any, tools: list[Any], family: str, width: int, tokens: Sequence[int]
+) -> tuple[float, float]:
     """In this process, with its cache of rules."""
     bitmask, began = xgr.allocate_token_bitmask(1, width), time.perf_counter()
     tag = xgr.get_model_structural_tag(family, tools, reasoning="disabled")
-    xgr.GrammarMatcher(compiler.compile_structural_tag(tag)).fill_next_token_bitmask(bitmask)
-    return time.perf_counter() - began
+    matcher = xgr.GrammarMatcher(compiler.compile_structural_tag(tag))
+    matcher.fill_next_token_bitmask(bitmask)
+    first = time.perf_counter() - began
+    for token in tokens:
+        if not matcher.accept_token(token):
+            raise ValueError("xgrammar rejects the benchmark's call")
+        matcher.fill_next_token_bitmask(bitmask)
+    return first, time.perf_counter() - began
 
 
-def _seconds(client: mc.Client, spec: mc.Spec) -> float:
+def _seconds(client: mc.Client, spec: mc.Spec, tokens: Sequence[int] = ()) -> tuple[float, float]:
+    """To the first mask, and to the last. Forced spans are jumped over."""
     began = time.perf_counter()
     with client.open(client.compile(spec)) as seq:
         client.step([seq]).wait()
+        first = time.perf_counter() - began
+        while len(seq.tokens) < len(tokens):
+            seq.accept([tokens[len(seq.tokens)]])
+            client.step([seq], jump=True).wait()
         if seq.error is not None:
             raise seq.error
-    return time.perf_counter() - began
+    return first, time.perf_counter() - began
 
 
 def _tool(number: int) -> dict[str, Any]:

@@ -127,9 +127,11 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
         "{llguidance_ms:.1f} ms; a round trip {round_trip_ms:.2f} ms"
     ).format_map,
     "tools": (
-        "First mask for {tools} tools: {cold_ms:.0f} ms cold, "
-        "{one_changed_ms:.0f} ms with one changed; xgrammar in process {xgrammar_cold_ms:.0f} ms "
-        "and {xgrammar_one_changed_ms:.0f} ms"
+        "{tools} tools, to the first mask and through one call: {cold_ms:.0f} and "
+        "{cold_call_ms:.0f} ms cold, {one_changed_ms:.0f} and {one_changed_call_ms:.0f} ms with "
+        "one changed; lazy xgrammar in process {xgrammar_cold_ms:.0f} and "
+        "{xgrammar_cold_call_ms:.0f} ms, {xgrammar_one_changed_ms:.0f} and "
+        "{xgrammar_one_changed_call_ms:.0f} ms"
     ).format_map,
     "scaling": _scaling,
     "growth": _growth,

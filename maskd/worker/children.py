@@ -79,6 +79,7 @@ class Shared(NamedTuple):
         # Nearly every grammar is llguidance's. xgrammar is loaded by the children that need it.
         backends[LLGUIDANCE]
         sieve_of(vocab)
+        vocab.speller(vocab.ban(frozenset()).tokens)
         return cls(vocab, backends, Splitter(vocab) if vocab.tokenizer_json else None, progress)
 
 

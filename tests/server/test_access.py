@@ -126,7 +126,7 @@ def test_grammars_and_outputs_stay_out_of_the_log(guarded):
     with mc.connect(guarded.target, BYTES) as client:
         for spec in (mc.Regex("hush("), mc.Ebnf("root ::= hush"), mc.JsonSchema({"type": "hush"})):
             with pytest.raises(mc.GrammarError):
-                client.compile(spec, tenant="hush")
+                client.compile(spec)
         seq = client.open(client.compile(mc.Ebnf('root ::= "hush"')))
         seq.accept(secret * 2)
         client.step([seq]).wait()

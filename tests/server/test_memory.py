@@ -36,6 +36,11 @@ def resident(processes):
     return sum(resident_bytes(process.pid) for process in processes)
 
 
+def largest_worker(daemon):
+    """A busy machine may move the sequence to a new worker, which starts at the same size."""
+    return max(resident([worker]) for worker in daemon.workers())
+
+
 def write(client, grammar, tokens):
     """Asks for every mask, and leaves the sequence open."""
     seq = client.open(grammar, spans=False)
@@ -60,16 +65,16 @@ def test_memory_grows_with_the_job_and_is_given_back(own, vocabulary, tokenizer,
     with mc.connect(own.target, vocabulary, state_cache_bytes=0) as client:
         grammar = client.compile(spec)
         write(client, grammar, encode(tokenizer, text(20))).close()
-        before = resident(own.workers())
+        before = largest_worker(own)
         small = write(client, grammar, encode(tokenizer, text(size)))
-        first = resident(own.workers()) - before
+        first = largest_worker(own) - before
         small.close()
         large = write(client, grammar, encode(tokenizer, text(10 * size)))
         assert (small.error, large.error) == (None, None)
         # Freed pages are used again, which hides up to a few megabytes of the first.
-        assert resident(own.workers()) - before < 15 * max(first, 3 * MB)
+        assert largest_worker(own) - before < 15 * max(first, 3 * MB)
         large.close()
-        eventually(lambda: resident(own.workers()) - before < 12 * MB, 10)
+        eventually(lambda: largest_worker(own) - before < 12 * MB, 10)
 
 
 def test_the_sequence_that_passes_the_limit_fails_alone(vocabulary, tokenizer):

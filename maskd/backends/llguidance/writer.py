@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
@@ -11,6 +12,8 @@ from maskd.grammar.regular.algebra import Op, Re
 # A parametric rule has 64 bits, but llguidance cannot count all 64.
 MAX_NAMED = 63
 _FEW_ALTERNATIVES = 16
+_MAX_REGEX_BYTES, _MAX_REGEX_DEPTH = 2048, 16
+_MAX_REMEMBERED = 4096
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -156,11 +159,13 @@ class Writer:
         return self._terminals[node]
 
     def _body(self, node: Re) -> str:
+        if node.plain and node.op is not Op.EMPTY and (regex := _regex(node)) is not None:
+            return f"/{regex}/"
         match node.op:
             case Op.EMPTY:
                 return '""'
             case Op.CHARS:
-                return f"/[{''.join(f'{_char(a)}-{_char(b - 1)}' for a, b in node.data)}]/"
+                return f"/{_class(node.data)}/"
             case Op.CAT:
                 return self._sequence(node)
             case Op.ALT:
@@ -183,6 +188,34 @@ class Writer:
         return " ".join(pieces)
 
 
+@lru_cache(_MAX_REMEMBERED)
+def _regex(node: Re) -> str | None:
+    """llguidance reads one regex sooner than named parts. None if it would be large or deep."""
+    if node.op is Op.CHARS:
+        return _class(node.data)
+    parts = list(map(_regex, algebra.sequence(node) if node.op is Op.CAT else node.parts))
+    texts = [part for part in parts if part is not None]
+    if len(texts) < len(parts) or sum(map(len, texts)) > _MAX_REGEX_BYTES:
+        return None
+    if node.op is Op.CAT:
+        return "".join(texts)
+    group = f"(?:{'|'.join(texts)})"
+    if node.op is Op.REPEAT:
+        group = (texts[0] if node.parts[0].op in (Op.CHARS, Op.ALT) else group) + cfg.times(
+            *node.data
+        )
+    return group if _depth(group) < _MAX_REGEX_DEPTH else None
+
+
+def _depth(regex: str) -> int:
+    return max(itertools.accumulate((c == "(") - (c == ")") for c in regex))
+
+
+def _class(ranges: algebra.Ranges) -> str:
+    pieces = [_char(a) if a + 1 == b else f"{_char(a)}-{_char(b - 1)}" for a, b in ranges]
+    return pieces[0] if len(pieces) == 1 and "-" not in pieces[0] else f"[{''.join(pieces)}]"
+
+
 def _has_bits(rule: cfg.Unordered) -> bool:
     return not rule.is_loose(MAX_NAMED) or (bool(rule.named) and rule.lacks_only_repeats(MAX_NAMED))
 
@@ -192,7 +225,7 @@ def _is_one_character(node: Re) -> bool:
 
 
 def _char(code: int) -> str:
-    return f"\\x{{{code:x}}}"
+    return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
 
 
 def _string(text: str) -> str:

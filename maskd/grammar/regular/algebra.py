@@ -208,7 +208,12 @@ def chars(ranges: Ranges) -> Re:
 
 
 def literal(text: str) -> Re:
-    return cat(*[chars(((ord(char), ord(char) + 1),)) for char in text])
+    return cat(*map(_character, text))
+
+
+@functools.lru_cache(4096)
+def _character(char: str) -> Re:
+    return chars(((ord(char), ord(char) + 1),))
 
 
 def cat(*parts: Re) -> Re:
@@ -390,6 +395,8 @@ def _derive(expression: Re) -> Steps:
             return tuple(step for step in steps.items() if step[0] < END)
         case Op.CAT if parts[0].nullable:
             return _combine(lambda head, tail: alt(cat(head, parts[1]), tail), parts)
+        case Op.CAT if parts[0].op is Op.CHARS:
+            return tuple([(code, parts[1] if s is EMPTY else s) for code, s in parts[0].steps])
         case Op.CAT:
             return _combine(lambda head: cat(head, parts[1]), parts[:1])
         case Op.REPEAT:
