@@ -43,7 +43,7 @@ def test_reasoning_makes_no_matcher():
 def test_text_that_looks_like_a_token_id_does_not_make_rollbacks_replay():
     def is_by_id(kind, text):
         backends = Backends(VOCAB)
-        compiled = compile_spec(Spec(kind, text), VOCAB, backends, 9)
+        compiled = compile_spec(Spec(kind, text, backend="llguidance"), VOCAB, backends, 9)
         return isinstance(backends[compiled.backend].load(compiled), ByIdGrammar)
 
     assert not is_by_id("json_schema", '{"const": "a<[1]"}')
