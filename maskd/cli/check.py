@@ -1,4 +1,4 @@
-"""Compile grammar files, and say how each would be enforced, or all that is wrong with it."""
+"""Say how grammars and requests would be enforced, or all that is wrong with them."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ OK, FAILED, UNREADABLE = 0, 1, 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exit status: 0 if all is well, whatever the warnings; 1 if a grammar is refused or the "
-        "text leaves it; 2 if a file cannot be read or the check cannot run."
+        "A request is read as a server would read it: with the MASKD_* variables, these flags, "
+        "and then its own options. Exit status: 0 if all is well; 1 if a grammar is refused, the "
+        "text leaves it, or --strict finds a warning; 2 if a file cannot be read or the check "
+        "cannot run."
     )
     add = parser.add_argument
     add(
@@ -28,9 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="FILE",
         help="JSON or YAML with a schema, tools, a response_format, a structural tag or a whole "
-        "request; a .ebnf, .gbnf, .lark or .regex file; or module:Class",
+        "request; a JSON Lines log of requests; a .ebnf, .gbnf, .lark or .regex file; "
+        "or module:Class",
     )
     add("--text", help="an output to follow through each grammar")
+    add("--strict", action="store_true", help="exit with 1 if there is a warning")
     add("--json", action="store_true", help="print a JSON list, with an entry per file")
     add("--tokenizer", metavar="NAME", help="a hub name or a folder (default: a token per byte)")
     add("--target", metavar="ADDRESS", help="a running daemon (default: start a private one)")
@@ -39,21 +43,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from maskd.cli.checking.report import check, lines
+    from maskd.cli.checking import logs
+    from maskd.cli.checking.report import Checker, has_warnings, lines
 
     reports = []
     with contextlib.ExitStack() as stack:
         target = args.target or stack.enter_context(private_daemon())
-        client = stack.enter_context(_connect(target, args))
+        checker = Checker(stack.enter_context(_connect(target, args)), args)
         for path in args.files:
-            reports.append({"file": path, **check(client, path, args)})
-            if not args.json:
-                show_styled(lines(reports[-1], args.text))
+            found = logs.check(checker, path) if logs.is_log(path) else checker.file(path)
+            reports.append(report := {"file": path, **found})
+            if args.json:
+                continue
+            is_log = "schemas" in report
+            show_styled(logs.lines(report, args.text) if is_log else lines(path, report, args.text))
     if args.json:
         print(json.dumps(reports, indent=2))
     if any(report["status"] == "unreadable" for report in reports):
         return UNREADABLE
-    return OK if all(report["status"] == "ok" for report in reports) else FAILED
+    if args.strict and any(map(has_warnings, reports)):
+        return FAILED
+    return OK if all(report["status"] in ("ok", "unconstrained") for report in reports) else FAILED
 
 
 def _connect(target: str, args: argparse.Namespace) -> mc.Client:

@@ -8,6 +8,9 @@ from maskd.cli import bench, check, eval, generate, health, serve, status
 from maskd.cli.console import tell
 from maskd.cli.errors import CommandError, with_flags
 
+# What daemon-only.txt leaves out of an installation.
+_LEFT_OUT = ("huggingface_hub", "openai", "torch", "transformers")
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -34,6 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args) or 0)
     except (CommandError, MaskdError) as error:
         tell(f"maskd {args.command}: {with_flags(error)}")
+        return int(args.failure_status)
+    except ModuleNotFoundError as error:
+        if error.name not in _LEFT_OUT:
+            raise
+        tell(
+            f"maskd {args.command}: this needs {error.name}, and only the daemon is installed "
+            "here; install all of maskd with `pip install .` in a clone"
+        )
         return int(args.failure_status)
     except KeyboardInterrupt:
         return 130

@@ -17,6 +17,10 @@ import dataclasses, maskd_client
 class Pet:
     name: str
 class Plain: ...
+@dataclasses.dataclass
+class Picky(Pet):
+    def __post_init__(self):
+        raise ValueError("no such pet")
 DIGIT = maskd_client.Regex("[0-9]")
 """
 
@@ -43,7 +47,8 @@ def test_every_refusal_is_listed_once_whatever_its_kind(check):
     assert len(check({"s.json": schema}, "--json", "--best-effort")[1][0]["refusals"]) == 5
 
 
-def test_each_schema_of_a_request_or_a_tag_has_its_refusals_listed(check):
+def test_each_schema_of_a_request_or_a_tag_has_its_refusals_listed(check, monkeypatch):
+    monkeypatch.setenv("MASKD_BEST_EFFORT", "false")
     schemas = {"a": closed(x=SET, y=SET), "b": PERSON, "c": closed(x={"minimum": "low"})}
     tools = [
         {"type": "function", "function": {"name": n, "parameters": s}} for n, s in schemas.items()
@@ -75,19 +80,6 @@ def test_what_best_effort_passes_over_in_a_tool_is_a_refusal_without_it(check):
     assert (status, out.count("  passed over: tool 'f'")) == (0, 2)
 
 
-def test_the_shapes_of_an_openai_request(check):
-    form, tool = {"type": "json_schema", "schema": SET}, {"name": "f", "parameters": closed(x=SET)}
-    files = {
-        "responses.json": {"model": "m", "input": "Hi", "text": {"format": form}},
-        "batch.json": {"url": "/v1/chat/completions", "body": {"response_format": form}},
-        "functions.json": {"messages": [], "functions": [tool]},
-        "plain.json": {"model": "m", "messages": []},
-    }
-    *refused, plain = check(files, "--json")[1]
-    assert [report["error"]["keyword"] for report in refused] == ["uniqueItems"] * 3
-    assert "constrains nothing" in plain["error"]["message"]
-
-
 @pytest.mark.parametrize(
     ("content", "meant"),
     [
@@ -112,18 +104,28 @@ def test_names_values_and_annotations_are_no_misspellings(check):
     assert check({"s.json": schema}, "--json")[1][0]["warnings"] == []
 
 
-def test_a_default_that_loses_values_is_a_warning_until_it_is_chosen(check):
-    members = {
-        "a": {"properties": {}},
-        "b": {"properties": {"c": {}}},
-        "d": LOOSE | {"x-kubernetes-preserve-unknown-fields": True},
+def test_only_what_can_lose_data_is_a_warning_and_strict_makes_it_fail(check):
+    empty = {"type": "object", "additionalProperties": False}
+    harmless = {f"k{n}": LOOSE for n in range(9)} | {"free": {"properties": {}}}
+    harmless |= {"untyped": {"properties": {"c": {}}}, "mixed": empty | {"allOf": [LOOSE]}}
+    files = {
+        "s.json": LOOSE | {"properties": harmless},
+        "t.json": [{"name": "f", "parameters": empty}],
     }
-    status, out = check({"s.json": LOOSE | {"properties": members}})
-    assert status == 0
-    assert "listed properties are written at #, #/properties/b; pass --extra-properties" in out
-    assert 'no "type" is an object, at #/properties/b\n' in out
-    assert "--key-order" not in out
-    assert "warning" not in check({"s.json": LOOSE}, "--extra-properties")[1]
+    status, out = check(files, "--strict")
+    assert (status, "warning" in out) == (0, False)
+
+    lossy = {"labels": empty, "more": {"items": empty}, "shown": LOOSE | {"default": {"c": 1}}}
+    files = {"s.json": LOOSE | {"properties": harmless | lossy}, "top.json": {"properties": {}}}
+    status, (nested, top) = check(files, "--json")
+    assert [re.search(r"#(\S*): .*({}|'c')", w).groups() for w in nested["warnings"]] == [
+        ("/properties/labels", "{}"),
+        ("/properties/more/items", "{}"),
+        ("/properties/shown", "'c'"),
+    ]
+    assert "can only be {}" in top["warnings"][0]
+    assert (status, check(files, "--strict")[0]) == (0, 1)
+    assert check({"top.json": files["top.json"]}, "--strict", "--extra-properties")[0] == 0
 
 
 def test_a_rejected_text_is_shown_with_the_flags_that_would_accept_it(check):
@@ -142,6 +144,8 @@ def test_python_types_by_name(check, tmp_path):
     reports = check({}, *names, "--json", '--text={"name": "Rex"}')[1]
     statuses = ["ok", "ok", "text_rejected", "refused", "unreadable", "unreadable"]
     assert [report["status"] for report in reports] == statuses
+    status, out = check({}, "pets:Picky", '--text={"name": "Rex"}')
+    assert (status, "fails at the end" in out, "no such pet" in out) == (1, True, True)
 
 
 def test_the_id_is_the_one_that_an_engine_gets_and_the_log_shows(

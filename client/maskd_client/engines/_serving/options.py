@@ -114,7 +114,8 @@ class Options:
         """These options with a request's `maskd_*` overrides applied. Raises UsageError."""
         values = {}
         for key, value in (given or {}).items():
-            if not key.startswith(_PREFIX):
+            # A name changes only what logs and metrics call the request's grammar.
+            if not key.startswith(_PREFIX) or key == f"{_PREFIX}name":
                 continue
             if (name := key.removeprefix(_PREFIX)) not in self.request_options:
                 allowed = ", ".join(_PREFIX + name for name in self.request_options) or "nothing"
