@@ -2,32 +2,36 @@
 ARG BASE=python:3.11.13-slim-bookworm
 
 FROM ${BASE} AS build
-# pip's arguments for a torch without CUDA libraries.
-ARG TORCH_FROM="--index-url https://download.pytorch.org/whl/cpu"
-RUN python3 -m venv /opt/maskd
-ENV PATH=/opt/maskd/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# For a mirror of the package index. uv does the installing, since pip cannot leave a package out.
+ARG UV_DEFAULT_INDEX
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 UV_NO_CACHE=1 UV_PYTHON=/opt/maskd \
+    SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 WORKDIR /src
-COPY constraints.txt .
-RUN pip install --quiet --no-deps --constraint constraints.txt ${TORCH_FROM} torch
+COPY constraints.txt daemon-only.txt ./
+RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --quiet --constraint constraints.txt uv
 COPY pyproject.toml README.md LICENSE ./
 COPY client/maskd_client client/maskd_client
 COPY maskd maskd
-# xgrammar asks for Triton, which the daemon never uses. Nor does it use torch's headers and tests.
-RUN pip install --quiet --constraint constraints.txt . \
-    && pip uninstall --quiet --yes triton \
-    && cd /opt/maskd/lib/python3*/site-packages/torch \
-    && rm -rf include test \
-    && find bin -type f ! -name torch_shm_manager -delete
+# The root is read-only at run time, so the bytecode is written now.
+RUN python3 -m venv --without-pip /opt/maskd \
+    && /opt/uv/bin/uv pip install --quiet --constraint constraints.txt --excludes daemon-only.txt . \
+    && cd /opt/maskd/lib/python3*/site-packages \
+    && find numpy jsonschema referencing -name tests -prune -exec rm -r {} + \
+    && rm -rf numpy/f2py numpy/distutils numpy/_core/include tvm_ffi/3rdparty tvm_ffi/src \
+    && find . -name '*.pyi' -delete \
+    && python3 -m compileall -q .
 
-FROM ${BASE} AS daemon
-COPY --from=build /opt/maskd /opt/maskd
+FROM build AS build-cuda
+ARG CUPY=cupy-cuda13x==14.2.0
+RUN /opt/uv/bin/uv pip install --quiet --compile-bytecode --constraint constraints.txt "${CUPY}"
+
+FROM ${BASE} AS runtime
 RUN install -d -o 10001 -g 10001 /run/maskd
 # On a read-only root, only /run/maskd and /dev/shm can be written.
 ENV PATH=/opt/maskd/bin:$PATH \
     HOME=/dev/shm \
     TMPDIR=/dev/shm \
     USER=maskd \
-    TVM_FFI_DISABLE_TORCH_C_DLPACK=1 \
     MASKD_LISTEN=unix:/run/maskd/maskd.sock \
     MASKD_TABLE_DIR=/run/maskd \
     MASKD_LOG_JSON=true
@@ -38,11 +42,9 @@ ENTRYPOINT ["maskd"]
 CMD ["serve"]
 
 # For `maskd serve --cuda`. The driver comes from the host.
-FROM daemon AS cuda
-ARG CUPY=cupy-cuda13x==14.2.0
-USER 0
-RUN TMPDIR=/tmp pip install --quiet --no-cache-dir --disable-pip-version-check "${CUPY}"
-USER 10001:10001
+FROM runtime AS cuda
+COPY --from=build-cuda /opt/maskd /opt/maskd
 
 # Last, so that it is what a plain build makes.
-FROM daemon
+FROM runtime AS daemon
+COPY --from=build /opt/maskd /opt/maskd

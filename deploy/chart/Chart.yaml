@@ -1,6 +1,6 @@
 apiVersion: v2
 name: maskd
-description: A pool of maskd daemons that several inference engines share
+description: An inference engine with maskd as its sidecar, or a pool of daemons that engines share
 version: 0.3.0
 appVersion: 0.3.0
 kubeVersion: ">=1.29.0-0"

@@ -56,7 +56,7 @@ spec:
             timeoutSeconds: 8
           resources:
             claims: [{name: gpu}]
-            requests: {cpu: "2", memory: 3Gi}
+            requests: {cpu: "1", memory: 1Gi}
             limits: {cpu: "4", memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false

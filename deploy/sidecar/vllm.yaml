@@ -40,7 +40,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 8
           resources:
-            requests: {cpu: "2", memory: 3Gi}
+            requests: {cpu: "1", memory: 1Gi}
             limits: {cpu: "4", memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -46,13 +46,9 @@ def build(name, *flags):
         config.write(f"[global]\ncert = {CERTIFICATES}\n")
         if index := os.environ.get("PIP_INDEX_URL"):
             config.write(f"index-url = {index}\n")
+            options.append(f"--build-arg=UV_DEFAULT_INDEX={index}")
         config.flush()
         options.append(f"--volume={config.name}:/etc/pip.conf:ro")
-        if os.path.isdir(wheels := os.environ.get("PIP_FIND_LINKS", "")):
-            options += [
-                f"--volume={wheels}:/wheels:ro",
-                "--build-arg=TORCH_FROM=--no-index --find-links /wheels",
-            ]
         run("buildah", "bud", *options, *flags, ROOT)
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from containers import run
 from daemons import eventually
-from support import BYTES, NON_ASCII, sample
+from support import BYTES, NON_ASCII, closed, sample
 
 import maskd_client as mc
 
@@ -40,13 +40,33 @@ def test_the_daemon_inside_serves_a_client_outside(image, volume):
         run("du", "-smx", folder).split()[0] for folder in (image.root, image.root / "opt/maskd")
     ]
     print(f"\nimage: {sizes[0]} MiB, {sizes[1]} of them above its base; ready in {ready:.1f} s")
+    assert int(sizes[0]) < 350
 
 
-def test_only_the_cuda_target_has_cupy_and_neither_has_cuda_libraries(image, cuda_image):
+def test_each_kind_of_grammar_compiles_in_it_and_a_model_gets_an_error(image, volume):
+    mounts = {"/run/maskd": volume(), "/files": volume()}
+    # Each format has a library of its own that validates it.
+    formats = {name: {"type": "string", "format": name} for name in ("date-time", "uri", "email")}
+    sets = closed(**formats, all={"type": "array", "items": {"type": "array"}, "uniqueItems": True})
+    requests = [
+        {"structured_outputs": {"json": sets}},
+        {"tools": [{"name": "f", "parameters": sets}]},
+        {"regex": r"\p{Greek}+"},
+        {"ebnf": 'root ::= "a"'},
+        {"ebnf": "start: NUMBER\n%import common.NUMBER"},
+    ]
+    (mounts["/files"] / "r.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    for backend in ("llguidance", "xgrammar"):
+        check = ["check", "/files/r.jsonl", f"--backend={backend}"]
+        assert "5 served, 0 refused" in run(*image.command(check, mounts))
+    with pytest.raises(AssertionError, match="needs transformers, and only the daemon is"):
+        run(*image.command(["generate", "--model=m", "--json", "Hi"], mounts))
+
+
+def test_only_the_cuda_target_has_cupy_and_neither_has_torch(image, cuda_image):
     def names(built):
         return {path.name for path in built.root.glob("opt/maskd/lib/*/site-packages/*")}
 
-    assert not {"cupy", "nvidia", "triton"} & names(image)
-    assert not list(image.root.glob("opt/maskd/lib/*/site-packages/torch/lib/*cuda.so"))
-    assert {"cupy", "nvidia", "triton"} & names(cuda_image) == {"cupy"}
+    large = {"cupy", "nvidia", "torch", "transformers", "triton"}
+    assert (large & names(image), large & names(cuda_image)) == (set(), {"cupy"})
     print(f"\ncuda image: {run('du', '-smx', cuda_image.root).split()[0]} MiB")

@@ -11,20 +11,22 @@ from daemons import eventually
 
 from maskd.cli.main import make_parser
 from maskd.cli.serve import read_settings
+from maskd_client.engines._serving.options import Options
 
 pytestmark = pytest.mark.deploy
 
 CHART = ROOT / "deploy/chart"
+ENGINE = "engine.enabled=true,engine.model=m,engine.image.repository=e,engine.image.tag=v1"
 SOURCES = sorted([*CHART.glob("examples/*.yaml"), *ROOT.glob("deploy/sidecar/*.yaml")])
-# The Prometheus operator's own definition is not at hand, so this one takes any spec.
-POD_MONITOR = """
+# The Prometheus operator's own definitions are not at hand, so these take any spec.
+DEFINITION = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: podmonitors.monitoring.coreos.com}
+metadata: {name: PLURAL.monitoring.coreos.com}
 spec:
   group: monitoring.coreos.com
   scope: Namespaced
-  names: {plural: podmonitors, kind: PodMonitor}
+  names: {plural: PLURAL, kind: KIND}
   versions:
     - name: v1
       served: true
@@ -33,10 +35,16 @@ spec:
 """
 
 
+def helm(*flags, **options):
+    return run("helm", "template", "maskd", CHART, "--kube-version=1.34.0", *flags, **options)
+
+
 def rendered(source):
-    if CHART in source.parents:
-        return run("helm", "template", "maskd", CHART, "--kube-version=1.34.0", "--values", source)
-    return source.read_text()
+    return helm("--values", source) if CHART in source.parents else source.read_text()
+
+
+def by_kind(manifest):
+    return {each["kind"]: each for each in yaml.safe_load_all(manifest) if each}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +83,9 @@ def apply(tmp_path_factory):
         eventually(lambda: (folder / "certs").exists(), 60)
         eventually(is_up, 120)
         run(*kubectl, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
-        run(*kubectl, "apply", "--filename=-", input=POD_MONITOR)
+        for kind in ("PodMonitor", "PrometheusRule"):
+            definition = DEFINITION.replace("KIND", kind).replace("PLURAL", f"{kind.lower()}s")
+            run(*kubectl, "apply", "--filename=-", input=definition)
         run(*kubectl, "wait", "--for=condition=established", "crd", "--all")
         flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"]
         yield lambda manifest: run(*kubectl, "apply", *flags, input=manifest)
@@ -110,11 +120,95 @@ def test_the_pod_monitor_finds_each_sidecar(apply, source):
         ("replicas=1", "or insecure=true"),
         ("token.secretName=t", "need tls.secretName"),
         ("replica=1", "replica"),
+        ("engine.enabled=true", "needs engine.model"),
+        (f"{ENGINE},autoscaling.enabled=true", "are for a pool"),
+        ("insecure=true,image.digest=latest", "digest"),
     ],
 )
 def test_values_that_cannot_work_are_refused(setting, reason):
     with pytest.raises(AssertionError, match=f"(?s)\n.*{reason}"):
-        run("helm", "template", "maskd", CHART, "--kube-version=1.34.0", "--set", setting)
+        helm("--set", setting)
+
+
+@pytest.mark.parametrize("setting", ["insecure=true", ENGINE])
+def test_the_usual_values_reach_their_objects(apply, setting):
+    term = {"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}
+    of_the_pod = {
+        "affinity": {
+            "nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}
+            }
+        },
+        "priorityClassName": "urgent",
+        "runtimeClassName": "nvidia",
+        "topologySpreadConstraints": [
+            {"maxSkew": 2, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+        ],
+    }
+    digest, mount = "sha256:" + "0" * 64, {"name": "more", "mountPath": "/more"}
+    values = of_the_pod | {
+        "fullnameOverride": "masks",
+        "image": {"digest": digest, "pullPolicy": "Always"},
+        "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
+        "annotations": {"owner": "a: b"},
+        "podAnnotations": {"scrape": "true"},
+        "podLabels": {"tier": "1", "app.kubernetes.io/name": "lost"},
+        "commonLabels": {"team": "serving"},
+        "strategy": {"type": "Recreate"},
+        "extraVolumes": [{"name": "more", "emptyDir": {}}],
+        "extraVolumeMounts": [mount],
+    }
+    manifest = helm("--set", setting, "--values=-", input=json.dumps(values))
+    objects = by_kind(manifest)
+    assert apply(manifest).count("/masks created") == len(objects)
+    assert {each["metadata"]["labels"]["team"] for each in objects.values()} == {"serving"}
+    assert objects["ServiceAccount"]["metadata"]["annotations"] == {"role": "reader"}
+    deployment = objects["Deployment"]
+    assert deployment["metadata"]["annotations"] == {"owner": "a: b"}
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+    about, pod = (deployment["spec"]["template"][key] for key in ("metadata", "spec"))
+    assert (about["annotations"], about["labels"]["tier"]) == ({"scrape": "true"}, "1")
+    assert {key: pod[key] for key in of_the_pod} == of_the_pod
+    assert pod["serviceAccountName"] == "masks"
+    daemon = [*pod.get("initContainers", ()), *pod["containers"]][0]
+    assert (daemon["image"], daemon["imagePullPolicy"]) == (f"maskd@{digest}", "Always")
+    assert mount in daemon["volumeMounts"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "is_shadow"),
+    [("vllm", "--scheduler-cls=", True), ("small", "--grammar-backend=maskd", False)],
+)
+def test_the_chart_wires_an_engine_to_its_sidecar(monkeypatch, name, flag, is_shadow):
+    objects = by_kind(rendered(CHART / f"examples/{name}.yaml"))
+    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    [daemon], [engine] = pod["initContainers"], pod["containers"]
+    assert (daemon["restartPolicy"], "readinessProbe" in daemon) == ("Always", False)
+    for variable in engine["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    options, settings = Options.from_environment(), settings_of(daemon)
+    assert (settings.listen, options.shadow) == ((options.target,), is_shadow)
+    assert daemon["volumeMounts"][0] in engine["volumeMounts"]
+    assert any(argument.startswith(flag) for argument in engine["args"])
+    [port], [served] = engine["ports"], objects["Service"]["spec"]["ports"]
+    assert served["targetPort"] == port["name"]
+    assert f"--port={port['containerPort']}" in engine["args"]
+    # The engine downloads its model.
+    assert objects["NetworkPolicy"]["spec"]["policyTypes"] == ["Ingress"]
+
+
+def test_the_chart_has_the_alerts_and_scrapes_the_daemon_under_their_job():
+    objects = by_kind(rendered(CHART / "examples/vllm.yaml"))
+    alerts = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())
+    assert objects["PrometheusRule"]["spec"] == alerts
+    assert objects["PrometheusRule"]["metadata"]["labels"]["release"] == "prometheus"
+    endpoints = objects["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    jobs = {each["port"]: each["relabelings"][0]["replacement"] for each in endpoints}
+    assert jobs == {"metrics": "maskd", "http": "vllm"}
+
+
+def settings_of(container):
+    return read_settings(make_parser().parse_args(container["args"]), {})
 
 
 def serves(image, arguments, mounts, env, probes):
@@ -146,7 +240,7 @@ def daemon_container(source):
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
 def test_the_memory_limit_covers_the_sizing_in_the_manual(source):
     container = daemon_container(source)
-    settings = read_settings(make_parser().parse_args(container["args"]), {})
+    settings = settings_of(container)
     need = (5 << 29) + settings.cache_bytes + settings.compilers * settings.compile_memory
     assert int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30 >= need
 

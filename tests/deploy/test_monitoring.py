@@ -1,19 +1,27 @@
 import contextlib
 import json
+import logging
 import socket
 import subprocess
 import urllib.parse
 import urllib.request
+from http import HTTPStatus
 from pathlib import Path
 
 import prometheus_client
 import pytest
+import torch
 import yaml
 from containers import ROOT, run
 from daemons import Daemon, eventually
 from support import BYTES, NON_ASCII, sample
 
 import maskd_client as mc
+from maskd_client.engines._serving.first_choices import Position, Watcher
+from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.senders import Sender
+from maskd_client.engines._serving.service import Service
+from maskd_client.engines._serving.shadow.judge import Case, Judge
 
 pytestmark = pytest.mark.deploy
 
@@ -44,10 +52,25 @@ def load(client, n):
     client.compile_async(mc.Regex("(")).exception()
 
 
+def load_as_a_plug_in(judge):
+    sender, client = Sender("acme", "invoice"), judge.service.client
+    sender.count_request()
+    sender.count_output(9, 4)
+    sender.report("id", HTTPStatus.BAD_REQUEST, logging.getLogger())
+    spec = mc.Regex("abc[de]f")
+    for text in (b"abcdf", b"abcx"):
+        asked = "id", sender, lambda _: spec, None, None
+        judge.submit(Case(*asked, list(text), lambda: 0, client.stop_tokens, 99, True))
+    logits, seq = torch.zeros(1, client.vocab_size), client.open(client.compile(mc.Regex("a|b")))
+    with Watcher().watch(logits, [Position("invoice", 0)]):
+        client.step([seq]).apply(logits)
+
+
 def test_prometheus_has_data_for_every_query_of_the_dashboard(tmp_path):
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon("--metrics-listen=127.0.0.1:0", listen=2))
-        client = stack.enter_context(mc.connect(daemon.target, BYTES))
+        service = Service(Options(daemon.target, step_timeout=30), BYTES, len(BYTES.tokens))
+        client, judge = stack.enter_context(service.client), Judge(service, logging.getLogger())
         engine, _ = prometheus_client.start_http_server(0, "127.0.0.1")
         stack.callback(engine.shutdown)
         jobs = {
@@ -90,6 +113,7 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(tmp_path):
 
         def all_have_data():
             load(client, next(rounds))
+            load_as_a_plug_in(judge)
             missing.difference_update(list(filter(has_data, missing)))
             return not missing
 

@@ -2,9 +2,9 @@
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "maskd.metadata" . | nindent 2 }}
+  {{- include "maskd.metadata" (list . dict) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Release.Name }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "maskd.name" . | quote }}}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:

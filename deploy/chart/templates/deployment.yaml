@@ -1,35 +1,56 @@
+{{- $engine := .Values.engine }}
 {{- $admits := or .Values.token.secretName .Values.tls.clientCertificates }}
-{{- if and $admits (not .Values.tls.secretName) }}
+{{- if $engine.enabled }}
+{{- if not (and $engine.model $engine.image.repository (or $engine.image.tag $engine.image.digest)) }}
+{{- fail "an engine needs engine.model, and engine.image with a repository and a tag or a digest" }}
+{{- else if or $admits .Values.tls.secretName .Values.insecure .Values.autoscaling.enabled }}
+{{- fail "tls, token, insecure and autoscaling are for a pool, and a sidecar serves only its own pod" }}
+{{- end }}
+{{- else if and $admits (not .Values.tls.secretName) }}
 {{- fail "a token or client certificates need tls.secretName" }}
 {{- else if not (or $admits .Values.insecure) }}
-{{- fail "set tls.secretName with token.secretName or tls.clientCertificates; or insecure=true" }}
+{{- fail "set engine.enabled; or for a pool, tls.secretName with token.secretName or tls.clientCertificates; or insecure=true" }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "maskd.metadata" . | nindent 2 }}
+  {{- include "maskd.metadata" (list . dict) | nindent 2 }}
+  annotations: {{ toJson .Values.annotations }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
-  replicas: {{ .Values.replicas }}
+  replicas: {{ ternary $engine.replicas .Values.replicas $engine.enabled }}
   {{- end }}
   # Clients need a moment to find a new pod in DNS before the old one drains.
   minReadySeconds: 10
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- if $engine.enabled }}
+  progressDeadlineSeconds: {{ add $engine.startupSeconds 600 }}
+  {{- end }}
+  strategy: {{ toJson (ternary (pick .Values.strategy "type") .Values.strategy (eq (get .Values.strategy "type") "Recreate")) }}
   selector:
     matchLabels:
       {{- include "maskd.selector" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "maskd.selector" . | nindent 8 }}
+      labels: {{ include "maskd.labels" (list . .Values.podLabels) }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       enableServiceLinks: false
+      serviceAccountName: {{ include "maskd.serviceAccount" . | quote }}
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: {{ ternary 60 30 $engine.enabled }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{ toJson . }}
+      {{- else }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -37,70 +58,32 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "maskd.selector" . | nindent 14 }}
+      {{- end }}
+      # One user for the daemon and an engine, since the socket and the tables are private to it.
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
+      {{- if $engine.enabled }}
+      initContainers:
+        - {{ include "maskd.daemon" . | indent 10 | trim }}
       containers:
-        - name: maskd
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          args:
-            - serve
-            # The probes use the socket, since gRPC probes cannot do TLS.
-            - --listen=unix:/run/maskd/maskd.sock
-            - --listen=0.0.0.0:7464
-            - --metrics-listen=0.0.0.0:9464
-            {{- if .Values.tls.secretName }}
-            - --tls-cert=/etc/maskd/tls/tls.crt
-            - --tls-key=/etc/maskd/tls/tls.key
-            {{- end }}
-            {{- if .Values.tls.clientCertificates }}
-            - --tls-client-ca=/etc/maskd/tls/ca.crt
-            {{- end }}
-            {{- if .Values.token.secretName }}
-            - --token-file=/etc/maskd/token/token
-            {{- end }}
-            {{- if .Values.insecure }}
-            - --insecure
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
-          env: {{ toJson .Values.env }}
-          ports:
-            - {name: grpc, containerPort: 7464}
-            - {name: metrics, containerPort: 9464}
-          startupProbe:
-            exec: {command: [maskd, health]}
-            periodSeconds: 2
-            timeoutSeconds: 5
-            failureThreshold: 60
-          readinessProbe:
-            exec: {command: [maskd, health]}
-            periodSeconds: 10
-            timeoutSeconds: 8
-          livenessProbe:
-            exec: {command: [maskd, health, --live]}
-            periodSeconds: 20
-            timeoutSeconds: 8
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: run, mountPath: /run/maskd}
-            {{- if .Values.tls.secretName }}
-            - {name: tls, mountPath: /etc/maskd/tls, readOnly: true}
-            {{- end }}
-            {{- if .Values.token.secretName }}
-            - {name: token, mountPath: /etc/maskd/token, readOnly: true}
-            {{- end }}
+        - {{ include "maskd.engine" . | indent 10 | trim }}
+      {{- else }}
+      containers:
+        - {{ include "maskd.daemon" . | indent 10 | trim }}
+      {{- end }}
       volumes:
         - name: run
-          emptyDir: {medium: Memory, sizeLimit: 256Mi}
+          emptyDir: {medium: Memory, sizeLimit: 512Mi}
+        {{- if $engine.enabled }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $engine.shmSize }}}
+        - name: home
+          emptyDir: {}
+        {{- end }}
         {{- with .Values.tls.secretName }}
         - name: tls
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
@@ -108,4 +91,7 @@ spec:
         {{- with .Values.token.secretName }}
         - name: token
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}

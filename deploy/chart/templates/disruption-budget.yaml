@@ -2,7 +2,7 @@
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "maskd.metadata" . | nindent 2 }}
+  {{- include "maskd.metadata" (list . dict) | nindent 2 }}
 spec:
   maxUnavailable: 1
   selector:
