@@ -44,7 +44,7 @@ test-vllm-server: $(ENGINES)/vllm/.installed
 
 test-vllm-current: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) \
-		tests/engines/test_vllm_readme.py tests/engines/test_vllm_agent.py
+		tests/engines/test_vllm_readme.py tests/engines/test_vllm_migration.py
 
 VLLM_CORE := $(patsubst %,tests/engines/test_vllm_%.py,setup front_end requests engine)
 

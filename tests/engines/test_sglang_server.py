@@ -1,14 +1,28 @@
 """SGLang serving on the CPU, with masks alone and with drafts, driven by the official client."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import agent
 import jsonschema
+import migration
 import openai
 import pytest
-from cases import BEYOND_STOCK, EXACTLY, MODEL, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
+import transformers
+from cases import (
+    BEYOND_STOCK,
+    EXACTLY,
+    MODEL,
+    PERSON,
+    PROMPTS,
+    REFUSED,
+    ROOT,
+    TEXT,
+    agent_tools,
+    closed,
+)
 from daemons import eventually
 from sglang_server import DRAFTS, MASKS, Server
 
@@ -75,6 +89,33 @@ def on_both(servers, ask):
 
 def tokens(response):
     return [entry.token for entry in response.choices[0].logprobs.content]
+
+
+def test_shadow_mode_predicts_the_switch_with_a_daemon_of_its_own(servers):
+    shadow, switch = (migration.flags_of(command) for command in migration.COMMANDS[-2:])
+    assert shadow[1] == switch[1] == [*MASKS.split("="), *DRAFTS.split("=")]
+    cases = migration.requests("custom_params")
+    # The other servers hold the layout, which these requests undo.
+    for body, _ in cases.values():
+        body["custom_params"] = {"maskd_whitespace": "auto"} | body.get("custom_params", {})
+    bodies, path = migration.bodies(cases, "rid"), f"{ROOT}/.venv/bin:{os.environ['PATH']}"
+    with Server(*shadow[1], *PARSERS, "--disable-radix-cache", PATH=path, **shadow[0]) as server:
+        before, verdicts = migration.outputs(server, bodies), migration.verdicts(server, cases)
+        assert [server.metric(name) for name in migration.FAILURES] == [0, 0, 0]
+        assert server.metric("maskd_client_shadow_passes_saved_total") > 20
+        migration.daemon_of(server).kill()
+        eventually(lambda: "starting maskd's daemon again" in server.log())
+        thinks = {"chat_template_kwargs": {"enable_thinking": True}, "rid": "thinks-"}
+        thinks["custom_params"] = {"thinking_budget": 3}
+        eventually(lambda: server.log().count("registered, with vocab_size") == 2)
+        daemon = migration.daemon_of(server)
+        server.chat("x", {"const": 77}, extra_body=thinks)
+        assert migration.verdicts(server, [*cases, "thinks"])["thinks"]["verdict"] == "agreed"
+    eventually(lambda: migration.has_ended(daemon))
+    after = migration.outputs(servers["drafts"], bodies)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    migration.assert_predicted(cases, verdicts, before, after, tokenizer)
+    migration.assert_watched(servers["drafts"], "custom_params")
 
 
 def test_drafts_halve_the_passes_and_change_no_token(servers):

@@ -4,12 +4,14 @@ from unittest import mock
 
 import pytest
 from cases import BEYOND_STOCK, REFUSED
+from daemons import eventually
 from vllm_core import INTERPRETED
 
 # isort: split
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.parser import ParserManager
 
+from maskd_client import _metrics
 from maskd_client._api import compiling
 
 pytest_plugins = ["vllm_core"]
@@ -44,3 +46,21 @@ def test_what_the_fallback_cannot_serve_may_be_tried_again(start):
     with pytest.raises(GracefulHTTPError, match="not supported by xgrammar") as failure:
         engine.generate(schema=REFUSED)
     assert failure.value.http_status == 503
+
+
+@pytest.mark.skipif(INTERPRETED, reason="test_vllm_migration.py has shadow mode on this version")
+def test_shadow_mode_judges_what_follows_the_reasoning(start, monkeypatch):
+    monkeypatch.setattr(_metrics, "is_shadow", False)
+    engine = start(
+        variables={"SHADOW": "true"}, structured_outputs_config={"reasoning_parser": "deepseek_r1"}
+    )
+    [one], [end] = map(engine.llm.get_tokenizer().encode, ("1", "</think>"))
+    # xgrammar reads oneOf as anyOf.
+    schemas = {"agreed": {"enum": [1, 2]}, "masked": {"oneOf": [{"const": 1}, {"enum": [1, 2]}]}}
+    for verdict, schema in schemas.items():
+        options = {"logit_bias": {end: 100, one: 50}, "extra_args": {"maskd_name": "one"}}
+        [output], _ = engine.generate(["<think>"], schema=schema, max_tokens=2, **options)
+        assert list(output.token_ids) == [end, one]
+        reason = "value" * (verdict == "masked")
+        key = _metrics.key("shadowed", verdict=verdict, reason=reason, schema="one")
+        eventually(lambda key=key: _metrics.counts[key] == 1)

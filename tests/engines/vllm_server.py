@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import openai
 import psutil
 from cases import MODEL, ROOT
 from daemons import eventually
+from prometheus_client.parser import text_string_to_metric_families
 
 SCHEDULER = "--scheduler-cls=maskd_client.engines.vllm.Scheduler"
 ENVIRONMENT = {
@@ -99,10 +99,17 @@ class Server:
             call["function"]["arguments"] += delta.function.arguments or ""
         return list(calls.values())
 
-    def metric(self, name):
+    def page(self):
         with urllib.request.urlopen(f"{self.url}/metrics") as page:
-            lines = re.findall(rf"^{re.escape(name)}\S* (\S+)$", page.read().decode(), re.MULTILINE)
-        return sum(map(float, lines))
+            return page.read().decode()
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.page())
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
 
     def passes(self):
         return self.metric("vllm:iteration_tokens_total_count")

@@ -49,7 +49,7 @@ def _default() -> str:
         return named
     found = Path(_socket_parent()).glob(f"{OF_AN_ENGINE}*/maskd.sock")
     live = [] if os.path.exists("maskd.sock") else sorted(filter(_is_ours_and_live, found))
-    return ",".join(f"unix:{path}" for path in live or ["maskd.sock"])
+    return ",".join(f"unix:{path}" for path in live) or "unix:maskd.sock"
 
 
 def _is_ours_and_live(path: Path) -> bool:

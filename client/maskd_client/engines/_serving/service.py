@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any
 
 import maskd_client as mc
+from maskd_client import _metrics
 from maskd_client._transport.connection import log
-from maskd_client.engines._serving import own_daemon
+from maskd_client.engines._serving import own_daemon, senders
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.tokenizers import as_vocabulary
 
@@ -34,7 +35,11 @@ class Service:
         self.target = own_daemon.target_for(options)
         self.client: mc.Client | None = None
         self.is_closed = False
-        self._connect = partial(
+        _metrics.is_shadow = options.shadow
+        # Before it connects, so that an engine with no daemon reports that.
+        if "prometheus_client" in sys.modules:
+            _metrics.publish(_metrics.to_prometheus)
+        self._dial = partial(
             mc.connect,
             self.target,
             as_vocabulary(tokenizer),
@@ -70,6 +75,7 @@ class Service:
         request_id: str = "",
         salt: str | None = None,
         may_steer: bool = True,
+        name: str = "",
     ) -> Future[mc.Grammar]:
         """Every error is left in the future.
 
@@ -81,8 +87,9 @@ class Service:
             # With MASKD_FALLBACK, a request does not wait for a daemon to come back.
             if self.client is None or (options.fallback and not self.is_connected):
                 raise mc.DaemonUnavailable(f"no daemon answers at {self.target}")
-            names = {
-                "tenant": _tenant(extra or {}, salt) or options.tenant,
+            names: dict[str, Any] = {
+                "tenant": senders.tenant_of(options, extra, salt),
+                "name": name,
                 "request_id": request_id,
             }
             start = partial(self.client.compile_async, spec_for(options), options.backend, **names)
@@ -100,6 +107,11 @@ class Service:
         if self.client is not None:
             self.client.close()
 
+    def _connect(self) -> mc.Client:
+        client = self._dial()
+        client._dispatcher.is_shadow = self.options.shadow
+        return client
+
     def _keep_trying(self) -> None:
         while self.client is None and not self.is_closed:
             try:
@@ -111,15 +123,6 @@ class Service:
                     time.sleep(_CONNECT_SECONDS)
         if self.is_closed:
             self.close()
-
-
-def _tenant(extra: Mapping[str, Any], salt: str | None) -> Any:
-    """A salt is a secret, and a tenant's name is logged. Hashed, it is never a gateway's name."""
-    if (named := extra.get("maskd_tenant")) not in (None, ""):
-        return named
-    if not salt:
-        return ""
-    return "salt:" + hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def _steerable_or_not(start: Callable[..., Future[mc.Grammar]]) -> Future[mc.Grammar]:

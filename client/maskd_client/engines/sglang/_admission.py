@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import maskd_client as mc
-from maskd_client.engines._serving import calls
+from maskd_client.engines._serving import calls, senders
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
 
@@ -16,6 +16,8 @@ class Source(str):
     """A grammar's text that carries its compile, since SGLang gives a backend only the text."""
 
     compiling: Future[mc.Grammar]
+    request_id: str
+    sender: senders.Sender
 
 
 class Admission:
@@ -35,8 +37,10 @@ class Admission:
         params, salt = request.sampling_params, request._user_cache_salt
         # A disaggregated prefill asks for one token, and another server writes the output.
         may_steer = params.max_new_tokens != 1
+        sender = senders.of(self._service.options, params.custom_params, salt, key[1])
+        source.request_id, source.sender = request.rid, sender
         source.compiling = self._service.compile(
-            spec_for, params.custom_params, request.rid, salt, may_steer
+            spec_for, params.custom_params, request.rid, salt, may_steer, sender.schema
         )
         # A cached grammar skips SGLang's compile queue, but only with a single rank: the queue is
         # what makes tensor-parallel ranks admit a request in the same step. A failed compile is

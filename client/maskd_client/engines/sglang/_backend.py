@@ -19,7 +19,7 @@ from maskd_client._transport.connection import log
 from maskd_client.engines._serving import faults
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.sglang import _versions
+from maskd_client.engines.sglang import _requests, _versions
 from maskd_client.engines.sglang._admission import Admission, Source
 from maskd_client.engines.sglang._grammar import Constraint, Shared, Stock
 from maskd_client.engines.sglang._plan import Plan, Planning, plan_trees
@@ -29,8 +29,6 @@ from maskd_client.engines.sglang._slow import SlowRequests
 
 def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     options, serving, ranks = Options.from_environment(), get_serving(), Ranks()
-    if options.shadow:
-        raise mc.UsageError("MASKD_SHADOW is for vLLM only")
     if options.fallback and ranks.are_several:
         raise mc.UsageError(
             "MASKD_FALLBACK needs --tp 1, since tensor-parallel ranks could diverge"
@@ -44,12 +42,11 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
             "SGLang's Rust server builds its own constraints for tool calls. maskd enforces those, "
             "so only the arguments of strict tools are constrained"
         )
-    stops = {*(eos_token_ids or ()), *(getattr(tokenizer, "additional_stop_token_ids", None) or ())}
-    stops |= {tokenizer.eos_token_id} - {None}
+    stops = _requests.stop_tokens(tokenizer, eos_token_ids)
     service = Service(options, tokenizer, width, stops)
     if ranks.is_first:
         log.info("%s", service.describe())
-    backend = Backend(service, tokenizer, frozenset(stops), ranks)
+    backend = Backend(service, tokenizer, stops, ranks)
     slow = backend.slow
     grammar_mask._generate_token_bitmask = plan_trees
     if serving.reasoning_parser:
@@ -106,10 +103,12 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
 
     def _finish(self, kind: str, source: Source) -> Any:
         try:
-            return Constraint(self._shared, source.compiling.result())
+            return Constraint(self._shared, source.compiling.result(), source.sender)
         except mc.MaskdError as failure:
             error = failure
         if faults.status_of(error) is HTTPStatus.BAD_REQUEST:
+            if self.ranks.is_first:
+                source.sender.report(source.request_id, HTTPStatus.BAD_REQUEST, log)
             return InvalidGrammarObject(self.service.options.explain(error, "custom_params"))
         if self.service.may_fall_back(error):
             stock = getattr(self._stock, f"dispatch_{kind}")(str(source))
@@ -121,7 +120,7 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
         # SGLang reports a failed compile as the caller's fault, so fail the request at its first
         # token instead.
         _metrics.count("unavailable")
-        return Constraint(self._shared, error)
+        return Constraint(self._shared, error, source.sender)
 
     @functools.cached_property
     def _stock(self) -> Any:

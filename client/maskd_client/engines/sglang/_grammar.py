@@ -16,8 +16,9 @@ from maskd_client._masks.mask import Mask, stop_only
 from maskd_client._wire.layout import mask_bytes
 from maskd_client.engines._serving import sampling, steering
 from maskd_client.engines._serving.ending import Ending, is_due
+from maskd_client.engines._serving.senders import Sender
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.sglang import _plan
+from maskd_client.engines.sglang import _plan, _requests
 from maskd_client.engines.sglang._endings import Endings
 from maskd_client.engines.sglang._plan import Plan, Planning
 from maskd_client.engines.sglang._ranks import Ranks
@@ -55,10 +56,11 @@ class _Object(Planning, BaseGrammarObject):  # type: ignore[misc]
 
 
 class Constraint(_Object):
-    def __init__(self, shared: Shared, grammar: mc.Grammar | mc.MaskdError) -> None:
+    def __init__(self, shared: Shared, grammar: mc.Grammar | mc.MaskdError, sender: Sender) -> None:
         """The sequence is opened only for a request, since SGLang also makes spare copies."""
         super().__init__(shared)
-        self._grammar = grammar
+        self._grammar, self.sender = grammar, sender
+        self._is_counted = not shared.ranks.is_first
         self.failure: mc.MaskdError | None = (
             grammar if isinstance(grammar, mc.MaskdError) else _NO_REQUEST
         )
@@ -81,14 +83,9 @@ class Constraint(_Object):
         if client is None or not isinstance(grammar, mc.Grammar):
             return
         params, self.failure = request.sampling_params, None
-        # An ordinary stop token may be part of the grammar's text, and ends the request there.
-        stops = frozenset(params.stop_token_ids or ())
-        self.stop_tokens |= stops.intersection(client.vocabulary.special_tokens if stops else ())
-        self._can_ban = bool(
-            request.custom_logit_processor
-            or (params.min_new_tokens and stops - self.stop_tokens)
-            or sampling.lowers_a_token(params.logit_bias, self.stop_tokens)
-        )
+        self.stop_tokens, self._can_ban = _requests.sampling_of(request, self.stop_tokens, client)
+        if not self._is_counted:
+            self.sender.count_request()
         limit = steering.limit_for(grammar, params.max_new_tokens)
         try:
             self.seq = client.open(
@@ -114,6 +111,10 @@ class Constraint(_Object):
         self._finished, request = finished, self.request()
         if not finished or request is None:
             return
+        if not self._is_counted:
+            self._is_counted, tokens = True, len(request.output_ids_through_stop)
+            # Without speculation each token takes a pass, and with it the first still does.
+            self.sender.count_output(tokens, (request.spec_verify_ct or tokens) + 1)
         if request.to_finish and self.error is not None:
             # If the first token is a stop token, SGLang ends the request before the grammar sees
             # it. A failed request would then look like a normal stop with an empty answer.
@@ -194,7 +195,7 @@ class Constraint(_Object):
         return self.seq
 
     def copy(self) -> Constraint:
-        twin = Constraint(self.shared, self._grammar)
+        twin = Constraint(self.shared, self._grammar, self.sender)
         twin.seq, twin.failure = self.seq and self.seq.fork(), self.failure
         twin.stop_tokens, twin._path = self.stop_tokens, self._path.copy()
         return twin

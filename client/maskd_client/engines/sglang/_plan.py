@@ -16,6 +16,8 @@ import maskd_client as mc
 from maskd_client._masks.mask import Mask, all_tokens, stop_only
 from maskd_client._wire.layout import ROOT
 from maskd_client.engines._serving import masks as engine_masks
+from maskd_client.engines._serving.first_choices import Chooser, Position, Watcher
+from maskd_client.engines._serving.senders import Sender
 from maskd_client.engines._serving.service import Service
 from maskd_client.engines.sglang._ranks import Ranks
 from maskd_client.engines.sglang._slow import OwnStep, SlowRequests
@@ -25,6 +27,7 @@ Path = tuple[int, ...]
 # True while a draft tree is walked, when accepted tokens are only speculative. A global is safe,
 # since SGLang schedules on one thread.
 walking = False
+_chooser, _watcher = Chooser(), Watcher()
 
 
 class Constraint(Protocol):
@@ -33,6 +36,7 @@ class Constraint(Protocol):
     when_failed: Mask
     request: Any
     own_step: OwnStep | None
+    sender: Sender
 
     @property
     def error(self) -> mc.MaskdError | None: ...
@@ -107,7 +111,27 @@ class Plan:
         return self
 
     def apply(self, logits: torch.Tensor) -> None:
-        masks, width = self._resolve(), self._service.width
+        masks = self._resolve()
+        if _watcher.is_due() and _chooser.is_due() and (watched := self._watched()):
+            with _watcher.watch(logits, watched):
+                self._mask(logits, masks)
+        else:
+            self._mask(logits, masks)
+
+    def _watched(self) -> list[Position]:
+        """Each position of a few requests. A node of a draft tree comes after its parent."""
+        live = [constraint for constraint, _, _ in self._sent if constraint.failure is None]
+        chosen = _chooser.among(live if self._ranks.is_first else [])
+        positions, indexes = list[Position](), dict[tuple[Constraint, Path], int]()
+        for logits_row, (constraint, path) in self._wanted.items():
+            if constraint in chosen:
+                parent = indexes.get((constraint, path[:-1]), ROOT) if path else ROOT
+                indexes[constraint, path] = len(positions)
+                positions.append(Position(constraint.sender.schema, logits_row, parent, *path[-1:]))
+        return positions
+
+    def _mask(self, logits: torch.Tensor, masks: list[Mask]) -> None:
+        width = self._service.width
         if self._step is None or logits.is_cpu:
             engine_masks.apply(logits, range(len(masks)), masks, width)
             return

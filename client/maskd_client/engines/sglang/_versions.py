@@ -34,7 +34,7 @@ FOR_MASKS = {
     "constrained.grammar_manager": """
         GrammarManager.process_req_with_grammar(req)
         GrammarManager._apply_request_reasoning_config(req)
-        GrammarManager._active_sync_groups
+        GrammarManager._active_sync_groups GrammarManager.__init__(scheduler)
     """,
     "constrained.reasoner_grammar_backend": """
         ReasonerGrammarBackend(grammar_backend,reasoning_parser,tokenizer,enable_strict_thinking)
@@ -49,7 +49,12 @@ FOR_MASKS = {
     """,
     "entrypoints.openai.protocol": """
         MessageProcessingResult.tool_call_constraint ChatCompletionRequest._inline_reasoning_open
+        ChatCompletionRequest.to_sampling_params(...) ResponsesRequest.to_sampling_params(...)
+        ChatCompletionRequest.input_ids ChatCompletionRequest.chat_template_kwargs
     """,
+    "entrypoints.openai.serving_completions": (
+        "OpenAIServingCompletion._build_sampling_params(request)"
+    ),
     "parser.response_template": "ResponseTemplateToolDetector",
     "environ": "ToolStrictLevel.PARAMETER envs.SGLANG_RUST_SERVER",
     "function_call.function_call_parser": """
@@ -62,7 +67,8 @@ FOR_MASKS = {
         FINISH_MATCHED_TOKEN(matched) FINISH_MATCHED_TOKEN.to_json()
         Req.set_finish_with_abort(error_msg) Req.request_finish(reason)
         Req.finished_reason Req.to_finish Req.finished_output Req.defer_output Req.owner_list
-        Req.custom_logit_processor Req._user_cache_salt
+        Req.custom_logit_processor Req._user_cache_salt Req.output_ids_through_stop
+        Req.spec_verify_ct Req.reasoning_tokens Req.require_reasoning
     """,
     "managers.req_types": """
         FINISH_ABORT(message,status_code,err_type) FINISH_ABORT.status_code FINISH_ABORT.err_type
@@ -99,6 +105,7 @@ FOR_MASKS = {
     """,
 }
 FOR_THE_FLAG = {"arg_groups.overrides": "declare_resolution(server_args,source)"}
+FOR_SHADOW = {"sampling.sampling_params": "get_request_reasoning_in_grammar(custom_params)"}
 FOR_DRAFTS = {
     "speculative.ngram_worker": """
         NGRAMWorker._prepare_draft_tokens(batch)

@@ -85,10 +85,12 @@ def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     if not _registered:
         raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset it")
     _install_hooks()
-    from maskd_client.engines.vllm import _scheduler, _shadow, _versions
+    from maskd_client.engines.vllm import _accounts, _scheduler, _shadow, _versions
 
     _versions.check(with_workers=True)
     _versions.check_config(vllm_config, options)
-    mixin = _shadow.Shadow if options.shadow else _scheduler.Masking
+    mixins = [_shadow.Shadow] if options.shadow else [_accounts.Accounts, _scheduler.Masking]
     base = _versions.stock_scheduler(vllm_config)
-    return type("MaskdScheduler", (mixin, base), {})(options, vllm_config=vllm_config, **arguments)
+    return type("MaskdScheduler", (*mixins, base), {})(
+        options, vllm_config=vllm_config, **arguments
+    )

@@ -10,8 +10,12 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
+from http import HTTPStatus
 from typing import Any
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 from vllm.parser.parser_manager import ParserManager
@@ -24,10 +28,11 @@ from vllm.v1.structured_output import backend_xgrammar
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines._serving import own_daemon
+from maskd_client.engines._serving import own_daemon, senders
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _beams, _relay, _requests, _tool_calls, _versions
+from maskd_client.engines._serving.shadow.judge import SWITCHED
+from maskd_client.engines.vllm import _beams, _relay, _requests, _shadow, _tool_calls, _versions
 
 log = init_logger("vllm.maskd")
 
@@ -57,10 +62,13 @@ def install(is_ours: Callable[[object], bool]) -> None:
     async def generate_with_maskd(
         self: Any, prompt: Any, sampling_params: Any, request_id: str, *args: Any, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        report = functools.partial(_report, self, prompt, sampling_params, request_id)
+        if _is_shadow(self.input_processor):
+            sampling_params = _shadow.marked(sampling_params, kwargs)
         if compiling := _compile(self, prompt, sampling_params, request_id):
             with contextlib.suppress(mc.MaskdError):
                 await asyncio.wrap_future(compiling)
-            _admit(self, compiling, sampling_params)
+            _admit(self, compiling, sampling_params, report)
         # Closing the generator aborts the request's other choices (n > 1).
         async with contextlib.aclosing(
             generate(self, prompt, sampling_params, request_id, *args, **kwargs)
@@ -68,15 +76,18 @@ def install(is_ours: Callable[[object], bool]) -> None:
             async for output in outputs:
                 for choice in output.outputs if compiling else ():
                     if choice.finish_reason == "error":
-                        _requests.raise_if_failed(choice.stop_reason)
+                        _requests.raise_if_failed(choice.stop_reason, report)
                 yield output
 
     @functools.wraps(add)
     def add_with_maskd(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if _is_shadow(self.input_processor):
+            params = _shadow.marked(params, kwargs)
         if compiling := _compile(self, prompt, params, request_id):
-            _admit(self, compiling, params)
+            report = functools.partial(_report, self, prompt, params, request_id)
+            _admit(self, compiling, params, report)
         return add(self, request_id, prompt, params, *args, **kwargs)
 
     complete = RequestState._new_completion_output
@@ -94,7 +105,27 @@ def install(is_ours: Callable[[object], bool]) -> None:
     LLMEngine.add_request = add_with_maskd
     _replace_stock_check()
     _extend_parsers()
+    for request in (ChatCompletionRequest, CompletionRequest, ResponsesRequest):
+        request.to_sampling_params = _with_names(request.to_sampling_params)
     _beams.install(lambda: _parsers() is not None)
+
+
+def _with_names(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Of a request, only its sampling parameters reach the scheduler."""
+
+    @functools.wraps(convert)
+    def convert_with_maskd(self: Any, *args: Any, **kwargs: Any) -> Any:
+        params, switched = convert(self, *args, **kwargs), vars(self).get(SWITCHED)
+        if _parsers() is not None and (switched or params.structured_outputs is not None):
+            params.extra_args = senders.with_name(params.extra_args, self)
+            params.extra_args |= {SWITCHED: switched} if switched else {}
+        return params
+
+    return convert_with_maskd
+
+
+def _is_shadow(inputs: Any) -> bool:
+    return inputs.maskd_options is not None and bool(inputs.maskd_options.shadow)
 
 
 def _replace_stock_check() -> None:
@@ -102,7 +133,7 @@ def _replace_stock_check() -> None:
 
     @functools.wraps(validate)
     def validate_with_maskd(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _skipping_stock_check(self.maskd_options is not None):
+        with _skipping_stock_check(self.maskd_options is not None and not _is_shadow(self)):
             return validate(self, *args, **kwargs)
 
     @functools.wraps(stock_check)
@@ -139,7 +170,7 @@ def _parsers() -> _tool_calls.Parsers | None:
 
 
 def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
-    """Runs before vLLM starts its other processes. None if maskd compiles nothing here."""
+    """Runs before vLLM starts its other processes. None for a stock engine."""
     if not is_ours(config.scheduler_config.scheduler_cls):
         if os.environ.get("MASKD_TARGET"):
             log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
@@ -148,7 +179,7 @@ def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
     _versions.check_config(config, options)
     _relay.listen()
     own_daemon.target_for(options)
-    return None if options.shadow else options
+    return options
 
 
 def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
@@ -164,6 +195,7 @@ def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
                 inputs.maskd_options, inputs.tokenizer, width, compiles_only=True
             )
             inputs.maskd_parsers = _tool_calls.Parsers(inputs.maskd, _skipping_stock_check)
+            log.info("%s", inputs.maskd.describe())
             # vLLM's engines have no common hook for their end.
             weakref.finalize(self, inputs.maskd.close)
         _latest = weakref.ref(inputs)
@@ -173,7 +205,7 @@ def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
 
 def _compile(engine: Any, prompt: Any, params: Any, request_id: str) -> Future[mc.Grammar] | None:
     service, given = engine.input_processor.maskd, getattr(params, "structured_outputs", None)
-    if service is None or given is None or given.all_constraints_none():
+    if service is None or service.options.shadow or given is None or given.all_constraints_none():
         return None
     return _requests.compile_for(service, engine.vllm_config, params, request_id, _salt(prompt))
 
@@ -184,7 +216,14 @@ def _salt(prompt: Any) -> Any:
     return getattr(prompt, "cache_salt", None)
 
 
-def _admit(engine: Any, compiling: Future[mc.Grammar], params: Any) -> None:
+def _report(engine: Any, prompt: Any, params: Any, request_id: str, status: HTTPStatus) -> None:
+    options = engine.input_processor.maskd_options
+    _requests.sender_of(options, params, _salt(prompt)).report(request_id, status, log)
+
+
+def _admit(
+    engine: Any, compiling: Future[mc.Grammar], params: Any, report: Callable[[HTTPStatus], None]
+) -> None:
     service, error = engine.input_processor.maskd, compiling.exception()
     if service.may_fall_back(error):
         try:
@@ -195,4 +234,4 @@ def _admit(engine: Any, compiling: Future[mc.Grammar], params: Any) -> None:
     if error is not None:
         if isinstance(error, mc.DaemonError):
             _metrics.count("unavailable")
-        _requests.raise_if_failed(_requests.stop_reason(error, service.options))
+        _requests.raise_if_failed(_requests.stop_reason(error, service.options), report)

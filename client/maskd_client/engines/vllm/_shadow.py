@@ -1,19 +1,21 @@
-"""Shadow mode: vLLM's own backend serves, and maskd counts what it would have done."""
+"""Shadow mode: vLLM's own backend serves, and maskd says what it would have done."""
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import threading
+import copy
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
+from vllm.v1.structured_output.request import StructuredOutputRequest
 
 import maskd_client as mc
-from maskd_client import _metrics
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _relay, _requests
+from maskd_client.engines._serving.shadow.judge import SWITCHED, Case, Judge
+from maskd_client.engines.vllm import _relay, _requests, _sampling
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Base
@@ -22,60 +24,95 @@ else:
 
 log = init_logger("vllm.maskd")
 
-_MAX_QUEUED = 1024
+_FIELDS = (*_requests.KINDS, "disable_any_whitespace")
+_OF_REASONING = ("reasoning_ended", "reasoning_parser_kwargs")
+
+
+def switched(given: Any, from_start: bool = False) -> dict[str, Any]:
+    """A constraint as plain data. With `from_start`, it holds the reasoning too."""
+    found = {"constraint": given and {name: getattr(given, name) for name in _FIELDS}}
+    return found | ({"reasoning_ended": True} if from_start else {})
+
+
+def marked(params: Any, arguments: Mapping[str, Any]) -> Any:
+    """A copy that carries the switch's constraint, since vLLM rewrites its own for its backend.
+
+    `arguments` are those of the engine's `generate`.
+    """
+    extra = getattr(params, "extra_args", None) or {}
+    found = extra.get(SWITCHED)
+    if not isinstance(found, dict):
+        found = switched(getattr(params, "structured_outputs", None))
+        if not found["constraint"]:
+            return params
+    params, reasoning = copy.copy(params), {name: arguments.get(name) for name in _OF_REASONING}
+    # The caller may use its own again.
+    params.structured_outputs = copy.copy(params.structured_outputs)
+    params.extra_args = {**extra, SWITCHED: reasoning | found}
+    return params
 
 
 class Shadow(_Base):  # type: ignore[misc]
-    """Each finished request is checked on a thread, so the scheduler never waits."""
-
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(**arguments)
         _relay.send()
         width = self.vllm_config.model_config.get_vocab_size()
         self._maskd = Service(options, self.structured_output_manager.tokenizer, width)
-        self._constrained: dict[str, list[int]] = {}
-        self._finished: queue.Queue[tuple[str, Any, list[int]]] = queue.Queue(_MAX_QUEUED)
-        threading.Thread(target=self._check_all, name="maskd-shadow", daemon=True).start()
+        self._judge = Judge(self._maskd, log)
+        self._has_custom_processors = _sampling.has_custom_processors(self.vllm_config)
 
-    def _update_request_with_output(
-        self, request: Any, new_token_ids: list[int], **kwargs: Any
-    ) -> Any:
-        tokens, stopped = super()._update_request_with_output(request, new_token_ids, **kwargs)
-        if request.use_structured_output:
-            start, _ = self.structured_output_manager._get_constraint_bounds(request, tokens, True)
-            self._constrained.setdefault(request.request_id, []).extend(tokens[start:])
-        return tokens, stopped
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._maskd.close()
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (tokens := self._constrained.pop(request.request_id, None)) is not None:
-            try:
-                self._finished.put_nowait((request.request_id, request.sampling_params, tokens))
-            except queue.Full:
-                _metrics.count("shadowed:unchecked")
+        params = request.sampling_params
+        found = params and (params.extra_args or {}).get(SWITCHED)
+        if isinstance(found, dict) and (found.get("constraint") or found.get("refusal")):
+            self._judge.submit(self._case(request, found))
         return super()._free_request(request, *args, **kwargs)
 
-    def _check_all(self) -> None:
-        while True:
-            request_id, params, tokens = self._finished.get()
-            verdict = "unchecked"
-            # One request, such as one with a stop token out of range, must not end the thread.
-            with contextlib.suppress(mc.MaskdError):
-                verdict = self._verdict(request_id, params, tokens)
-            _metrics.count(f"shadowed:{verdict}")
-            if verdict in ("refused", "masked"):
-                log.info("maskd would have %s request %s", verdict, request_id)
+    def _case(self, request: Any, found: dict[str, Any]) -> Case:
+        params, config, options = request.sampling_params, self.vllm_config, self._maskd.options
+        constraint = found.get("constraint")
+        fields = constraint if isinstance(constraint, dict) else {}
+        given = SimpleNamespace(**{name: fields.get(name) for name in _FIELDS})
 
-    def _verdict(self, request_id: str, params: Any, tokens: list[int]) -> str:
-        compiling = _requests.compile_for(self._maskd, self.vllm_config, params, request_id)
-        client, error = self._maskd.client, compiling.exception()
-        if error is not None or client is None:
-            return "refused" if isinstance(error, mc.GrammarError) else "unchecked"
-        with client.open(
-            compiling.result(), params.all_stop_token_ids, request_id=request_id
-        ) as seq:
-            with contextlib.suppress(mc.TokenRejected):
-                seq.accept(tokens)
-            client.step([seq]).wait()
-            if seq.error is None:
-                return "agreed"
-            return "unchecked" if isinstance(seq.error, mc.DaemonError) else "masked"
+        def spec_for(options: Options) -> mc.Spec:
+            if found.get("refusal"):
+                raise mc.GrammarError("the request's tool parser would refuse it")
+            return _requests.spec_for(config, given)(options)
+
+        output = list(request.output_token_ids)
+        return Case(
+            request.request_id,
+            _requests.sender_of(options, params, request.cache_salt, given),
+            spec_for,
+            params.extra_args,
+            request.cache_salt,
+            output,
+            partial(self._end_of_reasoning, found, request.prompt_token_ids or [], output),
+            frozenset(params.all_stop_token_ids),
+            min(request.max_tokens, self.max_model_len - request.num_prompt_tokens),
+            not (self._has_custom_processors or _sampling.can_ban(params)),
+        )
+
+    def _end_of_reasoning(self, found: dict[str, Any], prompt: list[int], output: list[int]) -> int:
+        """Asks vLLM as its scheduler would have. The real request may have no constraint."""
+        tokens = list(prompt)
+        twin = SimpleNamespace(
+            structured_output_request=StructuredOutputRequest(
+                None, **{name: found.get(name) for name in _OF_REASONING}
+            ),
+            prompt_token_ids=prompt,
+            all_token_ids=tokens,
+            _all_token_ids=tokens,
+        )
+        for index, token in enumerate(output):
+            tokens.append(token)
+            start, masked = self.structured_output_manager._get_constraint_bounds(
+                twin, [token], True
+            )
+            if masked <= 1:
+                return int(index + start)
+        return len(output)

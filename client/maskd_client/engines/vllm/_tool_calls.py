@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,10 +17,14 @@ from vllm.tool_parsers.utils import get_function_tools
 
 from maskd_client.engines._serving import calls
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _streaming
+from maskd_client.engines._serving.shadow.judge import SWITCHED
+from maskd_client.engines.vllm import _shadow, _streaming
 
 # Harmony shows the model other kinds too, such as its browser, which have no schema.
 _KINDS_WITH_SCHEMAS = ("function", "custom", "namespace")
+# What a parser may change in place.
+_ADJUSTED = {"tools", "structured_outputs", "response_format", "text", "chat_template_kwargs"}
+_ADJUSTED |= {"stop", "stop_token_ids", "bad_words", "logit_bias", "vllm_xargs"}
 
 _Context = Callable[[], AbstractContextManager[None]]
 
@@ -40,7 +45,34 @@ class Parsers:
             format = name if issubclass(stock, DelegatingParser) else None
             self._by_name[name] = calls.ToolCalls(self._service, name, format)
         added = {"maskd": self._by_name[name], "maskd_unchecked": staticmethod(self._unchecked)}
-        return type(stock.__name__, (_Constraining, stock), added)
+        ours = type(stock.__name__, (_Constraining, stock), added)
+        if self._service.options.shadow:
+            return type(stock.__name__, (_Shadowing, stock), {"maskd_switched": ours})
+        return ours
+
+
+class _Shadowing:
+    """Adjusts a copy of the request as the switch would, and the request itself as on stock."""
+
+    maskd_switched: type
+
+    def adjust_request(self, request: Any) -> Any:
+        if request.tools and SWITCHED not in vars(request):
+            # In `vars`, it is no field, and so is in no response.
+            vars(request)[SWITCHED] = self._switched(request)
+        return super().adjust_request(request)  # type: ignore[misc]
+
+    def _switched(self, request: Any) -> dict[str, Any]:
+        parser, twin = copy.copy(self), request.model_copy()
+        parser.__class__ = self.maskd_switched
+        for name in vars(twin).keys() & _ADJUSTED:
+            vars(twin)[name] = copy.deepcopy(vars(twin)[name])
+        try:
+            twin = parser.adjust_request(twin)
+            given = twin.extract_structured_outputs()
+        except Exception:
+            return {"refusal": True}
+        return _shadow.switched(given, getattr(twin, "_grammar_from_parser", False))
 
 
 class _Constraining:

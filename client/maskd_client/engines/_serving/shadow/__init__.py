@@ -1,0 +1,1 @@
+"""Shadow mode: the stock backend serves, and maskd says what it would have done."""
