@@ -162,7 +162,7 @@ class StateIds:
     def _is_free(self, state: StateId) -> bool:
         if isinstance(state.rest, bytes):
             return True
-        return bool(follower.after(state.rest, ONLY_IN_FREE_TEXT))
+        return follower.is_live(follower.after(state.rest, ONLY_IN_FREE_TEXT))
 
     def _open_groups(self, state: StateId) -> list[groups.Inside]:
         if isinstance(state.rest, bytes) or not self._has_free_keys:

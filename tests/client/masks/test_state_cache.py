@@ -298,3 +298,26 @@ def test_a_tag_has_cached_states_only_if_its_backend_compiled_our_rules(
                 replay(client, grammar, tokens)
             learn(client)
         assert bool(counts["state_cache_hits"]) == is_cached
+
+
+def test_a_call_after_free_text_keeps_its_layout_in_cached_states(cached, plain, tokenizer):
+    """The free text's terminal is dead after the trigger, and must not count as being read."""
+    arguments = closed(rows={"type": "array", "items": PERSON}, payment_id={"type": "string"})
+    content = {"type": "json_schema", "json_schema": arguments}
+    call = {"type": "tag", "begin": '<call>\n{"with": ', "content": content, "end": "}\n</call>"}
+    body = {"type": "triggered_tags", "triggers": ["<call>"], "tags": [call], "excludes": ["<x>"]}
+    spec = mc.StructuralTag({"format": body}, key_order="any")
+    spaced = f'<call>\n{{"with": {{"rows": [{PERSON_TEXT}], "payment_id": "x"}}}}\n</call>'
+
+    def spans(client, text):
+        with client.open(client.compile(spec)) as seq:
+            for token in encode(tokenizer, text):
+                yield client.step([seq]).forced()
+                seq.accept([token])
+
+    for _ in range(3):
+        with counting() as counts:
+            found = list(spans(cached, spaced))
+        learn(cached)
+    assert found == list(spans(plain, spaced))
+    assert not counts["state_cache_misses"]
