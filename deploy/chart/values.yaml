@@ -44,7 +44,7 @@ replicas: 2
 # docs/operations.md derives the memory, and examples/small.yaml needs far less.
 resources:
   requests: {cpu: "1", memory: 1Gi}
-  limits: {cpu: "4", memory: 8Gi}
+  limits: {cpu: "4", memory: 9Gi}
 
 # A pool's clients are admitted by a token, a certificate or both. Either needs tls.secretName.
 tls:

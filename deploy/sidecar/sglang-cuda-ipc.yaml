@@ -57,7 +57,7 @@ spec:
           resources:
             claims: [{name: gpu}]
             requests: {cpu: "1", memory: 1Gi}
-            limits: {cpu: "4", memory: 8Gi}
+            limits: {cpu: "4", memory: 9Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -41,7 +41,7 @@ spec:
             timeoutSeconds: 8
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {cpu: "4", memory: 8Gi}
+            limits: {cpu: "4", memory: 9Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -9,9 +9,11 @@ import yaml
 from containers import ROOT, run
 from daemons import eventually
 
+from benchmarks import sizing
+from maskd.bench import corpus
 from maskd.cli.main import make_parser
 from maskd.cli.serve import read_settings
-from maskd_client.engines._serving.options import Options
+from maskd_client.engines._serving.options import Options, read_size
 
 pytestmark = pytest.mark.deploy
 
@@ -241,8 +243,19 @@ def daemon_container(source):
 def test_the_memory_limit_covers_the_sizing_in_the_manual(source):
     container = daemon_container(source)
     settings = settings_of(container)
-    need = (5 << 29) + settings.cache_bytes + settings.compilers * settings.compile_memory
-    assert int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30 >= need
+    limits = container["resources"]["limits"]
+    is_given = any(flag.startswith("--workers") for flag in container["args"])
+    workers = settings.workers if is_given else int(limits["cpu"]) // 2
+    need = (5 << 28) + settings.cache_bytes + settings.compilers * settings.compile_memory
+    assert read_size(limits["memory"]) >= need + workers * settings.worker_memory
+
+
+def test_the_small_profile_requests_what_it_takes():
+    container = daemon_container(CHART / "examples/small.yaml")
+    flags = yaml.safe_load((CHART / "examples/small.yaml").read_text())["extraArgs"]
+    taken = dict(sizing.measure(flags, corpus.built_in()))
+    print(f"\nMiB of the small profile: {taken}")
+    assert 50 < max(taken.values()) < read_size(container["resources"]["requests"]["memory"]) >> 20
 
 
 def test_the_chart_lets_traces_reach_a_collector():

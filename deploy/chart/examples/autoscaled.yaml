@@ -6,7 +6,7 @@ podMonitor:
   labels: {release: prometheus}
 extraArgs: [--cache-bytes=2G, --workers=3]
 resources:
-  limits: {memory: 9Gi}
+  limits: {memory: 11Gi}
 env:
   - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://otel-collector.monitoring.svc:4317"}
 networkPolicy:
