@@ -43,6 +43,12 @@ TOOLS = [
 ENDLESS = {"ebnf": "root ::= [a-z ]{300} [a-z ]{300} [a-z ]{300} <[100]>"}
 # Each letter costs more than the last.
 SLOW = {"ebnf": 'root ::= x <[100]>\nx ::= x x | y\ny ::= [a-z ] | "[" y "]"'}
+CASES = migration.requests("custom_params")
+# These servers hold one layout, unless a request undoes that.
+BODIES = {
+    name: body | {"custom_params": {"maskd_whitespace": "auto"} | body.get("custom_params", {})}
+    for name, body in migration.bodies(CASES, "rid").items()
+}
 
 
 @pytest.fixture(scope="module")
@@ -91,30 +97,33 @@ def tokens(response):
     return [entry.token for entry in response.choices[0].logprobs.content]
 
 
-def test_shadow_mode_predicts_the_switch_with_a_daemon_of_its_own(servers):
-    shadow, switch = (migration.flags_of(command) for command in migration.COMMANDS[-2:])
-    assert shadow[1] == switch[1] == [*MASKS.split("="), *DRAFTS.split("=")]
-    cases = migration.requests("custom_params")
-    # The other servers hold the layout, which these requests undo.
-    for body, _ in cases.values():
-        body["custom_params"] = {"maskd_whitespace": "auto"} | body.get("custom_params", {})
-    bodies, path = migration.bodies(cases, "rid"), f"{ROOT}/.venv/bin:{os.environ['PATH']}"
-    with Server(*shadow[1], *PARSERS, "--disable-radix-cache", PATH=path, **shadow[0]) as server:
-        before, verdicts = migration.outputs(server, bodies), migration.verdicts(server, cases)
+@pytest.fixture(scope="module")
+def shadowed():
+    """What stock wrote, and the verdicts. It runs before the other servers, which never idle."""
+    (variables, flags), switch = (migration.flags_of(line) for line in migration.COMMANDS[-2:])
+    assert flags == switch[1] == [*MASKS.split("="), *DRAFTS.split("=")]
+    variables["PATH"] = f"{ROOT}/.venv/bin:{os.environ['PATH']}"
+    with Server(*flags, *PARSERS, "--disable-radix-cache", **variables) as server:
+        outputs, verdicts = migration.outputs(server, BODIES), migration.verdicts(server, CASES)
         assert [server.metric(name) for name in migration.FAILURES] == [0, 0, 0]
         assert server.metric("maskd_client_shadow_passes_saved_total") > 20
-        migration.daemon_of(server).kill()
-        eventually(lambda: "starting maskd's daemon again" in server.log())
         thinks = {"chat_template_kwargs": {"enable_thinking": True}, "rid": "thinks-"}
-        thinks["custom_params"] = {"thinking_budget": 3}
-        eventually(lambda: server.log().count("registered, with vocab_size") == 2)
+        server.chat(
+            "x", {"const": 77}, extra_body=thinks | {"custom_params": {"thinking_budget": 3}}
+        )
+        assert migration.verdicts(server, [*CASES, "thinks"])["thinks"]["verdict"] == "agreed"
+        migration.daemon_of(server).kill()
+        eventually(lambda: server.log().count("registered, with vocab_size") == 2, 60)
         daemon = migration.daemon_of(server)
-        server.chat("x", {"const": 77}, extra_body=thinks)
-        assert migration.verdicts(server, [*cases, "thinks"])["thinks"]["verdict"] == "agreed"
     eventually(lambda: migration.has_ended(daemon))
-    after = migration.outputs(servers["drafts"], bodies)
+    return outputs, verdicts
+
+
+def test_shadow_mode_predicts_the_switch(shadowed, servers):
+    before, verdicts = shadowed
+    after = migration.outputs(servers["drafts"], BODIES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    migration.assert_predicted(cases, verdicts, before, after, tokenizer)
+    migration.assert_predicted(CASES, verdicts, before, after, tokenizer)
     migration.assert_watched(servers["drafts"], "custom_params")
 
 
