@@ -15,6 +15,7 @@ import numpy as np
 
 from maskd.grammar.automaton.counters import slack_of
 from maskd.tokens.classes import ClassRow
+from maskd.tokens.spacing import OUTSIDE
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
@@ -164,6 +165,9 @@ class Graph:
             return self._blind(node)
         key, witness = node.key, node.witness()
         if (cursor := self.cursor_at(witness)) is None:
+            return None
+        if cursor.spacing not in (OUTSIDE, key.spacing):
+            # Its spans would depend on a layout that the id does not hold.
             return None
         span = cursor.span()
         if key.span not in (None, span) or len(span) > _MAX_SPAN:

@@ -136,7 +136,7 @@ def test_a_first_request_is_drafted_in_the_layout_of_another_schemas(
 
 
 def test_one_schema_learns_each_layout_apart(fresh, tokenizer):
-    grammar = fresh.compile(mc.JsonSchema(SCHEMA))
+    grammar = fresh.compile(mc.JsonSchema(SCHEMA), tenant="one user")
     documents = [encode(tokenizer, LAYOUTS[layout]) for layout in ("spaced", "compact", "two")]
     for tokens in documents * 3:
         passes_with_drafts(fresh, grammar, tokens)
