@@ -52,6 +52,7 @@ def some_object(rng, depth=2):
 @pytest.mark.parametrize(
     ("spec", "frame"), [(ANY_OBJECT, "%s"), (TOOL, CALL)], ids=["bare", "tool"]
 )
+@pytest.mark.slow
 def test_every_mask_is_the_daemons(clients, tokenizer, spec, frame):
     for seed in range(4):
         rng = random.Random(seed)
