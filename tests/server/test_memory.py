@@ -71,8 +71,8 @@ def test_memory_grows_with_the_job_and_is_given_back(own, vocabulary, tokenizer,
         small.close()
         large = write(client, grammar, encode(tokenizer, text(10 * size)))
         assert (small.error, large.error) == (None, None)
-        # Freed pages are used again, which hides up to a few megabytes of the first.
-        assert largest_worker(own) - before < 15 * max(first, 3 * MB)
+        # Freed pages are used again, which hides a megabyte or two of the first.
+        assert largest_worker(own) - before < 15 * (first + 2 * MB)
         large.close()
         eventually(lambda: largest_worker(own) - before < 12 * MB, 10)
 

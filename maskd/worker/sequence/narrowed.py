@@ -18,6 +18,7 @@ from maskd.grammar.automaton import follower, keys, memories
 from maskd.grammar.automaton.follower import State
 from maskd.grammar.automaton.groups import Forgets
 from maskd.grammar.automaton.reader import Reader
+from maskd.grammar.automaton.symbols import spell
 from maskd.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
@@ -126,8 +127,8 @@ def _start(narrowing: Narrowing, forgets: Forgets) -> State:
 
 
 def forget_states(vocab: Vocab) -> None:
-    """Empties the caches that may hold a closed sequence's keys."""
-    for cached in (keys.unseen, keys.supply):
+    """Empties the caches that may hold a closed sequence's keys, or a state for each of its lengths."""
+    for cached in (_start, spell, keys.unseen, keys.supply):
         cached.cache_clear()
     follower.forget_states()
     sieve_of(vocab).forget_states()

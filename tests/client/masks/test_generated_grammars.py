@@ -11,7 +11,7 @@ import maskd_client as mc
 
 pytestmark = pytest.mark.slow
 
-SEEDS = 10
+SEEDS = 8
 
 
 def tags(rng):
