@@ -1,7 +1,8 @@
 """Prompts through `maskd generate --input`, against Outlines on the same model and batch size.
 
 Each side is one whole program, from its start to its last result on disk: imports, loading the
-model, compiling, and for maskd its private daemon. Both decode greedily in float32.
+model, compiling, and for maskd its private daemon. Both decode greedily in float32, with the same linear
+layers.
 """
 
 import argparse
@@ -54,7 +55,10 @@ def run_outlines(folder: Path, name: str, batch_size: int) -> None:
     import torch
     import transformers
 
+    from maskd._api.kernels import prepare_for_cpu
+
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prepare_for_cpu(model)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     wrapped = outlines.from_transformers(model, tokenizer)
     generator: Any = outlines.Generator(wrapped, outlines.types.JsonSchema(SCHEMA))
@@ -129,7 +133,7 @@ def main() -> None:
     show(
         f"{args.prompts} prompts, {args.model}, batch size {args.batch_size}",
         table(["", "wall s", "CPU s", "valid"], rows),
-        f"Outlines takes {wall:.2f} times as long, and {cpu:.2f} times the CPU; the target is 2",
+        f"Outlines takes {wall:.2f} times as long, and {cpu:.2f} times the CPU",
         f"{same} values are the same on both sides",
     )
 

@@ -40,12 +40,12 @@ def score(tasks: list[Task], texts: list[str], _unmasked: list[str]) -> float:
     """F1 over all pairs of a slot and its value."""
     right = total = 0
     for task, text in zip(tasks, texts, strict=True):
-        written, expected = _pairs(next(objects_in(text), {})), _pairs(task.expected)
+        written, expected = pairs(next(objects_in(text), {})), pairs(task.expected)
         right += len(written & expected)
         total += len(written) + len(expected)
     return 2 * right / total
 
 
-def _pairs(slots: dict[str, Any]) -> set[tuple[str, str]]:
+def pairs(slots: dict[str, Any]) -> set[tuple[str, str]]:
     filled = {name: value for name, value in slots.items() if value not in (None, "")}
     return {(name, str(value).strip().casefold()) for name, value in filled.items()}

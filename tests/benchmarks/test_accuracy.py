@@ -9,7 +9,7 @@ from support import closed
 from tiny_models import tiny_model
 
 import maskd_client as mc
-from benchmarks.accuracy import bfcl, json_object, snips
+from benchmarks.accuracy import bfcl, confidence, json_object, snips
 from benchmarks.accuracy.__main__ import main, run
 from benchmarks.accuracy.tasks import Task
 from maskd.cli import models
@@ -104,6 +104,15 @@ def test_sharing_the_model_changes_no_sides_tokens(client, tokenizer):
         assert ours.tokens == masked.tokens
         assert tokenizer.decode(stock.tokens).startswith("{")
     assert outputs["maskd"][0].passes <= len(outputs["maskd"][0].tokens) - 5
+
+
+def test_each_slot_that_is_written_is_rated(daemon, tokenizer):
+    schema = {"properties": {"a": {"const": "X"}, "b": {"const": "y"}}, "required": ["a", "b"]}
+    task = Task([{"role": "user", "content": "Hi"}], 200, schema, expected={"a": "x", "b": "z"})
+    options = {"tokenizer": tokenizer, "target": daemon.target, "whitespace": "compact"}
+    slots = confidence.rated_slots(tiny_model("llama"), [task], **options)
+    assert sorted(slots) == [(1, False), (1, True)]
+    assert confidence.area_under_roc([(0.9, True), (0.2, True), (0.2, False)]) == 0.75
 
 
 @pytest.mark.slow
