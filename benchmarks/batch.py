@@ -2,7 +2,7 @@
 
 Each side is one whole program, from its start to its last result on disk: imports, loading the
 model, compiling, and for maskd its private daemon. Both decode greedily in float32, with the same linear
-layers.
+layers. Outlines allows no line break in JSON, so maskd is also timed with that layout.
 """
 
 import argparse
@@ -112,9 +112,18 @@ def main() -> None:
         (folder / "schema.json").write_text(json.dumps(SCHEMA))
         shared = [f"--model={args.model}", f"--batch-size={args.batch_size}"]
         ours = [f"--schema={folder}/schema.json", f"--max-tokens={MAX_TOKENS}", TEMPLATE]
-        ours += [f"--input={folder}/in.jsonl", f"--output={folder}/maskd.jsonl"]
+        ours = [
+            sys.executable,
+            "-m",
+            "maskd",
+            "generate",
+            *shared,
+            *ours,
+            f"--input={folder}/in.jsonl",
+        ]
         commands = {
-            "maskd": [sys.executable, "-m", "maskd", "generate", *shared, *ours],
+            "maskd": [*ours, f"--output={folder}/maskd.jsonl"],
+            "spaced": [*ours, f"--output={folder}/spaced.jsonl", "--whitespace=spaced"],
             "outlines": [sys.executable, __file__, *shared, f"--outlines-in={folder}"],
         }
         times = {side: timed(command, folder) for side, command in commands.items()}
@@ -124,17 +133,14 @@ def main() -> None:
         }
 
     is_valid = jsonschema.Draft202012Validator(SCHEMA).is_valid
-    rows = [
-        [side, f"{wall:.1f}", f"{cpu:.1f}", str(sum(map(is_valid, values[side])))]
-        for side, (wall, cpu) in times.items()
-    ]
-    wall, cpu = (theirs / own for own, theirs in zip(*times.values(), strict=True))
-    same = sum(a == b for a, b in zip(*values.values(), strict=True))
+    rows = []
+    for side, (wall, cpu) in times.items():
+        same = sum(a == b for a, b in zip(values[side], values["outlines"], strict=True))
+        speed, valid = times["outlines"][0] / wall, sum(map(is_valid, values[side]))
+        rows.append([side, f"{wall:.1f}", f"{cpu:.1f}", f"{speed:.2f}", str(same), str(valid)])
     show(
         f"{args.prompts} prompts, {args.model}, batch size {args.batch_size}",
-        table(["", "wall s", "CPU s", "valid"], rows),
-        f"Outlines takes {wall:.2f} times as long, and {cpu:.2f} times the CPU",
-        f"{same} values are the same on both sides",
+        table(["", "wall s", "CPU s", "speed", "same as Outlines", "valid"], rows),
     )
 
 

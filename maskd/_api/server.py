@@ -274,7 +274,7 @@ def _read(choice: Any) -> Result:
     message = getattr(choice, "message", None)
     result = Result(
         text=(message.content if message else choice.text) or "",
-        tokens=getattr(choice, "token_ids", None) or [],
+        tokens=getattr(choice, "token_ids", None) or getattr(choice, "response_token_ids", []),
         reasoning=getattr(message, "reasoning", "")
         or getattr(message, "reasoning_content", "")
         or "",

@@ -1,6 +1,7 @@
 """A server as the model. tests/engines has the same against vLLM and SGLang themselves."""
 
 import functools
+import math
 import os
 import signal
 import threading
@@ -87,6 +88,24 @@ def test_an_output_that_was_cut_is_no_value_even_if_it_parses(server, generate):
     server.answer = lambda *_: {"text": "12", "finish_reason": "length"}
     assert "incomplete" in str(generate("a", int, retries=2).error)
     assert len(server.requests) == 1
+
+
+def test_options_that_begin_alike_are_weighed_by_another_request(server, generate):
+    def entry(shares):
+        top = [{"token": text, "logprob": math.log(p)} for text, p in shares.items()]
+        return top[0] | {"top_logprobs": top}
+
+    def answer(text, body):
+        if body.get("continue_final_message"):
+            assert (text, body["max_tokens"]) == ("so", 1)
+            return {"text": " so", "logprobs": {"content": [entry({" so": 0.75, " be": 0.25})]}}
+        entries = [entry({"no": 0.6, "so": 0.4}), entry({"<|end|>": 1})]
+        return {"text": "no", "logprobs": {"content": entries}}
+
+    server.answer = answer
+    result = generate("a", mc.Choice(["no", "so so", "so be"]), confidence=True, logprobs=True)
+    assert result.choices == {"": pytest.approx({"no": 0.6, "so so": 0.3, "so be": 0.1})}
+    assert result.logprobs == pytest.approx([math.log(0.6), 0])
 
 
 def test_a_retry_goes_on_with_the_chat(server, generate):

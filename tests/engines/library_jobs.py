@@ -35,6 +35,11 @@ def _library(url, target):
     shares = mood.choices["mood"]
     assert (set(shares), sum(shares.values())) == (set(MOODS), pytest.approx(1)), mood
     assert mood.confidence["mood"] == pytest.approx(shares[mood.value["mood"]])
+    # The two that begin alike would get equal shares, but for one more request.
+    cities = closed(city={"enum": ["New York", "New Delhi", "San Diego", "San Francisco"]})
+    shares = generate("Name a city in California.", cities, confidence=True).choices["city"]
+    assert shares["New York"] > 2 * shares["New Delhi"], shares
+    assert shares["San Francisco"] + shares["San Diego"] > 0.5, shares
     spec = mc.Choice([" Rome", " Paris", " Pärnu"])
     city = generate("The capital of France is", spec, raw=True, confidence=True)
     assert (city.value, 0.9 < city.confidence[""] < 1) == (" Paris", True), city

@@ -135,7 +135,11 @@ def test_a_killed_run_has_said_what_it_did_and_is_resumed(run, daemon, tmp_path)
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_both_sides():
+def test_the_benchmark_runs_each_side():
     command = [sys.executable, ROOT / "benchmarks/batch.py", "--prompts=2", "--batch-size=2"]
     out = subprocess.check_output(command, text=True)
-    assert re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +2$", out, re.MULTILINE) == ["maskd", "outlines"]
+    assert re.findall(r"^(\w+) .* 2$", out.split("valid")[1], re.M) == [
+        "maskd",
+        "spaced",
+        "outlines",
+    ]
