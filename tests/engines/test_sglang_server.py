@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import agent
 import jsonschema
+import library_jobs
 import migration
 import openai
 import pytest
@@ -249,6 +250,10 @@ def test_an_invalid_output_of_a_best_effort_grammar_is_an_error(server):
     # Pushed to close each list at once, the model writes two empty ones.
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         server.chat("Lists:", twice, logit_bias={"77": 100})
+
+
+def test_the_library_takes_it_as_its_model(servers, daemon):
+    library_jobs.check_the_library(servers["drafts"], daemon)
 
 
 def test_a_slow_request_leaves_the_batch_and_comes_back(server, daemon):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import agent
 import jsonschema
+import library_jobs
 import openai
 import pytest
 from cases import BEYOND_STOCK, EXACTLY, PAIR, PERSON, PROMPTS, REFUSED, TEXT, agent_tools, closed
@@ -262,3 +263,12 @@ def test_finished_and_aborted_requests_leave_nothing_in_the_daemon(server, daemo
         assert daemon.open_sequences() == 1
     server.chat(PROMPTS[0], PERSON, n=2, temperature=1)
     eventually(lambda: daemon.open_sequences() == 0)
+
+
+def test_the_library_takes_it_as_its_model(server, daemon):
+    library_jobs.check_the_library(server, daemon)
+
+
+# It kills the server, so it stays last.
+def test_a_job_keeps_its_results_when_the_server_is_killed_midway(server, tmp_path):
+    library_jobs.kill_midway(server, tmp_path)
