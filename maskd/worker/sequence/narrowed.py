@@ -127,7 +127,7 @@ def _start(narrowing: Narrowing, forgets: Forgets) -> State:
 
 
 def forget_states(vocab: Vocab) -> None:
-    """Empties the caches that may hold a closed sequence's keys, or a state for each of its lengths."""
+    """Empties the caches that may hold a closed sequence's keys, or the states of its counts."""
     for cached in (_start, spell, keys.unseen, keys.supply):
         cached.cache_clear()
     follower.forget_states()
