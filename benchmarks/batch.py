@@ -1,8 +1,8 @@
 """Prompts through `maskd generate --input`, against Outlines on the same model and batch size.
 
 Each side is one whole program, from its start to its last result on disk: imports, loading the
-model, compiling, and for maskd its private daemon. Both decode greedily in float32, with the same linear
-layers. Outlines allows no line break in JSON, so maskd is also timed with that layout.
+model, compiling, and for maskd its private daemon. Both decode greedily in float32, with the
+same linear layers. Outlines allows no line break in JSON, so maskd is also timed with that layout.
 """
 
 import argparse

@@ -174,7 +174,7 @@ def _in_this_process(
     model, tokenizer = _load(model, tokenizer, loading, say)
     connection = kept().connection(address, model, tokenizer, is_private=not target)
     grammar = connection.client.compile(
-        output.spec, settings.backend, steerable=settings.steer, tenant=TENANT
+        output.spec, settings.backend, steerable=bool(settings.steer), tenant=TENANT
     )
     try:
         yield local.LocalModel(connection.client, model, tokenizer, grammar, output, settings)

@@ -28,7 +28,7 @@ _WINDOW = 32
 _TOKENS_WEIGHED = 128
 
 ONLY_IN_THE_ENGINE = {"on_result", "on_tokens", "streamer", "num_return_sequences"}
-ONLY_IN_THE_ENGINE |= {"max_length", "stop_strings", "top_logprobs"}
+ONLY_IN_THE_ENGINE |= {"max_length", "stop_strings", "top_logprobs", "seeds"}
 
 _Waiting = dict[int, tuple[Request, list[int]]]
 
@@ -137,8 +137,8 @@ class LocalModel:
             batch_size=size,
             max_new_tokens=limit,
             steer=settings.steer,
-            seed=seeds or None,
-            top_logprobs=_TOKENS_WEIGHED * settings.confidence,
+            seeds=seeds or None,
+            top_logprobs=_TOKENS_WEIGHED if settings.confidence else 0,
             on_result=ended,
             **self._sampling() | settings.others,
         )

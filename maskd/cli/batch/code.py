@@ -4,11 +4,13 @@ A function goes by its bytecode and by what it refers to, so a comment changes n
 constant or a helper does.
 """
 
+import contextlib
 import functools
 import inspect
 import re
 import sysconfig
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pydantic
@@ -91,9 +93,11 @@ class TypeCode:
                     continue
                 if (callable(value) and key != "cls") or (value and _CHANGES.fullmatch(key)):
                     functions.append(value)
-                walk([key, value])
+                # A default is data, whatever it looks like.
+                (parts.append if key == "default" else walk)([key, value])
 
         walk(schema)
+        self._described: set[types.FunctionType] = set()
         return Code(digest(self._describe([parts, functions], set())), bool(functions))
 
     def _describe(self, value: Any, seen: set[int], names: tuple[str, ...] = ()) -> Any:
@@ -123,8 +127,11 @@ class TypeCode:
                 return each(value.co_code, value.co_consts, value.co_names)
             case types.MethodType() if inspect.isfunction(value.__func__):
                 return each(value.__func__, value.__self__, names=_names(value.__func__.__code__))
+            case types.FunctionType() if value in self._described:
+                return value.__qualname__
             case types.FunctionType():
-                held = list(inspect.getclosurevars(value).nonlocals.values())
+                self._described.add(value)
+                held = list(_enclosed(value))
                 if not self._is_own(value.__module__, value.__code__.co_filename):
                     return each(value.__qualname__, *filter(inspect.isroutine, held))
                 used = _names(value.__code__)
@@ -149,6 +156,13 @@ class TypeCode:
         if file is None or file.startswith("<frozen"):
             return False
         return not file.startswith(_LIBRARIES) or str(module).partition(".")[0] in self._packages
+
+
+def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        # Its variable may not be set yet.
+        with contextlib.suppress(ValueError):
+            yield cell.cell_contents
 
 
 def _names(code: types.CodeType) -> tuple[str, ...]:

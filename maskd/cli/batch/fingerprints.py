@@ -21,7 +21,7 @@ from maskd_client._api.specs import to_message
 # The lengths of the digests.
 ROW, PART = 12, 6
 # The parts of fixed length come last, so that one which was cut short is no fingerprint.
-PATTERN = rf"(?:s(\d+)-)?(?:v(\w+)-)?([a-z2-7]{{{ROW}}})-([a-z2-7]{{{3 * PART}}})"
+PATTERN = rf"(?:s(\d+)-)?(?:v((?:x|[0-9a-f]+)_\w+)-)?([a-z2-7]{{{ROW}}})-([a-z2-7]{{{3 * PART}}})"
 # Before 0.3: one digest, which covered neither the weights nor the validators.
 OLD_PATTERN = "[a-z2-7]{16}"
 
@@ -82,13 +82,9 @@ def of_model(source: Source) -> str:
 
 def _of_checkpoint(source: Checkpoint) -> str:
     """A folder goes by its contents, wherever it is, and a hub's model by its commit."""
-    import huggingface_hub
-
     try:
         if not os.path.isdir(source.name):
-            name = "tokenizer_config.json"
-            file = huggingface_hub.hf_hub_download(source.name, name, revision=source.revision)
-            return digest([source.name, Path(file).parent.name, source.dtype])
+            return digest([source.name, _commit(source), source.dtype])
         contents = []
         for path in source.files():
             with path.open("rb") as opened:
@@ -97,3 +93,13 @@ def _of_checkpoint(source: Checkpoint) -> str:
         return digest([contents, source.dtype])
     except (OSError, ValueError) as error:
         raise mc.UsageError(f"cannot load the model {source.name}: {error}") from None
+
+
+def _commit(source: Checkpoint) -> str:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        file = hf_hub_download(source.name, "config.json", revision=source.revision)
+    except errors.EntryNotFoundError:
+        file = hf_hub_download(source.name, "adapter_config.json", revision=source.revision)
+    return Path(file).parent.name

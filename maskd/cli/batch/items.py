@@ -1,6 +1,7 @@
 """From the input file to the work that its rows stand for. Only an index stays in memory."""
 
 import itertools
+import json
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
@@ -56,7 +57,9 @@ class Items:
             if item.fault:
                 yield None
             elif self._template is None:
-                yield next(iter(cells.values()))
+                [prompt] = cells.values()
+                # A chat's numbers, as in a tool's arguments, become plain ones again.
+                yield json.loads(exact.dumps(prompt)) if isinstance(prompt, list) else prompt
             else:
                 yield self._template.fill({k: escape(exact.as_text(v)) for k, v in cells.items()})
 

@@ -148,11 +148,19 @@ class _Batch:
             mark = self._rerun.validators.mark(result.text, value)
             extras: dict[str, Any] = {STEERED: True} if result.steered else {}
             if result.confidence is not None:
-                extras[CONFIDENCE] = _rounded(result.confidence)
-                extras[CHOICES] = {k: _rounded(v) for k, v in (result.choices or {}).items()}
+                extras |= self._ratings(result, value if mark else None)
             self._add(index, {"value": value, "error": None, **extras}, mark)
         except mc.MaskdError as error:
             self._fail(index, with_flags(error), is_passing=isinstance(error, mc.DaemonError))
+
+    def _ratings(self, result: Result, changed: Any) -> dict[str, Any]:
+        """If validators have changed the value, a path must not give away a key that they hid."""
+        shares = result.confidence or {}
+        if changed is not None:
+            known = exact.dumps([self._output.schema, changed])
+            shares = {path: p for path, p in shares.items() if _has_only_keys_of(known, path)}
+        choices = {path: each for path, each in (result.choices or {}).items() if path in shares}
+        return {CONFIDENCE: _rounded(shares), CHOICES: {k: _rounded(v) for k, v in choices.items()}}
 
     def _fail(self, index: int, reason: str, is_passing: bool = False) -> None:
         if index in self._changes and (is_passing or self._changes[index].is_still_good):
@@ -179,6 +187,11 @@ class _Batch:
             tell(f"{self._rerun.items.path}, line {self._items[index].line}: {reasons[index]}")
         if len(reasons) > _MAX_LISTED:
             tell(f"and {len(reasons) - _MAX_LISTED} more")
+
+
+def _has_only_keys_of(text: str, path: str) -> bool:
+    keys = [key for key in path.split(".") if key and not (key.isdecimal() and len(key) < 4)]
+    return all(f"{exact.dumps(key)}:" in text for key in keys)
 
 
 def _rounded(shares: dict[Any, float]) -> dict[str, float]:

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -255,6 +257,36 @@ def test_retries_and_confidences_reach_the_file(job):
     assert rated == [{"": "0.75"}, {"": {"0": "0.75", "1": "0.25"}}]
     before = job.output.read_bytes()
     assert (job.run(), job.output.read_bytes()) == ([], before)
+
+
+def test_a_confidence_gives_away_no_key_that_a_validator_hid(job):
+    hide = "AfterValidator(lambda cards: {card[-2:]: n for card, n in cards.items()})"
+    imports = "from typing import *\nfrom pydantic import *\n"
+    job.use(f"{imports}class Payment(BaseModel):\n  cards: Annotated[dict, {hide}]")
+
+    def answer(text, _):
+        entry = {"token": text, "logprob": 0, "top_logprobs": []}
+        return {"text": text, "logprobs": {"content": [entry]}}
+
+    job.server.answer = answer
+    job.write('{"cards": {"4111111111111111": 1}}')
+    job.run("--confidence")
+    assert ("cards" in job.column("confidence")[0], "4111" in job.output.read_text()) == (
+        True,
+        False,
+    )
+
+
+@pytest.mark.slow
+def test_another_process_knows_the_same_validators_again(job):
+    job.use(TYPES.replace("card[-4:]", "card[-4:] if card not in {'a', 'b', 'c', 'd'} else card"))
+    job.write(*PAYMENTS)
+    job.run()
+    command = [sys.executable, "-m", "maskd", "generate", f"--model={job.server.url}", "{text}"]
+    subprocess.run(
+        [*command, *job.grammar, "--input=in.jsonl", f"--output={job.output}"], check=True
+    )
+    assert job.server.asked() == []
 
 
 def test_a_file_from_the_release_keeps_each_good_row_until_it_has_a_new_one(job):

@@ -115,3 +115,25 @@ def test_a_special_token_in_a_message_stays_text(tokenizer):
     assert text in tokenizer.decode(ids)
     assert [t for t in ids if t in (1, 2)] == [t for t in plain if t in (1, 2)]
     assert encoder.ids(text, raw=True) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("jump", [True, False])
+def test_top_logprobs_are_normalised_over_the_mask(client, tokenizer, jump):
+    options = {"top_logprobs": 20, "jump": jump, "batch_size": 2}
+    for result in generate(client, tiny(), [[5, 6], [7], [5, 6]], mc.Regex("id=[0-9]"), **options):
+        forced, *_, digit, _ = result.top_logprobs
+        assert forced == {result.tokens[0]: 0}
+        assert sorted(tokenizer.convert_ids_to_tokens(list(digit))) == list("0123456789")
+        assert torch.tensor(list(digit.values())).exp().sum() == pytest.approx(1)
+
+
+def test_an_output_depends_on_its_own_seed_alone(client):
+    def words(seeds):
+        options = {"do_sample": True, "temperature": 9.0, "seeds": seeds, "batch_size": 2}
+        return [
+            r.text for r in generate(client, tiny(), [[5]] * 2, mc.Regex("[a-z]{6}"), **options)
+        ]
+
+    assert words([1, 2]) == words([2, 1])[::-1] != words([2, 1])
+    with pytest.raises(mc.UsageError, match="1 seeds for 2 outputs"):
+        words([1])

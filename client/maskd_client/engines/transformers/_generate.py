@@ -1,7 +1,6 @@
 """`generate`: reading its options, and choosing whether it can jump."""
 
 import copy
-import random
 from collections.abc import Iterable
 from typing import Any
 
@@ -59,7 +58,7 @@ def generate(
     on_tokens: OnTokens | None = None,
     batch_size: int | None = None,
     on_result: OnResult | None = None,
-    seed: int | list[int] | None = None,
+    seeds: list[int] | None = None,
     top_logprobs: int = 0,
     **options: Any,
 ) -> list[Result]:
@@ -75,7 +74,7 @@ def generate(
     `Result.logprobs`. `pressure` fills `Result.pressure`, by one more pass that is not counted.
     `on_tokens(index, tokens, forced)` sees each output as it grows, and `on_result(index,
     result)` as it ends. `batch_size` bounds the prompts that run at a time. `top_logprobs=N`
-    fills `Result.top_logprobs`. With a `seed`, or a list with one per output, sampling leaves
+    fills `Result.top_logprobs`. With `seeds`, one per output, sampling leaves
     torch's global generator as it is.
 
     With `jump=False`, beams, an assistant, or any option that the jumping loop does not
@@ -106,7 +105,9 @@ def generate(
     can_jump = jump and _can_jump(model, config, options)
     packs = can_jump and batch_size is not None and len(prompt_ids) > 1 and can_pack(model)
     results: dict[int, Result] = {}
-    seeds = _seeds(seed, len(prompt_ids) * (config.num_return_sequences or 1))
+    count = len(prompt_ids) * (config.num_return_sequences or 1)
+    if seeds is not None and len(seeds) != count:
+        raise UsageError(f"there are {len(seeds)} seeds for {count} outputs")
 
     def run(prompts: list[list[int]], grammars: list[Grammar | None]) -> None:
         first, given = len(results), _complete_options(client, model, prompts, config, options)
@@ -165,15 +166,6 @@ def generate(
     for start in range(0, len(prompt_ids), size):
         run(prompt_ids[start : start + size], grammars[start : start + size])
     return [results[index] for index in range(len(results))]
-
-
-def _seeds(seed: int | list[int] | None, count: int) -> list[int] | None:
-    if isinstance(seed, int):
-        source = random.Random(seed)
-        return [source.getrandbits(62) for _ in range(count)]
-    if seed is not None and len(seed) != count:
-        raise UsageError(f"there are {len(seed)} seeds for {count} outputs")
-    return seed
 
 
 def _run_loop(model: Any, loop: JumpLoop, config: Any, options: dict[str, Any]) -> None:
