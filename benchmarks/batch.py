@@ -111,16 +111,8 @@ def main() -> None:
         (folder / "in.jsonl").write_text("".join(lines))
         (folder / "schema.json").write_text(json.dumps(SCHEMA))
         shared = [f"--model={args.model}", f"--batch-size={args.batch_size}"]
-        ours = [f"--schema={folder}/schema.json", f"--max-tokens={MAX_TOKENS}", TEMPLATE]
-        ours = [
-            sys.executable,
-            "-m",
-            "maskd",
-            "generate",
-            *shared,
-            *ours,
-            f"--input={folder}/in.jsonl",
-        ]
+        ours = [sys.executable, "-m", "maskd", "generate", *shared, f"--max-tokens={MAX_TOKENS}"]
+        ours += [f"--schema={folder}/schema.json", f"--input={folder}/in.jsonl", TEMPLATE]
         commands = {
             "maskd": [*ours, f"--output={folder}/maskd.jsonl"],
             "spaced": [*ours, f"--output={folder}/spaced.jsonl", "--whitespace=spaced"],

@@ -332,11 +332,11 @@ def test_memory_goes_to_an_index_and_not_to_the_files(job):
     job.write("1")
     job.run()
     job.output.unlink()
-    job.write(*(json.dumps(f"{n:050000}") for n in range(150)))
+    job.write(*(json.dumps(f"{n:020000}") for n in range(500)))
     job.server.answer = lambda text, _: job.server.requests.clear() or text
     tracemalloc.start()
     try:
-        job.run("--batch-size=2")
+        job.run("--batch-size=4")
         assert (job.run(), job.status) == ([], 0)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
