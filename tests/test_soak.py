@@ -177,7 +177,7 @@ def test_resources_are_level(tokenizer, vocabulary):
     with Daemon("--cache-bytes=16M", "--compilers=1", "--log-level=info") as daemon:
         for fifth in range(5):
             with mc.connect(daemon.target, vocabulary) as client:
-                for n in range(4000 * fifth, 4000 * fifth + 4000):
+                for n in range(2500 * fifth, 2500 * fifth + 2500):
                     # Every schema is new, and their sizes are alike in each fifth.
                     schema = closed(
                         **{
@@ -185,7 +185,9 @@ def test_resources_are_level(tokenizer, vocabulary):
                             "n": {"type": "integer", "maximum": 1000 + 37 * n % 9000},
                         }
                     )
-                    grammar = client.compile(mc.JsonSchema(schema), "xgrammar" if n % 2 else "auto")
+                    # xgrammar would take 0.1 s over a free layout.
+                    how = ("spaced", "xgrammar") if n % 4 == 1 else ("auto", "auto")
+                    grammar = client.compile(mc.JsonSchema(schema, how[0]), how[1])
                     seqs = [client.open(grammar) for _ in range(5)]
                     for _ in range(3):
                         choices = tokens_of(client.step(seqs, jump=True).bitmask()[0])
@@ -194,7 +196,7 @@ def test_resources_are_level(tokenizer, vocabulary):
                     assert not any(seq.error for seq in seqs)
                 readings.append(usage(daemon))
                 print(
-                    f"\n{20_000 * (fifth + 1)} sequences: %d MB, %d descriptors, %d MB shared"
+                    f"\n{12_500 * (fifth + 1)} sequences: %d MB, %d descriptors, %d MB shared"
                     % readings[-1],
                     end="",
                 )

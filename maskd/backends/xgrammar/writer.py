@@ -16,6 +16,8 @@ MAX_STATES = 10_000
 
 _WIDE = 40
 _LONG = 200
+_RUN = 8
+_WHITESPACE = algebra.chars(algebra.ranges_of(" \t\n\r"))
 # An automaton gives the fastest masks, so a terminal with at most this many states is written as
 # one even where that is optional.
 _SMALL = 800
@@ -107,6 +109,15 @@ class _Writer:
             self._terms[language] = self.define(f"t{len(self.lines)}", body)
         return self._terms[language]
 
+    def _gap(self, gap: Re) -> str:
+        """Counted in runs. Each count would take a list of all tokens that begin with a space."""
+        if gap not in self._terms:
+            space, runs = _class(gap.parts[0].data), (gap.data[1] + 1) // _RUN - 1
+            run = self.define(f"t{len(self.lines)}", space + cfg.times(_RUN, _RUN))
+            body = f"{run}{cfg.times(0, runs)} {space}{cfg.times(0, gap.data[1] - runs * _RUN)}"
+            self._terms[gap] = self.define(f"t{len(self.lines)}", body)
+        return self._terms[gap]
+
     def _inline(self, language: Re) -> str:
         return self._expression(language, _uses(language), {})
 
@@ -115,6 +126,8 @@ class _Writer:
             return '""'
         if node.op is Op.CHARS:
             return _class(node.data)
+        if _is_long_gap(node):
+            return self._gap(node)
         if node not in named:
             inner = algebra.sequence(node) if node.op is Op.CAT else node.parts
             parts = [self._expression(part, uses, named) for part in inner]
@@ -126,6 +139,12 @@ class _Writer:
                 return text
             named[node] = self.define(f"t{len(self.lines)}", text)
         return named[node]
+
+
+def _is_long_gap(node: Re) -> bool:
+    if node.op is not Op.REPEAT or node.parts[0] is not _WHITESPACE:
+        return False
+    return bool(node.data[0] == 0 and (node.data[1] or 0) > 2 * _RUN)
 
 
 def _tokens(ids: Ranges) -> str:

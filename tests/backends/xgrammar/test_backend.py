@@ -1,7 +1,7 @@
 import json
 
-from in_process import VOCAB
-from support import closed
+from in_process import VOCAB, Loaded, vocab_of
+from support import PERSON, closed
 
 from maskd.backends.compile import Backends, compile_spec
 from maskd.backends.xgrammar import backend
@@ -20,3 +20,11 @@ def test_the_rule_cache_stops_growing_and_earlier_grammars_still_work(monkeypatc
     assert 0 < max(sizes[-10:]) <= 1.2 * max(sizes[:10])
     for n, grammar in loaded.items():
         assert grammar.matcher().forced_bytes() == b'{"k": %d}' % n
+
+
+def test_whitespace_keeps_its_bound_without_a_state_for_each_count(tokenizer):
+    loaded = Loaded({"type": "array", "items": {"const": 1}}, "xgrammar")
+    assert [n for n in range(70) if loaded.takes(f"[{' ' * n}1]")] == list(range(65))
+    vocab = vocab_of(tokenizer)
+    spec = Spec("json_schema", json.dumps(PERSON), backend="xgrammar")
+    assert len(compile_spec(spec, vocab, Backends(vocab), 9).payload) < 4 << 20
