@@ -1,4 +1,4 @@
-"""`make bench-sglang`: the forward passes of a five-field extraction on a real SGLang server."""
+"""`make bench-sglang`: the time and passes of a five-field extraction on a real SGLang server."""
 
 import pytest
 from bench_vllm import measure
@@ -6,11 +6,10 @@ from cases import PROMPTS
 from sglang_server import DRAFTS, MASKS, Server
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"), [("stock", []), ("masks", [MASKS]), ("drafts", [MASKS, DRAFTS])]
-)
+@pytest.mark.parametrize(("name", "flags"), [("stock", []), ("drafts", [MASKS, DRAFTS])])
 def test_extraction(daemon, name, flags):
     # With overlap, each request would cost a pass more. On a CPU, drafts turn it off.
     with Server(*flags, "--disable-overlap-schedule", MASKD_TARGET=daemon.target) as server:
-        print(f"\n{name}, each prompt once:", *(measure(server, [p])[1] for p in PROMPTS))
-        print(f"{name}, then eight at once:", measure(server, (PROMPTS * 3)[:8])[1])
+        runs = [*([prompt] for prompt in PROMPTS), (PROMPTS * 3)[:8]]
+        figures = ("{:.2f} s in {:.0f} passes".format(*measure(server, run)) for run in runs)
+        print(f"\n{name}, each prompt once and then eight at once:", ", ".join(figures))

@@ -1,10 +1,12 @@
 """Drafts in SGLang's own n-gram worker, without a model. test_sglang_server.py has one."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 import sglang_rig as rig
+import torch
 from cases import closed
 from daemons import learn
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -14,7 +16,7 @@ from sglang_rig import EOS, TOKENIZER, admit, commit, generate
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines.sglang._trees import graft
+from maskd_client.engines.sglang._trees import full_mask, graft
 
 SAID = "one two three four five"
 SAID_TOKENS = TOKENIZER.encode(SAID)
@@ -41,7 +43,8 @@ def test_a_span_is_drafted_from_a_step_and_only_where_the_grammar_is_in_force():
     assert short == [*SAID_TOKENS[:3], *[EOS] * 5]
 
 
-def test_learned_structure_is_drafted_without_the_daemon(daemon):
+def test_learned_structure_is_drafted_without_the_daemon(daemon, monkeypatch):
+    monkeypatch.setenv("MASKD_TENANT", "acme")
     schema = json.dumps(closed(a={"enum": ["left", "right"]}, b={"type": "null"}))
     usual = TOKENIZER.encode('{"a": "right", "b": null}')
     with rig.manager(**rig.DRAFTS) as grammars:
@@ -66,6 +69,27 @@ def test_learned_structure_is_drafted_without_the_daemon(daemon):
             commit(seeded, token)
         assert rig.drafted(grammars, [seeded]) == [draft]
     assert usual[4] not in draft
+
+
+def test_a_request_repeats_its_own_context_and_no_other():
+    schema = json.dumps(closed(said={"type": "string"}, b={"type": "null"}))
+    written = TOKENIZER.encode('{"said": "one two')
+    with rig.manager(**rig.DRAFTS) as grammars:
+        quoting, other = (admit(grammars, json_schema=schema) for _ in range(2))
+        free = admit(grammars)
+        quoting.origin_input_ids_unpadded = free.origin_input_ids_unpadded = [*SAID_TOKENS, 0]
+        for request, token in itertools.product([quoting, other, free], written):
+            commit(request, token)
+        drafts = rig.drafted(grammars, [quoting, other, free])
+    assert drafts[0][:3] == drafts[2][:3] == SAID_TOKENS[1:4]
+    assert SAID_TOKENS[2] not in drafts[1]
+
+
+def test_the_attention_mask_is_the_one_that_sglang_builds_request_by_request():
+    trees, lengths = torch.rand(3, 4, 4) < 0.5, torch.tensor([5, 1, 9])
+    rows = [torch.cat([torch.ones(4, n), t], 1) for n, t in zip(lengths, trees, strict=True)]
+    want = torch.cat([each.bool().flatten() for each in rows])
+    assert torch.equal(full_mask(trees.flatten(), lengths, 4), want)
 
 
 def test_drafting_leaves_a_steered_call_the_budget_that_reasoning_left_it(monkeypatch):

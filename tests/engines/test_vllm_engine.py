@@ -2,29 +2,33 @@
 
 import itertools
 import json
-import math
 import pickle
+import shutil
 from unittest import mock
 
 import jsonschema
 import pytest
+import torch
+import transformers
+import triton
 from cases import MODEL, PERSON, closed
 from cases import PROMPTS as EXTRACTIONS
 from daemons import eventually, learn
 from vllm_core import INTERPRETED, PROMPTS, WIDTH, tokens
 
 # isort: split
+import triton.language as tl
 import vllm
 from vllm.sampling_params import StructuredOutputsParams
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines.vllm import _drafts
+from maskd_client.engines.vllm import _lengths
 
 pytest_plugins = ["vllm_core"]
 
-# Each letter is a choice, so nothing in them is forced.
-LETTERS = ["".join(letters) for letters in itertools.product("RB", repeat=6)]
+NEEDS_DRAFTS = pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
+TENANT = {"TENANT": "acme"}
 # Left to choose, a random model spends its tokens on whitespace.
 SPACED = {"WHITESPACE": "spaced"}
 
@@ -42,78 +46,121 @@ def test_spans_skip_passes_and_change_no_token(start, plain, daemon, is_async, s
     eventually(lambda: daemon.open_sequences() == 0)
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
-@pytest.mark.parametrize("schedule", ["waiting", "ahead"])
-def test_drafts_skip_passes_with_log_probabilities_too(start, plain, schedule, monkeypatch):
-    if schedule == "ahead":
-        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
-    engine, counts = start(True), []
-    for _ in range(2):
+def watch_passes(engine):
+    """Records each pass's numbers of draft positions, and whether a pass was then in flight."""
+    stock, seen = engine.scheduler.schedule, []
+
+    def schedule(*args, **kwargs):
+        is_ahead = any(request.num_in_flight_tokens for request in engine.scheduler.running)
+        output = stock(*args, **kwargs)
+        drafts, decoding = output.scheduled_spec_decode_tokens, output.scheduled_cached_reqs.req_ids
+        if decoding:
+            seen.append(({len(drafts.get(key, ())) for key in decoding}, is_ahead))
+        return output
+
+    engine.scheduler.schedule = schedule
+    return seen
+
+
+@NEEDS_DRAFTS
+@pytest.mark.parametrize("is_async", [False, True])
+def test_drafts_skip_passes_evenly_with_no_wait_and_change_no_token(start, plain, is_async):
+    engine, counts = start(is_async, TENANT), []
+    seen = watch_passes(engine)
+    for _ in range(1 + is_async):
         outputs, passes = engine.generate(logprobs=1)
         assert tokens(outputs) == plain["tokens"]
         assert [len(output.logprobs) for output in outputs] == list(map(len, plain["tokens"]))
         counts.append(passes)
         learn(engine.scheduler._maskd.client)
-    # The next test is for guesses made ahead.
-    if schedule == "waiting":
-        assert counts[-1] < counts[0]
-    assert counts[-1] < plain["passes"] / 2
+    assert {(len(lengths), is_ahead) for lengths, is_ahead in seen} == {(1, is_async)}
+    assert counts[0] < 0.7 * plain["passes"]
+    if is_async:
+        assert counts[1] < min(counts[0], plain["passes"] / 2)
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
-def test_guesses_made_ahead_skip_passes_and_wrong_ones_change_no_token(start, monkeypatch):
-    monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
-    engine, schema = start(True), {"type": "string", "enum": LETTERS}
-    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
-
-    stock, was_scheduled = engine.scheduler.schedule, []
-
-    def schedule(*args, **kwargs):
-        # No span here is long enough to put so many tokens in flight.
-        guessing = [r.request_id for r in engine.scheduler.running if r.num_output_placeholders > 2]
-        output = stock(*args, **kwargs)
-        was_scheduled.extend(key in output.num_scheduled_tokens for key in guessing)
-        return output
-
-    engine.scheduler.schedule = schedule
-
-    def generate(token):
-        [output], passes = engine.generate(["x"], schema=schema, logit_bias={token: 100})
+@NEEDS_DRAFTS
+def test_a_look_up_goes_on_from_the_grammars_tokens(start):
+    engine = start(True)
+    encode, word = engine.llm.get_tokenizer().encode, "5081937"
+    # Each digit is a token, and the prompt has them after the span's last tokens.
+    params = vllm.SamplingParams(
+        structured_outputs=StructuredOutputsParams(regex="[ab]=2=[0-9]{7}"), temperature=0
+    )
+    drafts, stock = [], engine.scheduler.get_grammar_bitmask
+    engine.scheduler.get_grammar_bitmask = lambda s: (
+        drafts.extend(s.scheduled_spec_decode_tokens.values()) or stock(s)
+    )
+    for _ in range(3):
+        drafts.clear()
+        engine.llm.generate(f"a! b! =2={word} x", params, use_tqdm=False)
         learn(engine.scheduler._maskd.client)
-        return json.loads(output.text), passes
-
-    (_, cold), *_, (text, warm) = (generate(red) for _ in range(6))
-    assert text == "R" * 6
-    assert warm < cold
-    before = dict(_metrics.counts)
-    assert generate(blue)[0] == "B" * 6
-    assert wrong_drafts_since(before)
-    assert set(was_scheduled) == {False}
+    assert drafts[0] == encode(f"=2={word}")[: len(drafts[0])]
+    assert len(drafts[0]) >= 5
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
+@NEEDS_DRAFTS
+def test_with_no_draft_positions_spans_are_appended_and_the_switch_changes_no_token(start, plain):
+    engine, lengths = start(True), itertools.cycle([0, 0, 0, 0, 0, 3, 8, 0, 1])
+    seen, appended = watch_passes(engine), []
+    stock = engine.scheduler._jumps.tell_workers
+    engine.scheduler._jumps.tell_workers = lambda output: (
+        appended.extend(engine.scheduler._jumps._unsent) or stock(output)
+    )
+    with mock.patch.object(_lengths.Lengths, "choose", side_effect=lengths):
+        assert tokens(engine.generate()[0]) == plain["tokens"]
+    assert {frozenset(each) for each, _ in seen} == {frozenset([n]) for n in (0, 1, 3, 8)}
+    assert appended
+
+
+@NEEDS_DRAFTS
+def test_the_grammar_improves_a_draft_models_drafts(start, plain, tiny, tmp_path):
+    """The draft model has other random weights, so it is nearly always wrong."""
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    config = transformers.AutoConfig.from_pretrained(tiny, num_hidden_layers=1)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    speculation = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 3}
+    outputs, passes = start(True, speculative_config=speculation).generate(PROMPTS[:1])
+    assert tokens(outputs) == plain["tokens"][:1]
+    assert passes < 0.7 * len(plain["tokens"][0])
+
+
+@NEEDS_DRAFTS
 def test_sampling_keeps_its_distribution_when_a_draft_is_likely_wrong(start):
-    engine = start(True, {"WHITESPACE": "compact"}, max_num_seqs=16)
-    red, blue = (engine.llm.get_tokenizer().encode(text)[0] for text in "RB")
-    schema = {"type": "array", "items": {"enum": ["R", "B"]}, "minItems": 8, "maxItems": 8}
-    for _ in range(2):
-        engine.generate(["x"] * 2, schema=schema, logit_bias={red: 100})
-        learn(engine.scheduler._maskd.client)
-    before = dict(_metrics.counts)
-    prompts = [f"{number} x" for number in range(16)]
-    outputs, _ = engine.generate(prompts, schema=schema, temperature=1, logprobs=0)
-    assert wrong_drafts_since(before) > 16
+    """Counting would take thousands of draws, so each is compared with its own random number.
 
-    # Whether each letter is the drafted one, and the chance that the model gave it.
-    draws = [
-        (token == red, abs((token == blue) - math.exp(step[token].logprob)))
-        for output in outputs
-        for token, step in zip(output.token_ids, output.logprobs, strict=True)
-        if token in (red, blue)
-    ]
-    excess = sum(is_red - chance for is_red, chance in draws)
-    # Chance alone exceeds four deviations once in 15,000 runs.
-    assert abs(excess) < 4 * math.sqrt(sum(p * (1 - p) for _, p in draws)) < 0.15 * len(draws)
+    A draft token must come out just if that uniform number is below its probability under the
+    mask. A bias of 5 points would break that in one draw of 20.
+    """
+
+    @triton.jit
+    def uniform(seed, position, out):
+        tl.store(out, tl.rand(tl.load(seed), tl.load(position)))
+
+    engine, draws = start(True, max_num_seqs=16), []
+    letters = [engine.llm.get_tokenizer().encode(text)[0] for text in "RB"]
+    runner = engine.core.model_executor.driver_worker.model_runner
+    stock, seeds = runner.rejection_sampler, runner.sampler.sampling_states.seeds
+
+    def verify(logits, batch, draft_logits):
+        chances, result = logits.softmax(1), stock(logits, batch, draft_logits)
+        for index, row in enumerate(batch.cu_num_logits_np[:-1]):
+            at, number = batch.logits_indices[row], torch.zeros(1)
+            if chances[row, letters].sum() > 0.999 and batch.input_ids[at + 1] in letters:
+                uniform[(1,)](seeds.gpu[batch.idx_mapping[index] :], batch.positions[at:], number)
+                drafted, sampled = batch.input_ids[at + 1], result.sampled_token_ids[index, 0]
+                draws.append((bool(sampled == drafted), bool(number < chances[row, drafted])))
+        return result
+
+    runner.rejection_sampler, before = verify, dict(_metrics.counts)
+    # No token has two of these letters.
+    structured = StructuredOutputsParams(regex="[RB]{14}")
+    with mock.patch.object(_lengths.Lengths, "choose", return_value=1):
+        prompts = [f"{number} RBBRRB" for number in range(16)]
+        engine.llm.generate(prompts, vllm.SamplingParams(structured_outputs=structured))
+    assert wrong_drafts_since(before) > 16
+    assert 0.95 ** len(draws) < 0.01
+    assert set(draws) == {(True, True), (False, False)}
 
 
 def wrong_drafts_since(before):
@@ -258,7 +305,7 @@ def test_a_slow_request_sits_out_passes_and_changes_no_token(start, plain, daemo
 def test_speculative_decoding_changes_no_token(start, plain):
     """Last, since vLLM cannot start again in a process that has run numba."""
     if INTERPRETED:
-        pytest.skip("the newer runner has no drafter that works on a CPU")
+        pytest.skip("the newer runner's drafters have tests above")
     speculation = {
         "method": "ngram",
         "num_speculative_tokens": 3,
@@ -273,10 +320,6 @@ def test_speculative_decoding_changes_no_token(start, plain):
     outputs, passes = engine.generate()
     assert tokens(outputs) == plain["tokens"]
     assert passes < plain["passes"]
-    # Log-probabilities rule out appending, so spans then take the place of shorter drafts.
-    outputs, passes = engine.generate(logprobs=1)
-    assert tokens(outputs) == plain["tokens"]
-    assert passes < 0.65 * plain["passes"]
     listed = closed(a={"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12})
     [output], _ = engine.generate(
         PROMPTS[:1], schema=listed, extra_args={"maskd_whitespace": "spaced"}

@@ -1,13 +1,13 @@
 """The README's command, on the current vLLM, with a model that can call tools."""
 
-import contextlib
 import json
+import os
 import re
 import shlex
 
 import jsonschema
 import pytest
-from cases import examples
+from cases import ROOT, examples
 from vllm_server import CurrentServer
 
 SLOTS = {name: {"type": "string"} for name in ("airline", "date", "destination", "origin")}
@@ -29,15 +29,11 @@ class Granite(CurrentServer):
 
 
 @pytest.fixture(scope="module")
-def server(daemon):
-    commands = "".join(examples("README.md", "sh"))
-    [(target, flags)] = re.findall(r"^MASKD_TARGET=(\S+) vllm serve MODEL (.*)", commands, re.M)
-    (daemon.folder / target.removeprefix("unix:")).symlink_to(daemon.target.removeprefix("unix:"))
+def server():
+    [flags] = re.findall(r"^vllm serve MODEL (.*)", "".join(examples("README.md", "sh")), re.M)
+    path = f"{ROOT}/.venv/bin:{os.environ['PATH']}"
     # The worker then runs in the engine core's process, as it does on one GPU.
-    variables = {"MASKD_TARGET": target, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    with contextlib.chdir(daemon.folder):
-        starting = Granite(*shlex.split(flags), **variables)
-    with starting as running:
+    with Granite(*shlex.split(flags), PATH=path, VLLM_ENABLE_V1_MULTIPROCESSING="0") as running:
         yield running
         assert "Traceback" not in running.log(), running.log()[-6000:]
 

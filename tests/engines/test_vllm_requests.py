@@ -14,7 +14,7 @@ from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from maskd_client import _metrics
 from maskd_client.engines._serving.ending import Ending
-from maskd_client.engines.vllm import _drafts
+from maskd_client.engines.vllm import _lengths
 
 pytest_plugins = ["vllm_core"]
 
@@ -80,15 +80,13 @@ def from_stock():
     return {}
 
 
-@pytest.mark.parametrize("way", ["drafts", "drafts ahead", "appended", "appended ahead"])
-def test_every_sampling_parameter_gives_what_it_does_on_stock(start, from_stock, way, monkeypatch):
+@pytest.mark.parametrize("way", ["drafts", "appended", "appended ahead"])
+def test_every_sampling_parameter_gives_what_it_does_on_stock(start, from_stock, way):
     if way.startswith("drafts") and not INTERPRETED:
         pytest.skip("0.32 gets no drafts")
     if not from_stock:
         from_stock.update(results(stock(start)))
         assert from_stock["bad_words"][0][0].startswith("the name is")
-    if way == "drafts ahead":
-        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
     variables = {"DRAFTS": str(way.startswith("drafts"))}
     engine = start(way != "appended", variables, max_num_seqs=16)
     spans = _metrics.counts["span_tokens"]
@@ -109,26 +107,25 @@ def test_every_sampling_parameter_gives_what_it_does_on_stock(start, from_stock,
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="0.32 gets no drafts")
-@pytest.mark.parametrize("schedule", ["waiting", "ahead"])
-def test_a_seed_gives_one_output_whatever_has_been_learned(start, schedule, monkeypatch):
-    if schedule == "ahead":
-        monkeypatch.setattr(_drafts, "_MAX_WAITING_REQUESTS", 0)
-    engine = start(True)
+def test_a_seed_gives_one_output_whatever_has_been_learned(start):
+    engine = start(True, {"TENANT": "acme"}, max_num_seqs=8)
     # An output may end right after a span, which is where the padding of a draft would count.
     choices = [f"{first}01{rest}" for first in "RB" for rest in ("", "RR", "BB", "RRBB")]
     structured = StructuredOutputsParams(choice=choices)
 
     def texts(**options):
+        options |= {"max_tokens": 8}
         params = [
-            vllm.SamplingParams(structured_outputs=structured, seed=seed, **options)
-            for seed in range(4)
+            vllm.SamplingParams(structured_outputs=given, seed=seed, **options)
+            for seed, given in enumerate([structured] * 4 + [None])
         ]
-        return [r.outputs[0].text for r in engine.llm.generate(["x"] * 4, params, use_tqdm=False)]
+        results = engine.llm.generate(["x RB01BB"] * 5, params, use_tqdm=False)
+        return [result.outputs[0].text for result in results]
 
-    with mock.patch.object(engine.scheduler._drafts, "on", False):
+    with mock.patch.object(_lengths.Lengths, "choose", return_value=0):
         undrafted = texts(temperature=2)
-    assert len(set(undrafted)) > 1
-    for _ in range(3):
+    assert len(set(undrafted)) > 2
+    for _ in range(2):
         proposed = _metrics.counts["draft_tokens_proposed"]
         texts(temperature=0, logit_bias={engine.llm.get_tokenizer().encode("R")[0]: 100})
         learn(engine.scheduler._maskd.client)

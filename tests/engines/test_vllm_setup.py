@@ -126,25 +126,6 @@ def test_the_fallback_serves_new_requests_and_is_counted(start):
     assert _metrics.counts["fallbacks"] == before + 1
 
 
-@pytest.mark.skipif(INTERPRETED, reason="vLLM's own mask kernel does not run in the interpreter")
-def test_in_shadow_the_stock_backend_serves_and_maskd_counts(start, daemon):
-    engine = start(variables=IMPATIENT | {"SHADOW": "true"})
-    cases = {
-        "agreed": {"enum": ["a", "b"]},
-        # xgrammar reads oneOf as anyOf, and ignores what it does not know.
-        "masked": {"oneOf": [{"const": 1}, {"enum": [1, 22222]}]},
-        "refused": {"type": "boolean", "not": {}},
-    }
-    one = engine.llm.get_tokenizer().encode("1")[0]
-    for verdict, schema in cases.items():
-        [output], _ = engine.generate(["x"], schema=schema, logit_bias={one: 100})
-        assert output.finish_reason == "stop"
-        eventually(lambda v=verdict: _metrics.counts[f"shadowed:{v}"] == 1)
-    with daemon.frozen():
-        assert engine.generate(["x"], schema=cases["agreed"])[0][0].finish_reason == "stop"
-        eventually(lambda: _metrics.counts["shadowed:unchecked"] == 1)
-
-
 def test_what_cannot_work_is_an_error_at_start_up(start, monkeypatch, caplog):
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -178,10 +159,11 @@ def test_the_check_lists_all_that_the_plug_in_overrides_or_assigns(monkeypatch):
 
     bases = [AsyncScheduler, StructuredOutputGrammar]
     if _versions.HAS_CUSTOM_SPECULATORS:
-        from maskd_client.engines.vllm import _method, _speculator
+        from maskd_client.engines.vllm import _method
 
-        bases += [_method.SpeculatorConfig, _speculator.BaseSpeculator]
-    assert reliance.unlisted(plugin, bases) == []
+        bases += [_method.NgramSpeculatorConfig]
+    # The one left is Triton's, in its interpreter.
+    assert reliance.unlisted(plugin, bases) == ["create_splat"]
 
     code, field = Request.__init__.__code__, "next_decode_eligible_step"
     renamed = code.replace(co_names=tuple(n.replace(field, "renamed") for n in code.co_names))

@@ -36,9 +36,8 @@ class _Open(NamedTuple):
     keys: int = 0
     # One token could write a whole repeat, here or in an enclosing object.
     is_unsafe: bool = False
-    # The bits of the declared keys that it has, and that of its latest key.
+    # The bits of the declared keys that it has.
     written: int = 0
-    latest: int = 0
 
 
 class Keys(NamedTuple):
@@ -113,4 +112,4 @@ def _having(opened: _Open, key: bytes, endings: frozenset[bytes], bit: int) -> _
             opened.near[key[:length]] = min(opened.keys, opened.near.get(key[:length], opened.keys))
     # A key with an escape has other spellings, which only the daemon compares.
     is_unsafe = opened.is_unsafe or key in endings or not key or b"\\" in key
-    return _Open(opened.parent, opened.near, opened.keys + 1, is_unsafe, opened.written | bit, bit)
+    return _Open(opened.parent, opened.near, opened.keys + 1, is_unsafe, opened.written | bit)

@@ -8,12 +8,12 @@ from __future__ import annotations
 import bisect
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from maskd_client._masks.conditions import Conditions
+from maskd_client._masks.conditions import Conditions, named_keys
 from maskd_client._masks.keys import Keys
 from maskd_client._masks.mask import Listed, Mask, Only
 from maskd_client._wire.layout import mask_bytes
@@ -48,6 +48,7 @@ class _SparseRow:
 
 
 _NO_CLASSES = _SparseRow((), ())
+_NO_KEYS: Mapping[int, int] = {}
 
 
 class State:
@@ -65,6 +66,7 @@ class State:
         "is_plain",
         "keys",
         "mask",
+        "named",
         "need",
         "reasoning",
         "slack",
@@ -88,6 +90,8 @@ class State:
         self.guess: Sequence[int] = ()
         self.blind = self.by_context = self.reasoning = self.in_keyed_object = False
         self.conditions: Conditions | None = None
+        # The number of the optional key that each of these tokens singles out.
+        self.named = _NO_KEYS
         # Only in a log's own copy of the state.
         self.keys: Keys | None = None
         # The state is usable for any log without a budget, with no further check.
@@ -102,7 +106,7 @@ class State:
         twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
         twin.id, twin.structure, twin.guess, twin.keys = self.id, self.structure, self.guess, keys
-        twin.in_keyed_object = self.in_keyed_object
+        twin.in_keyed_object, twin.named = self.in_keyed_object, self.named
         twin.blind = self.blind or (keys is not None and keys.may_repeat)
         return twin
 
@@ -166,6 +170,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
     state.id, state.structure = message.id, tuple(message.structure)
     if message.conditions and state.mask is not None:
         state.conditions = Conditions(message.conditions, state.mask, state.edges)
+        state.named = named_keys(message.conditions)
     state.guess, state.in_keyed_object = message.guess[:], any(message.in_keyed_object[:1])
     state.is_plain = not (state.slack or state.by_context or state.blind or state.in_keyed_object)
     return state
@@ -187,5 +192,5 @@ def _in_span(span: list[int], taken: int, message: pb.CachedState, width: int) -
         message.id + SPAN_STRIDE * (taken + 1) if taken + 1 < len(span) else message.targets[0]
     )
     state = State(Only(span[taken], width), {span[taken]: following})
-    state.span, state.taken = span, taken
+    state.id, state.span, state.taken = message.id + SPAN_STRIDE * taken, span, taken
     return state

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,6 +47,11 @@ _CHANNEL_OPTIONS: dict[str, int | str] = {
 }
 
 
+def _current_gpu() -> int | None:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments of `connect`, checked."""
@@ -58,6 +64,8 @@ class Options:
     table_rows: int | None
     state_cache_bytes: int
     credentials: Credentials | None
+    # Read at `connect`, since a reconnection runs on a thread whose current GPU is the first.
+    gpu_index: int | None = field(default_factory=_current_gpu)
 
 
 class Tokenizer(NamedTuple):
@@ -206,7 +214,7 @@ class Connection:
             from maskd_client._masks.device.exported import ExportedTable
         except ImportError as error:
             raise OSError(f"it needs torch: {error}") from None
-        exported = ExportedTable(table_rows, self._width)
+        exported = ExportedTable(table_rows, self._width, self._options.gpu_index)
         self._start.cuda_table.CopyFrom(exported.offer)
         with contextlib.ExitStack() as undo:
             session = self._begin_session()

@@ -8,45 +8,57 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskd_client._masks.states import END, State
+from maskd_client._transport.context import Context
 from maskd_client._transport.trail import Trail
 from maskd_client._wire.layout import INVALID_TOKEN
 
-# A draft ends before the chance that all of it is right falls below this.
-_MIN_CHANCE = 0.35
+# A draft ends before the chance that all of it is right falls below this, in percent.
+LEAST_CHANCE = 35
+# The chance that the daemon's guess at the layout is taken to have.
+GUESS_CHANCE = 60
+# In place of a latest key: the counts of a state whatever key came last.
+ANY_KEY = -1
 
-# The counts of one state take about 500 bytes.
-_MAX_STATES = 1 << 15
+# The counts of one state take about 500 bytes for each key.
+_MAX_COUNTS = 1 << 15
 _MAX_TOKENS_PER_STATE = 8
 # Counts are halved at this total, so that they follow a change in the traffic.
 _MAX_TOTAL = 256
+# A copy on a device is rewritten only once a chance has moved by this many points.
+_NOTABLE_CHANGE = 5
+_MAX_CHANGES = 4096
 _MAX_DEFERRED_LOGS = 256
 _MAX_DEFERRED_TOKENS = 2048
 
 
 class _NextTokens:
-    """Counts the tokens that followed one state. `token` is the most frequent, with its `share`.
+    """Counts the tokens that followed one state. `token` is the most frequent, with its `chance`.
 
     Tokens that the daemon does not list as learnable count only towards the total, so
     no user's text is learned.
     """
 
-    __slots__ = ("counts", "share", "token", "total")
+    __slots__ = ("chance", "counts", "token", "total")
 
     def __init__(self) -> None:
         self.counts: dict[int, float] = {}
-        self.total, self.token, self.share = 0.0, INVALID_TOKEN, 0.0
+        self.total, self.token, self.chance = 0.0, INVALID_TOKEN, 0
 
-    def count(self, token: int | None) -> None:
-        counts, self.total = self.counts, self.total + 1
+    def count(self, token: int | None) -> bool:
+        """Returns whether `token` or `chance` changed."""
+        counts, self.total, best = self.counts, self.total + 1, self.token
         if token is not None and (token in counts or len(counts) < _MAX_TOKENS_PER_STATE):
             counts[token] = counts.get(token, 0) + 1
-            if counts[token] > counts.get(self.token, 0):
-                self.token = token
+            if counts[token] > counts.get(best, 0):
+                best = token
         if self.total >= _MAX_TOTAL:
-            kept = {t: n / 2 for t, n in list(counts.items()) if n > 1 or t == self.token}
+            kept = {t: n / 2 for t, n in list(counts.items()) if n > 1 or t == best}
             counts, self.counts, self.total = kept, kept, self.total / 2
-        # The 0.25 keeps a single observation from giving a share of 1.
-        self.share = counts.get(self.token, 0) / (self.total + 0.25)
+        # The 0.25 keeps a single observation from giving certainty.
+        chance = round(100 * counts.get(best, 0) / (self.total + 0.25))
+        if is_new := best != self.token or abs(chance - self.chance) >= _NOTABLE_CHANGE:
+            self.token, self.chance = best, chance
+        return is_new
 
 
 class _Deferred(NamedTuple):
@@ -61,8 +73,11 @@ class Drafter:
     """Unlocked, since a finalizer may call `learn`. Threads occasionally lose a count."""
 
     def __init__(self) -> None:
-        # Keyed by graph name, state id and latest key. The oldest are dropped first.
-        self._next_tokens: dict[tuple[int, int, int], _NextTokens] = {}
+        # By graph name and state id, and then by latest key. The oldest states are dropped first.
+        self._next_tokens: dict[tuple[int, int], dict[int, _NextTokens]] = {}
+        self._size = 0
+        # The states whose likely tokens have changed, for a `DraftTable` to take out.
+        self.changes: deque[tuple[int, int]] = deque(maxlen=_MAX_CHANGES)
         # Logs that ended before their states had arrived.
         self._deferred: deque[_Deferred] = deque(maxlen=_MAX_DEFERRED_LOGS)
         self._arrivals = 0
@@ -89,34 +104,49 @@ class Drafter:
             if deferred.start < len(tokens) and not trail.graph.dropped:
                 self._deferred.append(deferred)
 
-    def draft(self, trail: Trail, state: State, tokens: list[int], limit: int) -> list[int]:
+    def likely(self, graph_name: int, state_id: int) -> dict[int, tuple[int, int]]:
+        """By latest key, the state's likeliest token and its chance in percent."""
+        by_key = self._next_tokens.get((graph_name, state_id), {})
+        return {key: (seen.token, seen.chance) for key, seen in list(by_key.items())}
+
+    def draft(
+        self,
+        trail: Trail,
+        state: State,
+        tokens: list[int],
+        limit: int,
+        context: Context | None,
+        least_chance: float,
+    ) -> list[int]:
         """At most `limit` draft tokens for the log `tokens`, which ends in `state`."""
         draft: list[int] = []
-        settings, name, chance, offset = trail.settings, trail.graph.name, 1.0, len(tokens)
-        has_budget = settings.max_tokens != math.inf
+        name, chance, offset = trail.graph.name, 100.0, len(tokens)
+        has_budget, key = trail.settings.max_tokens != math.inf, trail.latest_key(tokens, offset)
         # The rest of the daemon's latest guess, as far as the draft has followed it.
         guess: Sequence[int] = ()
         while len(draft) < limit:
-            guess = state.guess or guess
+            guess, needed = state.guess or guess, 100 * least_chance / chance
             if state.span is not None:
-                token = state.span[state.taken]
-            elif state.structure and (
-                seen := self._next_tokens.get((name, state.id, _latest_key(state)))
-            ):
-                if (chance := chance * seen.share) < _MIN_CHANCE:
-                    break
-                token = seen.token
-            elif guess:
-                token = guess[0]
+                token, own = state.span[state.taken], 100
+            elif state.structure and (by_key := self._next_tokens.get((name, state.id))):
+                seen = by_key.get(key) or by_key[ANY_KEY]
+                token, own = seen.token, seen.chance
             else:
-                break
+                token, own = (guess[0], 100) if guess else (INVALID_TOKEN, 0)
             if state.keys is not None and state.mask is not None and not state.mask.allows(token):
+                own = 0
+            if context is not None and own < 100:
+                repeated, its_own = context.next_token(draft, max(needed, own + 1))
+                if its_own and (state.mask is None or state.mask.allows(repeated)):
+                    token, own = repeated, its_own
+            if own < needed:
                 break
+            chance, key = chance * own / 100, state.named.get(token, key)
             guess = guess[1:] if guess and guess[0] == token else ()
             following = None if has_budget else trail.graph.states.get(state.edges.get(token, 0))
             if following is None or not following.is_plain:
-                context = [*(draft[-1:] or tokens[-1:]), token]
-                following = trail.after(state, context, offset + len(draft) + 1)
+                last_two = [*(draft[-1:] or tokens[-1:]), token]
+                following = trail.after(state, last_two, offset + len(draft) + 1)
             draft.append(token)
             if following is None or following is END:
                 return [*draft, *guess][:limit]
@@ -125,18 +155,24 @@ class Drafter:
 
     def _count(self, trail: Trail, tokens: list[int], start: int) -> int:
         """Returns the offset from which the log is still uncounted, for want of its states."""
-        known, name = len(trail.states), trail.graph.name
+        known, name, key = len(trail.states), trail.graph.name, trail.latest_key(tokens, start)
         by_state = self._next_tokens
         for state, token in zip(trail.states[start:], tokens[start:], strict=False):
             if state.structure:
-                if (seen := by_state.get(key := (name, state.id, _latest_key(state)))) is None:
-                    seen = by_state[key] = _NextTokens()
-                seen.count(token if token in state.structure else None)
-        if len(by_state) > _MAX_STATES:
-            self._next_tokens = dict(list(by_state.items())[_MAX_STATES // 4 :])
+                if (by_key := by_state.get(where := (name, state.id))) is None:
+                    by_key = by_state[where] = {ANY_KEY: _NextTokens()}
+                    self._size += 1
+                learnable = token if token in state.structure else None
+                is_new = by_key[ANY_KEY].count(learnable)
+                if state.in_keyed_object:
+                    if (seen := by_key.get(key)) is None:
+                        seen = by_key[key] = _NextTokens()
+                        self._size += 1
+                    is_new |= seen.count(learnable)
+                if is_new:
+                    self.changes.append(where)
+            key = state.named.get(token, key)
+        if self._size > _MAX_COUNTS:
+            self._next_tokens = dict(list(by_state.items())[len(by_state) // 4 + 1 :])
+            self._size = sum(map(len, list(self._next_tokens.values())))
         return max(start, known)
-
-
-def _latest_key(state: State) -> int:
-    """A state does not say which optional key came last, and that is what foretells the next."""
-    return state.keys.open.latest if state.keys is not None and state.keys.open is not None else 0

@@ -11,7 +11,9 @@ from maskd_client import _metrics
 from maskd_client._errors import GrammarError, MaskdError
 from maskd_client._masks.mask import Mask
 from maskd_client._masks.states import END, State
+from maskd_client._transport.context import Context
 from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._transport.drafting import LEAST_CHANCE
 from maskd_client._transport.trail import SequenceSettings, Trail, common_prefix
 from maskd_client._wire.layout import ROOT
 from maskd_client._wire.proto import maskd_pb2 as pb
@@ -155,19 +157,30 @@ class TokenLog:
         self.state = state
         return state
 
-    def propose(self, limit: int, fewest: int = 1) -> list[int]:
+    def is_cached(self) -> bool:
+        """Whether the state cache has the log's end."""
+        return not self.pending and (self.state or self.find_state()) is not None
+
+    def propose(
+        self, limit: int, context: Context | None = None, least_chance: float = LEAST_CHANCE
+    ) -> list[int]:
+        """As `likely`, and the draft is counted in the metrics once the log has advanced."""
         self._score_proposal()
+        if draft := self.likely(limit, context, least_chance):
+            self.proposal = len(self.tokens), draft.copy()
+        return draft
+
+    def likely(
+        self, limit: int, context: Context | None = None, least_chance: float = LEAST_CHANCE
+    ) -> list[int]:
+        """The forced span, and then the structure that usually follows or the context repeats."""
         state = None if self.pending else self.state or self.find_state()
         if state is not None and self.trail is not None:
             drafter = self.dispatcher.drafter
             drafter.catch_up(self.dispatcher.cache.arrivals)
-            draft = drafter.draft(self.trail, state, self.tokens, limit)
-        else:
-            draft = self._rest_of_guess()[:limit]
-        if len(draft) < fewest:
-            return []
-        self.proposal = len(self.tokens), draft.copy()
-        return draft
+            return drafter.draft(self.trail, state, self.tokens, limit, context, least_chance)
+        guess = self._rest_of_guess()[:limit]
+        return guess if context is None else context.extend(guess, limit, least_chance)
 
     def train_drafter(self) -> None:
         """Lets the drafter learn from this log. Call it once the output has ended."""

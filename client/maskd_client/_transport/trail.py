@@ -38,7 +38,16 @@ class SequenceSettings(NamedTuple):
 class Trail:
     """The log's state at each offset, as far as it is known. It can be rebuilt from the log."""
 
-    __slots__ = ("_answered", "_detours", "_fetcher", "_question", "graph", "settings", "states")
+    __slots__ = (
+        "_answered",
+        "_detours",
+        "_fetcher",
+        "_latest_key",
+        "_question",
+        "graph",
+        "settings",
+        "states",
+    )
 
     def __init__(self, fetcher: StateFetcher, settings: SequenceSettings) -> None:
         self._fetcher, self.settings = fetcher, settings
@@ -48,6 +57,8 @@ class Trail:
         self._detours: dict[int, int] = {}
         # The daemon has answered for the offsets up to this one, so asking again is useless.
         self._answered = -1
+        # An offset, and the latest key there.
+        self._latest_key = 0, 0
 
     def fork(self) -> Trail:
         """A fork is no new request, so it does not make its grammar count as recurring."""
@@ -64,6 +75,8 @@ class Trail:
     def truncate(self, length: int) -> None:
         del self.states[length + 1 :]
         self._answered = min(self._answered, length)
+        if self._latest_key[0] > length:
+            self._latest_key = 0, 0
         if self._detours:
             self._detours = {
                 offset: state for offset, state in self._detours.items() if offset <= length
@@ -102,6 +115,19 @@ class Trail:
                     self._ask(tokens)
                 return None
         return states[-1] if self.holds(states[-1], len(tokens)) else None
+
+    def latest_key(self, tokens: list[int], offset: int) -> int:
+        """The last optional key that a token before `offset` singled out, or 0.
+
+        A state forgets which key came last, and that is what foretells the next.
+        """
+        start, key = self._latest_key if self._latest_key[0] <= offset else (0, 0)
+        states = self.states
+        for at in range(start, end := min(offset, len(states))):
+            if named := states[at].named:
+                key = named.get(tokens[at], key)
+        self._latest_key = max(start, end), key
+        return key
 
     def holds(self, state: State, offset: int) -> bool:
         """Whether the state's mask is usable at this offset."""

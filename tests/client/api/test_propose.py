@@ -114,7 +114,7 @@ def test_it_never_waits_and_bad_input_is_refused(client, daemon):
 
 
 def test_what_is_learned_is_bounded(client, write, monkeypatch):
-    monkeypatch.setattr(drafting, "_MAX_STATES", 8)
+    monkeypatch.setattr(drafting, "_MAX_COUNTS", 8)
     for tenant in range(24):
         write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant // 2)), "left")
     assert 0 < len(client._dispatcher.drafter._next_tokens) <= 8

@@ -28,11 +28,11 @@ class _Allocation:
 
 
 class ExportedTable:
-    def __init__(self, rows: int, width: int) -> None:
-        """On torch's current device. Raises OSError."""
+    def __init__(self, rows: int, width: int, gpu_index: int | None) -> None:
+        """On this GPU, or else on torch's current one. Raises OSError."""
         if not rows:
             raise OSError("the mask table has no rows")
-        device = gpu.current_device()
+        device = gpu.make_current(gpu_index)
         self._allocation = _Allocation(rows, mask_bytes(width) // 4)
         self.rows = gpu.view(self._allocation, device)
         self.offer = pb.CudaTable(

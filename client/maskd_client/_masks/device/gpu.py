@@ -14,10 +14,12 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-def current_device() -> torch.device:
-    """Also makes its context current, as the driver's calls need. Raises OSError."""
+def make_current(index: int | None) -> torch.device:
+    """Makes that GPU's context this thread's, as the driver's calls need. Raises OSError."""
     if not torch.cuda.is_available() or torch.version.hip:
         raise OSError("torch finds no CUDA device")
+    if index is not None:
+        torch.cuda.set_device(index)
     torch.cuda.synchronize()
     return torch.device("cuda", torch.cuda.current_device())
 

@@ -12,7 +12,7 @@ BLOCK = 4096
 
 
 # Triton reads annotations as types of its own, so the arguments have none.
-@triton.jit(do_not_specialize=["exported_rows", "start"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["exported_rows", "start", "row_stride"])  # type: ignore[untyped-decorator]
 def mask_logits(  # type: ignore[no-untyped-def]
     logits,
     codes,

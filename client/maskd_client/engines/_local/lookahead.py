@@ -9,7 +9,18 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from maskd_client import Sequence
+from maskd_client._transport.context import Context
+
 Logits = TypeVar("Logits")
+
+
+def propose(seq: Sequence | None, context: Context, output: list[int], limit: int) -> list[int]:
+    """The grammar's likely tokens, and those that repeat the prompt or the output so far."""
+    if seq is None or limit <= 0:
+        return []
+    context.update(output)
+    return seq._log.propose(limit, context)
 
 
 class Lookahead(Generic[Logits]):

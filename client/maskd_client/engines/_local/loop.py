@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from maskd_client import Client, Grammar, Reasoning, Sequence, Spec, Step, TokenRejected
-from maskd_client.engines._local.lookahead import Lookahead
+from maskd_client._transport.context import Context
+from maskd_client.engines._local.lookahead import Lookahead, propose
 from maskd_client.engines._local.result import Result, complete
 
 MAX_DRAFT = 8
@@ -59,6 +60,7 @@ class Loop:
     def _decode(self, seq: Sequence, unread: list[int], result: Result) -> None:
         # Pressure is measured on the logits of forced tokens too.
         jump, model, ahead = self.jump and not self.pressure, self.model, Lookahead[Any]()
+        context = Context(unread)
         while not seq.finished and (room := self.limit - len(result.tokens)):
             step = self.client.step([seq], jump=jump, max_span=room)
             span = step.forced()[0] if jump else []
@@ -69,7 +71,7 @@ class Loop:
             unread = [token for token in unread + span if not ahead.take(token)]
             if unread:
                 most = min(MAX_DRAFT, room - 1) if jump and model.can_forget else 0
-                [draft] = self.client.propose([seq], most)
+                draft = propose(seq, context, result.tokens, most)
                 ahead.fill(draft, model.read(ahead.drop(), unread, draft))
                 result.forward_passes += 1
             if result.pressure is not None:

@@ -34,16 +34,32 @@ def apply(logits: Any, logits_rows: Iterable[int], masks: list[Mask], width: int
     if is_on_host(logits):
         apply_on_host(logits, logits_rows, masks, 0)
         return
-    from maskd_client._masks.device.table import DeviceTable
-
-    table = _tables.get((logits.device, width))
-    if table is None or table.max_logits_rows < len(logits):
-        table_rows = _TABLE_BYTES // mask_bytes(width)
-        table = DeviceTable(logits.device, width, max(64, 2 * len(logits)), table_rows)
-        _tables[logits.device, width] = table
+    table = _table(logits.device, width, len(logits))
     with table.lock:
         table.load(logits_rows, masks, [])
         table.apply(logits, 0)
+
+
+def prepare(device: Any, width: int, max_logits_rows: int, dtype: Any) -> None:
+    """Allocates the mask table and compiles the kernel, which the first request would wait for."""
+    import torch
+
+    for each in {dtype, torch.float32}:
+        if not is_on_host(logits := torch.zeros(1, width, dtype=each, device=device)):
+            _table(logits.device, width, max_logits_rows)
+            apply(logits, [0], [all_tokens(width)], width)
+
+
+def _table(device: Any, width: int, logits_rows: int) -> DeviceTable:
+    from maskd_client._masks.device.table import DeviceTable
+
+    table = _tables.get((device, width))
+    if table is None or table.max_logits_rows < logits_rows:
+        # Only an engine that did not `prepare` outgrows its table.
+        rows = max(64, logits_rows if table is None else 2 * logits_rows)
+        table = DeviceTable(device, width, rows, _TABLE_BYTES // mask_bytes(width))
+        _tables[device, width] = table
+    return table
 
 
 def trim_to_vocab(logits: Any, width: int) -> Any:

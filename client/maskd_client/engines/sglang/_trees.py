@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,6 +36,19 @@ def graft(
     for node, (parent, token) in enumerate(edges, 1):
         tokens[node], ancestors[node] = token, ancestors[parent]
         ancestors[node, node] = 1
+
+
+def full_mask(ancestors: Any, lengths: Any, width: int) -> Any:
+    """The attention mask: for each request and node, ones for its context and then its ancestors.
+
+    `ancestors` is a flat tensor on the device, and `lengths` one on the host.
+    """
+    import torch
+
+    row_ends = torch.repeat_interleave(lengths.long() + width, width).cumsum(0)
+    columns = (row_ends[:, None] + torch.arange(-width, 0)).flatten()
+    mask = torch.ones(int(row_ends[-1]), dtype=torch.bool, device=ancestors.device)
+    return mask.index_copy_(0, columns.to(mask.device, non_blocking=True), ancestors)
 
 
 class NoCorpus:

@@ -107,8 +107,11 @@ FOR_MASKS = {
 FOR_THE_FLAG = {"arg_groups.overrides": "declare_resolution(server_args,source)"}
 FOR_SHADOW = {"sampling.sampling_params": "get_request_reasoning_in_grammar(custom_params)"}
 FOR_DRAFTS = {
+    "speculative.ngram_info": "NgramVerifyInput.custom_mask",
     "speculative.ngram_worker": """
         NGRAMWorker._prepare_draft_tokens(batch)
+        NGRAMWorker._prepare_for_speculative_decoding(batch)
+        NGRAMWorker.prev_token_ids NGRAMWorker.prev_accept_lens USE_FULL_MASK _is_cpu
         NgramCorpus(max_trie_depth,min_bfs_breadth,max_bfs_breadth,draft_token_num)
         NgramCorpus.batch_get(req_ids,batch_tokens,total_lens)
     """,

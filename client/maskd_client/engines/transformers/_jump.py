@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
-from maskd_client.engines._local.lookahead import Lookahead
+from maskd_client._transport.context import Context
+from maskd_client.engines._local.lookahead import Lookahead, propose
 from maskd_client.engines._local.loop import MAX_DRAFT
 from maskd_client.engines._local.result import OnResult, OnTokens, Result
 from maskd_client.engines.transformers._feeder import Feeder
@@ -36,6 +37,7 @@ class _Output:
     result: Result
     # Each output has its own generator, so that its draws do not depend on the others' drafts.
     random: torch.Generator | None
+    context: Context
     ended: bool = False
     reported: bool = False
     ahead: Lookahead[torch.Tensor] = field(default_factory=Lookahead)
@@ -106,7 +108,8 @@ class JumpLoop:
             random = torch.Generator(input_ids.device).manual_seed(seed)
         queue, grammar = feeder.start(slot, self.prompts[prompt]), self.grammars[prompt]
         seq = self.settings.open(self.client, grammar) if grammar else None
-        return _Output(index, seq, input_ids[index, None], queue, Result(), random)
+        context = Context(self.prompts[prompt])
+        return _Output(index, seq, input_ids[index, None], queue, Result(), random, context)
 
     def _report_if_done(self, output: _Output) -> None:
         if output.reported or not output.ended:
@@ -184,11 +187,12 @@ class JumpLoop:
 
     def _drafts(self, outputs: list[_Output], feeder: AnyFeeder) -> list[list[int]]:
         # A wrong draft is taken back by masking it like padding.
-        seqs = [output.seq if feeder.may_pad and not output.ended else None for output in outputs]
-        return [
-            draft[: max(0, self._config.max_length - output.ids.shape[1] - 1)]
-            for output, draft in zip(outputs, self.client.propose(seqs, MAX_DRAFT), strict=True)
-        ]
+        drafts = []
+        for output in outputs:
+            seq = output.seq if feeder.may_pad and not output.ended else None
+            limit = min(MAX_DRAFT, self._config.max_length - output.ids.shape[1] - 1)
+            drafts.append(propose(seq, output.context, output.result.tokens, limit))
+        return drafts
 
     def _sample(self, step: Step, live: list[_Output], ready: list[_Output]) -> None:
         logits = {output.index: own for output in ready if (own := output.ahead.logits) is not None}

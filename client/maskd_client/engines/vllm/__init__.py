@@ -13,7 +13,8 @@ _registered = _has_hooks = False
 def _register() -> None:
     """vLLM calls it in every process, whether or not maskd is wanted."""
     global _registered
-    _register_speculative_method()
+    if not _registered:
+        _prepare_workers()
     # Either is inherited by the processes of an engine that uses maskd.
     if os.environ.get("MASKD_TARGET") or os.environ.get("MASKD_OWN_DAEMON"):
         _install_hooks()
@@ -64,8 +65,23 @@ def _install_hooks() -> None:
         _has_hooks = True
 
 
-def _register_speculative_method() -> None:
+def _prepare_workers() -> None:
     """Runs without MASKD_TARGET too, which GPU workers may lack. Imports nothing of maskd's."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        stock = WorkerWrapperBase.init_device
+
+        @functools.wraps(stock)
+        def init_device(self: Any) -> None:
+            stock(self)
+            if _is_ours(self.vllm_config.scheduler_config.scheduler_cls):
+                from maskd_client.engines.vllm import _modes, _worker
+
+                if _modes.has_known_workers(self.vllm_config):
+                    _worker.start(self.worker.model_runner)
+
+        WorkerWrapperBase.init_device = init_device
     with contextlib.suppress(ImportError):
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from itertools import repeat
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 import maskd_client as mc
 from maskd_client._masks.mask import Mask, Only, stop_only
+from maskd_client._transport import path
 from maskd_client._transport.trail import common_prefix
 from maskd_client.engines._serving import sampling, steering
 from maskd_client.engines._serving.ending import Ending, is_due
@@ -17,6 +19,24 @@ from maskd_client.engines.vllm import _requests, _sampling
 from maskd_client.engines.vllm._endings import Endings
 
 _NO_DRAFT: list[int] = []
+
+
+class Status(Enum):
+    """A request only ever moves down this list."""
+
+    # Nothing is masked yet, the request is still reasoning, or its input comes in a stream. vLLM is
+    # asked at each pass where the grammar begins.
+    WAITING = auto()
+    # The grammar applies to every further token, and the request's steps go with the batch's.
+    ENFORCED = auto()
+    # Its steps are too slow for that. It has its own, and joins a pass when its mask has come.
+    SLOW = auto()
+    # The output is complete and being validated. From here on only stop tokens are allowed.
+    ENDING = auto()
+    # The grammar failed to compile or to open, so the first token ends the request.
+    FAILED = auto()
+    # vLLM has freed the request.
+    CLOSED = auto()
 
 
 class Fetch:
@@ -67,11 +87,7 @@ class Fetch:
 
 
 class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
-    """Without a `seq`, only stop tokens are allowed.
-
-    Either the output is complete and being validated, or the grammar failed to compile or open, and
-    the first token ends the request.
-    """
+    """It has a `seq` unless its `status` is ENDING or FAILED."""
 
     def __init__(
         self,
@@ -102,6 +118,9 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 )
             except mc.MaskdError as error:
                 self._failure = error
+        self.status = Status.FAILED if self.seq is None else Status.WAITING
+        # The cached states along the draft that is being verified, if that needed no step.
+        self._path: path.Path | None = None
         # The step that holds this log's current masks, the log's first position in that step, and
         # the draft that was sent with it.
         self.fetch: Fetch | None = None
@@ -121,18 +140,33 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 steering.update_budget(self.client, self.seq, self.limit, used),
             )
             if seq is not self.seq:
-                self.fetch = None
+                self.fetch = self._path = None
 
     def is_cached(self) -> bool:
-        """Whether its last step was answered from the state cache."""
-        return self.seq is not None and self.seq._log.state is not None
+        return self.seq is not None and self.seq._log.is_cached()
 
-    def guess(self, fewest: int, most: int) -> list[int]:
-        """A learned draft for what follows the span. Empty if it would be shorter than `fewest`."""
-        if self.seq is None or self.fetch is None or self.is_seeded or most < fewest:
-            return _NO_DRAFT
-        log = self.seq._log
-        return log.propose(most, fewest) if log.state is not None else _NO_DRAFT
+    def span(self) -> list[int]:
+        """The forced tokens that come next in vLLM's request."""
+        state = self.seq._log.state if self.seq is not None else None
+        if self.ahead or state is None or state.span is None:
+            return self.ahead
+        return state.span[state.taken :]
+
+    def outlook(self, limit: int) -> tuple[list[int], list[int]]:
+        """The span, and the tokens that are likely to follow it."""
+        assert self.seq is not None
+        span = self.span()
+        return span, (self.ahead + self.seq._log.likely(limit))[len(span) :]
+
+    def cached_masks(self, draft: list[int]) -> list[Mask] | None:
+        """As `masks`, if no step has been made and none is needed."""
+        if self.fetch is not None or self.ahead or self.seq is None:
+            return None
+        if (found := path.find(self.seq._log, self._until_stop(draft))) is None:
+            return None
+        self._path, none = found, stop_only(self.stop_tokens, self._width)
+        masks = [state.mask or none for state in found.states]
+        return masks + [none] * (1 + len(draft) - len(masks))
 
     def unfetched(self, draft: list[int]) -> list[int] | None:
         """The draft's tokens after the forced span if they need a new step, and else None."""
@@ -142,7 +176,11 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
             self.fetch.spans()
         if ahead := self.ahead:
             draft = draft[len(ahead) :] if draft[: len(ahead)] == ahead else _NO_DRAFT
-        return draft if self.fetch is None or self.draft[: len(draft)] != draft else None
+        if self.fetch is None:
+            return draft
+        if (known := common_prefix(self.draft, draft)) == len(draft):
+            return None
+        return draft if self.fetch.masks()[self.position + known].allows(draft[known]) else None
 
     def next_mask(self) -> Mask:
         if self.fetch is None:
@@ -150,28 +188,26 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         mask = self.fetch.masks()[self.position]
         return Only(self.ahead[0], self._width) if self.ahead else mask
 
-    def masks_along_span(self, count: int) -> list[Mask]:
-        """As `masks`, for a draft of the span's first `count` tokens. `fetch` must be set."""
-        assert self.fetch is not None
-        masks: list[Mask] = [Only(token, self._width) for token in self.ahead[: count + 1]]
-        return masks if count < len(masks) else [*masks, self.fetch.masks()[self.position]]
-
     def masks(self, draft: list[int]) -> list[Mask]:
         """One for the next position, and one after each draft token."""
         fetch([(self, draft)])
         masks, count, draft = list[Mask](), 1 + len(draft), self._until_stop(draft)
         if self.fetch is not None:
             fetched, followed = self.fetch.masks(), common_prefix(self.ahead, draft)
-            masks = self.masks_along_span(followed)
+            masks = [Only(token, self._width) for token in self.ahead[: followed + 1]]
             if followed == len(self.ahead):
-                masks += fetched[self.position + 1 : self.position + 1 + len(draft) - followed]
+                known = common_prefix(self.draft, draft[followed:])
+                masks += fetched[self.position : self.position + 1 + known]
         if missing := count - len(masks):
             masks += [stop_only(self.stop_tokens, self._width)] * missing
         return masks
 
     def take(self, tokens: list[int]) -> None:
         """Advances by tokens that vLLM has accepted, skipping those already logged as a span."""
-        if ahead := self.ahead:
+        found, self._path = self._path, None
+        if found is not None and self.fetch is None and self.seq is not None:
+            tokens = path.accept(self.seq._log, found, tokens)
+        elif ahead := self.ahead:
             if tokens == ahead[: len(tokens)]:
                 del ahead[: len(tokens)]
                 return
@@ -192,13 +228,14 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
     def close(self) -> None:
         # Break the cycle with the request: one per request would cause long garbage collections.
-        self.fetch = self.request = None
+        self.fetch = self.request = self._path = None
+        self.status = Status.CLOSED
         if self.seq is not None:
             self.seq.close()
 
     def _begin_ending(self, seq: mc.Sequence) -> None:
         assert self.client is not None
-        self.seq, self._ending = None, Ending(self.client, seq)
+        self.seq, self._ending, self.status = None, Ending(self.client, seq), Status.ENDING
         self._endings.begin(self.request, self._ending)
 
     def _until_stop(self, draft: list[int]) -> list[int]:

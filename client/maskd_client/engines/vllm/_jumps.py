@@ -15,12 +15,8 @@ log = init_logger("vllm.maskd")
 
 
 class Jumps:
-    def __init__(self, scheduler: Any, wanted: bool) -> None:
+    def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        reason = _unsafe_for_all(scheduler) if wanted else None
-        if reason:
-            log.info("maskd masks tokens but does no jump-forward decoding, because of %s", reason)
-        self.on = wanted and not reason
         self._has_v1_runner = not getattr(scheduler, "use_v2_model_runner", True)
         # The ids of requests with appended tokens that the GPU workers have not been sent.
         self._unsent: set[str] = set()
@@ -33,7 +29,7 @@ class Jumps:
         # Under async scheduling, the pass in flight will sample the span's first token anyway, so a
         # span of one token gains nothing.
         in_flight = request.num_in_flight_tokens
-        if count <= bool(in_flight) or not _may_jump(request):
+        if count <= bool(in_flight) or in_flight > 1 or not _may_jump(request):
             return
         # That runner draws a request's random numbers pass by pass, and not by position.
         if constraint.is_seeded and self._has_v1_runner:
@@ -105,18 +101,3 @@ def _unsafe_for(request: Any) -> str | None:
     if params.repetition_detection is not None:
         return "repetition detection"
     return None
-
-
-def _unsafe_for_all(scheduler: Any) -> str | None:
-    config = scheduler.vllm_config
-    speculation = config.speculative_config
-    reasons = {
-        "pipeline parallelism": scheduler.use_pp,
-        "a model with recurrent state": scheduler.has_mamba_layers,
-        "a KV connector": scheduler.connector is not None,
-        "per-token outputs": scheduler.return_sampling_mask or scheduler.aux_output_connector,
-        "speculative decoding other than ngram with --no-async-scheduling": speculation is not None
-        and (speculation.method != "ngram" or config.scheduler_config.async_scheduling),
-        "a custom worker class": not _worker.is_known(config),
-    }
-    return next((reason for reason, found in reasons.items() if found), None)

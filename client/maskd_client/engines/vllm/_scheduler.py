@@ -5,6 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from vllm.logger import init_logger
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
@@ -14,8 +15,17 @@ from maskd_client._masks.mask import Mask, all_tokens
 from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
-from maskd_client.engines.vllm import _front_end, _relay, _requests, _sampling, _versions, _worker
-from maskd_client.engines.vllm._constraint import Constraint, Fetch, fetch
+from maskd_client.engines.vllm import (
+    _front_end,
+    _modes,
+    _relay,
+    _requests,
+    _sampling,
+    _speculation,
+    _versions,
+    _worker,
+)
+from maskd_client.engines.vllm._constraint import Constraint, Fetch, Status, fetch
 from maskd_client.engines.vllm._drafts import Drafts
 from maskd_client.engines.vllm._endings import Endings
 from maskd_client.engines.vllm._jumps import Jumps
@@ -25,6 +35,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Base
 else:
     _Base = object
+
+log = init_logger("vllm.maskd")
 
 
 def constraint_of(request: Any) -> Constraint | None:
@@ -41,16 +53,19 @@ class Masking(_Base):  # type: ignore[misc]
         _relay.send()
         self._width = config.model_config.get_vocab_size()
         self._maskd = Service(options, manager.tokenizer, self._width)
-        # By request id, the constraints that apply to every further token: any reasoning is over.
-        self._enforcing: dict[str, Constraint] = {}
-        self._drafts = Drafts(self, self._enforcing, options.spans and options.drafts)
-        self._jumps = Jumps(self, options.spans and not self._drafts.is_only_drafter)
-        self._slow = SlowRequests(self, self._enforcing)
+        # By request id, the constraints that have been asked for a mask.
+        self._constraints: dict[str, Constraint] = {}
+        no_drafts, no_appending = _why_no_drafts(config, options), _modes.why_no_appending(self)
+        no_appending = no_appending if options.spans else "MASKD_SPANS=false"
+        log.info(_summary(config, no_drafts, no_appending))
+        self._drafts = None if no_drafts else Drafts(self)
+        self._jumps, self._can_append = Jumps(self), not no_appending
+        self._slow = SlowRequests(self)
         self._endings = Endings(options)
         self._has_custom_processors = _sampling.has_custom_processors(config)
         speculation = config.speculative_config
         self._has_fixed_logits_rows = not (speculation and speculation.enable_adaptive_verification)
-        self._sends_masks = _worker.is_known(config)
+        self._sends_masks = _modes.has_known_workers(config)
         if self._sends_masks:
             _worker.install()
         self._stock_grammar_init, manager.grammar_init = manager.grammar_init, self._grammar_init
@@ -60,57 +75,40 @@ class Masking(_Base):  # type: ignore[misc]
         self._maskd.close()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if self._drafts.on:
-            self._drafts.choose()
-        self._slow.hold_back()
-        output = super().schedule(*args, **kwargs)
-        self._drafts.after_scheduling(output)
+        if self._drafts is None:
+            self._slow.hold_back(lambda _: [])
+            output = super().schedule(*args, **kwargs)
+        else:
+            self._slow.hold_back(self._drafts.for_slow_request)
+            output = self._drafts.schedule(super().schedule, *args, **kwargs)
         self._jumps.tell_workers(output)
         return output
 
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        if self._drafts is not None:
+            self._drafts.plan_next(scheduler_output)
+        super()._update_after_schedule(scheduler_output)
+
     def has_requests(self) -> bool:
         return bool(self._endings.held) or super().has_requests()
-
-    def should_schedule(self) -> bool:
-        return not self._drafts.should_wait_for_pass() and super().should_schedule()
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         if not scheduler_output.has_structured_output_requests:
             return None
         drafts = scheduler_output.scheduled_spec_decode_tokens
-        ids: list[str] = []
-        masks: list[Mask] = []
-        counts: list[int] = []
-        others = []
-        for request_id in scheduler_output.num_scheduled_tokens:
-            constraint, draft = self._enforcing.get(request_id), drafts.get(request_id)
-            if constraint is None or constraint.fetch is None:
-                if (request := self.requests.get(request_id)) and request.use_structured_output:
-                    others += [request] * (not request.is_prefill_chunk)
-            elif constraint.request.is_prefill_chunk:
-                continue
-            elif not draft:
-                ids.append(request_id)
-                masks.append(constraint.next_mask())
-                counts.append(1)
-            elif draft == constraint.ahead[: len(draft)]:
-                ids.append(request_id)
-                masks += constraint.masks_along_span(len(draft))
-                counts.append(1 + len(draft))
-            else:
-                others.append(constraint.request)
-        if not ids and not others:
+        found = self._masks_by_request(scheduler_output)
+        if not found:
             return None
-        padded = [drafts.get(request.request_id, []) for request in others]
-        self._fetch(others, padded, for_masks=True)
-        for request, draft in zip(others, padded, strict=True):
-            found = self._masks(request, draft)
-            masks += found + found[-1:] * (1 + len(draft) - len(found))
-            counts.append(1 + len(draft))
-            ids.append(request.request_id)
+        ids, masks, counts = list(found), list[Mask](), list[int]()
+        for request_id, own in found.items():
+            counts.append(count := 1 + len(drafts.get(request_id, ())))
+            masks += own if len(own) == count else own + own[-1:] * (count - len(own))
         self._slow.preempt_skipped(ids)
         stride = 1 + self.num_spec_tokens if _versions.FIXED_STRIDE else 0
         batch_masks = _worker.BatchMasks(masks, counts, stride, self._has_fixed_logits_rows)
+        if self._drafts is not None:
+            known = self._constraints
+            batch_masks.briefing = self._drafts.briefing({k: known[k] for k in ids if k in known})
         bitmask = batch_masks if self._sends_masks else batch_masks.array
         if _versions.FIXED_STRIDE:
             return GrammarOutput(ids, bitmask)
@@ -119,14 +117,15 @@ class Masking(_Base):  # type: ignore[misc]
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """Starts maskd's next step first, so that the daemon works during vLLM's bookkeeping."""
-        stepping = None
+        drafts, stepping = self._drafts, None
+        appends = self._can_append and not (drafts and drafts.length)
+        if drafts is not None:
+            drafts.observe(scheduler_output, model_runner_output)
         # With only vLLM's own drafter, the step has to wait for its drafts, which come later.
-        if self._enforcing and (self._jumps.on or self._drafts.on or not self.num_spec_tokens):
-            stepping = self._take_sampled(scheduler_output, model_runner_output)
+        if self._constraints and (appends or drafts or not self.num_spec_tokens):
+            stepping = self._take_sampled(scheduler_output, model_runner_output, appends)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._drafts.after_pass(scheduler_output)
-        jumped = stepping.spans() if stepping and (self._jumps.on or self._drafts.on) else None
-        if jumped and self._jumps.on:
+        if stepping and appends and (jumped := stepping.spans()):
             emitted = {o.request_id: o for client in outputs.values() for o in client.outputs}
             for constraint in jumped:
                 if output := emitted.get(constraint.request.request_id):
@@ -136,33 +135,81 @@ class Masking(_Base):  # type: ignore[misc]
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        if not self._drafts.is_only_drafter:
-            self._jumps.drop_stale_drafts(draft_token_ids)
+        self._jumps.drop_stale_drafts(draft_token_ids)
+        if self._drafts is None:
             self._fetch_for_drafts(draft_token_ids)
             super().update_draft_token_ids(draft_token_ids)
+            return
+        # vLLM would cut each draft where it stops being valid, which makes the pass uneven.
+        drafted = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
+        for request_id, draft in drafted:
+            if (request := self.requests.get(request_id)) and not request.is_finished():
+                request.spec_token_ids = [] if request.is_prefill_chunk else draft
 
     def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: Any) -> None:
-        self._fetch_for_drafts(draft_token_ids)
+        if self._drafts is None:
+            self._fetch_for_drafts(draft_token_ids)
         super().update_draft_token_ids_in_output(draft_token_ids, scheduler_output)
 
-    def _take_sampled(self, scheduled: Any, output: Any) -> Fetch | None:
-        enforcing, stepping = self._enforcing, []
-        all_sampled = output.sampled_token_ids or ()
-        for request_id, sampled in zip(output.req_ids, all_sampled, strict=False):
-            constraint = enforcing.get(request_id)
+    def _masks_by_request(self, scheduled: Any) -> dict[str, list[Mask]]:
+        """For each constrained request: one mask, and one after each of its draft's tokens."""
+        drafts, constraints = scheduled.scheduled_spec_decode_tokens, self._constraints
+        found: dict[str, list[Mask]] = {}
+        stepping: list[tuple[Constraint, list[int]]] = []
+        others = []
+        for request_id in scheduled.num_scheduled_tokens:
+            constraint = constraints.get(request_id)
+            if constraint is None or constraint.status is not Status.ENFORCED:
+                if (request := self.requests.get(request_id)) and request.use_structured_output:
+                    others += [request] * (not request.is_prefill_chunk)
+            elif not constraint.request.is_prefill_chunk:
+                draft = _unpadded(drafts.get(request_id))
+                if not draft and constraint.fetch is not None:
+                    found[request_id] = [constraint.next_mask()]
+                elif masks := constraint.cached_masks(draft):
+                    found[request_id] = masks
+                else:
+                    stepping.append((constraint, draft))
+        padded = [drafts.get(request.request_id, []) for request in others]
+        fetch(stepping + self._wanted(others, padded, for_masks=True))
+        for constraint, draft in stepping:
+            found[constraint.request.request_id] = constraint.masks(draft)
+        for request, draft in zip(others, padded, strict=True):
+            found[request.request_id] = self._masks(request, draft)
+        return found
+
+    def _take_sampled(self, scheduled: Any, output: Any, appends: bool) -> Fetch | None:
+        """Returns a step for the requests that need their spans, or the daemon."""
+        constraints, drafts, stepping = (
+            self._constraints,
+            scheduled.scheduled_spec_decode_tokens,
+            [],
+        )
+        proposed = accepted = 0
+        for request_id, sampled in zip(
+            output.req_ids, output.sampled_token_ids or (), strict=False
+        ):
+            constraint = constraints.get(request_id)
             if (
                 constraint is None
+                or constraint.status is not Status.ENFORCED
                 or not sampled
                 or request_id not in scheduled.num_scheduled_tokens
+                # vLLM may discard the tokens in flight of a request that was preempted or jumped.
+                or constraint.request.num_stale_output_tokens
             ):
                 continue
-            # vLLM may discard the in-flight tokens of a request that was preempted or has jumped.
-            if not constraint.request.num_stale_output_tokens:
-                constraint.take(sampled)
-                constraint.sampled = sampled
-                is_over = constraint.seq is None or sampled[-1] in constraint.stop_tokens
-                if constraint.fetch is None and not is_over:
+            constraint.take(sampled)
+            constraint.sampled = sampled
+            if drafts and (draft := drafts.get(request_id)):
+                proposed, accepted = proposed + len(_unpadded(draft)), accepted + len(sampled) - 1
+            if constraint.fetch is None and constraint.seq is not None:
+                is_over = not constraint.stop_tokens.isdisjoint(sampled)
+                if not is_over and (appends or not constraint.is_cached()):
                     stepping.append(constraint)
+        if proposed:
+            _metrics.count("draft_tokens_proposed", proposed)
+            _metrics.count("draft_tokens_accepted", accepted)
         return Fetch(stepping, None, jump=True) if stepping else None
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
@@ -170,8 +217,8 @@ class Masking(_Base):  # type: ignore[misc]
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self._jumps.forget(request)
-        self._enforcing.pop(request.request_id, None)
-        self._slow.constraints.pop(request.request_id, None)
+        self._slow.forget(request)
+        self._constraints.pop(request.request_id, None)
         if constraint := constraint_of(request):
             constraint.close()
         return super()._free_request(request, *args, **kwargs)
@@ -216,9 +263,12 @@ class Masking(_Base):  # type: ignore[misc]
             for r, draft in pairs
             if r and draft and not r.is_finished() and not r.is_prefill_chunk
         ]
-        self._fetch([r for r, _ in live], [draft for _, draft in live], for_masks=False)
+        fetch(self._wanted([r for r, _ in live], [draft for _, draft in live], for_masks=False))
 
-    def _fetch(self, requests: list[Any], drafts: list[list[int]], for_masks: bool) -> None:
+    def _wanted(
+        self, requests: list[Any], drafts: list[list[int]], for_masks: bool
+    ) -> list[tuple[Constraint, list[int]]]:
+        """The constraints that apply somewhere along their drafts, and the drafts from there."""
         wanted = []
         for request, padded in zip(requests, drafts, strict=True):
             if constraint := constraint_of(request):
@@ -230,12 +280,11 @@ class Masking(_Base):  # type: ignore[misc]
                 if (masked_from <= len(draft)) if for_masks else (start < len(draft)):
                     constraint.update_budget(start)
                     wanted.append((constraint, draft[start:]))
-                    is_usual = (
-                        not request.resumable and request.request_id not in self._slow.constraints
-                    )
-                    if not masked_from and constraint.seq is not None and is_usual:
-                        self._enforcing[request.request_id] = constraint
-        fetch(wanted)
+                    self._constraints[request.request_id] = constraint
+                    is_waiting = constraint.status is Status.WAITING
+                    if is_waiting and not masked_from and not request.resumable:
+                        constraint.status = Status.ENFORCED
+        return wanted
 
     def _masks(self, request: Any, padded: list[int]) -> list[Mask]:
         manager, constraint = self.structured_output_manager, constraint_of(request)
@@ -253,3 +302,33 @@ class Masking(_Base):  # type: ignore[misc]
         if masked_from > len(draft):
             return [free] * (1 + len(draft))
         return [free] * masked_from + constraint.masks(draft[start:])[masked_from - start :]
+
+
+def _unpadded(draft: list[int] | None) -> list[int]:
+    return draft[: draft.index(-1)] if draft and -1 in draft else draft or []
+
+
+def _why_no_drafts(config: Any, options: Options) -> str | None:
+    if not (options.spans and options.drafts):
+        return "MASKD_DRAFTS=false" if options.spans else "MASKD_SPANS=false"
+    if not _versions.HAS_CUSTOM_SPECULATORS:
+        return "a vLLM before 0.35"
+    if config.speculative_config is None:
+        return _speculation.why_off()
+    return _modes.why_no_drafts(config)
+
+
+def _summary(config: Any, no_drafts: str | None, no_appending: str | None) -> str:
+    if no_drafts is None:
+        speculation = config.speculative_config
+        drafter = "look-up" if _modes.has_own_method(config) else speculation.method
+        chosen = f"drafts of up to {speculation.num_speculative_tokens} tokens"
+        why = "which this configuration verifies at little cost"
+        why = why if _modes.has_own_method(config) else "which you configured"
+        return f"maskd uses {chosen}, with vLLM's {drafter} drafter, {why}"
+    if no_appending is None:
+        return f"maskd uses appended spans, and no drafts because of {no_drafts}"
+    return (
+        f"maskd uses masks alone: no drafts because of {no_drafts}, "
+        f"and no appended spans because of {no_appending}"
+    )

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from maskd_client import _metrics
-from maskd_client.engines.vllm._constraint import Constraint, Fetch
-
-
-def sit_out(scheduler: Any, request: Any) -> None:
-    """Keeps a running request out of the forward pass that is scheduled next."""
-    after_next = scheduler.current_step + 2
-    request.next_decode_eligible_step = max(request.next_decode_eligible_step, after_next)
+from maskd_client.engines.vllm._constraint import Constraint, Fetch, Status
 
 
 class SlowRequests:
-    def __init__(self, scheduler: Any, enforcing: dict[str, Constraint]) -> None:
-        self._scheduler, self._enforcing = scheduler, enforcing
-        self.constraints: dict[str, Constraint] = {}
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._constraints: dict[str, Constraint] = {}
         # The constraints that a step has just skipped, each with that step.
         self.skipped: dict[Constraint, Fetch] = {}
 
@@ -30,9 +25,8 @@ class SlowRequests:
             constraint, step = self.skipped.popitem()
             if constraint.fetch is not step:
                 continue
-            request, constraint.fetch = constraint.request, None
-            self._enforcing.pop(request.request_id, None)
-            self.constraints[request.request_id] = constraint
+            request, constraint.fetch, constraint.status = constraint.request, None, Status.SLOW
+            self._constraints[request.request_id] = constraint
             _metrics.count("slow_requests")
             if request.request_id not in sampled:
                 continue
@@ -42,18 +36,19 @@ class SlowRequests:
             else:
                 request.drop_stale_output = True
 
-    def hold_back(self) -> None:
+    def hold_back(self, without_draft: Callable[[list[int]], list[int]]) -> None:
         """Keeps each request whose mask has not arrived out of the next forward pass."""
-        for constraint in self.constraints.values():
+        after_next = self._scheduler.current_step + 2
+        for constraint in self._constraints.values():
             request = constraint.request
-            # A draft would need another step.
-            request.spec_token_ids = []
+            request.spec_token_ids = without_draft(request.spec_token_ids)
             if not self.may_run(request):
-                sit_out(self._scheduler, request)
+                eligible = max(request.next_decode_eligible_step, after_next)
+                request.next_decode_eligible_step = eligible
 
     def may_run(self, request: Any) -> bool:
         """Whether the request's next mask has arrived. Starts a separate step for it if needed."""
-        if (constraint := self.constraints.get(request.request_id)) is None:
+        if (constraint := self._constraints.get(request.request_id)) is None:
             return True
         # The GPU workers must learn of a preemption before the request is scheduled again.
         if (
@@ -65,3 +60,6 @@ class SlowRequests:
             return True
         constraint.update_budget(0)
         return (constraint.fetch or Fetch([constraint], None, skip_slow=False)).ready()
+
+    def forget(self, request: Any) -> None:
+        self._constraints.pop(request.request_id, None)

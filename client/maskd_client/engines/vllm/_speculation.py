@@ -1,25 +1,26 @@
-"""Turning vLLM's speculative decoding on, so that it verifies the scheduler's drafts."""
+"""Turning vLLM's speculative decoding on, where an engine has none and would gain by it."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
-from vllm.logger import init_logger
-from vllm.sampling_params import BeamSearchParams, SamplingParams
+from vllm.sampling_params import BeamSearchParams
 
 from maskd_client.engines._serving.options import Options
-from maskd_client.engines.vllm import _worker
+from maskd_client.engines.vllm import _modes
+from maskd_client.engines.vllm._lengths import MAX_DRAFT
 
-log = init_logger("vllm.maskd")
+# Carries the reason to the scheduler's process, which is started later.
+_WHY_OFF = "MASKD_VLLM_NO_SPECULATION"
 
-METHOD = "maskd"
-MAX_DRAFT = 8
-# Up to this many requests, drafts are padded to one length, for which vLLM captures CUDA graphs.
-MAX_PADDED_REQUESTS = 4
+
+def why_off() -> str:
+    return os.environ.get(_WHY_OFF, "a configuration that was not made from engine arguments")
 
 
 def install(is_ours: Callable[[Any], bool]) -> None:
@@ -38,53 +39,31 @@ def install(is_ours: Callable[[Any], bool]) -> None:
         ):
             return create(self, *args, **kwargs)
         drafting = copy.copy(self)
-        drafting.speculative_config = {"method": METHOD, "num_speculative_tokens": MAX_DRAFT}
+        drafting.speculative_config = {"method": _modes.METHOD, "num_speculative_tokens": MAX_DRAFT}
         try:
             config = create(drafting, *args, **kwargs)
-            reason = _ruled_out(config)
+            reason = _modes.why_no_speculation(config)
         except (ValueError, NotImplementedError, AssertionError) as error:
-            reason = str(error)
+            reason = f"vLLM's refusal ({error})"
         if reason is None:
             vars(self).update(vars(drafting), speculative_config=None)
             return config
-        config = create(self, *args, **kwargs)
-        log.info("maskd leaves speculative decoding off, because of %s", reason)
-        return config
+        os.environ[_WHY_OFF] = reason
+        return create(self, *args, **kwargs)
 
     EngineArgs.create_engine_config = create_with_drafts
     _serve_beam_allowlists()
 
 
 def _serve_beam_allowlists() -> None:
-    """vLLM refuses them beside any speculation. Their requests get no drafts from maskd."""
+    """vLLM refuses them beside any speculation, but a beam's one-token requests verify no draft."""
     configure = BeamSearchParams.configure_logprobs
 
     @functools.wraps(configure)
     def configure_without_drafts(self: Any, sampling_params: Any, config: Any) -> None:
-        if is_on(config):
+        if _modes.has_own_method(config):
             config = copy.copy(config)
             config.speculative_config = None
         configure(self, sampling_params, config)
 
     BeamSearchParams.configure_logprobs = configure_without_drafts
-
-
-def is_on(config: Any) -> bool:
-    return getattr(config.speculative_config, "custom_method", None) == METHOD
-
-
-def _ruled_out(config: Any) -> str | None:
-    model, parallel = config.model_config, config.parallel_config
-    reasons = {
-        "a vLLM that would then refuse logit_bias and min_p": hasattr(
-            SamplingParams, "_validate_spec_decode"
-        ),
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        # Data-parallel ranks that share experts would all need the same draft lengths.
-        "data parallelism over experts": parallel.data_parallel_size > 1 and model.is_moe,
-        # Each draft position needs a full copy of the recurrent state, for every request.
-        "a model with recurrent state": model.is_hybrid or model.is_attention_free,
-        "a model that does not generate": model.runner_type != "generate",
-        "a custom worker class": not _worker.is_known(config),
-    }
-    return next((reason for reason, found in reasons.items() if found), None)

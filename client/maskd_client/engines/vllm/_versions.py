@@ -36,6 +36,7 @@ _HOOKS = {
         Scheduler._update_request_with_output(request,new_token_ids,...)
         Scheduler.update_draft_token_ids(draft_token_ids)
         Scheduler.update_draft_token_ids_in_output(draft_token_ids,scheduler_output)
+        Scheduler._update_after_schedule(scheduler_output) Scheduler.add_request(request)
         Scheduler.has_requests() Scheduler.dynamic_sd_lookup Scheduler.current_step
         Scheduler.reset_preempted_req_ids Scheduler.running Scheduler.num_spec_tokens
     """,
@@ -61,8 +62,13 @@ _HOOKS = {
     "vllm.sampling_params": """
         SamplingParams.bad_words_token_ids SamplingParams.allowed_token_ids
         SamplingParams.logit_bias SamplingParams.sampling_type SamplingType.RANDOM_SEED
+        SamplingParams.extra_args
     """,
-    "vllm.v1.structured_output.request": "StructuredOutputRequest.grammar",
+    "vllm.v1.structured_output.request": """
+        StructuredOutputRequest(params) StructuredOutputRequest.grammar
+        StructuredOutputRequest.reasoning_ended StructuredOutputRequest.reasoning_parser_kwargs
+    """,
+    "vllm.v1.worker.worker_base": "WorkerWrapperBase.init_device()",
     "vllm.v1.structured_output": """
         StructuredOutputManager.grammar_init(request)
         StructuredOutputManager._get_constraint_bounds(request,spec_tokens,spec_tokens_committed)
@@ -106,14 +112,15 @@ _HOOKS = {
     "vllm.entrypoints.openai.chat_completion.protocol": """
         ChatCompletionRequest.to_beam_search_params(...) ChatCompletionRequest.structured_outputs
         ChatCompletionRequest.extract_structured_outputs() ChatCompletionRequest.response_format
-        ChatCompletionRequest._grammar_from_parser
+        ChatCompletionRequest._grammar_from_parser ChatCompletionRequest.to_sampling_params(...)
     """,
     "vllm.entrypoints.openai.completion.protocol": """
         CompletionRequest.to_beam_search_params(...) CompletionRequest.extract_structured_outputs()
+        CompletionRequest.to_sampling_params(...)
     """,
     "vllm.entrypoints.openai.responses.protocol": """
         ResponsesRequest.extract_structured_outputs() ResponsesRequest.structured_outputs
-        ResponsesRequest.text
+        ResponsesRequest.text ResponsesRequest.to_sampling_params(...)
     """,
     "vllm.exceptions": "GracefulHTTPError VLLMValidationError",
     "vllm.ray.ray_env": "DEFAULT_ENV_VAR_PREFIXES",
@@ -124,7 +131,8 @@ _WORKER_HOOKS = {
         "StructuredOutputsWorker.apply_grammar_bitmask"
         "(logits,input_batch,grammar_req_ids,grammar_bitmask)"
     ),
-    "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.update_requests(scheduler_output)",
+    "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.profile_run(...) ",
+    "vllm.v1.worker.gpu.sample.batch_shard": "_shard_grammar_output(grammar_output,...)",
 }
 if MASKS_REASONING_ENDS:
     _HOOKS["vllm.v1.structured_output"] += "StructuredOutputManager._masked_reasoning_ends(request)"
@@ -132,7 +140,7 @@ if HAS_OLDER_RUNNER:
     _HOOKS["vllm.v1.core.sched.output"] += "CachedRequestData.all_token_ids "
     _WORKER_HOOKS["vllm.v1.worker.gpu_model_runner"] = (
         "apply_grammar_bitmask(scheduler_output,grammar_output,input_batch,logits) "
-        "GPUModelRunner._update_states(scheduler_output)"
+        "GPUModelRunner._update_states(scheduler_output) GPUModelRunner.profile_run(...)"
     )
 else:
     _WORKER_HOOKS["vllm.v1.worker.cpu.structured_outputs"] = (
@@ -142,24 +150,41 @@ if HAS_CUSTOM_SPECULATORS:
     _HOOKS["vllm.engine.arg_utils"] = """
         EngineArgs.create_engine_config(...) EngineArgs.spec_method EngineArgs.speculative_config
     """
-    _HOOKS["vllm.config"] = "SpeculativeConfig.num_speculative_tokens_per_batch_size"
+    _HOOKS["vllm.config"] = """
+        SpeculativeConfig.num_speculative_tokens_per_batch_size SpeculativeConfig.prompt_lookup_min
+        SpeculativeConfig.prompt_lookup_max
+        VllmConfig.get_decode_cudagraph_query_lens(decode_query_len)
+    """
+    _HOOKS["vllm.config.compilation"] = "decode_cudagraph_capture_max_tokens(config)"
+    _HOOKS["vllm.v1.core.sched.output"] += "SchedulerOutput.num_spec_tokens_to_schedule "
     _HOOKS["vllm.sampling_params"] += "BeamSearchParams.configure_logprobs(sampling_params,config)"
-    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.speculator_config"] = """
-        SpeculatorConfig.speculator_class SpeculatorConfig.default_model(spec)
-        SpeculatorConfig.configure(spec)
+    _HOOKS["vllm.v1.worker.gpu.spec_decode.ngram.config"] = """
+        NgramSpeculatorConfig.configure(spec) NgramSpeculatorConfig.prefer_dense_token_history
     """
-    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.speculator"] = """
-        BaseSpeculator.init_cudagraph_manager(cudagraph_mode) BaseSpeculator.capture()
-        BaseSpeculator.propose(input_batch,...)
+    _WORKER_HOOKS["vllm.v1.worker.gpu.model_runner"] += """
+        GPUModelRunner.prepare_inputs(...) GPUModelRunner.req_states GPUModelRunner.speculator
+        GPUModelRunner.sample(hidden_states,input_batch,grammar_output)
     """
+    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.speculator"] = (
+        "BaseSpeculator.add_request(req_index,new_req_data) BaseSpeculator.propose(input_batch,"
+        "attn_metadata,slot_mappings,last_hidden_states,aux_hidden_states,num_sampled,num_rejected,"
+        "last_sampled,...)"
+    )
+    _WORKER_HOOKS["vllm.v1.worker.gpu.spec_decode.ngram.speculator"] = (
+        "NgramGPUSpeculator.req_states"
+    )
+    _WORKER_HOOKS["vllm.v1.worker.gpu.states"] = """
+        RequestState.all_token_ids RequestState.total_len RequestState.last_sampled_tokens
+    """
+    _WORKER_HOOKS["vllm.v1.worker.gpu.warmup"] = (
+        "_cap_num_warmup_reqs(model_runner,num_reqs,num_tokens_per_req)"
+    )
 # By version and not by presence, or a renamed one would pass for an older version's.
 if _VERSION >= (0, 33):
     _HOOKS["vllm.entrypoints.openai.responses.protocol"] += (
         "ResponsesRequest._parser_structured_outputs"
     )
 if _VERSION >= (0, 35):
-    _HOOKS["vllm.v1.core.sched.scheduler"] += "Scheduler.should_schedule()"
-    _HOOKS["vllm.v1.core.sched.output"] += "SchedulerOutput.has_structured_output_spec_decode"
     _HOOKS["vllm.v1.request"] += "Request.num_output_placeholder_steps"
 if _VERSION >= (0, 36):
     _HOOKS["vllm.v1.engine"] += "EngineCoreOutputs.packed_logprobs"

@@ -8,11 +8,16 @@ from maskd_client._masks.device import gpu
 def interpreted(monkeypatch):
     """The kernel's own code runs on CPU tensors, in Triton's interpreter."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    from maskd_client._masks.device import kernel
+    from maskd_client._masks.device import draft_kernel, kernel
 
     monkeypatch.setattr(
         kernel, "mask_logits", interpreter.InterpretedFunction(kernel.mask_logits.fn)
     )
+    for name, value in list(vars(draft_kernel).items()):
+        if isinstance(value, type(draft_kernel.improve)) and name != "improve":
+            monkeypatch.setattr(draft_kernel, name, interpreter.InterpretedFunction(value.fn))
+    improve = interpreter.InterpretedFunction(draft_kernel.improve.fn)
+    monkeypatch.setattr(draft_kernel, "improve", improve)
     monkeypatch.setattr(gpu, "has_kernel", lambda _: True)
 
 

@@ -54,7 +54,7 @@ def machine(tmp_path_factory):
         patch.setenv("FAKE_GPU_MEMORY", str(memory))
         patch.setenv("FAKE_GPUS", "ab")
         patch.setattr(cuda, "LIBRARY", str(lib / "libcuda.so.1"))
-        patch.setattr(gpu, "current_device", lambda: torch.device("cpu"))
+        patch.setattr(gpu, "make_current", lambda _: torch.device("cpu"))
         patch.setattr(gpu, "view", view)
         patch.setattr(gpu, "after_queued_work", lambda _: Event())
         patch.setattr(gpu, "synchronize", lambda _: None)

@@ -81,7 +81,7 @@ def test_logits_that_do_not_fit_are_refused(client, step):
         masks.apply(torch.zeros(3, client.vocab_size, device="meta"))
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, 100])
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_the_kernel_compiles(architecture, dtype):
     triton = pytest.importorskip("triton")

@@ -1,0 +1,58 @@
+"""Checking a draft against cached states with no step, and accepting it without a second walk."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from maskd_client import _metrics
+from maskd_client._masks.states import State
+from maskd_client._transport.log import TokenLog
+
+
+class Path(NamedTuple):
+    """A draft's valid tokens, the log's state before each of them, and that after the last."""
+
+    tokens: list[int]
+    states: list[State]
+
+
+def find(log: TokenLog, draft: list[int]) -> Path | None:
+    """None if the daemon has to answer. The draft must hold no stop token."""
+    trail, offset = log.trail, len(log.tokens)
+    state = None if log.pending else log.state or log.find_state()
+    if state is None or trail is None or offset + len(draft) > log.dispatcher.cache.max_tokens:
+        return None
+    states, plain_states, context = [state], log.fast_states, log.tokens[-1:]
+    for token in draft:
+        if state.mask is None or not state.mask.allows(token):
+            break
+        if (state_id := state.edges.get(token)) is None:
+            state_id = state.targets[state.classes[token]]
+        following = plain_states.get(state_id)
+        if following is None or not following.is_plain:
+            following = trail.after(state, [*context, token], offset + len(states))
+            if following is None or not trail.holds(following, offset + len(states)):
+                return None
+        states.append(state := following)
+        context = [token]
+    _metrics.counts["state_cache_hits"] += 1
+    return Path(draft[: len(states) - 1], states)
+
+
+def accept(log: TokenLog, path: Path, tokens: list[int]) -> list[int]:
+    """Appends those tokens that follow the path, and returns the rest.
+
+    The log must not have changed since the path was found.
+    """
+    count, forced, states = 0, 0, path.states
+    for drafted, token in zip(path.tokens, tokens, strict=False):
+        if drafted != token:
+            break
+        forced += states[count].span is not None
+        count += 1
+    log.tokens += tokens[:count]
+    log.visited += states[1 : count + 1]
+    log.state = state = states[count]
+    log.mask, log.mask_at, log.draft = state.mask, len(log.tokens), None
+    _metrics.counts["span_tokens"] += forced
+    return tokens[count:]
