@@ -46,7 +46,7 @@ test-vllm-current: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) \
 		tests/engines/test_vllm_readme.py tests/engines/test_vllm_migration.py
 
-VLLM_CORE := $(patsubst %,tests/engines/test_vllm_%.py,setup front_end requests engine)
+VLLM_CORE := $(patsubst %,tests/engines/test_vllm_%.py,setup modes front_end requests engine)
 
 test-vllm-core: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/python $(ENGINE_TESTS) $(VLLM_CORE)
@@ -78,10 +78,9 @@ bench-vllm: $(ENGINES)/vllm/.installed
 bench-sglang: $(ENGINES)/vllm/.installed
 	$(SGLANG_TESTS) --capture no tests/engines/bench_sglang.py
 
-# CORPUS names a folder of schemas in MaskBench's format, and PLOT a file to draw in.
+# TRAFFIC names a file that benchmarks/serving/traffic.py wrote. ARGS=--help lists the options.
 bench-serving: $(ENGINES)/vllm/.installed
-	$(BIN)/python -m benchmarks.serving $(ENGINES)/vllm $(if $(CORPUS),--corpus $(CORPUS)) \
-		$(if $(PLOT),--plot $(PLOT))
+	@$(BIN)/python -m benchmarks.serving $(ENGINES)/vllm $(if $(TRAFFIC),--traffic $(TRAFFIC)) $(ARGS)
 
 test-deploy: install
 	scripts/deploy_tools.sh

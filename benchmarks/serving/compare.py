@@ -1,15 +1,13 @@
 """The part that runs in vLLM's environment. The sides take turns, with the same requests."""
 
-import argparse
 import itertools
+import json
 import math
 import os
-import pickle
-import random
 import statistics
+import tempfile
 import types
 from collections.abc import Iterator
-from pathlib import Path
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,89 +28,63 @@ import triton.backends
 _driver = types.SimpleNamespace(is_active=lambda: True)
 triton.backends.backends["cpu"] = types.SimpleNamespace(driver=_driver, compiler=None)
 
-from benchmarks.serving.engine import Engine, Figures, Request, save_model  # noqa: E402
+from benchmarks.serving import drafters, options  # noqa: E402
+from benchmarks.serving.device import Recorded  # noqa: E402
+from benchmarks.serving.engine import Engine, Figures, save_model  # noqa: E402
+from maskd_client._masks.device import draft_kernel  # noqa: E402
 
-_WARM_DOCUMENTS = 10
-_STOCK = ("xgrammar", "llguidance")
-
-Sides = dict[str, tuple[Engine, str | None]]
+_WARM_UP_LOAD = 16
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks.serving")
-    add = parser.add_argument
-    add("folder", type=Path)
-    add("--loads", type=int, nargs="+", default=[1, 16, 64, 256], help="requests in flight")
-    add("--seconds", type=float, default=3, help="for each side, load and round")
-    add("--rounds", type=int, default=3, help="with regular schemas")
-    args = parser.parse_args()
-    traffic = pickle.loads((args.folder / "traffic.pickle").read_bytes())
-    save_model(model := str(args.folder))
-    stock, ours = Engine(model), Engine(model, "maskd_client.engines.vllm.Scheduler")
-    sides: Sides = {
-        "unconstrained": (stock, None),
-        "xgrammar": (stock, "xgrammar"),
-        "llguidance": (stock, "guidance"),
-        "maskd": (ours, "xgrammar"),
-    }
-    regular, new = traffic["regular"], traffic["new"]
-    warm = [Request(s, documents[n]) for n in range(_WARM_DOCUMENTS) for s, documents in regular]
+    args, draft_kernel.improve = options.parse(), drafters.kernel
+    traffic = json.loads(args.traffic.read_text())
+    constraints = traffic["constraints"]
+    warm_up, timed = (
+        [Recorded(each, constraints) for each in traffic[part]] for part in ("warm_up", "timed")
+    )
+    # vLLM's llguidance backend cannot read a tool-call tag.
+    has_tags = any("structural_tag" in constraint for constraint in constraints)
+    names = args.sides or ["unconstrained", "xgrammar", *["llguidance"] * (not has_tags), "maskd"]
+    engines, sides = dict[tuple[str, bool], Engine](), {}
+    with tempfile.TemporaryDirectory() as model:
+        save_model(args.tokenizer, model)
+        for name in names:
+            backend, drafter = options.SIDES[name]
+            kind = args.drafter if drafter == "none" else drafter, name == "maskd"
+            engines[kind] = engines.get(kind) or Engine(model, *kind)
+            sides[name] = engines[kind], backend
     for engine, backend in sides.values():
-        engine.serve(iter(warm), backend, 16, math.inf)
-    unseen = [Request(s, each) for s, documents in regular for each in documents[_WARM_DOCUMENTS:]]
-    random.Random(0).shuffle(unseen)
-    print(f"\n{len(regular)} schemas, after {_WARM_DOCUMENTS} documents of each")
-    speeds = _compare(sides, unseen, args.loads, args.rounds, args.seconds)
-    (args.folder / "speeds.pickle").write_bytes(pickle.dumps(speeds))
-    print("\nEvery schema new")
-    _compare(sides, [Request(s, document) for s, [document] in new], args.loads, 1, args.seconds)
-    failed = (f"{name} {engine.failures[backend]}" for name, (engine, backend) in sides.items())
-    print("\nRequests that failed:", ", ".join(failed), flush=True)
-    # Two engines cannot both take down the process group that they share.
-    os._exit(bool(ours.failures))
+        engine.device.prepare(warm_up + timed)
+        engine.serve(iter(warm_up), backend, _WARM_UP_LOAD, math.inf)
+
+    loads = [load for load in args.loads for _ in range(args.rounds)]
+    once, found = bool(traffic.get("once")), dict[tuple[int, str], list[Figures]]()
+    for load, (start, end) in zip(loads, _shares(len(timed), loads, once), strict=True):
+        for name, (engine, backend) in sides.items():
+            requests = timed[start:end] if once else itertools.cycle(timed[start:] + timed[:start])
+            figures = engine.serve(iter(requests), backend, load, args.seconds)
+            found.setdefault((load, name), []).append(figures)
+
+    print("requests  side              tokens/s  tokens/pass  positions  device busy")
+    speeds: dict[int, dict[str, int]] = {}
+    for (load, name), rounds in found.items():
+        mean = Figures(*map(statistics.mean, zip(*rounds, strict=True)))
+        speeds.setdefault(load, {})[name] = speed = round(mean.tokens_per_second)
+        print(
+            f"{load:8}  {name:16}  {speed:8}  {mean.tokens_per_pass:11.2f}"
+            f"  {mean.draft_positions:9.1f}  {mean.device_busy:11.0%}"
+        )
+    print(json.dumps(speeds), flush=True)
+    # Several engines cannot all take down the process group that they share.
+    os._exit(0)
 
 
-def _compare(
-    sides: Sides, requests: list[Request], loads: list[int], rounds: int, seconds: float
-) -> dict[int, dict[str, float]]:
-    """Returns each side's tokens per second, by load. No side gets a request twice."""
-    columns = ["requests", *sides, "/ stock", "/ unconstrained", "tokens a pass", "device busy"]
-    print("Output tokens per second, and maskd's ratios", "  ".join(columns), sep="\n")
-    used, by_load = 0, {}
-    for load in loads:
-        runs: dict[str, list[Figures]] = {name: [] for name in sides}
-        for _ in range(rounds):
-            ends = []
-            for name, (engine, backend) in sides.items():
-                positions = itertools.count(used)
-                runs[name].append(engine.serve(_at(requests, positions), backend, load, seconds))
-                if backend is not None:
-                    ends.append(next(positions))
-            used = max(ends)
-        means = {
-            name: Figures(*map(statistics.mean, zip(*figures, strict=True)))
-            for name, figures in runs.items()
-        }
-        speeds = by_load[load] = {
-            name: figures.tokens_per_second for name, figures in means.items()
-        }
-        cells = [
-            str(load),
-            *(f"{speed:.0f}" for speed in speeds.values()),
-            f"{speeds['maskd'] / max(speeds[name] for name in _STOCK):.2f}",
-            f"{speeds['maskd'] / speeds['unconstrained']:.2f}",
-            f"{means['maskd'].tokens_per_pass:.2f}",
-            f"{means['maskd'].device_busy:.0%}",
-        ]
-        print("  ".join(map(str.rjust, cells, map(len, columns))), flush=True)
-    return by_load
-
-
-def _at(requests: list[Request], positions: Iterator[int]) -> Iterator[Request]:
-    for position in positions:
-        if position >= len(requests):
-            return
-        yield requests[position]
+def _shares(count: int, loads: list[int], once: bool) -> Iterator[tuple[int, int]]:
+    """Each run's part of the requests. If none may come twice, it grows with the throughput."""
+    weights = [round(9 * load**0.65) if once else load + 8 for load in loads]
+    bounds = itertools.accumulate(weights, initial=0)
+    return itertools.pairwise(count * bound // sum(weights) for bound in bounds)
 
 
 main()

@@ -1,41 +1,113 @@
-"""The benchmark's requests: schemas with documents that every side can generate."""
+"""Writes traffic for `make bench-serving`: requests with outputs that every side can generate.
 
+recurring  24 schemas with 40 documents each, whose values are not in the prompt
+new        every request has a schema that no side has seen
+agent      recorded turns of an agent with tools, each after its real prompt
+mixed      the same turns, of which every tenth is constrained
+prose      unconstrained text that repeats nothing
+"""
+
+import argparse
 import itertools
 import json
 import random
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import xgrammar as xgr
 
 import maskd_client as mc
 from maskd import private_daemon
-from maskd.bench import corpus, peers, variants
+from maskd.bench import corpus, llama3, peers, variants
 
-_REGULAR_SCHEMAS = 36
-_DOCUMENTS_EACH = 200
-_NEW_SCHEMAS = 1200
-_TOKENS = range(16, 400)
+KINDS = ("recurring", "new", "agent", "mixed", "prose")
+_RECURRING_SCHEMAS, _DOCUMENTS_EACH, _WARM_UP_EACH = 24, 40, 5
+_NEW_SCHEMAS, _WARM_UP_REQUESTS, _WARM_UP_CONVERSATIONS = 1200, 30, 6
+_TOKENS = range(20, 400)
+_MAX_PROMPT = 12_000
+_PROMPT = [100] * 1000
 
 Entry = tuple[str, list[list[int]]]
+Request = dict[str, Any]
 
 
-def make(tokenizer: Any, cases: list[corpus.Case]) -> dict[str, list[Entry]]:
-    """Regular schemas have many documents each. New ones have one, and are sent once."""
-    fresh = _distinct(cases)
+def make(kind: str, tokenizer: Any, source: Path | None) -> dict[str, Any]:
+    """`source` is a folder of schemas in MaskBench's format, or a file of conversations."""
+    if kind == "prose":
+        texts = (random.Random(n).sample(range(1000, 100_000), 100 + n % 100) for n in range(600))
+        requests = [_request(None, _PROMPT, [*text, tokenizer.eos_token_id]) for text in texts]
+        return _traffic([], requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:])
     # A daemon of its own, so that the one under test has seen nothing.
     with private_daemon() as target, mc.connect(target, tokenizer, state_cache_bytes=0) as client:
         sieve = _Sieve(client, tokenizer)
-        regular = (
-            sieve.entry(case, variants.vary(case, _DOCUMENTS_EACH), _DOCUMENTS_EACH * 3 // 4)
-            for case in fresh
-            if sieve.entry(case, case.documents, 1)
-        )
-        new = (sieve.entry(case, case.documents[:1], 1) for case in fresh)
-        return {
-            "regular": list(itertools.islice(filter(None, regular), _REGULAR_SCHEMAS)),
-            "new": list(itertools.islice(filter(None, new), _NEW_SCHEMAS)),
-        }
+        if kind in ("agent", "mixed"):
+            if source is None:
+                raise SystemExit(f"{kind} traffic needs a file of conversations")
+            return _agent(sieve, json.loads(source.read_text()), 10 if kind == "mixed" else 1)
+        cases = _distinct(corpus.read_folder(source) if source else corpus.built_in())
+        return _new(sieve, cases) if kind == "new" else _recurring(sieve, cases)
+
+
+def _request(constraint: int | None, prompt: list[int], output: list[int]) -> Request:
+    return {"constraint": constraint, "prompt": prompt, "output": output}
+
+
+def _traffic(
+    constraints: list[Any], warm_up: list[Request], timed: list[Request]
+) -> dict[str, Any]:
+    random.Random(0).shuffle(timed)
+    return {"constraints": constraints, "warm_up": warm_up, "timed": timed}
+
+
+def _recurring(sieve: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+    entries = (
+        sieve.entry(case, variants.vary(case, 2 * _DOCUMENTS_EACH), _DOCUMENTS_EACH)
+        for case in cases
+        if sieve.entry(case, case.documents, 1)
+    )
+    schemas, warm_up, timed = list[Any](), list[Request](), list[Request]()
+    for schema, outputs in itertools.islice(filter(None, entries), _RECURRING_SCHEMAS):
+        requests = [_request(len(schemas), _PROMPT, each) for each in outputs[:_DOCUMENTS_EACH]]
+        schemas.append({"json": schema})
+        warm_up += requests[:_WARM_UP_EACH]
+        timed += requests[_WARM_UP_EACH:]
+    return _traffic(schemas, warm_up, timed)
+
+
+def _new(sieve: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+    found = filter(None, (sieve.entry(case, case.documents[:1], 1) for case in cases))
+    entries = list(itertools.islice(found, _NEW_SCHEMAS))
+    requests = [_request(n, _PROMPT, output) for n, (_, [output]) in enumerate(entries)]
+    warm_up, timed = requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:]
+    return _traffic([{"json": schema} for schema, _ in entries], warm_up, timed) | {"once": True}
+
+
+def _agent(sieve: "_Sieve", recorded: dict[str, Any], constrain_every: int) -> dict[str, Any]:
+    """`recorded` has a `system` prompt, `tools`, and `conversations` of OpenAI's messages."""
+    tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in recorded["tools"]]
+    tag = xgr.get_model_structural_tag("qwen_3", tools=tools, reasoning=False).model_dump_json()
+    warm_up, timed, count = list[Request](), list[Request](), itertools.count()
+    for number, messages in enumerate(recorded["conversations"]):
+        prompt = sieve.encode("\n".join([recorded["system"], *map(json.dumps, recorded["tools"])]))
+        for message in messages:
+            prompt = prompt + sieve.encode(f"\n\n{message['role']}:\n")
+            text = sieve.encode(_as_hermes_writes(message))
+            is_usable = message["role"] == "assistant" and len(prompt) < _MAX_PROMPT
+            for output in sieve.under_tag(tag, text) if is_usable else ():
+                request = _request(None if next(count) % constrain_every else 0, prompt, output)
+                (warm_up if number < _WARM_UP_CONVERSATIONS else timed).append(request)
+            prompt = prompt + text
+    return _traffic([{"structural_tag": tag}], warm_up, timed)
+
+
+def _as_hermes_writes(message: dict[str, Any]) -> str:
+    parts = [message["content"]] if message.get("content") else []
+    for call in message.get("tool_calls") or ():
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        parts.append(f"<tool_call>\n{body}\n</tool_call>")
+    return "\n".join(parts)
 
 
 def _distinct(cases: list[corpus.Case]) -> Iterator[corpus.Case]:
@@ -52,6 +124,17 @@ class _Sieve:
         self._llguidance = peers.Llguidance(tokenizer)
         # Whether it takes a text does not depend on the vocabulary, and a real one is slow.
         self._xgrammar = xgr.GrammarCompiler(xgr.TokenizerInfo([]))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def under_tag(self, tag: str, text: list[int]) -> list[list[int]]:
+        """The output, or nothing if a side would rule it out."""
+        matcher = xgr.GrammarMatcher(self._xgrammar.compile_structural_tag(tag))
+        if not matcher.accept_string(self._client.vocabulary.decode(text)):
+            return []
+        grammar = self._client.compile(mc.StructuralTag(tag, key_order="any"), best_effort=True)
+        return self._with_its_own_spans(grammar, [[*text, self._tokenizer.eos_token_id]])
 
     def entry(self, case: corpus.Case, documents: list[Any], at_least: int) -> Entry | None:
         encoded = [corpus.encode(self._tokenizer, document) for document in documents]
@@ -95,3 +178,19 @@ class _Sieve:
             going = still
         random.Random(0).shuffle(kept)
         return kept
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--source", type=Path, help="schemas (default: built in), or conversations")
+    args = parser.parse_args()
+    traffic = make(args.kind, llama3.load(), args.source)
+    args.file.write_text(json.dumps(traffic))
+    print(f"{len(traffic['timed'])} timed requests")
+
+
+if __name__ == "__main__":
+    main()

@@ -26,16 +26,6 @@ def draw(steps: dict[str, Any], path: Path) -> None:
     _draw_lines(times, "{}, in process", path, title="Engine CPU time per step", **labels)
 
 
-def draw_serving(speeds: Series, path: Path) -> None:
-    ratios = {
-        load: {side: speed / sides["unconstrained"] for side, speed in sides.items()}
-        for load, sides in speeds.items()
-    }
-    labels = {"xlabel": "requests in flight", "ylabel": "tokens per second, against no constraint"}
-    title = "JSON output in vLLM's engine core, over a modelled GPU"
-    _draw_lines(ratios, "stock {}", path, title=title, ylim=0, **labels)
-
-
 def _draw_lines(series: Series, peer_label: str, path: Path, **settings: Any) -> None:
     batches = sorted(series)
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")

@@ -1,14 +1,13 @@
 """That the benchmark runs and reports. Its times are never asserted."""
 
 import json
-import re
 from itertools import chain
 
 import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import corpus, extraction, growth, llama3, plot, replay, scaling, variants
+from maskd.bench import corpus, extraction, growth, llama3, replay, scaling, variants
 from maskd.cli import models
 from maskd.cli.main import main
 from maskd.grammar.schema.validator import validator_for
@@ -85,11 +84,3 @@ def test_a_file_in_another_format_is_named(tmp_path, capsys):
     (tmp_path / "odd.json").write_text("[]")
     assert main(["bench", "--corpus", str(tmp_path)]) == 1
     assert "odd.json is not in MaskBench's format" in capsys.readouterr().err
-
-
-def test_the_serving_plot_shows_each_side_against_no_constraint(tmp_path):
-    speeds = {load: {"unconstrained": 100, "xgrammar": 50, "maskd": 300} for load in (1, 16)}
-    plot.draw_serving(speeds, tmp_path / "plot.svg")
-    labels = re.findall(r">([^<>]+)</text>", (tmp_path / "plot.svg").read_text())
-    assert {"unconstrained", "stock xgrammar", "maskd", "16", "3"} <= set(labels)
-    assert "300" not in labels
