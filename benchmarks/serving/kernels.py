@@ -4,6 +4,7 @@
 
 import operator
 import types
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ from numba.extending import intrinsic, overload
 class Compiled:
     """A Triton kernel's own source, compiled by numba. The kernel must use only scalars."""
 
-    def __init__(self, kernel):
+    def __init__(self, kernel: Any) -> None:
         self.launches, self._program = 0, np.zeros(1, np.int64)
         names = dict(kernel.fn.__globals__)
         for name, value in kernel.fn.__globals__.items():
