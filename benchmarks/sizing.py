@@ -19,6 +19,7 @@ RECURRING = 36
 _BATCH = 64
 _ROUNDS = 4
 _POLL_SECONDS = 0.5
+_DERIVING_SECONDS = 20
 
 
 def measure(flags: Sequence[str], cases: list[corpus.Case]) -> Iterator[tuple[str, int]]:
@@ -41,7 +42,9 @@ def measure(flags: Sequence[str], cases: list[corpus.Case]) -> Iterator[tuple[st
         recurring, others = cases[:RECURRING], cases[RECURRING:]
         for _ in range(_ROUNDS):
             _serve(client, tokenizer, (recurring * _BATCH)[:_BATCH])
-        while not client._dispatcher.fetcher.idle:
+        # The deriver has a low priority, so a busy machine may keep it from ever finishing.
+        deadline = time.monotonic() + _DERIVING_SECONDS
+        while not client._dispatcher.fetcher.idle and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         yield stage(f"{len(recurring)} recurring schemas")
         for start in range(0, len(others), _BATCH):

@@ -145,6 +145,7 @@ def test_the_usual_values_reach_their_objects(apply, setting):
         "runtimeClassName": "nvidia",
         "topologySpreadConstraints": [
             {"maxSkew": 2, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+            | {"labelSelector": {"matchLabels": {"tier": "1"}}}
         ],
     }
     digest, mount = "sha256:" + "0" * 64, {"name": "more", "mountPath": "/more"}

@@ -60,7 +60,8 @@ def load_as_a_plug_in(judge):
     spec = mc.Regex("abc[de]f")
     for text in (b"abcdf", b"abcx"):
         asked = "id", sender, lambda _: spec, None, None
-        judge.submit(Case(*asked, list(text), lambda: 0, client.stop_tokens, 99, True))
+        output = [BYTES.tokens.index(bytes([byte])) for byte in text]
+        judge.submit(Case(*asked, output, lambda: 0, client.stop_tokens, 99, True))
     logits, seq = torch.zeros(1, client.vocab_size), client.open(client.compile(mc.Regex("a|b")))
     with Watcher().watch(logits, [Position("invoice", 0)]):
         client.step([seq]).apply(logits)

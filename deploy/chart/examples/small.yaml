@@ -7,5 +7,5 @@ engine:
 extraArgs:
   [--workers=1, --compilers=1, --cache-bytes=128M, --compile-memory=384M, --worker-memory=256M]
 resources:
-  requests: {cpu: 500m, memory: 512Mi}
+  requests: {cpu: 500m, memory: 768Mi}
   limits: {cpu: "2", memory: 2Gi}
