@@ -139,8 +139,8 @@ def test_a_forced_call_in_responses_and_in_anthropics_messages(server):
 
 
 def test_the_daemon_is_restarted_and_ends_with_a_killed_server(server):
-    migration.assert_restarted(server)
     assert_no_traceback(server)
+    migration.assert_restarted(server)
     daemon = migration.daemon_of(server)
     family = psutil.Process(server._process.pid).children(recursive=True)
     server._process.kill()

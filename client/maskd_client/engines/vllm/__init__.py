@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from typing import Any
 
@@ -57,6 +58,7 @@ def _install_hooks() -> None:
         _versions.check()
         from maskd_client.engines.vllm import _front_end, _speculation
 
+        _log_through_vllm()
         _front_end.install(_is_ours)
         if _versions.HAS_CUSTOM_SPECULATORS:
             _speculation.install(_is_ours)
@@ -86,6 +88,18 @@ def _prepare_workers() -> None:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
         register_speculative_method("maskd", f"{__name__}._method.Method")
+
+
+class _ToVllm(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger("vllm.maskd").handle(record)
+
+
+def _log_through_vllm() -> None:
+    """A library of vLLM's API server sets the root logger to errors, which hides our warnings."""
+    log = logging.getLogger("maskd_client")
+    log.setLevel(log.level or logging.WARNING)
+    log.addHandler(_ToVllm())
 
 
 def _is_ours(scheduler_cls: object) -> bool:
