@@ -1,5 +1,6 @@
 """What each kind of deployment gets, by vLLM's own configuration, graph and warm-up functions."""
 
+import importlib
 import pickle
 import re
 import types
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import triton
 from vllm_core import INTERPRETED, PROMPTS, WIDTH, tokens
 
 if not INTERPRETED:
@@ -197,6 +199,10 @@ def test_plain_requests_beside_a_draft_stay_decodes_and_tables_precede_the_cache
 
 
 def test_a_hybrid_model_gets_spans_that_change_no_token(start, tiny, tmp_path):
+    # vLLM's linear attention asks Triton for its device when it is imported.
+    driver = mock.Mock(**{"get_current_target.return_value.backend": "cpu"})
+    with mock.patch.object(type(triton.runtime.driver), "active", driver):
+        importlib.import_module("vllm.v1.worker.gpu.model_states.mamba_hybrid")
     torch.manual_seed(0)
     transformers.Lfm2ForCausalLM(HYBRID).save_pretrained(tmp_path)
     options = {"model": str(tmp_path), "tokenizer": tiny, "block_size": None}
