@@ -206,9 +206,10 @@ def test_a_hybrid_model_gets_spans_that_change_no_token(start, tiny, tmp_path):
     torch.manual_seed(0)
     transformers.Lfm2ForCausalLM(HYBRID).save_pretrained(tmp_path)
     options = {"model": str(tmp_path), "tokenizer": tiny, "block_size": None}
-    outputs, passes = start(True, **options).generate(PROMPTS[:1])
+    outputs, passes = start(True, {"WHITESPACE": "compact"}, **options).generate(PROMPTS[:1])
     want, plain_passes = start(True, {"SPANS": "false"}, **options).generate(PROMPTS[:1])
-    assert tokens(outputs) == tokens(want)
+    assert outputs[0].token_ids == want[0].token_ids
+    assert tokens(outputs)
     assert passes < 0.7 * plain_passes
 
 
