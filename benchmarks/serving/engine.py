@@ -91,7 +91,9 @@ class Engine:
                 self._add(request, backend)
             if not self._outputs:
                 if seconds < math.inf:
-                    raise SystemExit("The traffic ran out: give fewer --seconds or --rounds.")
+                    print(
+                        f"At {load} requests the traffic ran out early, which lowers that figure."
+                    )
                 break
             tokens += self._step()
         rows, busy = max(1, device.rows), device.busy_seconds / elapsed

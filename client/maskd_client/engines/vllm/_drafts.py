@@ -15,9 +15,9 @@ from maskd_client.engines.vllm import _modes
 from maskd_client.engines.vllm._constraint import Constraint, Status
 from maskd_client.engines.vllm._lengths import MAX_TOKENS, Lengths
 
-# Each token offered for a request outside the state cache costs the daemon a mask, and most of a
-# look-up's are wrong. So with more such requests than this, they get only the grammar's tokens.
-_MAX_UNCACHED_LOOK_UPS = 8
+# For a request outside the state cache, a draft that goes past the span costs the daemon another
+# step, and a mask for each token. So with more such requests than this, they get only their spans.
+_MAX_UNCACHED_GUESSES = 6
 
 
 class Drafts:
@@ -67,7 +67,8 @@ class Drafts:
         dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
         writes = table.update({log.trail.graph: None for log in logs.values() if log.trail})
         places = np.zeros((len(logs), layout.place_words(self._most)), np.int32)
-        uncached = []
+        uncached = {k for k, log in logs.items() if constraints[k].fetch and log.state is None}
+        spans_only = uncached if len(uncached) > _MAX_UNCACHED_GUESSES else set()
         for row, (key, log) in enumerate(logs.items()):
             constraint = constraints[key]
             if constraint.status is Status.SLOW:
@@ -76,16 +77,17 @@ class Drafts:
                 # Verifying a guess draws other random numbers than sampling does.
                 if self._is_own:
                     _hint(places[row], constraint.span(), [])
-            elif constraint.status is Status.ENFORCED:
+            elif constraint.status is Status.WAITING:
+                continue
+            elif key in spans_only:
+                places[row, layout.DEAF] = self._is_own
+                _hint(places[row], constraint.span(), [])
+            else:
                 state, latest_key = _position(table, log, len(log.tokens) - len(constraint.ahead))
                 if state:
                     places[row, layout.STATE], places[row, layout.KEY] = state, latest_key
                 else:
                     _hint(places[row], *constraint.outlook(places.shape[1] - layout.HINT))
-                if constraint.fetch is not None and log.state is None:
-                    uncached.append(row)
-        if self._is_own and len(uncached) > _MAX_UNCACHED_LOOK_UPS:
-            places[uncached, layout.DEAF] = 1
         return layout.Briefing(writes, list(logs), places)
 
 
