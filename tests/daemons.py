@@ -85,4 +85,13 @@ def eventually(condition, seconds=30):
 
 def learn(client):
     """Waits until its cache has every state that it has asked for. A busy machine delays them."""
-    eventually(lambda: client._dispatcher.fetcher.idle, 200)
+    fetcher = client._dispatcher.fetcher
+
+    def is_idle():
+        # A grammar with one sequence so far would otherwise wait twenty times its own cost.
+        if fetcher._newcomers_after:
+            fetcher._newcomers_after = 0
+            fetcher._wake.set()
+        return fetcher.idle
+
+    eventually(is_idle, 200)

@@ -153,6 +153,8 @@ def test_ctrl_c_does_not_wait_for_the_server(server, generate):
         return text
 
     server.answer = answer
+    # A job that a shell starts in the background ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(maskd.Interrupted) as stop:
         generate(["1", "2", "3"], int, batch_size=1)
     released.set()

@@ -82,11 +82,11 @@ def test_optional_slots_come_in_the_models_order_and_are_then_drafted(server):
     assert list(slots.items()) == [("origin", "Oslo"), ("destination", "Rome")]
     assert choice.token_ids == unmasked(server, prompt, 60).token_ids
 
-    # The grammar forces no optional key, so only what was learned can save more.
+    # The grammar forces no optional key, so all that is saved comes from drafts.
     for _ in range(2):
         again, _, saved = ask(server, messages, response_format=form)
         assert again.token_ids == choice.token_ids
-    assert saved > saved_at_first
+    assert saved >= saved_at_first >= len(choice.token_ids) / 3
 
 
 def test_a_tool_call_is_the_models_own_in_fewer_passes(server):

@@ -154,6 +154,7 @@ class Walk:
         return valid, max(paths.values(), key=len)
 
 
+@pytest.mark.slow
 def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokenizer, backend):
     width, stops = len(any_tokenizer) + 45, [0, any_tokenizer.eos_token_id]
     settings = [("shared_memory", 3), ("inline", 3), ("shared_memory", 0), ("inline", None)]

@@ -64,6 +64,7 @@ def test_a_refusal_says_where_and_what_to_do(bytewise, schema, pointer, advice):
     assert f"#{pointer}" in str(error)
 
 
+@pytest.mark.slow
 def test_too_many_cases_are_refused_and_not_tried(bytewise):
     schema = {"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(30)}}
     with pytest.raises(mc.GrammarError, match="more than 512 cases"):

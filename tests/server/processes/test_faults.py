@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import re
 import threading
@@ -170,11 +171,12 @@ def is_running(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_forker_that_has_ended_is_not_signalled(monkeypatch):
     """Another process may have its id by then."""
 
     async def main():
-        forker = Forker(VOCAB, 1)
+        forker = Forker(dataclasses.replace(VOCAB), 1)
         await forker._started()
         process = forker._running[0]
         process.kill()

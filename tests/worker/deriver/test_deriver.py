@@ -21,7 +21,9 @@ def test_a_dropped_graph_leaves_nothing_but_entries_in_bounded_caches(monkeypatc
             opened = Open(frozenset([STOP]), grammar=n)
             assert derive.answer(Derive(opened, source, 0, 0, [[]], True)).states
         for cached in gc.get_objects():
-            if type(cached).__name__ == "_lru_cache_wrapper" and "maskd" in cached.__module__:
+            if type(cached).__name__ == "_lru_cache_wrapper" and cached.__module__.startswith(
+                "maskd."
+            ):
                 cached.cache_clear()
         gc.collect()
         held.append(len(algebra._interned))
