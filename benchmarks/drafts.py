@@ -75,7 +75,7 @@ def recurring(
     ):
         for case in cases:
             try:
-                grammar = client.compile(mc.JsonSchema(case.schema))
+                grammar = client.compile(mc.JsonSchema(case.schema), tenant="benchmark")
             except mc.GrammarError:
                 continue
             varied = variants.vary(case, LEARNED + TIMED)
@@ -109,7 +109,7 @@ def any_object(
     objects = [c.documents[0] for c in cases if c.documents and isinstance(c.documents[0], dict)]
     total = Counter[str]()
     with mc.connect(target, tokenizer) as client:
-        grammar = client.compile(mc.JsonSchema({"type": "object"}))
+        grammar = client.compile(mc.JsonSchema({"type": "object"}), tenant="benchmark")
         for number, document in enumerate(objects[: LEARNED + schemas]):
             tokens = corpus.encode(tokenizer, document, **LAYOUTS[layout])
             counts = replay(client, grammar, tokens)

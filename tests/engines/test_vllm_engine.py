@@ -144,9 +144,10 @@ def test_sampling_keeps_its_distribution_when_a_draft_is_likely_wrong(start):
 
     def verify(logits, batch, draft_logits):
         chances, result = logits.softmax(1), stock(logits, batch, draft_logits)
-        for index, row in enumerate(batch.cu_num_logits_np[:-1]):
+        for index, (row, end) in enumerate(itertools.pairwise(batch.cu_num_logits_np)):
             at, number = batch.logits_indices[row], torch.zeros(1)
-            if chances[row, letters].sum() > 0.999 and batch.input_ids[at + 1] in letters:
+            is_masked = chances[row, letters].sum() > 0.999
+            if end - row > 1 and is_masked and batch.input_ids[at + 1] in letters:
                 uniform[(1,)](seeds.gpu[batch.idx_mapping[index] :], batch.positions[at:], number)
                 drafted, sampled = batch.input_ids[at + 1], result.sampled_token_ids[index, 0]
                 draws.append((bool(sampled == drafted), bool(number < chances[row, drafted])))
