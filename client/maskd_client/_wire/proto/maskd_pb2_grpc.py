@@ -57,8 +57,8 @@ class MaskServiceStub(object):
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     def __init__(self, channel):
@@ -131,8 +131,8 @@ class MaskServiceServicer(object):
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     def Handshake(self, request, context):
@@ -250,8 +250,8 @@ class MaskService(object):
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     @staticmethod

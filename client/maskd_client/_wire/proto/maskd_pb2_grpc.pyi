@@ -49,8 +49,8 @@ class MaskServiceStub:
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -122,8 +122,8 @@ class MaskServiceAsyncStub:
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     Handshake: grpc.aio.UnaryUnaryMultiCallable[
@@ -194,8 +194,8 @@ class MaskServiceServicer(metaclass=abc.ABCMeta):
     daemon does not know, in any call but Handshake: no option is ever ignored.
     A call past one of the daemon's limits on load ends with RESOURCE_EXHAUSTED.
 
-    A draining daemon fails Handshake with UNAVAILABLE, and its standard health
-    service says NOT_SERVING. Move to another, and replay there.
+    A daemon that is draining, or cannot start a process, fails Handshake with UNAVAILABLE,
+    and its standard health service says NOT_SERVING. Move to another, and replay there.
     """
 
     @abc.abstractmethod
