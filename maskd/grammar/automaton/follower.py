@@ -48,9 +48,6 @@ def start(root: Re) -> State:
 def state_of(items: Iterable[Item]) -> State:
     """One item for each terminal, but a free key keeps the tail that records its bytes."""
     live = [item for item in items if item[0] is not a.NOTHING]
-    if len(live) > 1:
-        # Free text that has run into a marker may be left with no text, and yet go on for ever.
-        live = [item for item in live if item[0].plain or keys.is_live(item[0])]
     if len(live) < 2:
         return tuple(live)
     if len({rest for rest, _ in live}) < len(live):

@@ -171,6 +171,9 @@ class StateIds:
 
 
 def _moved(state: StateId, rest: State, spacing: Spacing) -> StateId | None:
+    if len(rest) > 1:
+        # Free text that has run into a marker may be left with no text, and yet go on for ever.
+        rest = tuple(item for item in rest if follower.is_live((item,)))
     if not rest:
         return None
     if state.opening is None or state.opening[1] + 1 == CONTEXT_TOKENS:
