@@ -71,8 +71,10 @@ def test_a_log_comes_back_to_the_cache_after_a_set(daemon):
                 hits = []
                 for text, has_quote in (("", False), ('!"], "note": "a', True)):
                     seq.accept([tokens.index(bytes([byte])) for byte in text.encode()])
-                    client.step([seq]).wait()
-                    learn(client)
+                    # One step checks the new tokens, and the next asks for their states.
+                    for _ in range(2):
+                        client.step([seq]).wait()
+                        learn(client)
                     with counting() as counts:
                         assert (tokens.index(b'"') in allowed(client, seq)) == has_quote
                     hits.append(counts["state_cache_hits"])
