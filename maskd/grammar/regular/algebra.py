@@ -99,11 +99,6 @@ class Re:
             self._steps = _derive(self)
         return self._steps
 
-    @property
-    def derived(self) -> bool:
-        """Whether `steps` is known already."""
-        return self._steps is not None
-
     def after(self, code: int) -> Re:
         steps = self._steps or self.steps
         return steps[bisect.bisect_right(steps, code, key=_START) - 1][1]
