@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from maskd.grammar.automaton.stored import Stored
+from maskd.automaton.stored import Stored
+from maskd.automaton.tokens.guide import Automaton
 from maskd.grammar.spec import Problem
-from maskd.tokens.guide import Automaton
 from maskd.tokens.vocab import Ban
 
 if TYPE_CHECKING:

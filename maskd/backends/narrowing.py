@@ -4,13 +4,13 @@ import dataclasses
 import re
 from functools import lru_cache
 
+from maskd.automaton import stored
 from maskd.backends.base import Compiled, Narrowing
 from maskd.backends.llguidance.writer import MAX_NAMED
 from maskd.grammar import cfg
-from maskd.grammar.automaton import stored
-from maskd.grammar.automaton.symbols import spell
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import LLGUIDANCE
+from maskd.grammar.symbols import spell
 
 # Parts are shared by the tool lists that have the same tool.
 _MAX_REMEMBERED = 2048

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from functools import lru_cache
 
+from maskd.automaton import reach, stored
+from maskd.automaton.tokens.guide import Automaton, Guide
 from maskd.backends.base import Compiled
 from maskd.backends.xgrammar import backend as xgrammar
 from maskd.backends.xgrammar import normal_form
 from maskd.grammar import cfg
-from maskd.grammar.automaton import reach, stored
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import Refused
-from maskd.tokens.guide import Automaton, Guide
 from maskd.tokens.vocab import Vocab
 
 # What the rules take in a worker's memory.

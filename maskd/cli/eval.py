@@ -16,8 +16,8 @@ from maskd.cli.files import read_data, read_text
 if TYPE_CHECKING:
     import maskd_client as mc
     from maskd._api.outputs import Output
-    from maskd.bench.quality import Outcome
-    from maskd.bench.tasks import Task
+    from maskd.eval.quality import Outcome
+    from maskd.eval.tasks import Task
 
 _HEADER = "mode,accuracy,95% interval,valid,truncated,removed mass,passes,seconds"
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import maskd_client as mc
-    from maskd.bench import tasks as task_files
+    from maskd.eval import tasks as task_files
 
     output = _read_type(args.schema)
     try:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     thinking = args.max_tokens // 2 if args.thinking_tokens is None else args.thinking_tokens
     reasoning = mc.Reasoning(args.reason_until, thinking)
     with models.connected(args) as (client, model, tokenizer):
-        from maskd.bench import quality
+        from maskd.eval import quality
 
         grammars = [_compile(client, task, args) for task in tasks]
         encode = functools.partial(models.encode_prompt, tokenizer)
@@ -103,7 +103,7 @@ def _validated(outcome: Outcome, output: Output | None) -> Outcome:
 def _compile(client: mc.Client, task: Task, args: argparse.Namespace) -> mc.Grammar:
     import maskd_client as mc
     from maskd._api.models import TENANT
-    from maskd.bench.tasks import check_expected
+    from maskd.eval.tasks import check_expected
 
     try:
         spec = mc.JsonSchema(task.schema, **specs.schema_options(args))

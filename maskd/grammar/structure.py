@@ -7,10 +7,10 @@ a listed one, a Boolean, a string, and anything in a grammar file.
 from functools import lru_cache
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton.symbols import IsStructure
 from maskd.grammar.lower import Lowered
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.symbols import IsStructure
 
 _PUNCTUATION = a.ranges_of("{}[],: \t\r\n")
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
-from maskd.grammar.automaton.shortest import RESERVED
+from maskd.grammar.regular.shortest import RESERVED
 
 _MAX_NODES = 50_000
 _MAX_PIECES, _SHORT = 8192, 256

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from maskd.automaton.tokens.sieve import sieve_of
 from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import LLGUIDANCE, Refused, Spec
-from maskd.tokens.sieve import sieve_of
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
 from maskd.worker import confine

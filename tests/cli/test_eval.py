@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import MODEL, ROOT, closed
 
-from maskd.bench import quality, tasks
+from maskd.eval import quality, tasks
 from maskd_client.engines.transformers import Result
 
 SCHEMA = closed(city={"type": "string"})

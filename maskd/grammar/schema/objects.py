@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from maskd.grammar.automaton.keys import is_odd
 from maskd.grammar.cfg import Keyed, Production, Repeat, Rule
+from maskd.grammar.keys import is_odd
 from maskd.grammar.regular import algebra, patterns, strings
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.schema import unordered

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from maskd.grammar.automaton import keys
-from maskd.grammar.automaton.symbols import spell
+from maskd.grammar import keys
 from maskd.grammar.cfg import Counts, Keyed, Production, Rule, Unordered
 from maskd.grammar.regular import algebra
 from maskd.grammar.schema.builder import Builder
+from maskd.grammar.symbols import spell
 
 # At most this many free keys are listed, to show that a minimum can be met.
 MAX_FREE_MINIMUM = 1024

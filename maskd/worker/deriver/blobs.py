@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.tokens.classes import ClassRow
+from maskd.automaton.tokens.classes import ClassRow
 from maskd.tokens.vocab import Vocab, unpack
 
 # Up to this many allowed tokens, a state lists them, and needs no mask and no class row.

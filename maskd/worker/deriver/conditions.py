@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
+from maskd.automaton import follower, groups
+from maskd.automaton.follower import State
 from maskd.grammar import cfg
-from maskd.grammar.automaton import follower, groups
-from maskd.grammar.automaton.follower import State
 from maskd.grammar.regular.algebra import NOTHING, Op, Re
 from maskd.tokens.spacing import Mode, Spacing
 from maskd.worker.messages import Condition

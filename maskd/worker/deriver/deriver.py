@@ -6,16 +6,16 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from maskd.automaton import follower, reach
+from maskd.automaton.counters import Counters
+from maskd.automaton.groups import Forgets
+from maskd.automaton.reader import Reader
+from maskd.automaton.tokens.classes import Classifier
+from maskd.automaton.tokens.sieve import sieve_of
 from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, lower_again
 from maskd.grammar import structure
-from maskd.grammar.automaton import follower, reach
-from maskd.grammar.automaton.counters import Counters
-from maskd.grammar.automaton.groups import Forgets
-from maskd.grammar.automaton.reader import Reader
 from maskd.grammar.spec import Refused, Spec
-from maskd.tokens.classes import Classifier
-from maskd.tokens.sieve import sieve_of
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab

@@ -13,8 +13,8 @@ from functools import partial
 
 import numpy as np
 
-from maskd.grammar.automaton.counters import slack_of
-from maskd.tokens.classes import ClassRow
+from maskd.automaton.counters import slack_of
+from maskd.automaton.tokens.classes import ClassRow
 from maskd.tokens.spacing import OUTSIDE
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab

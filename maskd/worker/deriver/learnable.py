@@ -9,11 +9,11 @@ import bisect
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from maskd.grammar.automaton import follower, memories
-from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.symbols import unmarked
+from maskd.automaton import follower, memories
+from maskd.automaton.follower import State
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.symbols import unmarked
 
 _WHITESPACE = frozenset(b" \t\r\n")
 _BEFORE_A_VALUE = _WHITESPACE | set(b'"')

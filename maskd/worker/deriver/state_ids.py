@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.automaton import follower, groups, memories
-from maskd.grammar.automaton.counters import Counters
-from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.shortest import Shortest
-from maskd.grammar.automaton.symbols import marked, unmarked
+from maskd.automaton import follower, groups, memories
+from maskd.automaton.counters import Counters
+from maskd.automaton.follower import State
+from maskd.automaton.tokens.classes import Classifier, ClassRow
 from maskd.grammar.regular import algebra as a
-from maskd.tokens.classes import Classifier, ClassRow
+from maskd.grammar.regular.shortest import Shortest
+from maskd.grammar.symbols import marked, unmarked
 from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import Vocab

@@ -5,9 +5,9 @@ The token that ends the reasoning marker may run over into the answer's first by
 
 from typing import NamedTuple
 
+from maskd.automaton import follower
+from maskd.automaton.tokens.guide import Guide
 from maskd.backends.base import LoadedGrammar
-from maskd.grammar.automaton import follower
-from maskd.tokens.guide import Guide
 from maskd.tokens.memo import remembering
 from maskd.tokens.spelling import Speller
 from maskd.tokens.splitter import Splitter

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from maskd.automaton.tokens.guide import Guide
 from maskd.backends.base import Matcher
-from maskd.tokens.guide import Guide
 from maskd.tokens.spelling import Speller
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Bitmask

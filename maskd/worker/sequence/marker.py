@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from maskd.tokens.classes import ClassRow
+from maskd.automaton.tokens.classes import ClassRow
 from maskd.tokens.memo import remembering
 from maskd.tokens.vocab import Vocab, bitmask_of
 from maskd.worker.messages import Failed, Fault

@@ -12,14 +12,14 @@ from functools import lru_cache, partial, reduce
 
 import numpy as np
 
+from maskd.automaton import follower, memories
+from maskd.automaton.follower import State
+from maskd.automaton.groups import Forgets
+from maskd.automaton.reader import Reader
+from maskd.automaton.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
-from maskd.grammar import cfg
-from maskd.grammar.automaton import follower, keys, memories
-from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.groups import Forgets
-from maskd.grammar.automaton.reader import Reader
-from maskd.grammar.automaton.symbols import spell
-from maskd.tokens.sieve import Readings, Verdicts, sieve_of
+from maskd.grammar import cfg, keys
+from maskd.grammar.symbols import spell
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
 

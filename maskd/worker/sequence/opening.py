@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
+from maskd.automaton.groups import Forgets
+from maskd.automaton.tokens.guide import Automaton, Guide
 from maskd.backends.base import Backend, Compiled
-from maskd.grammar.automaton.groups import Forgets
-from maskd.tokens.guide import Automaton, Guide
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab

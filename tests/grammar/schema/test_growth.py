@@ -10,10 +10,10 @@ import jsonschema
 import pytest
 from in_process import Loaded, allowed, text_of
 
+from maskd.automaton import order
 from maskd.backends.llguidance import writer
 from maskd.bench.growth import KINDS
 from maskd.grammar import cfg
-from maskd.grammar.automaton import order
 from maskd.grammar.regular import strings
 from maskd.grammar.schema import arrays, counting, objects, solve
 from maskd.grammar.schema.lower import lower

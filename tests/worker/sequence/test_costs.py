@@ -4,11 +4,11 @@ from unittest import mock
 
 from support import BYTES
 
+from maskd.automaton.tokens.guide import Guide
 from maskd.backends.compile import Backends, compile_spec
 from maskd.backends.llguidance.backend import LlguidanceGrammar
 from maskd.backends.llguidance.by_id import ByIdGrammar
 from maskd.grammar.spec import Spec
-from maskd.tokens.guide import Guide
 from maskd.tokens.vocab import Vocab
 from maskd.worker.mask_codes import Outbox
 from maskd.worker.messages import Open

@@ -1,8 +1,8 @@
 import numpy as np
 from in_process import VOCAB
 
+from maskd.automaton.tokens import classes
 from maskd.grammar.regular import algebra
-from maskd.tokens import classes
 
 
 def test_a_classifier_forgets_the_states_of_old_terminals(monkeypatch):

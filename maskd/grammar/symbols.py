@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from maskd.grammar import cfg
-from maskd.grammar.automaton import utf8
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import strings
+from maskd.grammar.regular import strings, utf8
 from maskd.grammar.regular.algebra import Op, Re
 
 _MAX_REMEMBERED = 512

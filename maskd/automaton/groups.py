@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from maskd.grammar import cfg
-from maskd.grammar.automaton import branches, keys, order, shortest
-from maskd.grammar.automaton.branches import Branch
-from maskd.grammar.automaton.symbols import Mark
+from maskd.automaton import branches, order
+from maskd.automaton.branches import Branch
+from maskd.grammar import cfg, keys
 from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import shortest
 from maskd.grammar.regular.algebra import Re
+from maskd.grammar.symbols import Mark
 
 S = TypeVar("S", bound="Inside")
 TextOf = Callable[[Re], bytes | None]

@@ -6,8 +6,8 @@ it is worked out once, and each step then costs a test of bits for each token.
 
 from collections import defaultdict
 
-from maskd.grammar.automaton.branches import Branch
-from maskd.tokens.trie import Node
+from maskd.automaton.branches import Branch
+from maskd.automaton.tokens.trie import Node
 
 
 def find(branch: Branch, root: Node) -> dict[int, int]:

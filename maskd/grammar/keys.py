@@ -14,11 +14,10 @@ from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
 
-from maskd.grammar.automaton import utf8
-from maskd.grammar.automaton.shortest import Shortest
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import numbers, patterns, strings
+from maskd.grammar.regular import numbers, patterns, strings, utf8
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.regular.shortest import Shortest
 
 _MAX_REMEMBERED = 4096
 _QUOTE, _POINT = a.literal('"'), ord(".")

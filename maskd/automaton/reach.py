@@ -9,13 +9,13 @@ import graphlib
 import math
 from typing import NamedTuple
 
+from maskd.automaton.calls import Measure
+from maskd.automaton.follower import first_bytes
+from maskd.automaton.rule_texts import shortest_texts
 from maskd.grammar import cfg
-from maskd.grammar.automaton import shortest
-from maskd.grammar.automaton.calls import Measure
-from maskd.grammar.automaton.follower import first_bytes
-from maskd.grammar.automaton.rule_texts import shortest_texts
-from maskd.grammar.automaton.symbols import spell
+from maskd.grammar.regular import shortest
 from maskd.grammar.regular.algebra import Re
+from maskd.grammar.symbols import spell
 
 # JSON nests only after one of these, and a token holds few of them.
 OPENERS = b"{["

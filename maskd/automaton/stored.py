@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from maskd.automaton.calls import Measure
 from maskd.grammar import cfg
-from maskd.grammar.automaton.calls import Measure
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 

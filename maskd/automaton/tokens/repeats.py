@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from maskd.grammar.automaton import follower, keys, memories
+from maskd.automaton import follower, memories
+from maskd.grammar import keys
 from maskd.grammar.regular.algebra import NOTHING, Re
 
 # A token that could finish two keys, and each text that a token holds between two quotes.

@@ -5,10 +5,10 @@ import weakref
 import pytest
 from support import BYTES
 
+from maskd.automaton import follower, reach, stored
+from maskd.automaton.tokens.guide import Automaton, Guide
 from maskd.backends.xgrammar import normal_form
-from maskd.grammar.automaton import follower, reach, stored, utf8
-from maskd.grammar.regular import algebra
-from maskd.tokens.guide import Automaton, Guide
+from maskd.grammar.regular import algebra, utf8
 from maskd.tokens.spelling import Speller
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 

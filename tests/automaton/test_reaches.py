@@ -6,9 +6,9 @@ import random
 import generators
 import pytest
 
+from maskd.automaton import follower
 from maskd.backends.compile import Backends, compile_spec
 from maskd.bench.growth import vocab_of
-from maskd.grammar.automaton import follower
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.vocab import unpack
 from maskd.worker.messages import Open

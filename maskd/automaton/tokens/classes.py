@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd.grammar.automaton.follower import first_bytes
+from maskd.automaton.follower import first_bytes
+from maskd.automaton.tokens.walk import Walker
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 from maskd.tokens import spacing
 from maskd.tokens.vocab import Vocab, unpack
-from maskd.tokens.walk import Walker
 
 _MAX_REMEMBERED = 4096
 # A walker keeps a kilobyte for each state that it has met, in any grammar.

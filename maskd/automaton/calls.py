@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maskd.grammar.automaton import shortest
-from maskd.grammar.automaton.groups import Group, Memory, TextOf
+from maskd.automaton.groups import Group, Memory, TextOf
 from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import shortest
 from maskd.grammar.regular.algebra import Re
 
 

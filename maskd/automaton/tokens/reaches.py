@@ -7,12 +7,12 @@ bound close where a long document is still to be written.
 import math
 from collections.abc import Iterable
 
-from maskd.grammar.automaton import memories
-from maskd.grammar.automaton.calls import Callers, RuleCall
-from maskd.grammar.automaton.groups import Group, Inside
-from maskd.grammar.automaton.shortest import LongestEnding, Shortest
+from maskd.automaton import memories
+from maskd.automaton.calls import Callers, RuleCall
+from maskd.automaton.groups import Group, Inside
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.regular.shortest import LongestEnding, Shortest
 from maskd.tokens.spelling import Speller
 
 

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskd.grammar.automaton import follower, groups
-from maskd.grammar.automaton.follower import UNSURE, State
-from maskd.grammar.automaton.keys import Unseen
+from maskd.automaton import follower, groups
+from maskd.automaton.follower import UNSURE, State
+from maskd.automaton.tokens import key_tokens
+from maskd.automaton.tokens.repeats import Repeats
+from maskd.automaton.tokens.trie import Node, Tokens, Trie
+from maskd.automaton.tokens.walk import Walker
 from maskd.grammar.cfg import JSON_TELLTALE
+from maskd.grammar.keys import Unseen
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Re
-from maskd.tokens import key_tokens
-from maskd.tokens.repeats import Repeats
-from maskd.tokens.trie import Node, Tokens, Trie
 from maskd.tokens.vocab import Vocab, unpack
-from maskd.tokens.walk import Walker
 
 _MAX_REMEMBERED = 4096
 _MAX_VERDICTS = 256

@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from maskd.grammar.automaton import keys
-from maskd.grammar.automaton.calls import Callers, Loosened
-from maskd.grammar.automaton.memories import key_end, with_head
+from maskd.automaton.calls import Callers, Loosened
+from maskd.automaton.memories import key_end, with_head
+from maskd.grammar import keys
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import maskd_client as mc
-from maskd.bench.tasks import Task
+from maskd.eval.tasks import Task
 from maskd.grammar.schema.validator import validator_for
 from maskd_client.engines.transformers import Result, _scoring, generate
 

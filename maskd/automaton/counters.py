@@ -6,13 +6,13 @@ which gets a *slack* instead: the bytes that may still be written before the lim
 
 import math
 
-from maskd.grammar.automaton import follower, utf8
-from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.shortest import LongestEnding, Shortest, farthest_end
-from maskd.grammar.automaton.symbols import marked, unmarked
+from maskd.automaton import follower
+from maskd.automaton.follower import State
 from maskd.grammar.regular import algebra as a
-from maskd.grammar.regular import strings
+from maskd.grammar.regular import strings, utf8
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.regular.shortest import LongestEnding, Shortest, farthest_end
+from maskd.grammar.symbols import marked, unmarked
 
 _MIN_SLACK = 32
 _MAX_SLACK = 1 << 30

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from maskd.grammar.automaton import keys
-from maskd.grammar.automaton.calls import Callers
-from maskd.grammar.automaton.groups import Inside, KeyEnd, Memory
+from maskd.automaton.calls import Callers
+from maskd.automaton.groups import Inside, KeyEnd, Memory
+from maskd.grammar import keys
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 

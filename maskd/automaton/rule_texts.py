@@ -5,10 +5,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable
 
-from maskd.grammar import cfg
-from maskd.grammar.automaton import groups, keys, shortest
-from maskd.grammar.automaton.symbols import spell
+from maskd.automaton import groups
+from maskd.grammar import cfg, keys
 from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular import shortest
+from maskd.grammar.symbols import spell
 
 
 def shortest_texts(

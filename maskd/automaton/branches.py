@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 
-from maskd.grammar.automaton.symbols import Mark
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.symbols import Mark
 
 _MAX_FLAT = 8
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
+from maskd.automaton import stored
+from maskd.automaton.calls import Loosened, Measure, RuleCall
+from maskd.automaton.groups import Forgets, Group, Memory
 from maskd.grammar import cfg
-from maskd.grammar.automaton import stored
-from maskd.grammar.automaton.calls import Loosened, Measure, RuleCall
-from maskd.grammar.automaton.groups import Forgets, Group, Memory
-from maskd.grammar.automaton.symbols import STRUCTURE, IsStructure, Symbols
 from maskd.grammar.regular.algebra import Re
+from maskd.grammar.symbols import STRUCTURE, IsStructure, Symbols
 
 
 class Reader:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskd.grammar.automaton import follower, groups, memories
-from maskd.grammar.automaton.follower import State
-from maskd.grammar.automaton.reader import Reader
-from maskd.grammar.automaton.shortest import Shortest
-from maskd.grammar.automaton.stored import Stored
+from maskd.automaton import follower, groups, memories
+from maskd.automaton.follower import State
+from maskd.automaton.reader import Reader
+from maskd.automaton.stored import Stored
+from maskd.automaton.tokens.reaches import Reaches
+from maskd.automaton.tokens.walk import Walker
+from maskd.grammar.regular.shortest import Shortest
 from maskd.tokens.memo import remembering
-from maskd.tokens.reaches import Reaches
 from maskd.tokens.spelling import Speller
 from maskd.tokens.vocab import Bitmask, Vocab, bitmask_of, unpack
-from maskd.tokens.walk import Walker
 
 _MAX_OUTCOMES = 16
 _MAX_SURVEYS = 256

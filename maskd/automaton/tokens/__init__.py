@@ -1,0 +1,1 @@
+"""What the automaton says of a whole vocabulary's tokens at once."""

@@ -1,0 +1,1 @@
+"""What `maskd eval` measures: how a constraint changes a model's answers."""
