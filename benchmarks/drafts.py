@@ -61,7 +61,7 @@ def passes_with_spans(client: mc.Client, grammar: mc.Grammar, document: list[int
 
 
 def settle(client: mc.Client) -> None:
-    while not client._dispatcher.fetcher.idle:
+    while not client._session.fetcher.idle:
         time.sleep(0.01)
 
 

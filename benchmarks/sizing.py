@@ -44,7 +44,7 @@ def measure(flags: Sequence[str], cases: list[corpus.Case]) -> Iterator[tuple[st
             _serve(client, tokenizer, (recurring * _BATCH)[:_BATCH])
         # The deriver has a low priority, so a busy machine may keep it from ever finishing.
         deadline = time.monotonic() + _DERIVING_SECONDS
-        while not client._dispatcher.fetcher.idle and time.monotonic() < deadline:
+        while not client._session.fetcher.idle and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         yield stage(f"{len(recurring)} recurring schemas")
         for start in range(0, len(others), _BATCH):

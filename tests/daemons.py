@@ -85,7 +85,7 @@ def eventually(condition, seconds=30):
 
 def learn(client):
     """Waits until its cache has every state that it has asked for. A busy machine delays them."""
-    fetcher = client._dispatcher.fetcher
+    fetcher = client._session.fetcher
 
     def is_idle():
         # A grammar with one sequence so far would otherwise wait twenty times its own cost.

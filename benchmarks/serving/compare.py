@@ -31,7 +31,7 @@ triton.backends.backends["cpu"] = types.SimpleNamespace(driver=_driver, compiler
 from benchmarks.serving import drafters, options  # noqa: E402
 from benchmarks.serving.device import Recorded  # noqa: E402
 from benchmarks.serving.engine import Engine, Figures, save_model  # noqa: E402
-from maskd_client._masks.device import draft_kernel  # noqa: E402
+from maskd_client._drafts import kernel as draft_kernel  # noqa: E402
 
 _WARM_UP_LOAD = 16
 

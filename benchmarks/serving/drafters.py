@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.serving import kernels
-from maskd_client._masks.device import draft_kernel
+from maskd_client._drafts import kernel as draft_kernel
 from maskd_client.engines.vllm._drafter import Drafter
 
 # The engine's `lookup`: its tokens a pass, and its shortest and longest match.

@@ -68,7 +68,7 @@ def _try(target: str, transport: Any) -> str:
         if [token for token, logit in enumerate(logits.tolist()) if not logit] != list(b"ab"):
             raise mc.DaemonError(f"the mask was wrong on {getattr(logits, 'device', 'cpu')}")
         return (
-            f"maskd {client._dispatcher.daemon_version}, "
+            f"maskd {client._session.dispatcher.daemon_version}, "
             f"a step in {1000 * statistics.median(times):.2f} ms, "
             f"applied on {getattr(logits, 'device', 'cpu')}"
         )

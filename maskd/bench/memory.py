@@ -20,7 +20,7 @@ def of_warming(workload: replay.Workload) -> dict[str, Any]:
         "schemas": len(workload.warm_up[0]),
         "states_mb": (total - masks) / 1e6,
         "masks_mb": masks / 1e6,
-        "counted_mb": workload.client._dispatcher.cache.size / 1e6,
+        "counted_mb": workload.client._session.cache.size / 1e6,
     }
 
 

@@ -88,7 +88,7 @@ def warm_client(workload: Workload) -> None:
             client.step([seq for seq, _ in batch]).wait()
             for seq, tokens in batch:
                 seq.accept(tokens[offset : offset + 1])
-        while not client._dispatcher.fetcher.idle:
+        while not client._session.fetcher.idle:
             time.sleep(0.01)
 
 

@@ -44,7 +44,7 @@ def masks_per_second(workload: replay.Workload, steps: int, workers: int) -> dic
 
 def inline_bytes(workload: replay.Workload) -> dict[str, Any]:
     """Replies as a share of whole masks: on a new connection, then for as many more steps."""
-    connection = workload.client._dispatcher.wait_for_connection(math.inf)
+    connection = workload.client._session.dispatcher.wait_for_connection(math.inf)
     link, sizes = connection.link, list[int]()
     receive = link.receive
 

@@ -6,7 +6,7 @@ If the engine renames one of those, nothing fails by itself, so the start-up che
 import ast
 from pathlib import Path
 
-from maskd_client._transport.log import TokenLog
+from maskd_client._step.token_log import TokenLog
 
 
 def unlisted(plugin, bases):

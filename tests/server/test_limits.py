@@ -48,7 +48,7 @@ def test_a_grammar_too_large_is_not_sent(tight, client):
 
 @pytest.mark.parametrize("size", [210_000, 3_000_000])
 def test_a_grammar_too_large_from_a_client_that_does_not_know_the_limit(client, size):
-    client._dispatcher.connection.daemon.max_grammar_bytes = 0
+    client._session.dispatcher.connection.daemon.max_grammar_bytes = 0
     with pytest.raises(mc.GrammarError, match="--max-grammar-bytes"):
         client.compile(mc.Choice(["x" * size]))
 
@@ -151,7 +151,7 @@ def test_a_client_that_sends_and_never_reads_is_dropped(tight, client):
         # Each step is answered with a thousand failures.
         step = pb.Step(sequences=range(1000), keep=[0] * 1000, append_counts=[0] * 1000)
         body = pb.SessionRequest(step=step).SerializeToString()
-        connection = deaf._dispatcher.connection
+        connection = deaf._session.dispatcher.connection
         with socket.socket(fileno=socket.dup(connection.link._socket.fileno())) as raw:
             raw.settimeout(30)
             with pytest.raises(ConnectionError):

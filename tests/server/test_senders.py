@@ -67,7 +67,7 @@ def test_names_reach_the_log_the_metrics_and_the_status_as_text(watched, client,
 def test_nothing_fails_in_shadow_mode(watched, client):
     names = "maskd_refusals_total", "maskd_sequence_failures_total"
     before = [series(watched, name) for name in names]
-    client._dispatcher.is_shadow = True
+    client._session.is_shadow = True
     fail(client)
     assert [series(watched, name) for name in names] == before
     assert "would have refused" in watched.log()

@@ -18,14 +18,15 @@ from maskd_client._api.sequence import Sequence
 from maskd_client._api.specs import Grammar, Spec, to_message
 from maskd_client._api.step import MaxSpan, Step, check_sequences
 from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
+from maskd_client._cache.state_cache import GraphKey
+from maskd_client._cache.trail import SequenceSettings
 from maskd_client._errors import GrammarError, UsageError
-from maskd_client._masks.state_cache import GraphKey
+from maskd_client._step.session import Session
+from maskd_client._step.token_log import MAX_UINT32, TokenLog
 from maskd_client._transport.connection import Options, log
 from maskd_client._transport.credentials import Credentials, from_environment
-from maskd_client._transport.dispatcher import INHERITED, Dispatcher
-from maskd_client._transport.log import MAX_UINT32, TokenLog
+from maskd_client._transport.dispatcher import INHERITED
 from maskd_client._transport.reconnect import Reconnector
-from maskd_client._transport.trail import SequenceSettings
 from maskd_client._wire.layout import CUDA_IPC, INLINE, MAX_NAME_CHARS, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -39,7 +40,7 @@ class Client:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        session: Session,
         tokenizer_id: str,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
@@ -47,7 +48,7 @@ class Client:
     ) -> None:
         # The caller's own object, which the engine modules use to encode prompts.
         self._tokenizer = tokenizer
-        self._dispatcher = dispatcher
+        self._session = session
         self._tokenizer_id = tokenizer_id
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
@@ -59,7 +60,7 @@ class Client:
 
     @property
     def vocab_size(self) -> int:
-        return self._dispatcher.width
+        return self._session.width
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -68,12 +69,12 @@ class Client:
     @property
     def transport(self) -> str:
         """How new masks arrive: "cuda_ipc", "shared_memory" or "inline"."""
-        return self._dispatcher.table.transport
+        return self._session.dispatcher.table.transport
 
     @property
     def address(self) -> str | None:
         """The daemon in use. None while none answers."""
-        connection = self._dispatcher.connection
+        connection = self._session.dispatcher.connection
         return None if connection is None else connection.target
 
     @property
@@ -126,8 +127,8 @@ class Client:
         except GrammarError as error:
             known.set_exception(error)
             return known
-        if (grammar := compiling.cached(self._dispatcher, request, timeout)) is None:
-            return compiling.start(self._dispatcher, request, timeout)
+        if (grammar := compiling.cached(self._session, request, timeout)) is None:
+            return compiling.start(self._session, request, timeout)
         known.set_result(grammar)
         return known
 
@@ -181,7 +182,7 @@ class Client:
             budget,
             grammar._name,
         )
-        return Sequence(grammar, TokenLog(self._dispatcher, settings, _name(request_id)))
+        return Sequence(grammar, TokenLog(self._session, settings, _name(request_id)))
 
     def step(
         self,
@@ -201,7 +202,7 @@ class Client:
         slow: see `Step.skipped`.
         """
         self._check_open()
-        return Step(self._dispatcher, seqs, bool(jump), max_span, drafts, skip_slow)
+        return Step(self._session, seqs, bool(jump), max_span, drafts, skip_slow)
 
     def propose(self, seqs: Iterable[Sequence | None], max_tokens: int = 8) -> list[list[int]]:
         """A draft for each sequence: its forced span, then the structure that usually follows.
@@ -214,7 +215,7 @@ class Client:
         self._check_open()
         if (limit := operator.index(max_tokens)) < 0:
             raise UsageError(f"max_tokens cannot be negative: {limit}")
-        logs = check_sequences(list(seqs), self._dispatcher, waits=False)
+        logs = check_sequences(list(seqs), self._session, waits=False)
         return [[] if log is None else log.propose(limit) for log in logs]
 
     def device_masks(self, device: Any, max_rows: int) -> DeviceMasks:
@@ -224,13 +225,13 @@ class Client:
         self._check_open()
         if max_rows <= 0:
             raise UsageError(f"max_rows must be positive, not {max_rows}")
-        table = self._dispatcher.table.new_on_device(torch.device(device), max_rows)
+        table = self._session.dispatcher.table.new_on_device(torch.device(device), max_rows)
         return DeviceMasks(table, self.vocab_size)
 
     def close(self) -> None:
         """Frees every sequence in the daemon. Steps still in flight fail."""
         self._closed = True
-        self._dispatcher.close()
+        self._session.close()
 
     def __enter__(self) -> Client:
         return self
@@ -241,7 +242,7 @@ class Client:
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("the client is closed")
-        if self._dispatcher.is_inherited:
+        if self._session.dispatcher.is_inherited:
             raise UsageError(INHERITED)
 
     def _as_steerable(self, grammar: Grammar) -> Grammar:
@@ -253,8 +254,8 @@ class Client:
         return self._compile(request, _COMPILE_TIMEOUT)
 
     def _compile(self, request: pb.CompileRequest, timeout: float) -> Grammar:
-        cached = compiling.cached(self._dispatcher, request, timeout)
-        return cached or compiling.run(self._dispatcher, request, timeout)
+        cached = compiling.cached(self._session, request, timeout)
+        return cached or compiling.run(self._session, request, timeout)
 
     def _compile_request(
         self,
@@ -273,7 +274,7 @@ class Client:
         return pb.CompileRequest(
             tokenizer_id=self._tokenizer_id,
             grammar=source,
-            shadow=self._dispatcher.is_shadow,
+            shadow=self._session.is_shadow,
             **names,
         )
 
@@ -336,12 +337,12 @@ def connect(
         state_cache_bytes,
         credentials or from_environment(),
     )
-    dispatcher = Dispatcher(Reconnector(target, described, options), width, options)
+    session = Session(Reconnector(target, described, options), width, options)
     if "prometheus_client" in sys.modules:
         _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:
         log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
-    return Client(dispatcher, described.id, vocabulary, stops, tokenizer)
+    return Client(session, described.id, vocabulary, stops, tokenizer)
 
 
 def _name(value: object) -> str:

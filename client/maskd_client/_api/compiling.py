@@ -13,7 +13,7 @@ import grpc
 from maskd_client import _errors, _metrics
 from maskd_client._api.specs import Grammar
 from maskd_client._errors import DaemonUnavailable, GrammarError
-from maskd_client._transport.dispatcher import Dispatcher
+from maskd_client._step.session import Session
 from maskd_client._wire.layout import too_large
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -21,31 +21,31 @@ from maskd_client._wire.proto import maskd_pb2 as pb
 _MAX_ATTEMPTS = 4
 
 
-def cached(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Grammar | None:
+def cached(session: Session, request: pb.CompileRequest, timeout: float) -> Grammar | None:
     """The grammar, if this client has compiled it on its current daemon."""
-    grammar, needs_refresh = dispatcher.grammars.get(request.grammar.SerializeToString())
+    grammar, needs_refresh = session.grammars.get(request.grammar.SerializeToString())
     if not isinstance(grammar, Grammar):
         return None
     if needs_refresh:
 
         def forget_if_refused(done: Future[Grammar]) -> None:
             if isinstance(done.exception(), GrammarError):
-                dispatcher.grammars.forget(grammar.id)
+                session.grammars.forget(grammar.id)
 
-        start(dispatcher, request, timeout).add_done_callback(forget_if_refused)
+        start(session, request, timeout).add_done_callback(forget_if_refused)
     if (grammar._tenant, grammar._name) == (request.tenant, request.name):
         return grammar
     return replace(grammar, _tenant=request.tenant, _name=request.name)
 
 
-def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
+def start(session: Session, request: pb.CompileRequest, timeout: float) -> Future[Grammar]:
     """Cancelling the future also stops the daemon's compile, unless another caller awaits it."""
     future: Future[Grammar] = Future()
 
     def work() -> None:
         with contextlib.suppress(InvalidStateError):
             try:
-                future.set_result(run(dispatcher, request, timeout, future))
+                future.set_result(run(session, request, timeout, future))
             except Exception as error:
                 future.set_exception(error)
 
@@ -54,14 +54,14 @@ def start(dispatcher: Dispatcher, request: pb.CompileRequest, timeout: float) ->
 
 
 def run(
-    dispatcher: Dispatcher,
+    session: Session,
     request: pb.CompileRequest,
     timeout: float,
     future: Future[Grammar] | None = None,
 ) -> Grammar:
     deadline, attempts = time.monotonic() + timeout, 0
     while True:
-        connection, attempts = dispatcher.wait_for_connection(deadline), attempts + 1
+        connection, attempts = session.dispatcher.wait_for_connection(deadline), attempts + 1
         method, remaining = connection.stub.Compile, deadline - time.monotonic()
         metadata = connection.metadata()
         limit = connection.daemon.max_grammar_bytes
@@ -84,11 +84,11 @@ def run(
         else:
             source = request.grammar.SerializeToString()
             grammar = _read(response, request)
-            dispatcher.grammars.put(source, grammar.id, grammar)
+            session.grammars.put(source, grammar.id, grammar)
             return grammar
         if not isinstance(error, DaemonUnavailable) or attempts == _MAX_ATTEMPTS:
             raise error
-        dispatcher.lose(connection, error)
+        session.dispatcher.lose(connection, error)
 
 
 def _read(response: pb.CompileResponse, request: pb.CompileRequest) -> Grammar:

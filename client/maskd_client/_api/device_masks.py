@@ -30,7 +30,7 @@ class DeviceMasks:
         logits rows are left unconstrained, as every row is before the first load.
         """
         masks = step._position_masks()
-        if step._dispatcher.width != self._width:
+        if step._session.width != self._width:
             raise UsageError("the step belongs to a client with another vocab_size")
         logits_rows = read_logits_rows(
             range(len(masks)) if rows is None else rows, len(masks), self._table.max_logits_rows

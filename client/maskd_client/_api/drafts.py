@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from maskd_client._errors import UsageError
-from maskd_client._transport.log import Tree
+from maskd_client._step.token_log import Tree
 from maskd_client._wire.layout import INVALID_TOKEN, ROOT
 
 

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from maskd_client._api.drafts import integers
 from maskd_client._api.specs import Grammar
+from maskd_client._cache.states import START
 from maskd_client._errors import MaskdError, TokenRejected, UsageError
-from maskd_client._masks.states import START
-from maskd_client._transport.exchange import Exchange
-from maskd_client._transport.log import TokenLog
+from maskd_client._step.exchange import Exchange
+from maskd_client._step.token_log import TokenLog
 
 
 class Sequence:
@@ -62,7 +62,7 @@ class Sequence:
         if type(tokens) is list and len(tokens) == 1 and type(token := tokens[0]) is int:
             if (state := log.state) is not None:
                 state_id = state.edges.get(token)
-                if state_id is None and 0 <= token < log.dispatcher.width:
+                if state_id is None and 0 <= token < log.session.width:
                     state_id = state.targets[state.classes[token]]
                 if state_id is not None and state_id >= START:
                     log.tokens.append(token)
@@ -118,7 +118,7 @@ class Sequence:
 
     def _accept(self, token: int) -> None:
         log = self._log
-        is_stop, width = token in log.settings.key.stop_tokens, log.dispatcher.width
+        is_stop, width = token in log.settings.key.stop_tokens, log.session.width
         if log.stopped or log.stop_unchecked or log.error is not None:
             if is_stop:
                 return
@@ -148,7 +148,7 @@ class Sequence:
             else:
                 self._log.find_state()
                 if self._log.stop_unchecked:
-                    Exchange(self._log.dispatcher, [self._log])
+                    Exchange(self._log.session.dispatcher, [self._log])
         if self._log.pending is not None:
             self._log.pending()
 

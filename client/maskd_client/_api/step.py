@@ -24,11 +24,11 @@ from maskd_client._masks.mask import (
     to_bitmask,
 )
 from maskd_client._masks.pressure import Pressure, measure
-from maskd_client._transport import awaiting
-from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.exchange import NO_CAP, Exchange
-from maskd_client._transport.log import TokenLog, Tree
-from maskd_client._transport.lookup import Lookup
+from maskd_client._step import awaiting
+from maskd_client._step.exchange import NO_CAP, Exchange
+from maskd_client._step.lookup import Lookup
+from maskd_client._step.session import Session
+from maskd_client._step.token_log import TokenLog, Tree
 from maskd_client._wire.layout import INVALID_TOKEN
 
 MaxSpan = int | Iterable[int | None] | None
@@ -44,7 +44,7 @@ class Step:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        session: Session,
         seqs: Iterable[Sequence | None],
         jump: bool,
         max_span: MaxSpan,
@@ -53,22 +53,22 @@ class Step:
     ) -> None:
         # Holding the sequences keeps garbage collection from closing them during the step.
         self._seqs = list(seqs)
-        logs = self._logs = check_sequences(self._seqs, dispatcher)
-        self._dispatcher, self._width = dispatcher, dispatcher.width
+        logs = self._logs = check_sequences(self._seqs, session)
+        self._session, self._width = session, session.width
         caps = _read_caps(max_span, len(logs))
-        trees = self._drafts = _read_drafts(drafts, len(logs), jump, dispatcher.width)
+        trees = self._drafts = _read_drafts(drafts, len(logs), jump, session.width)
         self._released = False
         self._masks: list[Mask] | None = None
         # Logs refer to this object instead of the step, which would make a reference cycle.
         self._identity = object()
-        self._lookup = Lookup(dispatcher.cache, logs, self._identity, jump, caps, trees)
+        self._lookup = Lookup(session.cache, logs, self._identity, jump, caps, trees)
         self._exchange: Exchange | None = None
         self._skipped: list[int] = []
         if skip_slow and self._lookup.missed:
             self._skipped = self._lookup.leave_out_slow(logs)
         if missed := self._lookup.missed:
             self._exchange = Exchange(
-                dispatcher,
+                session.dispatcher,
                 cast("list[TokenLog]", [logs[index] for index in missed]),
                 jump,
                 caps and [caps[index] for index in missed],
@@ -80,7 +80,7 @@ class Step:
         """As `wait`, but lets the event loop run meanwhile. The result is the step itself."""
         self._check_alive()
         if self._exchange is not None:
-            yield from awaiting.masks(self._dispatcher, self._exchange).__await__()
+            yield from awaiting.masks(self._session.dispatcher, self._exchange).__await__()
         self.wait()
         return self
 
@@ -89,7 +89,7 @@ class Step:
         if self._exchange is None:
             return True
         if not self._exchange.has_masks:
-            self._dispatcher.poll()
+            self._session.dispatcher.poll()
         return self._exchange.has_masks
 
     def skipped(self) -> list[int]:
@@ -173,7 +173,7 @@ class Step:
     def _apply_on_device(
         self, logits: Any, logits_rows: Iterable[int], masks: list[Mask], start: int
     ) -> None:
-        table = self._dispatcher.table.on_device(logits.device, len(logits))
+        table = self._session.dispatcher.table.on_device(logits.device, len(logits))
         with table.lock:
             table.load(logits_rows, masks, self._leases())
             table.apply(logits, start)
@@ -235,7 +235,7 @@ class Step:
 
 
 def check_sequences(
-    batch: list[Sequence | None], dispatcher: Dispatcher, waits: bool = True
+    batch: list[Sequence | None], session: Session, waits: bool = True
 ) -> list[TokenLog | None]:
     """Returns the sequences' logs. With `waits`, first waits for their pending steps."""
     logs: list[TokenLog | None] = []
@@ -246,7 +246,7 @@ def check_sequences(
             logs.append(None)
             continue
         log = seq._log
-        if log.dispatcher is not dispatcher:
+        if log.session is not session:
             raise UsageError("unknown sequence: it belongs to another client")
         if log.state is None:
             if log.closed:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from maskd_client._cache.keys import key_endings
 from maskd_client._errors import UsageError
-from maskd_client._masks.keys import key_endings
 from maskd_client._transport.connection import Tokenizer
 from maskd_client._wire.layout import tokenizer_id
 from maskd_client._wire.proto import maskd_pb2 as pb

@@ -1,1 +1,1 @@
-"""Keeping the daemon up to date with the token logs, across connections."""
+"""Staying connected to a daemon, and carrying messages to it and back."""

@@ -15,12 +15,8 @@ from typing import Protocol
 from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
-from maskd_client._masks.state_cache import StateCache
 from maskd_client._transport.connection import Connection, Options, log
-from maskd_client._transport.drafting import Drafter
-from maskd_client._transport.grammar_cache import GrammarCache
 from maskd_client._transport.reconnect import Reconnector
-from maskd_client._transport.state_fetcher import StateFetcher
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # Closing a sequence waits this long for a step to travel with, which saves a message.
@@ -55,6 +51,14 @@ class Listener(Protocol):
         """No more replies will come."""
 
 
+class Owner(Protocol):
+    def on_new_daemon(self, is_other_version: bool) -> None:
+        """Called with the dispatcher's lock held, before any step is sent again."""
+
+    def after_fork(self) -> None:
+        """Called in a forked child, where a lock may be held by a thread that is gone."""
+
+
 class _Lease:
     """While a lease exists, the daemon does not reuse its step's table rows on the GPU."""
 
@@ -72,19 +76,11 @@ class Dispatcher:
     that fail at once.
     """
 
-    # Its compiles and sequences serve no request, so the daemon counts no failure of theirs.
-    is_shadow = False
-
-    def __init__(self, reconnector: Reconnector, width: int, options: Options) -> None:
+    def __init__(self, reconnector: Reconnector, options: Options, owner: Owner) -> None:
         first = reconnector.first()
         self.connection: Connection | None = first
         self.table, self.daemon_version = first.table, first.daemon.daemon_version
-        self.width, self.options = width, options
-        self.cache = StateCache(options.state_cache_bytes, width)
-        self.fetcher = StateFetcher(self.cache, lambda: self.connection)
-        self.drafter = Drafter()
-        # Cleared at each reconnection, since a new daemon may not hold these grammars.
-        self.grammars = GrammarCache()
+        self.options, self._owner = options, owner
         self.lock = threading.Lock()
         self._reconnector = reconnector
         self._changed = threading.Condition(self.lock)
@@ -149,11 +145,8 @@ class Dispatcher:
             old, listeners = self.connection, list(self._listeners.values())
             log.info("moved to the daemon at %s", connection.target)
             self.connection, self.table, self._outage = connection, connection.table, None
-            if connection.daemon.daemon_version != self.daemon_version:
-                # Another version may give other masks.
-                self.cache.clear()
+            self._owner.on_new_daemon(connection.daemon.daemon_version != self.daemon_version)
             self.daemon_version = connection.daemon.daemon_version
-            self.grammars.clear()
             self._listeners.clear()
             self._closes.clear()
             for listener in listeners:
@@ -185,13 +178,10 @@ class Dispatcher:
                 self._wake_closer.put(True)
 
     def close(self) -> None:
-        if self.is_inherited:
-            return
         with self.lock:
             connection, self.connection, self._closed = self.connection, None, True
             self._outage, self._recover_by = UsageError("the client is closed"), 0.0
             self._reconnector.stop()
-            self.fetcher.close()
             self._wake_closer.put(False)
             self._abort_steps()
         if connection is not None:
@@ -200,8 +190,9 @@ class Dispatcher:
     def detach_after_fork(self) -> None:
         """Called in a forked child, which must never use or close its parent's sockets."""
         _inherited_connections.append(self.connection)
-        # Another thread of the parent may have held these locks during the fork.
-        self.lock, self.cache.lock = threading.Lock(), threading.Lock()
+        # Another thread of the parent may have held the lock during the fork.
+        self.lock = threading.Lock()
+        self._owner.after_fork()
         self._changed = threading.Condition(self.lock)
         self.connection, self._closed, self.is_inherited = None, True, True
         self._outage, self._recover_by = UsageError(INHERITED), 0.0

@@ -6,7 +6,7 @@ from support import closed, encode
 from twins import counting
 
 import maskd_client as mc
-from maskd_client._transport import drafting
+from maskd_client._drafts import drafter as drafting
 
 ORDER = closed(
     note={"type": "string"},
@@ -117,4 +117,4 @@ def test_what_is_learned_is_bounded(client, write, monkeypatch):
     monkeypatch.setattr(drafting, "_MAX_COUNTS", 8)
     for tenant in range(24):
         write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant // 2)), "left")
-    assert 0 < len(client._dispatcher.drafter._next_tokens) <= 8
+    assert 0 < len(client._session.drafter._next_tokens) <= 8

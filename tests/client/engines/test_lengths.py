@@ -2,7 +2,7 @@
 
 import pytest
 
-from maskd_client._transport.context import Context
+from maskd_client._drafts.context import Context
 from maskd_client.engines.vllm._lengths import LENGTHS, MAX_TOKENS, Lengths
 
 

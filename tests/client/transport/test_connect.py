@@ -68,7 +68,7 @@ def test_shared_memory_works_without_the_local_socket(daemon, client, vocabulary
     def refuse(*_):
         raise PermissionError
 
-    assert isinstance(client._dispatcher.connection.link, links.SocketLink)
+    assert isinstance(client._session.dispatcher.connection.link, links.SocketLink)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     grammar = client.compile(mc.JsonSchema(NON_ASCII))
     with mc.connect(daemon.target, vocabulary, transport="shared_memory") as other:
@@ -91,7 +91,7 @@ def test_closes_are_sent_when_no_step_follows(daemon, vocabulary, person, transp
         client.step(seqs).wait()
         seqs[0].close()
         del seqs[1]
-        eventually(lambda: not client._dispatcher._closes)
+        eventually(lambda: not client._session.dispatcher._closes)
         # A round trip on another call lets the daemon read the closes before the hang-up.
         client.compile(mc.Json())
         seen = len(daemon.log())

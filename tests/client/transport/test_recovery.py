@@ -11,7 +11,8 @@ from daemons import Daemon, eventually
 from support import BYTES, NON_ASCII, allowed, sample
 
 import maskd_client as mc
-from maskd_client._transport import exchange, reconnect, targets
+from maskd_client._step import exchange
+from maskd_client._transport import reconnect, targets
 
 STOP = {256}
 

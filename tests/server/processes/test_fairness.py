@@ -92,7 +92,7 @@ def test_a_stall_is_caught_in_time_and_bars_the_grammar_for_its_tenant_alone(con
 
 
 def neighbour_sees_refusal(client, spec):
-    client._dispatcher.grammars.clear()
+    client._session.grammars.clear()
     return "quarantined" in str(client.compile_async(*spec, tenant="careless").exception())
 
 

@@ -92,7 +92,11 @@ def test_slow_compiles_of_one_tenant_hold_up_no_new_schema(vocabulary):
     with Daemon("--compilers=2") as daemon, mc.connect(daemon.target, vocabulary) as client:
         slow = [client.compile_async(slow_grammar(10 + n), "xgrammar") for n in range(3)]
         eventually(
-            lambda: client._dispatcher.connection.stub.Status(pb.StatusRequest()).queued_compiles
+            lambda: (
+                client._session.dispatcher.connection.stub.Status(
+                    pb.StatusRequest()
+                ).queued_compiles
+            )
         )
         for n in range(3):
             assert client.compile(numbered(n), timeout=60)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from maskd_client import Sequence
-from maskd_client._transport.context import Context
+from maskd_client._drafts.context import Context
 
 Logits = TypeVar("Logits")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from maskd_client import Client, Grammar, Reasoning, Sequence, Spec, Step, TokenRejected
-from maskd_client._transport.context import Context
+from maskd_client._drafts.context import Context
 from maskd_client.engines._local.lookahead import Lookahead, propose
 from maskd_client.engines._local.result import Result, complete
 

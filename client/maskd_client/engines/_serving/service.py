@@ -109,7 +109,7 @@ class Service:
 
     def _connect(self) -> mc.Client:
         client = self._dial()
-        client._dispatcher.is_shadow = self.options.shadow
+        client._session.is_shadow = self.options.shadow
         return client
 
     def _keep_trying(self) -> None:

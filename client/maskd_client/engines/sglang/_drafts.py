@@ -7,8 +7,8 @@ from typing import Any
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.speculative import ngram_worker
 
-from maskd_client._transport.context import Context
-from maskd_client._transport.drafting import LEAST_CHANCE
+from maskd_client._drafts.context import Context
+from maskd_client._drafts.drafter import LEAST_CHANCE
 from maskd_client.engines.sglang._grammar import Constraint
 from maskd_client.engines.sglang._trees import NoCorpus, full_mask, graft
 

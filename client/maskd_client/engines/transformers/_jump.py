@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, Sequence, Step, TokenRejected
-from maskd_client._transport.context import Context
+from maskd_client._drafts.context import Context
 from maskd_client.engines._local.lookahead import Lookahead, propose
 from maskd_client.engines._local.loop import MAX_DRAFT
 from maskd_client.engines._local.result import OnResult, OnTokens, Result

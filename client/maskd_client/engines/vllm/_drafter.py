@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import triton
 
-from maskd_client._masks import draft_layout as layout
-from maskd_client._masks.device.drafts import Batch, DeviceDrafts
+from maskd_client._drafts import layout
+from maskd_client._drafts.device import Batch, DeviceDrafts
 from maskd_client._wire.layout import INVALID_TOKEN
 from maskd_client.engines.vllm import _modes, _sampling
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from maskd_client._masks import draft_layout as layout
-from maskd_client._transport.draft_table import DraftTable
-from maskd_client._transport.drafting import GUESS_CHANCE
-from maskd_client._transport.log import TokenLog
+from maskd_client._drafts import layout
+from maskd_client._drafts.drafter import GUESS_CHANCE
+from maskd_client._drafts.table import DraftTable
+from maskd_client._step.token_log import TokenLog
 from maskd_client._wire.layout import INVALID_TOKEN
 from maskd_client.engines.vllm import _modes
 from maskd_client.engines.vllm._constraint import Constraint, Status
@@ -62,9 +62,9 @@ class Drafts:
         logs = {key: c.seq._log for key, c in constraints.items() if c.seq is not None}
         if not logs or not self.length:
             return None
-        dispatcher = next(iter(logs.values())).dispatcher
-        table = self._table = self._table or DraftTable(dispatcher.drafter, dispatcher.width)
-        dispatcher.drafter.catch_up(dispatcher.cache.arrivals)
+        session = next(iter(logs.values())).session
+        table = self._table = self._table or DraftTable(session.drafter, session.width)
+        session.drafter.catch_up(session.cache.arrivals)
         writes = table.update({log.trail.graph: None for log in logs.values() if log.trail})
         places = np.zeros((len(logs), layout.place_words(self._most)), np.int32)
         uncached = {k for k, log in logs.items() if constraints[k].fetch and log.state is None}

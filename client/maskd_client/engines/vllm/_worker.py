@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client._masks.draft_layout import Briefing
+from maskd_client._drafts.layout import Briefing
 from maskd_client._masks.mask import Mask, to_bitmask
 from maskd_client.engines._serving import masks as engine_masks
 from maskd_client.engines.vllm import _first_choices, _modes

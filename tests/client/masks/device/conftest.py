@@ -8,7 +8,8 @@ from maskd_client._masks.device import gpu
 def interpreted(monkeypatch):
     """The kernel's own code runs on CPU tensors, in Triton's interpreter."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    from maskd_client._masks.device import draft_kernel, kernel
+    from maskd_client._drafts import kernel as draft_kernel
+    from maskd_client._masks.device import kernel
 
     monkeypatch.setattr(
         kernel, "mask_logits", interpreter.InterpretedFunction(kernel.mask_logits.fn)

@@ -9,8 +9,8 @@ from daemons import learn
 from support import encode
 
 import maskd_client as mc
-from maskd_client._masks import draft_layout as layout
-from maskd_client._transport.draft_table import DraftTable
+from maskd_client._drafts import layout
+from maskd_client._drafts.table import DraftTable
 
 POSITIONS = 6
 SCHEMA = {
@@ -50,10 +50,10 @@ def taught(daemon, vocabulary, tokenizer):
 
 class Rig:
     def __init__(self, seq, device, **options):
-        from maskd_client._masks.device.drafts import DeviceDrafts
+        from maskd_client._drafts.device import DeviceDrafts
 
         self.log, self.device = seq._log, device
-        self.table = DraftTable(self.log.dispatcher.drafter, self.log.dispatcher.width, **options)
+        self.table = DraftTable(self.log.session.drafter, self.log.session.width, **options)
         self.drafts = DeviceDrafts(device, 64, POSITIONS)
         self.update()
 
@@ -70,7 +70,7 @@ class Rig:
 
     def run(self, rows, look_up=None, offers=None):
         """Each row is a place, the request's tokens, and how many of those are new."""
-        from maskd_client._masks.device.drafts import Batch
+        from maskd_client._drafts.device import Batch
 
         def tensor(values, dtype=torch.int32):
             return torch.tensor(values, dtype=dtype, device=self.device)
@@ -160,7 +160,7 @@ def test_the_kernel_compiles(architecture):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from maskd_client._masks.device.draft_kernel import improve
+    from maskd_client._drafts.kernel import improve
 
     narrow = "table places slots history lengths sampled_counts ends wants_more"
     types = dict.fromkeys(narrow.split(), "*i32") | {"offers": "*i64", "drafts": "*i64"}

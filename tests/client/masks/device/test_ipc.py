@@ -108,7 +108,10 @@ def test_a_row_is_reused_only_once_queued_work_has_ended(sidecar, monkeypatch):
     with mc.connect(
         sidecar.target, BYTES, transport="cuda_ipc", table_rows=1, state_cache_bytes=0
     ) as client:
-        masks, row = client.device_masks("cpu", 1), client._dispatcher.table.exported.rows[0]
+        masks, row = (
+            client.device_masks("cpu", 1),
+            client._session.dispatcher.table.exported.rows[0],
+        )
         masks.load(mask_of_letter(client, "a"))
         first = row.clone()
         monkeypatch.setattr(Event, "ended", False)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from maskd_client._masks.keys import Keys
-from maskd_client._masks.state_cache import GraphKey
-from maskd_client._masks.states import START, State
-from maskd_client._transport.state_fetcher import Question, StateFetcher
+from maskd_client._cache.keys import Keys
+from maskd_client._cache.state_cache import GraphKey
+from maskd_client._cache.state_fetcher import Question, StateFetcher
+from maskd_client._cache.states import START, State
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from maskd_client import _errors, _metrics
 from maskd_client._errors import DaemonUnavailable, MaskdError
 from maskd_client._masks.mask import Mask
+from maskd_client._step.token_log import MAX_UINT32, Drafted, TokenLog, Tree
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.log import MAX_UINT32, Drafted, TokenLog, Tree
 from maskd_client._wire.layout import ROOT, SECONDS_PER_TOKEN
 from maskd_client._wire.proto import maskd_pb2 as pb
 

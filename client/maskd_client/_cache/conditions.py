@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from maskd_client._masks.draft_layout import MAX_KEY
-from maskd_client._masks.keys import Keys
+from maskd_client._cache.keys import Keys
 from maskd_client._masks.mask import Listed, Mask
 from maskd_client._wire.proto import maskd_pb2 as pb
 
+# A device's draft table has 8 bits for a key's number.
+_MAX_KEY = 255
 # A narrowed mask takes up to 32 KB with a vocabulary of 128,000 tokens.
 _MAX_NARROWED = 256
 
@@ -19,7 +20,7 @@ def named_keys(conditions: Sequence[pb.Condition]) -> dict[int, int]:
     named: dict[int, int] = {}
     for condition in conditions:
         keys = int.from_bytes(condition.keys, "little")
-        if keys.bit_count() == 1 and keys.bit_length() <= MAX_KEY:
+        if keys.bit_count() == 1 and keys.bit_length() <= _MAX_KEY:
             named.update(dict.fromkeys(condition.tokens, keys.bit_length()))
     return named
 

@@ -7,7 +7,7 @@ One program follows one request, with scalars only, since each step needs the on
 import triton
 import triton.language as tl
 
-from maskd_client._masks import draft_layout as layout
+from maskd_client._drafts import layout
 
 # A kernel can read no other kind of global.
 LIKELY, EDGES = tl.constexpr(layout.LIKELY), tl.constexpr(layout.EDGES)

@@ -13,8 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
-from maskd_client._masks.conditions import Conditions, named_keys
-from maskd_client._masks.keys import Keys
+from maskd_client._cache.conditions import Conditions, named_keys
+from maskd_client._cache.keys import Keys
 from maskd_client._masks.mask import Listed, Mask, Only
 from maskd_client._wire.layout import mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb

@@ -119,7 +119,7 @@ def test_it_works_over_tcp_without_shared_memory(daemon, vocabulary, plain):
 
 def test_a_small_cache_evicts_and_stays_within_its_bytes(daemon, vocabulary, plain):
     with mc.connect(daemon.target, vocabulary, state_cache_bytes=120_000) as small:
-        cache, sizes = small._dispatcher.cache, []
+        cache, sizes = small._session.cache, []
         drop = cache._drop
         cache._drop = lambda graph: sizes.append(cache.size) or drop(graph)
         twins = compare(small, plain, SMALL + OPENINGS["real"], rounds=3, steps=25)
@@ -193,7 +193,7 @@ def test_the_metrics_follow_the_cache_in_and_out(daemon, monkeypatch):
         count(key, amount)
 
     with connect_bytewise(daemon.target) as client:
-        cache = client._dispatcher.cache
+        cache = client._session.cache
         monkeypatch.setattr(_metrics, "count", note)
         warmed(client, mc.Regex("[a-c]+x"), "abcx")
         assert sum(added) == cache.size > 0
@@ -202,7 +202,7 @@ def test_the_metrics_follow_the_cache_in_and_out(daemon, monkeypatch):
 
 @pytest.mark.parametrize("stop_tokens", [[], [999]])
 def test_a_bad_request_for_states_is_an_error_of_that_call(bytewise, stop_tokens):
-    grammar, connection = bytewise.compile(mc.Regex("a+")), bytewise._dispatcher.connection
+    grammar, connection = bytewise.compile(mc.Regex("a+")), bytewise._session.dispatcher.connection
     request = pb.DeriveRequest(tokenizer_id=connection.tokenizer_id)
     request.open.grammar_id = grammar.id
     request.open.stop_tokens.extend(stop_tokens)
@@ -262,11 +262,11 @@ def test_cached_sequences_go_on_while_the_daemon_is_down_and_after(own):
 
         # Another version may give other masks.
         eventually(lambda: cached.address)
-        cached._dispatcher.daemon_version = "0.0.1"
-        dispatcher = cached._dispatcher
-        assert dispatcher.cache.size
-        dispatcher.lose(dispatcher.connection, mc.DaemonUnavailable("gone"))
-        eventually(lambda: not dispatcher.cache.size)
+        cached._session.dispatcher.daemon_version = "0.0.1"
+        session = cached._session
+        assert session.cache.size
+        session.dispatcher.lose(session.dispatcher.connection, mc.DaemonUnavailable("gone"))
+        eventually(lambda: not session.cache.size)
 
 
 CODE = {"type": "tag", "begin": "<code>\n", "content": {"type": "any_text"}, "end": "</code>"}

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from maskd_client._masks.states import END, State
-from maskd_client._transport.context import Context
-from maskd_client._transport.trail import Trail
+from maskd_client._cache.states import END, State
+from maskd_client._cache.trail import Trail
+from maskd_client._drafts.context import Context
 from maskd_client._wire.layout import INVALID_TOKEN
 
 # A draft ends before the chance that all of it is right falls below this, in percent.

@@ -20,7 +20,6 @@ LIKELY, EDGES, CLASSES, TARGETS = range(STATE_WORDS := 4)
 # An edge is its target's address, and above that the number of the key that the token singles out.
 ADDRESS_BITS = 23
 TABLE_WORDS = 1 << ADDRESS_BITS
-MAX_KEY = (1 << 31 - ADDRESS_BITS) - 1
 
 # A bid is a token, and below it the chance in percent that it comes next, or FORCED. 0 is no bid.
 CHANCE_BITS = 7

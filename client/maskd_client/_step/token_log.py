@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from maskd_client import _metrics
+from maskd_client._cache.states import END, State
+from maskd_client._cache.trail import SequenceSettings, Trail, common_prefix
+from maskd_client._drafts.context import Context
+from maskd_client._drafts.drafter import LEAST_CHANCE
 from maskd_client._errors import GrammarError, MaskdError
 from maskd_client._masks.mask import Mask
-from maskd_client._masks.states import END, State
-from maskd_client._transport.context import Context
-from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.drafting import LEAST_CHANCE
-from maskd_client._transport.trail import SequenceSettings, Trail, common_prefix
+from maskd_client._step.session import Session
 from maskd_client._wire.layout import ROOT
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -44,7 +44,6 @@ class TokenLog:
 
     __slots__ = (
         "closed",
-        "dispatcher",
         "draft",
         "error",
         "fast_states",
@@ -60,6 +59,7 @@ class TokenLog:
         "pending",
         "proposal",
         "request_id",
+        "session",
         "settings",
         "state",
         "steered_at",
@@ -73,12 +73,12 @@ class TokenLog:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        session: Session,
         settings: SequenceSettings,
         request_id: str,
         trail: Trail | None = None,
     ) -> None:
-        self.id, self.dispatcher, self.settings = next(_ids), dispatcher, settings
+        self.id, self.session, self.settings = next(_ids), session, settings
         self.request_id = request_id
         self.tokens: list[int] = []
         self.error: MaskdError | None = None
@@ -101,8 +101,8 @@ class TokenLog:
         self.draft: Drafted | None = None
         # The first offset in the log, or just after it, whose mask `max_tokens` narrowed.
         self.steered_at: int | None = None
-        if trail is None and dispatcher.cache.max_bytes:
-            trail = Trail(dispatcher.fetcher, settings)
+        if trail is None and session.cache.max_bytes:
+            trail = Trail(session.fetcher, settings)
         self.trail = trail
         # The cached state at the log's end. None if it is unknown, a step is pending, or the
         # sequence has ended.
@@ -120,7 +120,7 @@ class TokenLog:
 
     def fork(self) -> TokenLog:
         trail = self.trail and self.trail.fork()
-        twin = TokenLog(self.dispatcher, self.settings, self.request_id, trail)
+        twin = TokenLog(self.session, self.settings, self.request_id, trail)
         twin.steered_at, twin.learned = self.steered_at, len(self.tokens)
         twin.tokens, twin.error = self.tokens.copy(), self.error
         twin.stopped, twin.stop_unchecked = self.stopped, self.stop_unchecked
@@ -146,7 +146,7 @@ class TokenLog:
         if trail is None or self.stopped or self.error is not None:
             return None
         state = trail.follow(self.tokens, self.synced)
-        if state is None or len(self.tokens) > self.dispatcher.cache.max_tokens:
+        if state is None or len(self.tokens) > self.session.cache.max_tokens:
             return None
         if state is END:
             if settings.exact:
@@ -176,8 +176,8 @@ class TokenLog:
         """The forced span, and then the structure that usually follows or the context repeats."""
         state = None if self.pending else self.state or self.find_state()
         if state is not None and self.trail is not None:
-            drafter = self.dispatcher.drafter
-            drafter.catch_up(self.dispatcher.cache.arrivals)
+            drafter = self.session.drafter
+            drafter.catch_up(self.session.cache.arrivals)
             return drafter.draft(self.trail, state, self.tokens, limit, context, least_chance)
         guess = self._rest_of_guess()[:limit]
         return guess if context is None else context.extend(guess, limit, least_chance)
@@ -187,7 +187,7 @@ class TokenLog:
         self._score_proposal()
         if self.trail is not None and self.learned < len(self.tokens):
             start, self.learned = self.learned, len(self.tokens)
-            self.dispatcher.drafter.learn(self.trail, self.tokens, start)
+            self.session.drafter.learn(self.trail, self.tokens, start)
 
     def next_mask(self) -> Mask | None:
         """The mask for the next token, if a step has supplied it."""
@@ -228,7 +228,7 @@ class TokenLog:
             self.settings,
         )
         settings.key.write(opened)
-        opened.name, opened.shadow = settings.name, self.dispatcher.is_shadow
+        opened.name, opened.shadow = settings.name, self.session.is_shadow
         if settings.max_tokens < math.inf:
             opened.max_tokens = int(min(settings.max_tokens, MAX_UINT32))
         if settings.reasoning_budget < math.inf:
@@ -260,10 +260,10 @@ class TokenLog:
             self.state = self.mask = None
             if isinstance(error, GrammarError):
                 # The grammar may be quarantined now, so its next compile must ask the daemon.
-                self.dispatcher.grammars.forget(self.settings.key.grammar_id)
+                self.session.grammars.forget(self.settings.key.grammar_id)
             _metrics.count(f"failures:{type(error).__name__}")
             if self.opened:
-                self.dispatcher.close_sequence(self.id)
+                self.session.dispatcher.close_sequence(self.id)
 
     def close(self) -> None:
         if not self.closed:
@@ -271,7 +271,7 @@ class TokenLog:
             self.closed, self.fast_states = True, _NO_STATES
             self.state = self.mask = self.last_step = None
             if self.opened:
-                self.dispatcher.close_sequence(self.id)
+                self.session.dispatcher.close_sequence(self.id)
 
     def _rest_of_guess(self) -> list[int]:
         if self.guess is None or self.error is not None:

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from maskd_client._step.exchange import Exchange
 from maskd_client._transport.connection import Connection
 from maskd_client._transport.dispatcher import Dispatcher
-from maskd_client._transport.exchange import Exchange
 from maskd_client._transport.links import call_on
 
 # How often to check for deadlines, a new connection, and a request that was only partly sent.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from maskd_client import _metrics
+from maskd_client._cache.state_cache import StateCache
+from maskd_client._cache.states import State
 from maskd_client._masks.mask import Mask
-from maskd_client._masks.state_cache import StateCache
-from maskd_client._masks.states import State
-from maskd_client._transport.log import Drafted, TokenLog, Tree
+from maskd_client._step.token_log import Drafted, TokenLog, Tree
 
 
 class Lookup:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from maskd_client import _metrics
-from maskd_client._masks import states
-from maskd_client._masks.states import END, ENDED, SPAN_STRIDE, Blob, State
+from maskd_client._cache import states
+from maskd_client._cache.states import END, ENDED, SPAN_STRIDE, Blob, State
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # Estimates of Python's memory use. `maskd bench` compares their sum with tracemalloc's.

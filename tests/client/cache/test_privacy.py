@@ -64,13 +64,13 @@ class World:
         self.client, self.tokenizer, self.spec = client, tokenizer, spec
         # An unused stop token sets these graphs apart from those of other worlds.
         self.stops = [*client.stop_tokens, client.vocab_size - 1 - next(_worlds)]
-        call = client._dispatcher.fetcher._call
+        call = client._session.fetcher._call
 
         def without_exploring(connection, request, graph):
             request.explore = False
             return call(connection, request, graph)
 
-        client._dispatcher.fetcher._call = without_exploring
+        client._session.fetcher._call = without_exploring
 
     def open(self, tenant):
         return self.client.open(self.client.compile(self.spec, tenant=tenant), self.stops)
@@ -88,7 +88,7 @@ class World:
 
     def observe(self, tenant, texts):
         """At each token of each text: whether the state is cached, and the draft."""
-        self.client._dispatcher.fetcher.ask = lambda *_: None
+        self.client._session.fetcher.ask = lambda *_: None
         seen = []
         for text in texts:
             seq = self.open(tenant)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from maskd_client import _metrics
-from maskd_client._masks.states import State
-from maskd_client._transport.log import TokenLog
+from maskd_client._cache.states import State
+from maskd_client._step.token_log import TokenLog
 
 
 class Path(NamedTuple):
@@ -20,7 +20,7 @@ def find(log: TokenLog, draft: list[int]) -> Path | None:
     """None if the daemon has to answer. The draft must hold no stop token."""
     trail, offset = log.trail, len(log.tokens)
     state = None if log.pending else log.state or log.find_state()
-    if state is None or trail is None or offset + len(draft) > log.dispatcher.cache.max_tokens:
+    if state is None or trail is None or offset + len(draft) > log.session.cache.max_tokens:
         return None
     states, plain_states, context = [state], log.fast_states, log.tokens[-1:]
     for token in draft:

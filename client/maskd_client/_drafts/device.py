@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskd_client._masks import draft_layout as layout
-from maskd_client._masks.device import draft_kernel, gpu
+from maskd_client._drafts import kernel as draft_kernel
+from maskd_client._drafts import layout
+from maskd_client._masks.device import gpu
 from maskd_client._wire.layout import INVALID_TOKEN
 
 # The chance from which the grammar's token replaces an offer that the mask allows.

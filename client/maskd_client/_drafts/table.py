@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd_client._masks import draft_layout as layout
-from maskd_client._masks.conditions import named_keys
-from maskd_client._masks.state_cache import Graph
-from maskd_client._masks.states import SPAN_STRIDE, UNKNOWN
-from maskd_client._transport.drafting import ANY_KEY, GUESS_CHANCE, Drafter
+from maskd_client._cache.conditions import named_keys
+from maskd_client._cache.state_cache import Graph
+from maskd_client._cache.states import SPAN_STRIDE, UNKNOWN
+from maskd_client._drafts import layout
+from maskd_client._drafts.drafter import ANY_KEY, GUESS_CHANCE, Drafter
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # The engine waits for `update`, so each call does about a millisecond of work, counted in states.

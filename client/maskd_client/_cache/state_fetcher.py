@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import grpc
 
-from maskd_client._masks.state_cache import Graph, GraphKey, StateCache
+from maskd_client._cache.state_cache import Graph, GraphKey, StateCache
 from maskd_client._transport.connection import Connection, log
 from maskd_client._wire.proto import maskd_pb2 as pb
 

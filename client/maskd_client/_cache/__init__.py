@@ -1,0 +1,1 @@
+"""The state cache, which answers most steps without the daemon, and the compiled grammars."""
