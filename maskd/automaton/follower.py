@@ -10,9 +10,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import NamedTuple
 
+from maskd._memo import MOST, SOME, remember
 from maskd.automaton.calls import Callers, Loosened
 from maskd.automaton.memories import key_end, with_head
 from maskd.grammar import keys
@@ -27,9 +28,6 @@ State = tuple[Item, ...]
 # What `guess` gives where the answer depends on a key that it does not know.
 UNSURE: State = ((a.NOTHING, a.NOTHING),)
 
-_MAX_REMEMBERED = 4096
-# Fewer are kept of those that are as large as an object, since each garbage collection walks them.
-_MAX_EXPANDED = 512
 _MAX_FORCED_BYTES = 1 << 14
 # The spellings of one key cannot go on with this many different bytes.
 _MANY_BYTES = 8
@@ -160,26 +158,21 @@ def follows_unknown_key(tail: Re) -> bool:
     return bool((end := key_end(tail)) and end.memory.unknown)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def first_bytes(rest: Re) -> frozenset[int]:
     return _bytes_in(tuple(bounds for ranges in rest.edges().values() for bounds in ranges))
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def _bytes_in(ranges: a.Ranges) -> frozenset[int]:
     return frozenset(byte for start, end in ranges for byte in range(start, min(end, 256)))
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def _next_bytes(rest: Re) -> list[int]:
     """Enough of them to tell whether there are none, one, a few or many."""
     tried = first_bytes(rest.base if isinstance(rest, keys.Unseen) else rest)
     return list(itertools.islice((b for b in tried if keys.is_live(rest.after(b))), _MANY_BYTES))
-
-
-def forget_states() -> None:
-    for cached in (_explore, _next_bytes, first_bytes):
-        cached.cache_clear()
 
 
 def _expand(state: Re, loose: bool) -> Fronts:
@@ -187,7 +180,8 @@ def _expand(state: Re, loose: bool) -> Fronts:
     return _explore(state, True)[0] if loose and meets_loose_rule else exact
 
 
-@lru_cache(_MAX_EXPANDED)
+# Each result is as large as an object, and every garbage collection walks them.
+@remember(2 * SOME)
 def _explore(state: Re, loose: bool) -> tuple[Fronts, bool]:
     found, stack, met, meets_loose_rule = [], [state], set(), False
     called, shared, returned = set[Re](), dict[Re, Callers](), set[Re]()

@@ -4,15 +4,14 @@ import copyreg
 import io
 import pickle
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.automaton.calls import Measure
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
-_MAX_REMEMBERED = 1024
 _RULES = (cfg.Rule, cfg.Unordered, cfg.Helper, cfg.Machine)
 
 
@@ -60,12 +59,12 @@ def _reduce_language(node: Re) -> tuple[Any, ...]:
     return a.build, (node.op, a.sequence(node) if node.op is Op.CAT else node.parts, node.data)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def _dump_terminal(terminal: Re) -> bytes:
     return _pickled(terminal, {Re: _reduce_language})
 
 
-_load_terminal = lru_cache(_MAX_REMEMBERED)(pickle.loads)
+_load_terminal = remember(MANY)(pickle.loads)
 
 
 class _Terminal:

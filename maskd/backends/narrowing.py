@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from functools import lru_cache
 
+from maskd._memo import MANY, remember
 from maskd.automaton import stored
 from maskd.backends.base import Compiled, Narrowing
 from maskd.backends.llguidance.writer import MAX_NAMED
@@ -12,13 +12,12 @@ from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import LLGUIDANCE
 from maskd.grammar.symbols import spell
 
-# Parts are shared by the tool lists that have the same tool.
-_MAX_REMEMBERED = 2048
 _MAX_TELLTALE_BYTES = 12
 # An estimate for a worker that has read the parts which outputs usually reach.
 _BYTES_PER_STORED_BYTE = 10
 
-_dump = lru_cache(_MAX_REMEMBERED)(stored.dump)
+# Parts are shared by the tool lists that have the same tool.
+_dump = remember(MANY)(stored.dump)
 
 
 def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
@@ -41,7 +40,7 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
     )
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def _telltale(rule: cfg.Unordered) -> bytes:
     """Only a token that holds a whole entry, and a byte on each side, can break a new rule.
 

@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import maskd_client as mc
+from maskd._memo import forget_all
 from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import KeyOrder, Refused, Spec
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
 from maskd.worker import memory
 from maskd.worker.messages import Open
-from maskd.worker.sequence import narrowed
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 FACTOR = 10
@@ -156,7 +156,7 @@ class Rig:
             key_order=key_order or ("any" if kind.format else "auto"),
         )
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        narrowed.forget_states(self._vocab)
+        forget_all()
         memory.give_back()
         size_before, began = memory.resident_bytes(), time.process_time()
         compiled = compile_spec(spec, self._vocab, self._backends, _MAX_NESTING)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular.algebra import NOTHING, Re
 
 # Matches a token that may hold a whole entry: an array item, or a key's colon and its value, and
 # then a comma or a closing bracket.
 JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
-
-_MAX_REMEMBERED = 2048
 
 
 class Rule:
@@ -198,7 +196,7 @@ def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:
     return order
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def unordered_in(root: Rule) -> list[Unordered]:
     """The Unordered rules under a root. The answer is cached, so the rules must be final."""
     return [rule for rule in reachable(root) if isinstance(rule, Unordered)]

@@ -12,14 +12,13 @@ import re
 import weakref
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import lru_cache
 
+from maskd._memo import MANY, MOST, SOME, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import numbers, patterns, strings, utf8
 from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.regular.shortest import Shortest
 
-_MAX_REMEMBERED = 4096
 _QUOTE, _POINT = a.literal('"'), ord(".")
 _NUMBER = re.compile(rb"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _ZEROS, _ZERO_FRACTION = patterns.whole("0*"), patterns.whole(r"(\.0+)?")
@@ -45,7 +44,7 @@ class Unseen(a.Deferred):
         return a.alt(*options, *[a.EMPTY] * self.nullable)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def unseen(base: Re, seen: Re) -> Re:
     if seen is a.NOTHING or base is a.NOTHING:
         return base
@@ -71,7 +70,7 @@ def is_live(language: Re) -> bool:
     return _has_text(language)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def _has_text(language: Re) -> bool:
     try:
         return not a.is_empty(language)
@@ -167,7 +166,7 @@ def is_odd(key: str) -> bool:
     return not any(map(str.isalnum, key))
 
 
-@lru_cache(256)
+@remember(SOME)
 def supply(language: Re) -> Supply:
     return Supply(language)
 
@@ -231,7 +230,7 @@ def _notations(number: Decimal) -> Iterator[_Spelling]:
     yield mantissa, a.cat(_ZEROS if "." in mantissa else _ZERO_FRACTION, _exponent(int(exponent)))
 
 
-@lru_cache(1024)
+@remember(MANY)
 def _exponent(power: int) -> Re:
     sign = "-" if power < 0 else r"\+?" if power else "[+-]?"
     return patterns.whole(f"[eE]{sign}0*{abs(power)}")
@@ -282,6 +281,6 @@ def _adding(trie: _Trie | None, spelling: _Spelling, in_string: bool) -> _Trie:
     return node
 
 
-@lru_cache(4096)
+@remember(MOST)
 def _in_a_string(character: str) -> Re:
     return utf8.encode(strings.every_spelling(character), {})

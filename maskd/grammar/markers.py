@@ -1,8 +1,9 @@
 """Text that keeps clear of markers, such as a value that must not hold its closing tag."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 
+from maskd._memo import MOST, SOME, remember
 from maskd.grammar.cfg import Production, Rule
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings
@@ -53,13 +54,13 @@ def maybe_empty(language: Re) -> Production:
     return (Rule([(), (language,)]),) if language.nullable else (language,)
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def without(markers: Re) -> Re:
     """All text that holds no marker."""
     return spelled_out(markers, a.SCALARS, a.NOTHING) or a.other_than(holding(markers))
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def json_without(markers: Re) -> Re:
     """All JSON strings, with their quotes, in which no marker is written out."""
     raw, escape = strings.spellings(a.SCALARS)[0], strings.any_escape(a.ANYTHING)
@@ -82,17 +83,17 @@ def is_clear(text: str, markers: Re) -> bool:
     return True
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def _first_characters(markers: Re) -> frozenset[str]:
     return frozenset(chr(code) for bounds in starts(markers) for code in range(*bounds))
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def starts(language: Re) -> Ranges:
     return a.merge(bounds for ranges in language.edges().values() for bounds in ranges)
 
 
-@lru_cache(maxsize=4096)
+@remember(MOST)
 def may_hold(language: Re, characters: Ranges) -> bool:
     """False only if none of its texts has any of these characters."""
     if language.op is Op.CHARS:
@@ -102,7 +103,7 @@ def may_hold(language: Re, characters: Ranges) -> bool:
     return language.op is Op.NOT or (all(held) if language.op is Op.AND else any(held))
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def spelled_out(markers: Re, alphabet: Ranges, escape: Re) -> Re | None:
     """All text of these characters and escapes that holds no marker.
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.grammar import cfg
 from maskd.grammar.arguments import lenient
 from maskd.grammar.arguments import lower as arguments
@@ -14,9 +14,6 @@ from maskd.grammar.regular import algebra, patterns
 from maskd.grammar.schema import lower as schemas
 from maskd.grammar.schema.dialects import standard
 from maskd.grammar.spec import Problem, Refused, Spec
-
-# An agent's tools change by one or two from one request to the next.
-_MAX_REMEMBERED = 2048
 
 
 class Part(NamedTuple):
@@ -75,7 +72,8 @@ def from_arguments(schema: str, spec: Spec, how: How, name: str, tool: str) -> P
     return Part(root, name, problems, json.dumps(meant) if problems else "", tool, True, style)
 
 
-@lru_cache(_MAX_REMEMBERED)
+# An agent's tools change by one or two from one request to the next.
+@remember(MANY)
 def _arguments(schema: str, spec: Spec, how: How) -> tuple[Any, arguments.Lowered]:
     meant = standard(json.loads(schema), how.is_tool)
     if spec.best_effort and how.is_tool:

@@ -4,8 +4,7 @@ Structure is keys, punctuation and tools' names, which say little about a user. 
 a listed one, a Boolean, a string, and anything in a grammar file.
 """
 
-from functools import lru_cache
-
+from maskd._memo import MANY, remember
 from maskd.grammar import cfg
 from maskd.grammar.lower import Lowered
 from maskd.grammar.regular import algebra as a
@@ -36,7 +35,7 @@ def find(lowered: Lowered) -> IsStructure | None:
     return is_structure
 
 
-@lru_cache(1024)
+@remember(MANY)
 def _is_punctuation(terminal: Re) -> bool:
     if terminal.op is Op.CHARS:
         return not a.overlap(terminal.data, a.invert(_PUNCTUATION))

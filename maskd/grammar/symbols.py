@@ -1,15 +1,13 @@
 """The symbols of rules as expressions over bytes."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import strings, utf8
 from maskd.grammar.regular.algebra import Op, Re
-
-_MAX_REMEMBERED = 512
 
 # Whether a terminal, in this production of this rule, is structure and not a value.
 IsStructure = Callable[[cfg.Rule, cfg.Production, cfg.Symbol], bool]
@@ -68,7 +66,7 @@ def marked(language: Re, mark: Mark) -> Re:
 
 
 # Most schemas share their strings and numbers.
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def spell(token: str | Re | cfg.Text) -> Re:
     if isinstance(token, str):
         return utf8.literal(token)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from maskd.grammar.spec import Problem
 from maskd.server import logs, metrics
 from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, Labels
@@ -19,7 +21,7 @@ _tenants, _schemas = Labels(MAX_TENANTS), Labels(MAX_SCHEMAS)
 # By the tenant's label and the event.
 _events: Counter[tuple[str, str]] = Counter()
 # The latest name, by grammar id and tenant. Least recently used first.
-_names: dict[tuple[str, str], str] = {}
+_names = FIFOCache[tuple[str, str], str](_MAX_USES)
 
 
 class Sender(NamedTuple):
@@ -47,8 +49,6 @@ def compiled(sender: Sender, grammar_id: str) -> None:
 def uses(sender: Sender, grammar_id: str) -> None:
     known = _names.pop((grammar_id, sender.tenant), None)
     _names[grammar_id, sender.tenant] = sender.name
-    if len(_names) > _MAX_USES:
-        del _names[next(iter(_names))]
     if known is None and (sender.tenant or sender.name):
         log.info("in use", extra=sender.about(grammar_id))
 

@@ -72,13 +72,13 @@ class Memory:
 
     def tidy(self) -> None:
         """Gives back what closed sequences have left. It may take 0.1 s, so steps must be rare."""
-        self._tidied = min(self._tidied, size := resident_bytes())
+        self._tidied = min(self._tidied, size := resident_bytes() - self.grammar_bytes)
         if size > self._tidied + _MIN_RETURNED_BYTES:
             self._drop_caches()
             give_back()
             self._size = resident_bytes()
             # Open sequences may hold the rest, and give it back when they close.
-            self._tidied = min(self._size, self._tidied + (size - self._tidied) // 2)
+            self._tidied = min(self._size - self.grammar_bytes, (self._tidied + size) // 2)
 
     def _culprit(self) -> tuple[int, Failure]:
         [(key, taken)] = self._charges.most_common(1)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 
+from maskd import _memo
 from maskd.backends.base import Backend
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
@@ -33,7 +34,6 @@ from maskd.worker.messages import (
 )
 from maskd.worker.meter import Meter
 from maskd.worker.offload import Offload, OutOfTime
-from maskd.worker.sequence import narrowed
 from maskd.worker.sequence.checks import Checker, Documents
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
@@ -231,7 +231,7 @@ class Worker:
     def _drop_caches(self) -> None:
         """Those that hold the states, and so the keys, of closed sequences."""
         self._guides = Guides(self._vocab)
-        narrowed.forget_states(self._vocab)
+        _memo.forget_all()
 
     def _end_slice(self, work: _Work, index: int, now: float) -> Iterator[None]:
         key, seconds = work.job.edits.sequences[index], now - work.clock

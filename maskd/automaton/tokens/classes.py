@@ -6,12 +6,13 @@ done once per terminal, such as the inside of a JSON string, and shared by every
 
 import math
 from collections import defaultdict, deque
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd._memo import MOST, SOME, remember_method
 from maskd.automaton.follower import first_bytes
 from maskd.automaton.tokens.walk import Walker
 from maskd.grammar.regular import algebra as a
@@ -19,11 +20,9 @@ from maskd.grammar.regular.algebra import Re
 from maskd.tokens import spacing
 from maskd.tokens.vocab import Vocab, unpack
 
-_MAX_REMEMBERED = 4096
 # A walker keeps a kilobyte for each state that it has met, in any grammar.
 _MAX_WALKER_STATES = 32_000
 _CLASS_ROWS_TO_TRY = 6
-_MAX_SPLIT_ROWS = 256
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
 _NO_MATCH = a.NOTHING, ()
 _PUNCTUATION = frozenset(b",:]}")
@@ -62,9 +61,9 @@ class Classifier:
         self._walker = self._new_walker()
         self._banned = np.flatnonzero(~unpack(vocab.ban(frozenset()).usable, vocab.width))
         self._recent: deque[ClassRow] = deque(maxlen=_CLASS_ROWS_TO_TRY)
-        self._classify = lru_cache(_MAX_REMEMBERED)(self._find)
+        self._classify = remember_method(self._find, MOST)
         self._known_kinds, self._kind_numbers = cache(self._first_kinds), dict[object, int]()
-        self._split = lru_cache(_MAX_SPLIT_ROWS)(self._split_by_kind)
+        self._split = remember_method(self._split_by_kind, SOME)
 
     def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
         """`following` holds the bytes that may come after any of the terminals."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskd._memo import FEW, SOME, remember_method
 from maskd.automaton import follower, groups, memories
 from maskd.automaton.follower import State
 from maskd.automaton.reader import Reader
@@ -15,12 +16,9 @@ from maskd.automaton.stored import Stored
 from maskd.automaton.tokens.reaches import Reaches
 from maskd.automaton.tokens.walk import Walker
 from maskd.grammar.regular.shortest import Shortest
-from maskd.tokens.memo import remembering
 from maskd.tokens.spelling import Speller
 from maskd.tokens.vocab import Bitmask, Vocab, bitmask_of, unpack
 
-_MAX_OUTCOMES = 16
-_MAX_SURVEYS = 256
 _MAX_STATES = 40_000
 # The CPU time that one mask may take, since the worker's other sequences wait for it.
 _MAX_SECONDS = 1.0
@@ -115,8 +113,8 @@ class Guide:
         """Drops what it has worked out, since a long output meets ever new states."""
         self._endings = endings = Shortest()
         self._walker = Walker[State](follower.steps, (), self._vocab, self._max_seconds)
-        self._outcomes = remembering(self._walker.walk, _MAX_OUTCOMES)
-        self._surveys = remembering(self._survey, _MAX_SURVEYS)
+        self._outcomes = remember_method(self._walker.walk, FEW)
+        self._surveys = remember_method(self._survey, SOME)
         self._reaches = cache(partial(Reaches, endings, self._automaton.terminal_reach))
 
     def _survey(self, state: State) -> Survey:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskd._memo import MOST, SOME, remember, remember_method
 from maskd.automaton import follower, groups
 from maskd.automaton.follower import UNSURE, State
 from maskd.automaton.tokens import key_tokens
@@ -25,8 +26,6 @@ from maskd.grammar.keys import Unseen
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Re
 from maskd.tokens.vocab import Vocab, unpack
 
-_MAX_REMEMBERED = 4096
-_MAX_VERDICTS = 256
 # A terminal that allows more next bytes than this is not followed through the trie.
 _WIDE = 24
 # Past either limit, it is quicker to walk the whole vocabulary at once.
@@ -65,17 +64,14 @@ class Sieve:
 
     def _begin(self) -> None:
         self._trie = Trie(self._vocab.tokens)
-        self._matching = lru_cache(_MAX_REMEMBERED)(self._find_matching)
+        self._matching = lru_cache(MOST)(self._find_matching)
         self._matching(JSON_TELLTALE, None)
-        self.forget_states()
-
-    def forget_states(self) -> None:
-        self._verdicts = lru_cache(_MAX_VERDICTS)(self._find_verdicts)
-        self._entering = lru_cache(_MAX_VERDICTS)(self._find_entering)
-        self._leaving = lru_cache(_MAX_REMEMBERED)(self._find_leaving)
-        self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
-        self._repeating = lru_cache(_MAX_REMEMBERED)(self._find_repeating)
-        self._key_tokens = lru_cache(_MAX_VERDICTS)(key_tokens.find)
+        self._verdicts = remember_method(self._find_verdicts, SOME)
+        self._entering = remember_method(self._find_entering, SOME)
+        self._leaving = remember_method(self._find_leaving, MOST)
+        self._ways = remember_method(self._find_ways, MOST)
+        self._repeating = remember_method(self._find_repeating, MOST)
+        self._key_tokens = remember(SOME)(key_tokens.find)
 
     def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
         """Finds the tokens in the library's mask that the exact reading rejects.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import llguidance
 
+from maskd._memo import remember
 from maskd.backends.base import Compiled, LoadedGrammar
 from maskd.backends.llguidance import by_id, chunks, files, pieces, writer
 from maskd.backends.llguidance.cues import Cues
@@ -130,11 +131,11 @@ class LlguidanceMatcher:
 
 
 class LlguidanceGrammar:
-    def __init__(self, start: llguidance.LLMatcher, ban: Ban) -> None:
+    def __init__(self, start: Callable[[], llguidance.LLMatcher], ban: Ban) -> None:
         self._start, self._ban = start, ban
 
     def matcher(self) -> LlguidanceMatcher:
-        return LlguidanceMatcher(self._start.deep_copy(), self._ban)
+        return LlguidanceMatcher(self._start().deep_copy(), self._ban)
 
 
 class LlguidanceBackend:
@@ -182,8 +183,12 @@ class LlguidanceBackend:
         ban = self._vocab.ban(compiled.named_special)
 
         def load(source: str) -> LlguidanceGrammar:
-            if (start := self._start(source, limits)).is_error():
-                raise MatcherGaveUp(_first_line(start.get_error()))
+            # Copies share the lexer's states, which grow with each count that an output reaches.
+            # Only a new start gives those back.
+            keep = remember(1) if _LARGE_COUNT.search(source) else functools.cache
+            start = keep(lambda: self._start(source, limits))
+            if start().is_error():
+                raise MatcherGaveUp(_first_line(start().get_error()))
             return LlguidanceGrammar(start, ban)
 
         if compiled.payload.startswith(b"{"):

@@ -1,6 +1,6 @@
 """Writing a long counted string in chunks.
 
-The lexer keeps states for each count that it reaches, some 2 KB a character for each sequence. The
+The lexer keeps states for each count that it reaches, some 2 KB a character. The
 parser counts chunks for nothing. But the lexer is greedy, and would pass the end of a chunk if
 another terminal could go on there, so only a terminal that stands alone is cut.
 """

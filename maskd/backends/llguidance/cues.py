@@ -3,9 +3,7 @@
 import bisect
 import itertools
 
-from maskd.tokens.memo import remembering
-
-_MAX_REMEMBERED = 8192
+from maskd._memo import MOST, remember_method
 
 
 class Cues:
@@ -18,7 +16,7 @@ class Cues:
         for length, alike in itertools.groupby(longest_first, len):
             self._ends[length] = end
             end += (length + 1) * len(list(alike))
-        self.of = remembering(self._find, _MAX_REMEMBERED)
+        self.of = remember_method(self._find, MOST)
 
     def _find(self, text: str) -> bytes:
         data = text.encode(errors="surrogatepass")

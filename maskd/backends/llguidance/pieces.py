@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Container
-from functools import lru_cache
 from typing import NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.backends.llguidance.writer import Writer
 from maskd.grammar import cfg
 from maskd.grammar.parts import Frame
 from maskd.grammar.regular.algebra import Op, Re
 
-_MAX_REMEMBERED = 2048
 _MAX_SAFE_BYTES = 32 << 10
 # No token reaches a slot whose part is not compiled yet, so any rule will do.
 _ASLEEP = '"?"'
@@ -78,7 +77,7 @@ def write(frame: Frame, cue_of: Callable[[str], bytes]) -> Pieces:
     return Pieces(_piece(frame.root, names), slots)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def _of_part(root: cfg.Rule) -> Piece:
     return _piece(root, {})
 
@@ -106,7 +105,7 @@ class _Rules(Writer):
         return definition.name
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def _definition(token: Re) -> _Definition:
     # The parts of an intersection recur in others, as text without a format's markers does.
     writer = _Rules([]) if token.op is Op.AND else _Terminal([])

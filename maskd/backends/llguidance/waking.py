@@ -10,12 +10,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
+from maskd._memo import FEW, remember_method
 from maskd.backends.base import LoadedGrammar, Matcher
 from maskd.backends.llguidance.pieces import Pieces
-from maskd.tokens.memo import remembering
 from maskd.tokens.vocab import MatcherGaveUp
 
-_MAX_VARIANTS = 16
 # Compiling more than this at once would hold up a worker's other sequences.
 _MAX_WHOLE_BYTES = 512 << 10
 
@@ -37,7 +36,7 @@ class WakingGrammar:
         # The bytes before a token in which a cue that it completes may begin.
         self.reach = max(map(len, self._cues), default=0)
         self._everything = frozenset(range(len(pieces.slots)))
-        self._variant = remembering(self._compile, _MAX_VARIANTS)
+        self._variant = remember_method(self._compile, FEW)
         self._spent = 0
         self._first = from_the_start, self._compile(from_the_start)
 

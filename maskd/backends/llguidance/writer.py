@@ -3,8 +3,8 @@
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 
+from maskd._memo import MOST, remember
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra, strings
 from maskd.grammar.regular.algebra import Op, Re
@@ -13,7 +13,6 @@ from maskd.grammar.regular.algebra import Op, Re
 MAX_NAMED = 63
 _FEW_ALTERNATIVES = 16
 _MAX_REGEX_BYTES, _MAX_REGEX_DEPTH = 2048, 16
-_MAX_REMEMBERED = 4096
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -188,7 +187,7 @@ class Writer:
         return " ".join(pieces)
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def _regex(node: Re) -> str | None:
     """llguidance reads one regex sooner than named parts. None if it would be large or deep."""
     if node.op is Op.CHARS:

@@ -1,7 +1,6 @@
 """The keys that a parser reads back where they are written without JSON's quotes and escapes."""
 
-from functools import lru_cache
-
+from maskd._memo import SOME, remember
 from maskd.grammar import markers
 from maskd.grammar.arguments.styles import Style, escaped
 from maskd.grammar.regular import algebra as a
@@ -24,7 +23,7 @@ def written(keys: Re, style: Style) -> Re:
     return a.substitute(keys, spell, {})
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def readable(style: Style) -> Re:
     """A parser trims a key. Gemma's finds a container's end by counting brackets, also in keys."""
     pairs = [pair for pair in ("[]", "{}") if style.syntax == "gemma"]

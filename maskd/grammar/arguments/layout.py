@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.grammar import cfg, markers
 from maskd.grammar.arguments.styles import Style, escaped
 from maskd.grammar.cfg import Production, Rule
@@ -164,12 +164,12 @@ class Clear(Layout):
         return a.alt(*strings.spellings(kept), markers.any_of(escapes))
 
 
-@lru_cache(maxsize=1024)
+@remember(MANY)
 def between(before: str, language: Re, after: str) -> Re:
     return a.cat(a.literal(before), language, a.literal(after))
 
 
-@lru_cache(maxsize=1024)
+@remember(MANY)
 def _is_empty(text: Re) -> bool:
     """Where "x" may be repeated at will, any length can be met, and no search need count to it."""
     parts = text.parts if text.op is Op.AND else (text,)
@@ -183,7 +183,7 @@ def terminals_of(texts: list[str]) -> Sequence[str | Re]:
     return texts if len(texts) <= _FEW else [strings.one_of(texts)]
 
 
-@lru_cache(maxsize=1024)
+@remember(MANY)
 def _count_in(language: Re) -> int:
     """The largest number of repetitions that it has to count."""
     parts = a.sequence(language) if language.op is Op.CAT else language.parts

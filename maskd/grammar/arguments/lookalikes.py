@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
+from maskd._memo import SOME, remember
 from maskd.grammar.arguments.layout import Clear, How
 from maskd.grammar.arguments.styles import Style
 from maskd.grammar.cfg import Rule
@@ -125,7 +125,7 @@ def without(cases: tuple[Case, ...], texts: Re) -> tuple[Case, ...]:
     return cases if texts is a.NOTHING else tuple(map(apart, cases))
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def _of(tried: frozenset[str], harmless: frozenset[str], coarsely: bool) -> Re:
     found = [_AS_NAMED[name] for name in sorted(tried - harmless - _CONTAINERS)]
     if tried & _CONTAINERS:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import keyword
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 
+from maskd._memo import SOME, remember
 from maskd.grammar import markers
 from maskd.grammar.arguments.layout import Clear, How, between, terminals_of
 from maskd.grammar.cfg import Keyed, Production, Rule
@@ -116,7 +117,7 @@ def _escape(quote: str) -> Re:
     return a.alt(_ESCAPE, a.literal(f"\\{quote}"))
 
 
-@lru_cache(maxsize=512)
+@remember(SOME)
 def _quoted(language: Re, quote: str) -> Re:
     if strings.any_escape(language):
         inside = a.repeat(a.alt(a.chars(_raw(quote)), _escape(quote)), *language.data)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Literal
 
+from maskd._memo import FEW, remember
 from maskd.grammar.arguments import misreading
 from maskd.grammar.arguments.misreading import CDATA, FAITHFUL, Misreading
 from maskd.grammar.markers import any_of, is_clear, loosely
@@ -128,7 +129,7 @@ def _paired(name: str, key: str, value: str, *others: str) -> Style:
     )
 
 
-@lru_cache(maxsize=16)
+@remember(FEW)
 def hunyuan(suffix: str) -> Style:
     """Each of its tokenizers may end these tags with a suffix of its own."""
     return _paired(_HUNYUAN + suffix, *[tag + suffix for tag in _GLM_TAGS])

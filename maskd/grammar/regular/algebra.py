@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from maskd._memo import MOST, remember
+
 # Sorted, disjoint, half-open ranges of code points.
 Ranges = tuple[tuple[int, int], ...]
 # From each code point up to the next entry's, what remains to be matched.
@@ -206,7 +208,7 @@ def literal(text: str) -> Re:
     return cat(*map(_character, text))
 
 
-@functools.lru_cache(4096)
+@remember(MOST)
 def _character(char: str) -> Re:
     return chars(((ord(char), ord(char) + 1),))
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
+from maskd._memo import MANY, SOME, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns, strings
 from maskd.grammar.regular.algebra import Re, TooComplex
@@ -60,7 +61,7 @@ def exact(number: float) -> Fraction:
     return Fraction(number) if isinstance(number, int) else Fraction(repr(number))
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def language(
     low: Bound | None,
     high: Bound | None,
@@ -367,7 +368,7 @@ def _multiples(step: Fraction, whole_digits: int) -> Re:
     return a.both(*[a.cat(a.optional(_MINUS), part) for part in unsigned])
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def _divisible(modulus: int, places: int, whole_digits: int) -> Re:
     """Unsigned texts that are whole multiples of `modulus` when scaled by 10 ** places."""
     zeros = a.repeat(_ZERO)

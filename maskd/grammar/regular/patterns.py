@@ -11,11 +11,11 @@ ECMA's. `\\d` stays ASCII, since a digit of another script is only a spelling.
 import re
 import sys
 import warnings
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import regex
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
 from maskd.grammar.regular.spellings import characters_of, to_python
@@ -65,7 +65,7 @@ class _Rest(NamedTuple):
     later: Re
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def search(pattern: str, wide: bool = False, is_coarse: bool = False) -> Re:
     """The texts in which the pattern is found."""
     rest = _read(pattern, wide, a.ANYTHING, _COARSE * is_coarse)
@@ -75,13 +75,13 @@ def search(pattern: str, wide: bool = False, is_coarse: bool = False) -> Re:
     return a.alt(rest.at_start, a.cat(a.ANY_CHAR, a.ANYTHING, rest.later))
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def whole(pattern: str) -> Re:
     """The texts that the pattern matches from start to end, read narrowly."""
     return _read(pattern, False, a.EMPTY).at_start
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def bare(pattern: str, is_coarse: bool = False) -> Re:
     """As `whole`, for a regex outside a schema. If coarse, `\\w` has only the usual letters."""
     return _read(pattern, False, a.EMPTY, re.UNICODE | _COARSE * is_coarse).at_start

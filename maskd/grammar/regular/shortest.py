@@ -9,8 +9,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
-from functools import lru_cache
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular import algebra
 from maskd.grammar.regular.algebra import Op, Re
 
@@ -20,7 +20,6 @@ RESERVED = b"\xff"
 
 _MAX_SEARCH = 20_000
 _MAX_STATES = 1000
-_MAX_REMEMBERED = 1024
 
 
 def joined(texts: Iterable[bytes | None]) -> bytes | None:
@@ -129,7 +128,7 @@ class LongestEnding(dict[Re, float]):
         return language.longest
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def farthest_end(language: Re) -> float:
     """The most characters that a shortest ending has. Infinite if there are too many states."""
     try:

@@ -1,12 +1,13 @@
 """The ways in which JavaScript, Rust and Go write a regular expression, rewritten for Python."""
 
 import re
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 import regex
 
+from maskd._memo import MANY, SOME, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Ranges
 
@@ -43,7 +44,7 @@ _PLAIN_LETTERS = "gijlmoqyEFIJLMOTY"
 _NO_CHARACTER, _ANY_CHARACTER = r"[^\x00-\U0010ffff]", r"[\x00-\U0010ffff]"
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def to_python(pattern: str) -> str:
     """What is malformed stays so. Raises ValueError or `regex.error`.
 
@@ -165,6 +166,6 @@ def _every_character() -> str:
     return np.arange(a.END, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def characters_of(escape: str, library: Any) -> Ranges:
     return tuple(found.span() for found in library.finditer(f"{escape}+", _every_character()))

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import patterns
 from maskd.grammar.regular.algebra import Op, Ranges, Re
@@ -54,7 +54,7 @@ def _tree(texts: list[str], forks: int) -> Re:
     return a.cat(a.literal(first[:shared]), a.alt(*options))
 
 
-_character = lru_cache(maxsize=1024)(a.literal)
+_character = remember(MANY)(a.literal)
 
 
 def any_escape(language: Re) -> Re | None:
@@ -67,7 +67,7 @@ def any_escape(language: Re) -> Re | None:
     return _ANY_ESCAPE
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def quoted(language: Re) -> Re:
     if escape := any_escape(language):
         character = a.alt(a.chars(_RAW), escape)
@@ -83,7 +83,7 @@ def quoted(language: Re) -> Re:
     )
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def quoted_for_lexer(language: Re) -> Re:
     """The same texts as `quoted`. A lexer is quicker if a length counts only what may come."""
     if language.op is Op.AND and len(language.parts) == 2:
@@ -111,7 +111,7 @@ def _spell(language: Re, done: dict[Re, Re]) -> Re:
     return a.substitute(language, lambda ranges: a.alt(*spellings(ranges)), done)
 
 
-@lru_cache(maxsize=1024)
+@remember(MANY)
 def spellings(ranges: Ranges) -> tuple[Re, Re]:
     """One of these characters as it is, and as an escape."""
     endings: dict[str, str] = {}

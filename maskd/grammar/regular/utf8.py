@@ -1,8 +1,8 @@
 """Spelling a language of characters in bytes, since a token may end inside a character."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Ranges, Re
 
@@ -10,7 +10,7 @@ _WIDTHS: Ranges = ((0, 0x80), (0x80, 0x800), (0x800, 0x10000), (0x10000, a.END))
 
 
 # The lists of an agent's tools share their names and keys.
-@lru_cache(2048)
+@remember(MANY)
 def literal(text: str) -> Re:
     return a.literal(text.encode(errors="surrogatepass").decode("latin-1"))
 
@@ -19,7 +19,7 @@ def encode(language: Re, done: dict[Re, Re]) -> Re:
     return a.substitute(language, _characters, done)
 
 
-@lru_cache(1024)
+@remember(MANY)
 def _characters(ranges: Ranges) -> Re:
     ascii_part, *others = [a.overlap(ranges, (width,)) for width in _WIDTHS]
     blocks = [block for part in others for low, end in part for block in _blocks(low, end - 1)]

@@ -5,9 +5,9 @@ Every keyword stays where it was if it can, since references and refusals point 
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
+from maskd._memo import MANY, remember
 from maskd.grammar.regular import algebra, formats, patterns
 
 # Where a Python type takes other texts than its `format` says, the client names them by this.
@@ -76,7 +76,7 @@ def _prefer_pattern(schema: dict[str, Any]) -> None:
             del part["format"]
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def _are_disjoint(name: str, texts: tuple[str, ...]) -> bool:
     try:
         matching = [patterns.search(text) for text in texts]

@@ -1,5 +1,8 @@
 """The cases of small schemas such as {"type": "string"}, which tool lists repeat by the hundred."""
 
+from cachetools import LRUCache
+
+from maskd._memo import MOST
 from maskd.grammar.schema.cases import Case, Goal
 
 # These mean the same in every draft, refer to nothing, and can always be enforced.
@@ -7,9 +10,8 @@ _ASSERTIONS = frozenset(("type", "enum", "minimum", "maximum", "minLength", "max
 _ANNOTATIONS = frozenset(("description", "title", "default", "examples"))
 _KNOWN = _ASSERTIONS | _ANNOTATIONS
 _MAX_KEY = 512
-_MAX_REMEMBERED = 4096
 
-solved: dict[str, tuple[Case, ...]] = {}
+solved = LRUCache[str, tuple[Case, ...]](MOST)
 
 
 def key_of(goal: Goal) -> str:
@@ -29,6 +31,4 @@ def remember(key: str, cases: tuple[Case, ...]) -> None:
     """
     is_scalar = all(case.kind not in ("array", "object") for case in cases)
     if 0 < len(key) <= _MAX_KEY and cases and is_scalar:
-        if len(solved) >= _MAX_REMEMBERED:
-            solved.clear()
         solved[key] = cases

@@ -1,8 +1,9 @@
 """The rules around a call's arguments: free text, markers and the tools' names."""
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
+from maskd._memo import MANY, SOME, remember
 from maskd.grammar import markers
 from maskd.grammar.arguments import pythonic
 from maskd.grammar.arguments.styles import escaped
@@ -50,7 +51,7 @@ def _optional(*texts: str) -> Production:
     return _terminals((a.optional(any_of(filter(None, texts))),))
 
 
-@lru_cache(maxsize=512)
+@remember(MANY)
 def _free_text(form: Format, *ends: str) -> Re:
     """Free text, followed by one of `ends` if there are any."""
     avoided = a.alt(form.all_markers, form.not_in_text)
@@ -61,7 +62,7 @@ def _free_text(form: Format, *ends: str) -> Re:
     return a.alt(start, a.both(text, a.other_than(a.cat(form.not_first, a.ANYTHING))))
 
 
-@lru_cache(maxsize=64)
+@remember(SOME)
 def _after_forced_call(form: Format) -> Format:
     """A reasoning parser would take the call for reasoning if that seemed to end after it."""
     return replace(form, not_in_text=a.alt(form.not_in_text, any_of(form.prose_markers)))

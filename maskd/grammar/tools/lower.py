@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
+from maskd._memo import SOME, remember
 from maskd.grammar import cfg, nesting, parts
 from maskd.grammar.arguments.layout import How
 from maskd.grammar.arguments.lenient import ANY_OBJECT, passed_over
@@ -15,7 +15,7 @@ from maskd.grammar.spec import Problem, Refused, Spec, read_json
 from maskd.grammar.tools import custom, formats, frame, request
 
 # So that a custom tool's grammar is the same object each time, and its part is found again.
-_read_custom = lru_cache(64)(custom.read)
+_read_custom = remember(SOME)(custom.read)
 
 
 class Setting(NamedTuple):

@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.grammar.arguments.lenient import ANY_OBJECT
 from maskd.grammar.spec import Problem, Refused, Spec, read_json
 
@@ -23,7 +23,6 @@ _ONE_INPUT = {
 }
 _MARK = re.compile(r"[ \t\n\r]*([][,])[ \t\n\r]*")
 _DECODER = json.JSONDecoder()
-_MAX_REMEMBERED = 2048
 _CHOICES = '"none", "auto", "required", one named tool, or allowed_tools'
 
 
@@ -88,7 +87,7 @@ def _items(text: str) -> list[str]:
     return items if mark and mark[1] == "]" and mark.end() == len(text) else []
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def _known_tool(text: str, best_effort: bool) -> Tool:
     """Cached: reading strictly is slow, and most of a list's tools were in the list before."""
     try:

@@ -6,9 +6,10 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+
+from cachetools import TTLCache
 
 from maskd.backends.base import Compiled
 from maskd.grammar.spec import XGRAMMAR, Problem, Refused, Spec
@@ -68,8 +69,8 @@ class GrammarCache:
         self.entries: dict[str, CacheEntry] = {}
         self._aliases: dict[str, str] = {}
         self._compiling: dict[str, _Compile] = {}
-        # Recent refusals, oldest first, and when each is forgotten.
-        self._refused: dict[str, tuple[float, Problem]] = {}
+        # A client that retries would otherwise take a compiler each time, up to its timeout.
+        self._refused: TTLCache[str, Problem] = TTLCache(_MAX_REFUSALS, settings.quarantine)
         self._serials = itertools.count(1)
 
     @property
@@ -91,13 +92,12 @@ class GrammarCache:
         key = hash_of(processes, spec)
         metrics.cache["hit" if self.find(processes, key) else "miss"].inc()
         while (entry := self.find(processes, key)) is None:
-            until, problem = self._refused.get(key, (0, None))
-            if problem is not None and time.monotonic() < until:
+            if (problem := self._refused.get(key)) is not None:
                 raise Refused(problem)
             try:
                 await self._wait_for_compile(processes, key, spec, tenant)
             except Refused as refusal:
-                self._remember(key, refusal.problem)
+                self._refused[key] = refusal.problem
                 raise
         entry.users += 1
         try:
@@ -116,13 +116,6 @@ class GrammarCache:
     def drop_tokenizer(self, processes: TokenizerProcesses) -> None:
         for entry in [entry for entry in self.entries.values() if entry.processes is processes]:
             self._remove(entry)
-
-    def _remember(self, key: str, problem: Problem) -> None:
-        """A client that retries would otherwise take a compiler each time, up to its timeout."""
-        self._refused.pop(key, None)
-        self._refused[key] = time.monotonic() + self._settings.quarantine, problem
-        if len(self._refused) > _MAX_REFUSALS:
-            del self._refused[next(iter(self._refused))]
 
     async def _wait_for_compile(
         self, processes: TokenizerProcesses, key: str, spec: Spec, tenant: str

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd._memo import MANY, remember
 from maskd.automaton.tokens.classes import ClassRow
 from maskd.tokens.vocab import Vocab, unpack
 
 # Up to this many allowed tokens, a state lists them, and needs no mask and no class row.
 MAX_LISTED = 64
 
-_MAX_REMEMBERED = 1024
 _CLOSERS = frozenset(b",]}>")
 
 
@@ -35,7 +35,7 @@ def listed_tokens(mask: bytes) -> list[int] | None:
     return (nonzero[bits >> 5] << 5 | bits & 31).tolist() if len(bits) <= MAX_LISTED else None
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def compare(class_row: ClassRow, mask: bytes) -> Agreement:
     tokens, count = unpack(mask, len(class_row.classes)), len(class_row.examples)
     allowed = 2 * np.bincount(class_row.classes[tokens], minlength=count) >= class_row.sizes
@@ -46,7 +46,7 @@ def compare(class_row: ClassRow, mask: bytes) -> Agreement:
     )
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MANY)
 def deflate(part: bytes | ClassRow) -> bytes:
     return zlib.compress(part if isinstance(part, bytes) else part.classes.tobytes(), 1)
 

@@ -6,8 +6,8 @@ tokens need one of which keys to be unwritten.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
+from maskd._memo import MANY, remember_method
 from maskd.automaton import follower, groups
 from maskd.automaton.follower import State
 from maskd.grammar import cfg
@@ -16,7 +16,6 @@ from maskd.tokens.spacing import Mode, Spacing
 from maskd.worker.messages import Condition
 
 _WHITESPACE = b" \t\r\n"
-_MAX_REMEMBERED = 1024
 
 
 def names_in(root: cfg.Rule) -> list[bytes]:
@@ -32,7 +31,7 @@ class Conditions:
     def __init__(self, names: list[bytes]) -> None:
         self.names = names
         self._bits = {b'"%s"' % name: 1 << number for number, name in enumerate(names)}
-        self._ways = lru_cache(_MAX_REMEMBERED)(self._find_ways)
+        self._ways = remember_method(self._find_ways, MANY)
 
     def of(
         self, state: State, spacing: Spacing, alike: Iterable[tuple[bytes, Callable[[], list[int]]]]

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from cachetools import LRUCache
+
 from maskd.automaton import follower, reach
 from maskd.automaton.counters import Counters
 from maskd.automaton.groups import Forgets
@@ -65,8 +67,7 @@ class Deriver:
         self._habit = Habit()
         # A client sees only the keys that end before a token, so no token may hold a whole one.
         self._can_be_watched = sieve_of(vocab).repeats.is_usual
-        # Least recently used first.
-        self._graphs: dict[tuple[Open, bool], _CachedGraph] = {}
+        self._graphs = LRUCache[tuple[Open, bool], _CachedGraph](_MAX_NODES, _weight)
 
     def answer(self, request: Derive) -> Derived | None:
         """Returns None if the request must be sent again with the grammar's source."""
@@ -82,7 +83,7 @@ class Deriver:
             if request.source is None:
                 return None
             cached = _CachedGraph(1 + secrets.randbits(63), self._graph(request, *request.source))
-        self._make_room()
+        # A graph grows as it is used, so it is weighed again.
         self._graphs[request.opened, request.watches_keys] = cached
         graph, deadline, detours = cached.graph, time.monotonic() + _SLICE_SECONDS, []
         with contextlib.suppress(OutOfTime):
@@ -129,8 +130,6 @@ class Deriver:
             ids, learnable, conditions, open_cursor, vocab, opened.stop_tokens, budget_need
         )
 
-    def _make_room(self) -> None:
-        graphs = self._graphs
-        nodes = sum(len(cached.graph.nodes) for cached in graphs.values())
-        while len(graphs) >= _MAX_GRAPHS or nodes > _MAX_NODES:
-            nodes -= len(graphs.pop(next(iter(graphs))).graph.nodes)
+
+def _weight(cached: _CachedGraph) -> int:
+    return min(max(len(cached.graph.nodes), _MAX_NODES // _MAX_GRAPHS), _MAX_NODES)

@@ -7,8 +7,8 @@ a number.
 
 import bisect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
+from maskd._memo import MOST, remember
 from maskd.automaton import follower, memories
 from maskd.automaton.follower import State
 from maskd.grammar.regular import algebra as a
@@ -19,7 +19,6 @@ _WHITESPACE = frozenset(b" \t\r\n")
 _BEFORE_A_VALUE = _WHITESPACE | set(b'"')
 _DIGITS = frozenset(b"0123456789")
 _MAX_PREFIXES = 2048
-_MAX_REMEMBERED = 4096
 
 
 class Prefixes:
@@ -81,7 +80,7 @@ class Learnable:
         return self._steps[state]
 
 
-@lru_cache(_MAX_REMEMBERED)
+@remember(MOST)
 def _fixed_bytes(language: Re) -> frozenset[int]:
     """Its first bytes, if it allows only one or is a list of fixed texts."""
     first = follower.first_bytes(language)

@@ -5,10 +5,10 @@ The token that ends the reasoning marker may run over into the answer's first by
 
 from typing import NamedTuple
 
+from maskd._memo import FEW, remember_method
 from maskd.automaton import follower
 from maskd.automaton.tokens.guide import Guide
 from maskd.backends.base import LoadedGrammar
-from maskd.tokens.memo import remembering
 from maskd.tokens.spelling import Speller
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Ban, Vocab
@@ -16,8 +16,6 @@ from maskd.worker.sequence.budget import BudgetCursor
 from maskd.worker.sequence.cursor import Cursor
 from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import Marker
-
-_MAX_REMEMBERED = 16
 
 
 class Budget(NamedTuple):
@@ -48,7 +46,7 @@ class Answers:
     ) -> None:
         self._holder = holder
         self._grammar, self._ban, self._vocab, self._splitter = grammar, ban, vocab, splitter
-        self._starts = remembering(self._find_starts, _MAX_REMEMBERED)
+        self._starts = remember_method(self._find_starts, FEW)
 
     def begin(
         self, stop_tokens: frozenset[int], budget: Budget | None, used: int = 0, start: bytes = b""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from maskd._memo import SOME, remember
 from maskd.backends.base import Matcher
 from maskd.tokens.spacing import OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
@@ -250,7 +250,7 @@ def common_prefix(a: list[int], b: list[int]) -> int:
     return next(index for index in range(shorter) if a[index] != b[index])
 
 
-@lru_cache(maxsize=256)
+@remember(SOME)
 def _masks_of(tokens: frozenset[int], width: int) -> tuple[Bitmask, Bitmask]:
     """The mask of these tokens, and that of all others."""
     among = np.zeros(width, np.bool_)

@@ -3,9 +3,9 @@
 Only whitespace is ever chosen for the model, and only whitespace that the same object has shown.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from maskd._memo import MANY, remember
 from maskd.backends.base import Matcher
 from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Container, Habit, Mode, Spacing
 from maskd.tokens.spelling import Speller
@@ -23,7 +23,7 @@ class Forced(NamedTuple):
 
 _NOTHING = Forced(b"")
 # The same few gaps and marks are tried at every key.
-_spell = lru_cache(1024)(Speller.spell)
+_spell = remember(MANY)(Speller.spell)
 
 
 class Holder:

@@ -1,17 +1,13 @@
 """The marker that ends a sequence's reasoning: finding it among tokens, and spelling it."""
 
 from collections.abc import Collection
-from functools import lru_cache
 
 import numpy as np
 
+from maskd._memo import FEW, remember, remember_method
 from maskd.automaton.tokens.classes import ClassRow
-from maskd.tokens.memo import remembering
 from maskd.tokens.vocab import Vocab, bitmask_of
 from maskd.worker.messages import Failed, Fault
-
-_MAX_MARKERS = 32
-_MAX_REMEMBERED = 32
 
 
 class Marker:
@@ -42,8 +38,8 @@ class Marker:
         self._may_run_over = [
             token for token, text in enumerate(vocab.tokens) if last and last in text[:-1]
         ]
-        self.running_over = remembering(self._running_over, _MAX_REMEMBERED)
-        self.classes = remembering(self._classes, _MAX_REMEMBERED)
+        self.running_over = remember_method(self._running_over, FEW)
+        self.classes = remember_method(self._classes, FEW)
 
     def is_free(self, token: int) -> bool:
         return 0 <= token < len(self._free) and bool(self._free[token])
@@ -91,4 +87,4 @@ class Marker:
         return found
 
 
-find_marker = lru_cache(_MAX_MARKERS)(Marker)
+find_marker = remember(FEW)(Marker)

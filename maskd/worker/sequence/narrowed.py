@@ -8,23 +8,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 
 import numpy as np
 
+from maskd._memo import SOME, remember
 from maskd.automaton import follower, memories
 from maskd.automaton.follower import State
 from maskd.automaton.groups import Forgets
 from maskd.automaton.reader import Reader
 from maskd.automaton.tokens.sieve import Readings, Verdicts, sieve_of
 from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
-from maskd.grammar import cfg, keys
-from maskd.grammar.symbols import spell
+from maskd.grammar import cfg
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
-
-# A start holds the rules that have been read, which take far more than their stored form.
-_MAX_STARTS = 256
 
 
 class NarrowedGrammar:
@@ -120,15 +117,8 @@ class NarrowedMatcher:
         return self._exact.at(self._tokens)
 
 
-@lru_cache(_MAX_STARTS)
+# A start holds the rules that have been read, which take far more than their stored form.
+@remember(SOME)
 def _start(narrowing: Narrowing, forgets: Forgets) -> State:
     is_loose = partial(cfg.Unordered.is_loose, max_named=narrowing.max_named)
     return follower.start(Reader(forgets, is_loose).read(narrowing.frame, narrowing.parts))
-
-
-def forget_states(vocab: Vocab) -> None:
-    """Empties the caches that may hold a closed sequence's keys, or the states of its counts."""
-    for cached in (_start, spell, keys.unseen, keys.supply):
-        cached.cache_clear()
-    follower.forget_states()
-    sieve_of(vocab).forget_states()

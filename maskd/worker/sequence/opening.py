@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+from cachetools import LRUCache
+
 from maskd.automaton.groups import Forgets
 from maskd.automaton.tokens.guide import Automaton, Guide
 from maskd.backends.base import Backend, Compiled
@@ -30,17 +32,19 @@ class Guides:
     """The guides of recently opened grammars. An evicted guide lives on in its open sequences."""
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab, self._guides = vocab, dict[int, Guide]()
+        self._vocab, self._guides = vocab, LRUCache[int, Guide](_MAX_GUIDE_STATES, _weight)
 
     def get(self, grammar: int, automaton: Automaton) -> Guide:
-        guides = self._guides
-        if grammar in guides:
-            guides[grammar] = guides.pop(grammar)
-        while len(guides) > _MAX_GUIDES or sum(g.size for g in guides.values()) > _MAX_GUIDE_STATES:
-            del guides[next(iter(guides))]
-        if grammar not in guides:
-            guides[grammar] = Guide(automaton, self._vocab)
-        return guides[grammar]
+        guide = self._guides.pop(grammar, None)
+        if guide is None or guide.size > _MAX_GUIDE_STATES:
+            guide = Guide(automaton, self._vocab)
+        # A guide grows as it is used, so it is weighed again.
+        self._guides[grammar] = guide
+        return guide
+
+
+def _weight(guide: Guide) -> int:
+    return max(guide.size, _MAX_GUIDE_STATES // _MAX_GUIDES)
 
 
 class WorkerGrammar:

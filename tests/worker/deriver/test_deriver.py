@@ -3,6 +3,7 @@ import json
 
 from in_process import STOP, VOCAB
 
+from maskd._memo import forget_all
 from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.regular import algebra
 from maskd.grammar.spec import Spec
@@ -20,11 +21,7 @@ def test_a_dropped_graph_leaves_nothing_but_entries_in_bounded_caches(monkeypatc
             source = spec, compile_spec(spec, VOCAB, backends, 100)
             opened = Open(frozenset([STOP]), grammar=n)
             assert derive.answer(Derive(opened, source, 0, 0, [[]], True)).states
-        for cached in gc.get_objects():
-            if type(cached).__name__ == "_lru_cache_wrapper" and cached.__module__.startswith(
-                "maskd."
-            ):
-                cached.cache_clear()
+        forget_all()
         gc.collect()
         held.append(len(algebra._interned))
     assert held[1] - held[0] < 60

@@ -10,6 +10,7 @@ import lark
 import regex
 from lark import load_grammar
 
+from maskd._memo import MOST, remember
 from maskd.grammar.readers.source import Mistake
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import spellings
@@ -113,7 +114,7 @@ def _char(code: int) -> str:
     return f"\\U{code:08x}"
 
 
-@lru_cache(maxsize=4096)
+@remember(MOST)
 def members(op: Any, argument: Any, flags: int) -> Ranges:
     """The characters that one item of a parsed pattern takes."""
     if op.name == "ANY":

@@ -1,8 +1,8 @@
 """Formats whose strings are written raw: in XML-like elements, or between Gemma's quotes."""
 
 from dataclasses import replace
-from functools import lru_cache
 
+from maskd._memo import FEW, remember
 from maskd.grammar.arguments import styles
 from maskd.grammar.arguments.styles import DSML, GCML, M3, Style
 from maskd.grammar.markers import any_of, loosely
@@ -95,7 +95,7 @@ def _grouped(block: str, one: str, call: Call, style: Style, thoughts: tuple[str
     )
 
 
-@lru_cache(maxsize=16)
+@remember(FEW)
 def hunyuan(version: int, suffix: str) -> Format:
     style, call, markers = styles.hunyuan(suffix), Call(), tuple[str, ...]()
     if version == 3:
