@@ -40,13 +40,15 @@ def make(kind: str, tokenizer: Any, source: Path | None) -> dict[str, Any]:
         return _traffic([], requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:])
     # A daemon of its own, so that the one under test has seen nothing.
     with private_daemon() as target, mc.connect(target, tokenizer, state_cache_bytes=0) as client:
-        sieve = _Sieve(client, tokenizer)
+        repeat_filter = _Sieve(client, tokenizer)
         if kind in ("agent", "mixed"):
             if source is None:
                 raise SystemExit(f"{kind} traffic needs a file of conversations")
-            return _agent(sieve, json.loads(source.read_text()), 10 if kind == "mixed" else 1)
+            return _agent(
+                repeat_filter, json.loads(source.read_text()), 10 if kind == "mixed" else 1
+            )
         cases = _distinct(corpus.read_folder(source) if source else corpus.built_in())
-        return _new(sieve, cases) if kind == "new" else _recurring(sieve, cases)
+        return _new(repeat_filter, cases) if kind == "new" else _recurring(repeat_filter, cases)
 
 
 def _request(constraint: int | None, prompt: list[int], output: list[int]) -> Request:
@@ -60,11 +62,11 @@ def _traffic(
     return {"constraints": constraints, "warm_up": warm_up, "timed": timed}
 
 
-def _recurring(sieve: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+def _recurring(repeat_filter: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
     entries = (
-        sieve.entry(case, variants.vary(case, 2 * _DOCUMENTS_EACH), _DOCUMENTS_EACH)
+        repeat_filter.entry(case, variants.vary(case, 2 * _DOCUMENTS_EACH), _DOCUMENTS_EACH)
         for case in cases
-        if sieve.entry(case, case.documents, 1)
+        if repeat_filter.entry(case, case.documents, 1)
     )
     schemas, warm_up, timed = list[Any](), list[Request](), list[Request]()
     for schema, outputs in itertools.islice(filter(None, entries), _RECURRING_SCHEMAS):
@@ -75,26 +77,30 @@ def _recurring(sieve: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
     return _traffic(schemas, warm_up, timed)
 
 
-def _new(sieve: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
-    found = filter(None, (sieve.entry(case, case.documents[:1], 1) for case in cases))
+def _new(repeat_filter: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+    found = filter(None, (repeat_filter.entry(case, case.documents[:1], 1) for case in cases))
     entries = list(itertools.islice(found, _NEW_SCHEMAS))
     requests = [_request(n, _PROMPT, output) for n, (_, [output]) in enumerate(entries)]
     warm_up, timed = requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:]
     return _traffic([{"json": schema} for schema, _ in entries], warm_up, timed) | {"once": True}
 
 
-def _agent(sieve: "_Sieve", recorded: dict[str, Any], constrain_every: int) -> dict[str, Any]:
+def _agent(
+    repeat_filter: "_Sieve", recorded: dict[str, Any], constrain_every: int
+) -> dict[str, Any]:
     """`recorded` has a `system` prompt, `tools`, and `conversations` of OpenAI's messages."""
     tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in recorded["tools"]]
     tag = xgr.get_model_structural_tag("qwen_3", tools=tools, reasoning=False).model_dump_json()
     warm_up, timed, count = list[Request](), list[Request](), itertools.count()
     for number, messages in enumerate(recorded["conversations"]):
-        prompt = sieve.encode("\n".join([recorded["system"], *map(json.dumps, recorded["tools"])]))
+        prompt = repeat_filter.encode(
+            "\n".join([recorded["system"], *map(json.dumps, recorded["tools"])])
+        )
         for message in messages:
-            prompt = prompt + sieve.encode(f"\n\n{message['role']}:\n")
-            text = sieve.encode(_as_hermes_writes(message))
+            prompt = prompt + repeat_filter.encode(f"\n\n{message['role']}:\n")
+            text = repeat_filter.encode(_as_hermes_writes(message))
             is_usable = message["role"] == "assistant" and len(prompt) < _MAX_PROMPT
-            for output in sieve.under_tag(tag, text) if is_usable else ():
+            for output in repeat_filter.under_tag(tag, text) if is_usable else ():
                 request = _request(None if next(count) % constrain_every else 0, prompt, output)
                 (warm_up if number < _WARM_UP_CONVERSATIONS else timed).append(request)
             prompt = prompt + text

@@ -143,7 +143,7 @@ class Group:
             # All that is left to know of the others is whether there was one, for the separator.
             used &= (1 << counts.required) - 1
             return Memory(used, unknown=int(not used))
-        return memory._replace(used=used if counts.gates is None else order.plainest(counts, used))
+        return memory._replace(used=used if counts.gates is None else order.canonical(counts, used))
 
     @cached_property
     def names(self) -> list[bytes]:

@@ -24,7 +24,7 @@ def coming(counts: Counts, used: int, spare: int) -> int:
     return optional << required | (done < required and gate <= most) << done
 
 
-def plainest(counts: Counts, used: int) -> int:
+def canonical(counts: Counts, used: int) -> int:
     """One set for all that have the same future, so that states are few."""
     required = counts.required
     last, count = (used >> required).bit_length(), (used >> required).bit_count()

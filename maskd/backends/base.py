@@ -26,7 +26,7 @@ class Check(NamedTuple):
     style: str
 
 
-class Narrowing(NamedTuple):
+class RepeatRules(NamedTuple):
     """What a worker needs to enforce keys in any order and distinct items.
 
     The library compiles a loose reading of such rules, and the worker narrows its masks.
@@ -38,7 +38,7 @@ class Narrowing(NamedTuple):
     # The library can enforce an Unordered with up to this many named entries and no free ones.
     max_named: int
     # A regex that finds every token in which a loose rule could both begin and be broken.
-    telltale: bytes
+    whole_entry_pattern: bytes
     # The library's only fault is that it lets the undeclared keys of JSON objects repeat.
     only_repeats: bool
     # That is so of its forgetful reading.
@@ -61,7 +61,7 @@ class Compiled:
     min_tokens: int = 0
     # The library has not compiled it yet. If a worker cannot load it, a compiler tries in full.
     untried: bool = False
-    narrowing: Narrowing | None = None
+    repeat_rules: RepeatRules | None = None
     # False if the library might take too long to find its forced text.
     has_spans: bool = True
     # Its spans keep to the layout that each JSON object has begun with.

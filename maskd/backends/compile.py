@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from maskd.backends import narrowing, steering
+from maskd.backends import no_repeats, steering
 from maskd.backends.base import Backend, Check, Compiled
 from maskd.backends.llguidance import backend as llguidance
 from maskd.backends.xgrammar import backend as xgrammar
@@ -99,7 +99,7 @@ def _compile(
         if spec.steerable:
             compiled = steering.prepare(compiled, lowered, vocab)
         return dataclasses.replace(
-            narrowing.prepare(compiled, lowered),
+            no_repeats.prepare(compiled, lowered),
             unenforced=tuple(problem for part in inexact for problem in part.unenforced),
             checks=tuple(Check(p.name, p.schema, p.tool, p.style.name) for p in inexact),
             is_own_reading=name == xgrammar.NAME and source.kind == "structural_tag",

@@ -12,7 +12,7 @@ from maskd.grammar.regular.algebra import NOTHING, Re
 
 # Matches a token that may hold a whole entry: an array item, or a key's colon and its value, and
 # then a comma or a closing bracket.
-JSON_TELLTALE = rb"\[.+[,\]]|:.+[,}]"
+JSON_WHOLE_ENTRY = rb"\[.+[,\]]|:.+[,}]"
 
 
 class Rule:
@@ -103,11 +103,11 @@ class Unordered(Rule):
     """Entries in any order, with a separator between: no named one twice, and no free key twice.
 
     Plain rules cannot say that, so `productions` are a *loose* reading, which allows any entries.
-    A backend that compiles those needs `maskd.backends.narrowing` beside it. With `counts.gates`
+    A backend that compiles those needs `maskd.backends.no_repeats` beside it. With `counts.gates`
     it stands for a fixed order, whose plain rules would be too many.
     """
 
-    __slots__ = ("counts", "free", "named", "separator", "supplies", "telltale")
+    __slots__ = ("counts", "free", "named", "separator", "supplies", "whole_entry_pattern")
 
     def __init__(
         self,
@@ -115,13 +115,18 @@ class Unordered(Rule):
         named: Sequence[Production],
         free: dict[Keyed, int],
         separator: Production,
-        telltale: bytes,
+        whole_entry_pattern: bytes,
     ) -> None:
         """`free` tells how many distinct keys each adds, as far as `counts.low` needs them.
 
-        `telltale` is a regex for the tokens that may hold a whole entry, or empty if none is known.
+        `whole_entry_pattern` is a regex for the tokens that may hold a whole entry, or empty if
+        none is known.
         """
-        self.counts, self.separator, self.telltale = counts, separator, telltale
+        self.counts, self.separator, self.whole_entry_pattern = (
+            counts,
+            separator,
+            whole_entry_pattern,
+        )
         self.named, self.free, self.supplies = list(named), list(free), list(free.values())
         entry = Helper(self, self.entries())
         super().__init__([(entry, Repeat(Helper(self, [(*separator, entry)]), 0, None))])

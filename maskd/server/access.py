@@ -14,7 +14,7 @@ import grpc
 
 from maskd.server.settings import Settings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class BadAccess(Exception):
@@ -54,14 +54,14 @@ class Access:
             try:
                 pems = self._read_pems()
             except OSError as error:
-                log.warning(
+                logger.warning(
                     "keeping the old certificates, since the new ones do not load: %s", error
                 )
                 return None
             if pems == in_use:
                 return None
             in_use = pems
-            log.info("certificates reloaded")
+            logger.info("certificates reloaded")
             return _configuration(*pems)
 
         mutual = self._settings.tls_client_ca is not None

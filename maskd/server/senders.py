@@ -13,7 +13,7 @@ from maskd_client._wire.labels import MAX_SCHEMAS, MAX_TENANTS, Labels
 from maskd_client._wire.layout import MAX_NAME_CHARS
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_USES = 4096
 
@@ -50,7 +50,7 @@ def uses(sender: Sender, grammar_id: str) -> None:
     known = _names.pop((grammar_id, sender.tenant), None)
     _names[grammar_id, sender.tenant] = sender.name
     if known is None and (sender.tenant or sender.name):
-        log.info("in use", extra=sender.about(grammar_id))
+        logger.info("in use", extra=sender.about(grammar_id))
 
 
 def refused(sender: Sender, grammar_id: str, problem: Problem) -> str:
@@ -60,14 +60,14 @@ def refused(sender: Sender, grammar_id: str, problem: Problem) -> str:
         metrics.refusals[cause].inc()
         _count(sender, "refusals")
     message = "would have refused" if sender.is_shadow else "refused"
-    log.info(message, extra=sender.about(grammar_id, cause))
+    logger.info(message, extra=sender.about(grammar_id, cause))
     return cause
 
 
 def failed(sender: Sender, grammar_id: str, cause: str, message: str) -> None:
     if not sender.is_shadow:
         _count(sender, "failures")
-        log.info(message, extra=sender.about(grammar_id, cause))
+        logger.info(message, extra=sender.about(grammar_id, cause))
 
 
 def about(grammar_id: str, tenant: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ from maskd.server.settings import Settings
 from maskd.server.transport import listen
 from maskd.server.transport.service import SERVICE, MaskService
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SERVICE = SERVICE.full_name
 _STOP_GRACE = 1.0
@@ -60,7 +60,7 @@ async def serve(settings: Settings) -> None:
     async def report_health() -> None:
         await forker.warm_up()
         await set_health(health_pb2.HealthCheckResponse.SERVING)
-        log.info("ready")
+        logger.info("ready")
         while True:
             await asyncio.sleep(_HEALTH_SECONDS)
             if service.is_stuck:
@@ -84,7 +84,7 @@ async def serve(settings: Settings) -> None:
         reporting.cancel()
         service.draining = True
         await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-        log.info("draining")
+        logger.info("draining")
         await _drain(service, settings.grace_period - _STOP_GRACE, hurry)
     finally:
         # While the sockets are open, no other file can have the same inode as one of them.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from maskd.automaton.tokens.sieve import sieve_of
+from maskd.automaton.tokens.repeat_filter import repeat_filter_of
 from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.spec import LLGUIDANCE, Refused, Spec
@@ -78,7 +78,7 @@ class Shared(NamedTuple):
         backends = Backends(vocab)
         # Nearly every grammar is llguidance's. xgrammar is loaded by the children that need it.
         backends[LLGUIDANCE]
-        sieve_of(vocab)
+        repeat_filter_of(vocab)
         vocab.speller(vocab.ban(frozenset()).tokens)
         return cls(vocab, backends, Splitter(vocab) if vocab.tokenizer_json else None, progress)
 

@@ -257,13 +257,13 @@ class State(NamedTuple):
     blobs: Sequence[bytes] = ()
     by_context: bool = False
     structure: Sequence[int] = ()
-    blind: bool = False
+    uncacheable: bool = False
     guess: Sequence[int] = ()
     in_keyed_object: Sequence[bool] = ()
     conditions: Sequence[Condition] = ()
 
 
-class Detour(NamedTuple):
+class StateAt(NamedTuple):
     offset: int
     state: int
     context_of: int = 0
@@ -274,7 +274,7 @@ class Derived(NamedTuple):
     graph: int
     states: Sequence[State] = ()
     # For each log that was followed, in order.
-    detours: Sequence[list[Detour]] = ()
+    states_at: Sequence[list[StateAt]] = ()
     more_states: bool = False
     more_to_explore: bool = False
     # Only with the graph's first states.

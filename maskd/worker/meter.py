@@ -8,15 +8,15 @@ from collections.abc import Hashable
 
 # This much of each call is free, since it delays the other sequences very little.
 _FREE_SECONDS = 0.002
-# For the time beyond that, each account has a leaky bucket: it may take this many seconds in a
-# burst, and this share of the worker's time in the long run.
+# For the time beyond that, each grammar and tenant has a leaky bucket: it may take this many
+# seconds in a burst, and this share of the worker's time in the long run.
 _BURST_SECONDS = 0.2
 _SHARE = 0.05
 
 
 class Meter:
     def __init__(self) -> None:
-        # The time at which each account's bucket will be empty again.
+        # The time at which each use's bucket will be empty again.
         self._clear_at: dict[Hashable, float] = {}
         self._cpu = 0.0
 
@@ -28,8 +28,8 @@ class Meter:
         """Takes CPU time that was no grammar's doing out of this time slice."""
         self._cpu += seconds
 
-    def is_over(self, account: Hashable, seconds: float) -> bool:
-        """Charges the call that ended the slice, and returns whether the account is over its limit.
+    def is_over(self, use: Hashable, seconds: float) -> bool:
+        """Charges the call that ended the slice, and returns whether that use is over its limit.
 
         Only CPU time is charged, so no grammar is blamed for a paused worker.
         """
@@ -38,5 +38,5 @@ class Meter:
         excess = max(0.0, min(seconds, time.thread_time() - self._cpu) - _FREE_SECONDS)
         now = time.monotonic()
         self._clear_at = {other: at for other, at in self._clear_at.items() if at > now}
-        clear_at = self._clear_at[account] = self._clear_at.get(account, now) + excess / _SHARE
+        clear_at = self._clear_at[use] = self._clear_at.get(use, now) + excess / _SHARE
         return (clear_at - now) * _SHARE > _BURST_SECONDS

@@ -38,7 +38,7 @@ from maskd.worker.sequence.checks import Checker, Documents
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _DEAD_END = (
     "no token can continue the grammar at position {}: it needs bytes that the vocabulary "
@@ -237,11 +237,11 @@ class Worker:
         key, seconds = work.job.edits.sequences[index], now - work.clock
         work.spent[index] += seconds
         if (origin := self._origins.get(key)) is not None:
-            account = origin[0].grammar, origin[0].tenant
-            if self._meter.is_over(account, seconds):
+            use = origin[0].grammar, origin[0].tenant
+            if self._meter.is_over(use, seconds):
                 work.costly.append(key)
                 if not self._is_aside:
-                    self._evict(work, account)
+                    self._evict(work, use)
         self._progress.sequence = 0
         yield
         self._progress.sequence = key
@@ -259,14 +259,14 @@ class Worker:
         if key not in self._cursors:
             raise Failed(*self._dropped.get(key, LOST))
 
-    def _evict(self, work: _Work, account: tuple[int, str]) -> None:
+    def _evict(self, work: _Work, use: tuple[int, str]) -> None:
         """Forgets the sequences of a slow grammar and tenant.
 
         Their clients replay them, and the server then sets them aside on a separate worker.
         """
-        work.evicted.add(account)
+        work.evicted.add(use)
         origins = self._origins.items()
-        self.forget(Forget([key for key, (o, _) in origins if (o.grammar, o.tenant) == account]))
+        self.forget(Forget([key for key, (o, _) in origins if (o.grammar, o.tenant) == use]))
 
     def _rewind(
         self, work: _Work, key: int, keep: int, append: list[int]
@@ -376,5 +376,5 @@ class Worker:
             return Failure(Fault.GRAMMAR, f"the grammar became too costly to follow: {error}")
         if isinstance(error, MemoryError):
             return Failure(Fault.OVERLOADED, "its worker ran out of memory (--worker-memory)")
-        log.error("a matcher raised", exc_info=error)
+        logger.error("a matcher raised", exc_info=error)
         return Failure(Fault.INTERNAL, f"the matcher raised {error!r}")

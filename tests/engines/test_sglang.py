@@ -201,7 +201,7 @@ def test_a_schema_recurs_only_with_its_second_request(parser):
                 masked([request])
                 commit(request, THINK_END)
             generate([request])
-            graph = getattr(request.grammar, "grammar", request.grammar).seq._log.trail.graph
+            graph = getattr(request.grammar, "grammar", request.grammar).seq._log.visited.graph
             assert graph.sequences == count
 
 

@@ -19,11 +19,11 @@ from maskd_client._api.specs import Grammar, Spec, to_message
 from maskd_client._api.step import MaxSpan, Step, check_sequences
 from maskd_client._api.vocabulary import Vocabulary, describe, read_vocabulary
 from maskd_client._cache.state_cache import GraphKey
-from maskd_client._cache.trail import SequenceSettings
+from maskd_client._cache.visited import SequenceSettings
 from maskd_client._errors import GrammarError, UsageError
 from maskd_client._step.session import Session
 from maskd_client._step.token_log import MAX_UINT32, TokenLog
-from maskd_client._transport.connection import Options, log
+from maskd_client._transport.connection import Options, logger
 from maskd_client._transport.credentials import Credentials, from_environment
 from maskd_client._transport.dispatcher import INHERITED
 from maskd_client._transport.reconnect import Reconnector
@@ -341,7 +341,7 @@ def connect(
     if "prometheus_client" in sys.modules:
         _metrics.publish(_metrics.to_prometheus)
     if not vocabulary.tokenizer_json:
-        log.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
+        logger.warning("this tokenizer has no tokenizer.json, so there will be no forced spans")
     return Client(session, described.id, vocabulary, stops, tokenizer)
 
 

@@ -68,7 +68,7 @@ class Sequence:
                     log.tokens.append(token)
                     following = log.fast_states.get(state_id)
                     if following is not None and following.is_plain:
-                        log.visited.append(following)
+                        log.state_list.append(following)
                         log.state = following
                     else:
                         log.state = None

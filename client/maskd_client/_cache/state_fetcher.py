@@ -12,7 +12,7 @@ from typing import NamedTuple
 import grpc
 
 from maskd_client._cache.state_cache import Graph, GraphKey, StateCache
-from maskd_client._transport.connection import Connection, log
+from maskd_client._transport.connection import Connection, logger
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 _CALL_TIMEOUT = 120.0
@@ -26,29 +26,29 @@ _RETRY_SECONDS = 0.5
 _NO_STATES_SECONDS = 300.0
 # The same for a graph that was evicted on arrival, so that a small cache does not thrash.
 _EVICTED_SECONDS = 10.0
-# A newcomer is a grammar with only one sequence so far, which may never be used again. Newcomers
+# A grammar with only one sequence so far may never be used again. Such new ones
 # wait until their first steps are over, and together get a small share of the deriver's time.
-_NEWCOMER_DELAY = 0.05
-_NEWCOMER_SHARE = 0.05
-_MAX_NEWCOMERS = 8
+_NEW_GRAMMAR_DELAY = 0.05
+_NEW_GRAMMAR_SHARE = 0.05
+_MAX_NEW_GRAMMARS = 8
 
 
-class Answer(NamedTuple):
+class StateReply(NamedTuple):
     graph: Graph
     # The log as it was sent, and by offset the ids of its states that the graph's edges do not lead
     # to.
     tokens: list[int]
-    detours: dict[int, int]
+    state_at_offset: dict[int, int]
 
 
-class Question:
+class StateRequest:
     """A log whose states are wanted. `tokens` is the live list, copied only at the call."""
 
-    __slots__ = ("answer", "queued", "tokens")
+    __slots__ = ("queued", "reply", "tokens")
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens, self.queued = tokens, False
-        self.answer: Answer | None = None
+        self.reply: StateReply | None = None
 
 
 @dataclass
@@ -56,17 +56,17 @@ class _Work:
     graph: Graph
     source: pb.Grammar
     since: float
-    questions: list[Question] = field(default_factory=list)
+    asked: list[StateRequest] = field(default_factory=list)
 
 
 class StateFetcher:
     def __init__(self, cache: StateCache, connection: Callable[[], Connection | None]) -> None:
         self.cache, self._connection = cache, connection
         self._lock, self._wake = threading.Lock(), threading.Event()
-        # Oldest first. Work with no questions asks the deriver to explore likely states.
+        # Oldest first. Work with no requests asks the deriver to explore likely states.
         self._queue: dict[GraphKey, _Work] = {}
         self._paused_until: dict[GraphKey, float] = {}
-        self._newcomers_after = 0.0
+        self._new_grammars_after = 0.0
         self._thread: threading.Thread | None = None
         self._calling = self._closed = False
 
@@ -74,8 +74,8 @@ class StateFetcher:
     def idle(self) -> bool:
         return not self._queue and not self._calling
 
-    def ask(self, graph: Graph, source: pb.Grammar, question: Question) -> None:
-        """Queues the question. Never waits for the daemon."""
+    def ask(self, graph: Graph, source: pb.Grammar, wanted: StateRequest) -> None:
+        """Queues the request. Never waits for the daemon."""
         now = time.monotonic()
         if (
             self._connection() is None
@@ -84,7 +84,7 @@ class StateFetcher:
         ):
             return
         with self._lock:
-            self._enqueue(_Work(graph, source, now, [question]))
+            self._enqueue(_Work(graph, source, now, [wanted]))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="maskd-states", daemon=True)
                 self._thread.start()
@@ -101,17 +101,17 @@ class StateFetcher:
         if queued.graph.dropped:
             queued.graph = work.graph
         if queued is not work:
-            queued.questions += work.questions[: _MAX_LOGS - len(queued.questions)]
-        for question in queued.questions:
-            question.queued = True
+            queued.asked += work.asked[: _MAX_LOGS - len(queued.asked)]
+        for wanted in queued.asked:
+            wanted.queued = True
         if len(self._queue) > _MAX_GRAPHS:
             works = self._queue.values()
             self._dequeue(next((w for w in works if w.graph.sequences == 1), next(iter(works))))
 
     def _dequeue(self, work: _Work) -> _Work:
         del self._queue[work.graph.key]
-        for question in work.questions:
-            question.queued = False
+        for wanted in work.asked:
+            wanted.queued = False
         return work
 
     def _run(self) -> None:
@@ -128,24 +128,22 @@ class StateFetcher:
                 self._fetch(work)
             # A closed channel raises ValueError. Sequences that still miss will ask again.
             except (grpc.RpcError, ValueError, OSError) as error:
-                log.debug("could not fetch states: %r", error)
+                logger.debug("could not fetch states: %r", error)
                 time.sleep(_RETRY_SECONDS)
             if work.graph.sequences == 1:
-                self._newcomers_after = began + (time.monotonic() - began) / _NEWCOMER_SHARE
+                self._new_grammars_after = began + (time.monotonic() - began) / _NEW_GRAMMAR_SHARE
             time.sleep(_PAUSE_SECONDS)
 
     def _next(self) -> tuple[_Work | None, float | None]:
         """The most useful work, or else how long to wait for some."""
         regular = [work for work in self._queue.values() if work.graph.sequences > 1]
         if regular:
-            return self._dequeue(
-                next((work for work in regular if work.questions), regular[0])
-            ), None
-        for work in list(self._queue.values())[:-_MAX_NEWCOMERS]:
+            return self._dequeue(next((work for work in regular if work.asked), regular[0])), None
+        for work in list(self._queue.values())[:-_MAX_NEW_GRAMMARS]:
             self._dequeue(work)
         if (first := next(iter(self._queue.values()), None)) is None:
             return None, None
-        delay = max(self._newcomers_after, first.since + _NEWCOMER_DELAY) - time.monotonic()
+        delay = max(self._new_grammars_after, first.since + _NEW_GRAMMAR_DELAY) - time.monotonic()
         return (None, delay) if delay > 0 else (self._dequeue(first), None)
 
     def _fetch(self, work: _Work) -> None:
@@ -153,9 +151,9 @@ class StateFetcher:
         if connection is None or graph.dropped:
             return
         logs, room = [], _TOKENS_PER_CALL
-        for question in work.questions:
+        for wanted in work.asked:
             if room > 0:
-                logs.append(question.tokens.copy())
+                logs.append(wanted.tokens.copy())
                 room -= len(logs[-1])
         request = pb.DeriveRequest(tokenizer_id=connection.tokenizer_id, watches_keys=True)
         graph.key.write(request.open)
@@ -181,8 +179,8 @@ class StateFetcher:
         if graph.dropped:
             self._pause(graph.key, _EVICTED_SECONDS)
             return
-        self._answer(graph, work.questions, logs[: first.logs_followed], first)
-        left = work.questions[first.logs_followed :]
+        self._answer(graph, work.asked, logs[: first.logs_followed], first)
+        left = work.asked[first.logs_followed :]
         if left or response.more_to_explore or (logs and graph.sequences > 1):
             with self._lock:
                 self._enqueue(_Work(graph, work.source, -math.inf, left))
@@ -196,19 +194,19 @@ class StateFetcher:
     def _answer(
         self,
         graph: Graph,
-        questions: list[Question],
+        asked: list[StateRequest],
         logs: list[list[int]],
         response: pb.DeriveResponse,
     ) -> None:
-        answers = [Answer(graph, tokens, {}) for tokens in logs]
-        for detour in response.detours:
-            tokens, end = logs[detour.log], detour.offset
-            if detour.context_of:
-                self.cache.add_context(graph, detour.context_of, tokens[:end][-2:], detour.state)
+        replies = [StateReply(graph, tokens, {}) for tokens in logs]
+        for found in response.detours:
+            tokens, end = logs[found.log], found.offset
+            if found.context_of:
+                self.cache.add_context(graph, found.context_of, tokens[:end][-2:], found.state)
             else:
-                answers[detour.log].detours[end] = detour.state
-        for question, answer in zip(questions, answers, strict=False):
-            question.answer = answer
+                replies[found.log].state_at_offset[end] = found.state
+        for wanted, answer in zip(asked, replies, strict=False):
+            wanted.reply = answer
         graph.arrivals += 1
         self.cache.arrivals += 1
 

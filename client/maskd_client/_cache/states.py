@@ -55,7 +55,6 @@ class State:
     """Immutable once in use. Token t leads to `edges[t]`, or else to `targets[classes[t]]`."""
 
     __slots__ = (
-        "blind",
         "by_context",
         "classes",
         "conditions",
@@ -75,6 +74,7 @@ class State:
         "structure",
         "taken",
         "targets",
+        "uncacheable",
     )
 
     def __init__(self, mask: Mask | None, edges: dict[int, int]) -> None:
@@ -88,7 +88,7 @@ class State:
         self.structure: Sequence[int] = ()
         # The daemon's draft, for use until something has been learned of this state.
         self.guess: Sequence[int] = ()
-        self.blind = self.by_context = self.reasoning = self.in_keyed_object = False
+        self.uncacheable = self.by_context = self.reasoning = self.in_keyed_object = False
         self.conditions: Conditions | None = None
         # The number of the optional key that each of these tokens singles out.
         self.named = _NO_KEYS
@@ -107,7 +107,7 @@ class State:
         twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
         twin.id, twin.structure, twin.guess, twin.keys = self.id, self.structure, self.guess, keys
         twin.in_keyed_object, twin.named = self.in_keyed_object, self.named
-        twin.blind = self.blind or (keys is not None and keys.may_repeat)
+        twin.uncacheable = self.uncacheable or (keys is not None and keys.may_repeat)
         return twin
 
 
@@ -153,7 +153,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         state.by_context = True
     elif message.blind:
         state = State(None, {})
-        state.blind, state.classes = True, blobs[message.classes - 1].row(width)
+        state.uncacheable, state.classes = True, blobs[message.classes - 1].row(width)
         state.targets = array("H", message.class_targets)
     elif message.span:
         state = _in_span(message.span[:], 0, message, width)
@@ -172,7 +172,9 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
         state.conditions = Conditions(message.conditions, state.mask, state.edges)
         state.named = named_keys(message.conditions)
     state.guess, state.in_keyed_object = message.guess[:], any(message.in_keyed_object[:1])
-    state.is_plain = not (state.slack or state.by_context or state.blind or state.in_keyed_object)
+    state.is_plain = not (
+        state.slack or state.by_context or state.uncacheable or state.in_keyed_object
+    )
     return state
 
 

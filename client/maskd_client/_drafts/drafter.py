@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskd_client._cache.states import END, State
-from maskd_client._cache.trail import Trail
+from maskd_client._cache.visited import Visited
 from maskd_client._drafts.context import Context
 from maskd_client._wire.layout import INVALID_TOKEN
 
@@ -62,7 +62,7 @@ class _NextTokens:
 
 
 class _Deferred(NamedTuple):
-    trail: Trail
+    visited: Visited
     tokens: list[int]
     start: int
     # The graph's count of arrivals when the log was last tried.
@@ -82,10 +82,12 @@ class Drafter:
         self._deferred: deque[_Deferred] = deque(maxlen=_MAX_DEFERRED_LOGS)
         self._arrivals = 0
 
-    def learn(self, trail: Trail, tokens: list[int], start: int) -> None:
+    def learn(self, visited: Visited, tokens: list[int], start: int) -> None:
         """Counts the log's tokens from offset `start` on."""
-        if (start := self._count(trail, tokens, start)) < min(len(tokens), _MAX_DEFERRED_TOKENS):
-            self._deferred.append(_Deferred(trail.copy(), tokens[:_MAX_DEFERRED_TOKENS], start, -1))
+        if (start := self._count(visited, tokens, start)) < min(len(tokens), _MAX_DEFERRED_TOKENS):
+            self._deferred.append(
+                _Deferred(visited.copy(), tokens[:_MAX_DEFERRED_TOKENS], start, -1)
+            )
 
     def catch_up(self, arrivals: int) -> None:
         """Learns from the deferred logs, if `StateCache.arrivals` says that new states came."""
@@ -94,14 +96,14 @@ class Drafter:
         self._arrivals = arrivals
         for _ in range(len(self._deferred)):
             try:
-                trail, tokens, start, tried_at = deferred = self._deferred.popleft()
+                visited, tokens, start, tried_at = deferred = self._deferred.popleft()
             except IndexError:
                 return
             # This runs on the engine's thread, so a log is tried only when its own graph has grown.
-            if (now := trail.graph.arrivals) != tried_at:
-                trail.follow(tokens, len(tokens), may_ask=False)
-                deferred = _Deferred(trail, tokens, self._count(trail, tokens, start), now)
-            if deferred.start < len(tokens) and not trail.graph.dropped:
+            if (now := visited.graph.arrivals) != tried_at:
+                visited.follow(tokens, len(tokens), may_ask=False)
+                deferred = _Deferred(visited, tokens, self._count(visited, tokens, start), now)
+            if deferred.start < len(tokens) and not visited.graph.dropped:
                 self._deferred.append(deferred)
 
     def likely(self, graph_name: int, state_id: int) -> dict[int, tuple[int, int]]:
@@ -111,7 +113,7 @@ class Drafter:
 
     def draft(
         self,
-        trail: Trail,
+        visited: Visited,
         state: State,
         tokens: list[int],
         limit: int,
@@ -120,8 +122,11 @@ class Drafter:
     ) -> list[int]:
         """At most `limit` draft tokens for the log `tokens`, which ends in `state`."""
         draft: list[int] = []
-        name, chance, offset = trail.graph.name, 100.0, len(tokens)
-        has_budget, key = trail.settings.max_tokens != math.inf, trail.latest_key(tokens, offset)
+        name, chance, offset = visited.graph.name, 100.0, len(tokens)
+        has_budget, key = (
+            visited.settings.max_tokens != math.inf,
+            visited.latest_key(tokens, offset),
+        )
         # The rest of the daemon's latest guess, as far as the draft has followed it.
         guess: Sequence[int] = ()
         while len(draft) < limit:
@@ -143,21 +148,25 @@ class Drafter:
                 break
             chance, key = chance * own / 100, state.named.get(token, key)
             guess = guess[1:] if guess and guess[0] == token else ()
-            following = None if has_budget else trail.graph.states.get(state.edges.get(token, 0))
+            following = None if has_budget else visited.graph.states.get(state.edges.get(token, 0))
             if following is None or not following.is_plain:
                 last_two = [*(draft[-1:] or tokens[-1:]), token]
-                following = trail.after(state, last_two, offset + len(draft) + 1)
+                following = visited.after(state, last_two, offset + len(draft) + 1)
             draft.append(token)
             if following is None or following is END:
                 return [*draft, *guess][:limit]
             state = following
         return draft
 
-    def _count(self, trail: Trail, tokens: list[int], start: int) -> int:
+    def _count(self, visited: Visited, tokens: list[int], start: int) -> int:
         """Returns the offset from which the log is still uncounted, for want of its states."""
-        known, name, key = len(trail.states), trail.graph.name, trail.latest_key(tokens, start)
+        known, name, key = (
+            len(visited.states),
+            visited.graph.name,
+            visited.latest_key(tokens, start),
+        )
         by_state = self._next_tokens
-        for state, token in zip(trail.states[start:], tokens[start:], strict=False):
+        for state, token in zip(visited.states[start:], tokens[start:], strict=False):
             if state.structure:
                 if (by_key := by_state.get(where := (name, state.id))) is None:
                     by_key = by_state[where] = {ANY_KEY: _NextTokens()}

@@ -70,7 +70,7 @@ class Lookup:
                 for log, span, states in self._jumps:
                     if not log.closed:
                         log.tokens += span
-                        log.visited += states
+                        log.state_list += states
                         log.state, log.mask = states[-1], states[-1].mask
                         log.mask_at = len(log.tokens)
                         _metrics.counts["span_tokens"] += len(span)
@@ -89,11 +89,11 @@ class Lookup:
             for token in span:
                 following = fast_states.get(state.edges[token])
                 if following is None or not following.is_plain:
-                    assert log.trail is not None
+                    assert log.visited is not None
                     # One token of context is enough: no state inside a span or at its end depends
                     # on the token before.
-                    following = log.trail.after(state, [token], offset + len(states) + 1)
-                    if following is None or following.blind:
+                    following = log.visited.after(state, [token], offset + len(states) + 1)
+                    if following is None or following.uncacheable:
                         return None
                 states.append(state := following)
             self._jumps.append((log, span, states))
@@ -103,8 +103,8 @@ class Lookup:
 
     def _check_draft(self, log: TokenLog, first: State, draft: Tree) -> State | None:
         """Returns `first` if every valid draft token leads to a cached state, and else None."""
-        trail, length = log.trail, len(log.tokens)
-        if trail is None or len(draft.tokens) > self._cache.max_draft_tokens:
+        visited, length = log.visited, len(log.tokens)
+        if visited is None or len(draft.tokens) > self._cache.max_draft_tokens:
             return None
         # By draft node: the state after it, its token, and that state's offset. The log's end comes
         # last, so that ROOT indexes it.
@@ -116,9 +116,9 @@ class Lookup:
             state, last, offset = before
             if state.mask is None or not state.mask.allows(token):
                 continue
-            following = trail.after(state, [*last, token], offset + 1)
-            if following is None or not trail.holds(following, offset + 1):
-                trail.ask_ahead(log.tokens, _path(draft, node))
+            following = visited.after(state, [*last, token], offset + 1)
+            if following is None or not visited.holds(following, offset + 1):
+                visited.ask_ahead(log.tokens, _path(draft, node))
                 return None
             reached[node] = following, [token], offset + 1
         masks = [found and found[0].mask for found in reached[:-1]]

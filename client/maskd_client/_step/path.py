@@ -18,9 +18,9 @@ class Path(NamedTuple):
 
 def find(log: TokenLog, draft: list[int]) -> Path | None:
     """None if the daemon has to answer. The draft must hold no stop token."""
-    trail, offset = log.trail, len(log.tokens)
+    visited, offset = log.visited, len(log.tokens)
     state = None if log.pending else log.state or log.find_state()
-    if state is None or trail is None or offset + len(draft) > log.session.cache.max_tokens:
+    if state is None or visited is None or offset + len(draft) > log.session.cache.max_tokens:
         return None
     states, plain_states, context = [state], log.fast_states, log.tokens[-1:]
     for token in draft:
@@ -30,8 +30,8 @@ def find(log: TokenLog, draft: list[int]) -> Path | None:
             state_id = state.targets[state.classes[token]]
         following = plain_states.get(state_id)
         if following is None or not following.is_plain:
-            following = trail.after(state, [*context, token], offset + len(states))
-            if following is None or not trail.holds(following, offset + len(states)):
+            following = visited.after(state, [*context, token], offset + len(states))
+            if following is None or not visited.holds(following, offset + len(states)):
                 return None
         states.append(state := following)
         context = [token]
@@ -51,7 +51,7 @@ def accept(log: TokenLog, path: Path, tokens: list[int]) -> list[int]:
         forced += states[count].span is not None
         count += 1
     log.tokens += tokens[:count]
-    log.visited += states[1 : count + 1]
+    log.state_list += states[1 : count + 1]
     log.state = state = states[count]
     log.mask, log.mask_at, log.draft = state.mask, len(log.tokens), None
     _metrics.counts["span_tokens"] += forced

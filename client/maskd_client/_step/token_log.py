@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from maskd_client import _metrics
 from maskd_client._cache.states import END, State
-from maskd_client._cache.trail import SequenceSettings, Trail, common_prefix
+from maskd_client._cache.visited import SequenceSettings, Visited, common_prefix
 from maskd_client._drafts.context import Context
 from maskd_client._drafts.drafter import LEAST_CHANCE
 from maskd_client._errors import GrammarError, MaskdError
@@ -62,12 +62,12 @@ class TokenLog:
         "session",
         "settings",
         "state",
+        "state_list",
         "steered_at",
         "stop_unchecked",
         "stopped",
         "synced",
         "tokens",
-        "trail",
         "visited",
     )
 
@@ -76,7 +76,7 @@ class TokenLog:
         session: Session,
         settings: SequenceSettings,
         request_id: str,
-        trail: Trail | None = None,
+        visited: Visited | None = None,
     ) -> None:
         self.id, self.session, self.settings = next(_ids), session, settings
         self.request_id = request_id
@@ -101,15 +101,15 @@ class TokenLog:
         self.draft: Drafted | None = None
         # The first offset in the log, or just after it, whose mask `max_tokens` narrowed.
         self.steered_at: int | None = None
-        if trail is None and session.cache.max_bytes:
-            trail = Trail(session.fetcher, settings)
-        self.trail = trail
+        if visited is None and session.cache.max_bytes:
+            visited = Visited(session.fetcher, settings)
+        self.visited = visited
         # The cached state at the log's end. None if it is unknown, a step is pending, or the
         # sequence has ended.
         self.state: State | None = None
-        # Shortcuts for the fast paths: the trail's list of states, and the graph's states by id.
+        # Shortcuts for the fast paths: the list of visited states, and the graph's states by id.
         # The latter stays empty if the sequence has a budget, which those paths do not check.
-        self.visited: list[State] = [] if trail is None else trail.states
+        self.state_list: list[State] = [] if visited is None else visited.states
         self.fast_states: Mapping[int, State] = _NO_STATES
         # The drafter has seen this many of its tokens.
         self.learned = 0
@@ -119,8 +119,8 @@ class TokenLog:
         self.guess: tuple[int, list[int]] | None = None
 
     def fork(self) -> TokenLog:
-        trail = self.trail and self.trail.fork()
-        twin = TokenLog(self.session, self.settings, self.request_id, trail)
+        visited = self.visited and self.visited.fork()
+        twin = TokenLog(self.session, self.settings, self.request_id, visited)
         twin.steered_at, twin.learned = self.steered_at, len(self.tokens)
         twin.tokens, twin.error = self.tokens.copy(), self.error
         twin.stopped, twin.stop_unchecked = self.stopped, self.stop_unchecked
@@ -133,8 +133,8 @@ class TokenLog:
         self.stopped = self.stop_unchecked = False
         self.state, self.synced = None, min(self.synced, length)
         self.learned = min(self.learned, length)
-        if self.trail is not None:
-            self.trail.truncate(length)
+        if self.visited is not None:
+            self.visited.truncate(length)
         if self.steered_at is not None and self.steered_at > length:
             self.steered_at = None
         if length < self.mask_at:
@@ -142,10 +142,10 @@ class TokenLog:
 
     def find_state(self) -> State | None:
         """Finds the cached state at the log's end. This may also confirm a final stop token."""
-        trail, settings = self.trail, self.settings
-        if trail is None or self.stopped or self.error is not None:
+        visited, settings = self.visited, self.settings
+        if visited is None or self.stopped or self.error is not None:
             return None
-        state = trail.follow(self.tokens, self.synced)
+        state = visited.follow(self.tokens, self.synced)
         if state is None or len(self.tokens) > self.session.cache.max_tokens:
             return None
         if state is END:
@@ -153,7 +153,7 @@ class TokenLog:
                 self.stopped, self.stop_unchecked = True, False
             return None
         if settings.max_tokens == settings.reasoning_budget == math.inf:
-            self.fast_states = trail.graph.states
+            self.fast_states = visited.graph.states
         self.state = state
         return state
 
@@ -175,19 +175,19 @@ class TokenLog:
     ) -> list[int]:
         """The forced span, and then the structure that usually follows or the context repeats."""
         state = None if self.pending else self.state or self.find_state()
-        if state is not None and self.trail is not None:
+        if state is not None and self.visited is not None:
             drafter = self.session.drafter
             drafter.catch_up(self.session.cache.arrivals)
-            return drafter.draft(self.trail, state, self.tokens, limit, context, least_chance)
+            return drafter.draft(self.visited, state, self.tokens, limit, context, least_chance)
         guess = self._rest_of_guess()[:limit]
         return guess if context is None else context.extend(guess, limit, least_chance)
 
     def train_drafter(self) -> None:
         """Lets the drafter learn from this log. Call it once the output has ended."""
         self._score_proposal()
-        if self.trail is not None and self.learned < len(self.tokens):
+        if self.visited is not None and self.learned < len(self.tokens):
             start, self.learned = self.learned, len(self.tokens)
-            self.session.drafter.learn(self.trail, self.tokens, start)
+            self.session.drafter.learn(self.visited, self.tokens, start)
 
     def next_mask(self) -> Mask | None:
         """The mask for the next token, if a step has supplied it."""

@@ -27,7 +27,7 @@ from maskd_client._wire.proto import maskd_pb2_grpc
 if TYPE_CHECKING:
     from maskd_client._masks.device.exported import ExportedTable
 
-log = logging.getLogger("maskd_client")
+logger = logging.getLogger("maskd_client")
 
 # A daemon that has just started may still be importing its grammar libraries.
 _REGISTER_TIMEOUT = 120.0
@@ -109,7 +109,7 @@ class Connection:
             self._channel.close()
             raise
         self.link = self._cheapest_link()
-        log.debug("connected to maskd %s at %s", self.daemon.daemon_version, self.target)
+        logger.debug("connected to maskd %s at %s", self.daemon.daemon_version, self.target)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return for_call(self._credentials)
@@ -230,7 +230,7 @@ class Connection:
         message = f"{name} does not work with the daemon at {self.target}: {error}"
         if self._options.transport == transport:
             raise DaemonError(message) from None
-        log.info("%s", message)
+        logger.info("%s", message)
 
     def _begin_session(self) -> GrpcLink:
         call = partial(self.stub.Session, metadata=self.metadata())
@@ -241,7 +241,9 @@ class Connection:
             try:
                 return SocketLink(self._session, self.target)
             except OSError as error:
-                log.info("steps travel over gRPC, since the local socket does not work: %s", error)
+                logger.info(
+                    "steps travel over gRPC, since the local socket does not work: %s", error
+                )
         return self._session
 
 

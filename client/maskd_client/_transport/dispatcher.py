@@ -15,7 +15,7 @@ from typing import Protocol
 from maskd_client import _metrics
 from maskd_client._errors import DaemonError, DeadlineExceeded, MaskdError, UsageError
 from maskd_client._masks.mask import Mask
-from maskd_client._transport.connection import Connection, Options, log
+from maskd_client._transport.connection import Connection, Options, logger
 from maskd_client._transport.reconnect import Reconnector
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -143,7 +143,7 @@ class Dispatcher:
                 connection.close(wait=True)
                 return
             old, listeners = self.connection, list(self._listeners.values())
-            log.info("moved to the daemon at %s", connection.target)
+            logger.info("moved to the daemon at %s", connection.target)
             self.connection, self.table, self._outage = connection, connection.table, None
             self._owner.on_new_daemon(connection.daemon.daemon_version != self.daemon_version)
             self.daemon_version = connection.daemon.daemon_version
@@ -296,7 +296,7 @@ class Dispatcher:
 
     def _lose(self, connection: Connection, error: MaskdError) -> None:
         if connection is self.connection:
-            log.warning("%s; reconnecting", error)
+            logger.warning("%s; reconnecting", error)
             _metrics.count("disconnects")
             self.connection, self._outage = None, error
             self._recover_by = time.monotonic() + self.options.recovery_timeout

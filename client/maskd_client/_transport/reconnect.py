@@ -11,7 +11,7 @@ from typing import Protocol, cast
 
 from maskd_client._errors import DaemonUnavailable, DeadlineExceeded, MaskdError, Overloaded
 from maskd_client._transport import targets
-from maskd_client._transport.connection import Connection, Options, Tokenizer, log
+from maskd_client._transport.connection import Connection, Options, Tokenizer, logger
 
 _RETRY_SECONDS = (0.02, 0.05, 0.1, 0.25)
 _PING_SECONDS = 1.0
@@ -93,7 +93,7 @@ class Reconnector:
             except Exception as error:
                 failures += current is None
                 if not isinstance(error, DaemonUnavailable) and last_warning != str(error):
-                    log.warning("could not connect to maskd: %s", last_warning := str(error))
+                    logger.warning("could not connect to maskd: %s", last_warning := str(error))
 
     def _dial(
         self, wanted: Choose = list, on_answer: Callable[[], None] = lambda: None

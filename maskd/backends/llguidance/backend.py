@@ -7,14 +7,15 @@ import json
 import pickle
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import llguidance
 
 from maskd._memo import remember
 from maskd.backends.base import Compiled, LoadedGrammar
 from maskd.backends.llguidance import by_id, chunks, files, pieces, writer
-from maskd.backends.llguidance.cues import Cues
-from maskd.backends.llguidance.waking import WakingGrammar
+from maskd.backends.llguidance.lazy_tools import LazyToolGrammar
+from maskd.backends.llguidance.triggers import Triggers
 from maskd.grammar import cfg
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.spec import Refused
@@ -42,7 +43,7 @@ _LARGE_COUNT = re.compile(r"[{,]\d{3,}[,}]")
 _ROOM_TO_COUNT = {"max_lexer_states": 32 << 20}
 _MAX_UNTRIED_BYTES = 64 << 10
 # Past this size, the parts of a tool list or a tag are compiled as outputs come to them.
-_MAX_AWAKE_BYTES = 16 << 10
+_MAX_EAGER_BYTES = 16 << 10
 _MAX_TRIED = 4096
 # Up to this many optional keys, the state cache can afford a state for each set of them.
 _MAX_REMEMBERED_KEYS = 2
@@ -143,7 +144,7 @@ class LlguidanceBackend:
         tokenizer = _Tokenizer(vocab)
         self._tokenizer = llguidance.LLTokenizer(tokenizer, slices=_SLICES)  # type: ignore[arg-type]
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
-        self._cues, self._tried = Cues(self._vocab.tokens), set[str]()
+        self._triggers, self._tried = Triggers(self._vocab.tokens), set[str]()
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         if lowered.kind == "ebnf":
@@ -165,9 +166,9 @@ class LlguidanceBackend:
             if sum(each.named - each.required for each in counts) > _MAX_REMEMBERED_KEYS:
                 forgetful = _source(writer.write(root, {}, cut, forgets=True))
         else:
-            written = pieces.write(lowered.frame(), self._cues.of)
-            if written.size > _MAX_AWAKE_BYTES:
-                return self._compile_asleep(written, lowered, named)
+            written = pieces.write(lowered.frame(), self._triggers.of)
+            if written.size > _MAX_EAGER_BYTES:
+                return self._compile_lazily(written, lowered, named)
             source = _source(written.source(range(len(written.slots))))
         # llguidance's matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
@@ -185,7 +186,7 @@ class LlguidanceBackend:
         def load(source: str) -> LlguidanceGrammar:
             # Copies share the lexer's states, which grow with each count that an output reaches.
             # Only a new start gives those back.
-            keep = remember(1) if _LARGE_COUNT.search(source) else functools.cache
+            keep: Any = remember(1) if _LARGE_COUNT.search(source) else functools.cache
             start = keep(lambda: self._start(source, limits))
             if start().is_error():
                 raise MatcherGaveUp(_first_line(start().get_error()))
@@ -195,9 +196,9 @@ class LlguidanceBackend:
             grammar = load(compiled.payload.decode())
             return by_id.ByIdGrammar(grammar) if compiled.names_tokens else grammar
         written = pickle.loads(compiled.payload)
-        return WakingGrammar(written, self._vocab.tokens, lambda text: load(_source(text)))
+        return LazyToolGrammar(written, self._vocab.tokens, lambda text: load(_source(text)))
 
-    def _compile_asleep(
+    def _compile_lazily(
         self, written: pieces.Pieces, lowered: Lowered, named: frozenset[int]
     ) -> Compiled:
         """Leaves the parts for workers to compile later. Any that could fail is tried now, once."""

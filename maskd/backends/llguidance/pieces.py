@@ -12,7 +12,7 @@ from maskd.grammar.regular.algebra import Op, Re
 
 _MAX_SAFE_BYTES = 32 << 10
 # No token reaches a slot whose part is not compiled yet, so any rule will do.
-_ASLEEP = '"?"'
+_UNCOMPILED = '"?"'
 
 _numbers = itertools.count()
 
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
     # The left side of its rule.
     head: str
     # Once an output holds these bytes, its next token may reach the piece.
-    cue: bytes
+    trigger: bytes
     piece: Piece
 
 
@@ -37,11 +37,11 @@ class Pieces(NamedTuple):
     frame: Piece
     slots: list[Slot]
 
-    def source(self, awake: Container[int]) -> str:
+    def source(self, compiled_slots: Container[int]) -> str:
         lines, texts = [f"start: {self.frame.start}"], list(self.frame.texts)
         for number, (head, _, piece) in enumerate(self.slots):
-            lines.append(f"{head}: {piece.start if number in awake else _ASLEEP}")
-            texts += piece.texts if number in awake else ()
+            lines.append(f"{head}: {piece.start if number in compiled_slots else _UNCOMPILED}")
+            texts += piece.texts if number in compiled_slots else ()
         return "\n".join([*lines, *dict.fromkeys(texts), ""])
 
     def trial(self, tried: Container[str]) -> tuple[str, list[str]]:
@@ -51,7 +51,7 @@ class Pieces(NamedTuple):
             if new := [name for name in piece.risky if name not in tried]:
                 names += new
                 texts += piece.texts if piece.start in new else piece.texts[1:]
-        start = f"start: {_ASLEEP} ({' | '.join(dict.fromkeys(names))})"
+        start = f"start: {_UNCOMPILED} ({' | '.join(dict.fromkeys(names))})"
         return "\n".join([start, *dict.fromkeys(texts), ""]), names
 
     @property
@@ -67,11 +67,11 @@ class _Definition(NamedTuple):
     texts: tuple[str, ...]
 
 
-def write(frame: Frame, cue_of: Callable[[str], bytes]) -> Pieces:
+def write(frame: Frame, trigger_of: Callable[[str], bytes]) -> Pieces:
     names = {slot.rule: f"s{number}" for number, slot in enumerate(frame.slots)}
     labels = {rule: f'[capture="{name}"]' for rule, name in frame.captures.items()}
     slots = [
-        Slot(names[rule] + labels.get(rule, ""), cue_of(after), _of_part(part.root))
+        Slot(names[rule] + labels.get(rule, ""), trigger_of(after), _of_part(part.root))
         for rule, part, after in frame.slots
     ]
     return Pieces(_piece(frame.root, names), slots)

@@ -50,7 +50,7 @@ class Keywords(Clear):
         self._literals.write_values()
         return root
 
-    def telltale(self) -> bytes:
+    def whole_entry_pattern(self) -> bytes:
         return rb"=.+[,)]"
 
     def enclose(self, bracket: str, inside: Production) -> Production:

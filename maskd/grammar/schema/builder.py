@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import deque
 
-from maskd.grammar.cfg import JSON_TELLTALE, Keyed, Production, Rule, Symbol, Text
+from maskd.grammar.cfg import JSON_WHOLE_ENTRY, Keyed, Production, Rule, Symbol, Text
 from maskd.grammar.regular import algebra, numbers, patterns, strings
 from maskd.grammar.schema.cases import Case, Gap, Goal, Number, Place
 from maskd.grammar.schema.close import close
@@ -81,12 +81,12 @@ class Builder:
             gap = self.gap(Gap(case.place or Place(None, "multipleOf"), reason))
             return gap, numbers.language(*bounds, None, frozenset())
 
-    def telltale(self) -> bytes:
+    def whole_entry_pattern(self) -> bytes:
         """As `Unordered` takes it."""
         has_json_marks = self.comma == (self.mark(","),) and all(
             self.enclose(bracket, ()) == Builder.enclose(self, bracket, ()) for bracket in "{["
         )
-        return JSON_TELLTALE if has_json_marks else b""
+        return JSON_WHOLE_ENTRY if has_json_marks else b""
 
     def enclose(self, bracket: str, inside: Production) -> Production:
         """An object for "{" or an array for "[". With nothing inside, the empty one."""

@@ -155,9 +155,9 @@ class Object(Case):
     # Every name that is required, or an exception to a rule, has an entry.
     properties: tuple[tuple[str, Goal], ...] = ()
     required: frozenset[str] = frozenset()
-    # Each rule holds for every key that it applies to; each witness for at least one.
+    # Each rule holds for every key that it applies to; each needed rule for at least one.
     rules: tuple[KeyRule, ...] = ()
-    witnesses: tuple[KeyRule, ...] = ()
+    needed_rules: tuple[KeyRule, ...] = ()
     names: Goal = ()
     low: int = 0
     high: int | None = None
@@ -267,7 +267,7 @@ def _meet_objects(a: Object, b: Object) -> Object:
         properties=tuple(properties.items()),
         required=required,
         rules=join(a.rules, b.rules),
-        witnesses=join(a.witnesses, b.witnesses),
+        needed_rules=join(a.needed_rules, b.needed_rules),
         names=join(a.names, b.names),
         low=max(a.low, b.low, len(required)),
         high=_least(a.high, b.high),

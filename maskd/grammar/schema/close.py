@@ -27,7 +27,7 @@ def _close(case: Object) -> Object | None:
     if case.speaks_of_others or not case.lists_properties:
         return case
     names = case.required.union(case.declared)
-    has_witnesses = all(any(w.applies(name, True) for name in names) for w in case.witnesses)
-    if case.low > len(names) or not has_witnesses:
+    has_needed_rules = all(any(w.applies(name, True) for name in names) for w in case.needed_rules)
+    if case.low > len(names) or not has_needed_rules:
         return None
     return replace(case, rules=(*case.rules, KeyRule(_HERE, None, names, (), _NO_VALUE)))

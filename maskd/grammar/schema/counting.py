@@ -109,7 +109,7 @@ def _is_exact(goals: list[Goal], builder: Builder) -> bool:
             inner: list[Goal] = []
             is_plain = not case.gaps and len(goals) <= _MAX_INSPECTED
             if isinstance(case, Object):
-                is_plain &= not case.witnesses and case.low <= len(case.required)
+                is_plain &= not case.needed_rules and case.low <= len(case.required)
                 inner += [*case.goals(None, surely=False).values(), *[r.goal for r in case.rules]]
             elif isinstance(case, Array):
                 is_plain &= not (case.contains or case.unique)

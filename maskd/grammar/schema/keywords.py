@@ -225,7 +225,7 @@ def keys_rule(
         named = tuple((name, ()) for name in names if strings.is_text(name))
         if holds:
             return [Object(properties=named, rules=rule, speaks_of_others=True)]
-        return [Object(properties=named, witnesses=rule)]
+        return [Object(properties=named, needed_rules=rule)]
 
     return f.Test(place, "object", cases)
 

@@ -55,6 +55,7 @@ class Layout(Builder):
 def _is_fork(cases: tuple[Case, ...]) -> bool:
     kinds = [case.kind for case in cases if case.kind in ("object", "array", "string")]
     return len(set(kinds)) < len(kinds) or any(
-        (isinstance(case, Array) and case.contains) or (isinstance(case, Object) and case.witnesses)
+        (isinstance(case, Array) and case.contains)
+        or (isinstance(case, Object) and case.needed_rules)
         for case in cases
     )

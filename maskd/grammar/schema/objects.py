@@ -31,11 +31,11 @@ class _Member(NamedTuple):
 
 def productions(case: Object, builder: Builder) -> Iterator[Production]:
     names, gaps = _allowed_names(case, builder)
-    variants = list(itertools.islice(_place_witnesses(case, (), builder), _MAX_VARIANTS + 1))
+    variants = list(itertools.islice(_place_needed_rules(case, (), builder), _MAX_VARIANTS + 1))
     if len(variants) > _MAX_VARIANTS:
         reason = "too many keys could be the one that fails it; simplify the negation"
-        gaps.append(Gap(case.witnesses[-1].place, reason))
-        variants = [replace(case, witnesses=())]
+        gaps.append(Gap(case.needed_rules[-1].place, reason))
+        variants = [replace(case, needed_rules=())]
     for variant in dict.fromkeys(variants):
         yield from _variant(variant, names, gaps, builder)
 
@@ -52,28 +52,28 @@ def _allowed_names(case: Object, builder: Builder) -> tuple[Re, list[Gap]]:
     return algebra.alt(*languages), gaps
 
 
-def _place_witnesses(
+def _place_needed_rules(
     case: Object, unnamed: tuple[KeyRule, ...], builder: Builder
 ) -> Iterator[Object]:
-    """Gives each witness to a named key, or leaves it for an unnamed one."""
-    if not case.witnesses:
-        yield replace(case, witnesses=unnamed)
+    """Gives each needed rule to a named key, or leaves it for an unnamed one."""
+    if not case.needed_rules:
+        yield replace(case, needed_rules=unnamed)
         return
-    witness, case = case.witnesses[0], replace(case, witnesses=case.witnesses[1:])
+    needed, case = case.needed_rules[0], replace(case, needed_rules=case.needed_rules[1:])
     goals, solve = case.goals(None, surely=False), builder.solver.solve
-    holders = [name for name in goals if witness.applies(name, surely=True)]
+    holders = [name for name in goals if needed.applies(name, surely=True)]
     if any(
-        solve(goals[n]) == solve(join(goals[n], witness.goal))
+        solve(goals[n]) == solve(join(goals[n], needed.goal))
         for n in case.required.intersection(holders)
     ):
-        yield from _place_witnesses(case, unnamed, builder)
+        yield from _place_needed_rules(case, unnamed, builder)
         return
     for name in holders:
-        holder = Object(properties=((name, witness.goal),), required=frozenset([name]))
+        holder = Object(properties=((name, needed.goal),), required=frozenset([name]))
         variant = meet(case, holder)
-        if isinstance(variant, Object) and solve(join(goals[name], witness.goal)):
-            yield from _place_witnesses(variant, unnamed, builder)
-    yield from _place_witnesses(case, (*unnamed, witness), builder)
+        if isinstance(variant, Object) and solve(join(goals[name], needed.goal)):
+            yield from _place_needed_rules(variant, unnamed, builder)
+    yield from _place_needed_rules(case, (*unnamed, needed), builder)
 
 
 def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iterator[Production]:
@@ -86,8 +86,8 @@ def _variant(case: Object, names: Re, gaps: list[Gap], builder: Builder) -> Iter
             members.append(_Member(body, name in case.required))
     others = _other_members(case, names, (), builder)
     # It comes last, since a parser keeps the last of two members with the same key.
-    last = _other_members(case, names, case.witnesses, builder) if case.witnesses else []
-    if case.witnesses and not last:
+    last = _other_members(case, names, case.needed_rules, builder) if case.needed_rules else []
+    if case.needed_rules and not last:
         return
 
     low = case.low if case.low > len(case.required) else 0
@@ -196,10 +196,10 @@ def _in_order(
 
 
 def _other_members(
-    case: Object, names: Re, witnesses: tuple[KeyRule, ...], builder: Builder
+    case: Object, names: Re, needed_rules: tuple[KeyRule, ...], builder: Builder
 ) -> list[Keyed]:
     """Each kind of member whose key is none of the named ones."""
-    rules = (*case.rules, *witnesses)
+    rules = (*case.rules, *needed_rules)
     general = [rule.goal for rule in rules if rule.pattern is None and not rule.except_patterns]
     if not builder.solver.solve(join(*general)):
         return []
@@ -222,7 +222,7 @@ def _other_members(
             and matched.isdisjoint(rule.except_patterns)
         ]
         goal = join(*[rule.goal for rule in applying])
-        if all(witness in applying for witness in witnesses) and builder.solver.solve(goal):
+        if all(needed in applying for needed in needed_rules) and builder.solver.solve(goal):
             options.append(builder.other_member(language, place, goal))
     return options
 

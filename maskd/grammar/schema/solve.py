@@ -193,7 +193,7 @@ class Solver:
         """True only if a member that it needs surely cannot exist."""
         if isinstance(case, Object):
             goals = [*case.goals(case.required, surely=True).values()]
-            goals += [witness.goal for witness in case.witnesses]
+            goals += [needed.goal for needed in case.needed_rules]
         elif isinstance(case, Array):
             goals = [case.item(index) for index in range(min(case.low, len(case.prefix) + 1))]
             goals += [
@@ -250,11 +250,11 @@ def _without_undeclared(case: Case, pieces: list[Case]) -> list[Case]:
 
     def on_known(piece: Object) -> object:
         members = [member for member in piece.properties if member[0] in known and member[1]]
-        return members, piece.required, piece.rules, piece.witnesses, piece.low, piece.high
+        return members, piece.required, piece.rules, piece.needed_rules, piece.low, piece.high
 
     objects = [piece for piece in pieces if isinstance(piece, Object)]
     for piece in objects:
         if on_known(piece) == on_known(case) and piece.gaps == case.gaps:
             return [piece]
-    plain = [p for p in objects if p.required <= known and p.witnesses == case.witnesses]
+    plain = [p for p in objects if p.required <= known and p.needed_rules == case.needed_rules]
     return list(plain) or pieces

@@ -46,7 +46,7 @@ def rule(
     if content not in builder.unordered:
         supplies = _supplies(free, counts.low - len(required))
         builder.unordered[content] = Unordered(
-            counts, named, supplies, builder.comma, builder.telltale()
+            counts, named, supplies, builder.comma, builder.whole_entry_pattern()
         )
     return builder.unordered[content]
 

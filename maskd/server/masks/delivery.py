@@ -12,7 +12,7 @@ from maskd.server.settings import Settings
 from maskd_client._wire.layout import CUDA_IPC, INLINE, SHARED_MEMORY, mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_ROWS = 1 << 16
 
@@ -33,7 +33,7 @@ class MaskDelivery:
                 access.share(self._file.path, 0o040)
                 started.table_path, started.table_epoch = self._file.path, self._file.epoch
             except OSError as error:
-                log.warning("could not create a mask table in %s: %s", settings.table_dir, error)
+                logger.warning("could not create a mask table in %s: %s", settings.table_dir, error)
                 self.close()
                 self._file = None
 
@@ -44,7 +44,7 @@ class MaskDelivery:
             self._cuda = await asyncio.to_thread(CudaTable, offer, self.table.rows, self._row_bytes)
             self.started.cuda_probe = self._cuda.probe
         except OSError as error:
-            log.warning("could not open an engine's GPU table: %s", error)
+            logger.warning("could not open an engine's GPU table: %s", error)
             self.started.cuda_error = str(error)
 
     def write(self, step: int, masks: list[bytes | int], message: pb.Masks) -> None:

@@ -10,7 +10,7 @@ from maskd.server.processes.forker import Forker
 from maskd.server.settings import Settings
 from maskd.worker.messages import AsDeriver, Derive, Derived
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A request normally takes 50 ms. Only a very costly state or grammar comes near this.
 _TIMEOUT = 20.0
@@ -58,7 +58,7 @@ class DeriverHandle:
     async def _started(self) -> Child:
         if self._child is None or self._child.links[0].lost:
             self._child = await self._forker.fork(AsDeriver(self._settings.compile_memory))
-            log.info("deriver %s started", self._child.pid)
+            logger.info("deriver %s started", self._child.pid)
         return self._child
 
     def _keep(self, task: asyncio.Task[object]) -> None:

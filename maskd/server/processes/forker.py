@@ -13,7 +13,7 @@ from maskd.tokens.vocab import Vocab
 from maskd.worker import main
 from maskd.worker.messages import Order, Progress
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A process that has used gRPC must not fork, so forkers are started by the fork server.
 _context = multiprocessing.get_context("forkserver")
@@ -73,7 +73,7 @@ class Forker:
                     self._stop()
                 if isinstance(error, TimeoutError):
                     if not self.is_stuck:
-                        log.error("the process that starts all others is frozen; replacing it")
+                        logger.error("the process that starts all others is frozen; replacing it")
                         self._recovery = asyncio.create_task(self._recover())
                     raise Stuck from None
                 raise ChildLost(f"could not start a process: {error!r}") from error
@@ -120,7 +120,7 @@ class Forker:
         link, their_link = await Link.pair()
         orders, their_orders = socket.socketpair(type=socket.SOCK_DGRAM)
         orders.setblocking(False)
-        quiet = not log.isEnabledFor(logging.DEBUG)
+        quiet = not logger.isEnabledFor(logging.DEBUG)
         process = _context.Process(
             target=main.run_forker,
             args=(their_link, their_orders, self._vocab, self.progress, quiet),

@@ -12,33 +12,33 @@ from maskd.server import metrics, senders
 from maskd.server.processes.compilers import Compilers
 from maskd.server.processes.deriver_handle import DeriverHandle
 from maskd.server.processes.forker import Forker
-from maskd.server.processes.lane import Lane
-from maskd.server.processes.worker_handle import Account, WorkerHandle
+from maskd.server.processes.worker_group import WorkerGroup
+from maskd.server.processes.worker_handle import GrammarUse, WorkerHandle
 from maskd.server.settings import Settings
 from maskd.tokens.vocab import Vocab
 from maskd.worker.messages import AsWorker
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
-_MAX_ASIDE_LANES = 8
+_MAX_ASIDE_GROUPS = 8
 _MAX_MASK_BYTES = 128 << 20
-# A grammar that was set aside returns to its shared lane after this long without a slow step.
+# A grammar that was set aside returns to its shared group after this long without a slow step.
 _ASIDE_SECONDS = 60.0
 
 
 @dataclass
 class _Aside:
-    lane: Lane
+    group: WorkerGroup
     until: float = 0
 
 
 class TokenizerProcesses:
     """One tokenizer's workers, compilers and deriver.
 
-    A call into a grammar library cannot be interrupted, so the workers are split into lanes.
-    Schemas, regexes and the like share one lane. Handwritten grammars (EBNF and Lark), whose
+    A call into a grammar library cannot be interrupted, so the workers are split into groups.
+    Schemas, regexes and the like share one group. Handwritten grammars (EBNF and Lark), whose
     ambiguity has no bound, share a second. A grammar whose steps prove slow is *set aside*: it
-    moves to a lane with one low-priority worker, where it delays only other slow grammars.
+    moves to a group with one low-priority worker, where it delays only other slow grammars.
     """
 
     def __init__(
@@ -46,27 +46,29 @@ class TokenizerProcesses:
         tokenizer_id: str,
         vocab: Vocab,
         settings: Settings,
-        quarantine: Callable[[Account], None],
+        quarantine: Callable[[GrammarUse], None],
     ) -> None:
         self.tokenizer_id = tokenizer_id
         self.vocab = vocab
         # Two Progress slots per worker, so that a dying worker never shares one with its successor.
-        slots = 2 * (2 * settings.workers + _MAX_ASIDE_LANES)
+        slots = 2 * (2 * settings.workers + _MAX_ASIDE_GROUPS)
         self._forker, self._slots = Forker(vocab, slots), itertools.cycle(range(slots))
         self.compilers = Compilers(self._forker, settings)
         self.deriver = DeriverHandle(self._forker, settings)
         self.sessions = 0
         # The seconds that workers have spent on each cached grammar, by its serial.
         self.step_seconds: dict[int, float] = {}
-        self.aside: dict[Account, _Aside] = {}
+        self.aside: dict[GrammarUse, _Aside] = {}
         self._settings, self._quarantine = settings, quarantine
-        self._usual, self._handwritten = (self._new_lane(settings.workers, False) for _ in range(2))
-        self._aside_lanes: list[Lane] = []
+        self._usual, self._handwritten = (
+            self._new_group(settings.workers, False) for _ in range(2)
+        )
+        self._aside_groups: list[WorkerGroup] = []
 
     @property
     def workers(self) -> list[WorkerHandle]:
-        lanes = self._usual, self._handwritten, *self._aside_lanes
-        return [worker for lane in lanes for worker in lane.workers]
+        groups = self._usual, self._handwritten, *self._aside_groups
+        return [worker for group in groups for worker in group.workers]
 
     @property
     def is_stuck(self) -> bool:
@@ -86,10 +88,10 @@ class TokenizerProcesses:
             self.close()
             raise
 
-    def lane(self, is_handwritten: bool, account: Account | None = None) -> Lane:
-        if account in self.aside:
-            return self.aside[account].lane
-        return self._handwritten if is_handwritten else self._usual
+    def group(self, needs_slow_group: bool, use: GrammarUse | None = None) -> WorkerGroup:
+        if use in self.aside:
+            return self.aside[use].group
+        return self._handwritten if needs_slow_group else self._usual
 
     def unload(self, grammar: int) -> None:
         self.step_seconds.pop(grammar, None)
@@ -99,39 +101,39 @@ class TokenizerProcesses:
     def close(self) -> None:
         self.compilers.close()
         self.deriver.close()
-        for lane in (self._usual, self._handwritten, *self._aside_lanes):
-            lane.close()
+        for group in (self._usual, self._handwritten, *self._aside_groups):
+            group.close()
         self._forker.close()
 
-    def _set_aside(self, account: Account) -> None:
-        if account not in self.aside:
-            if not self._aside_lanes:
+    def _set_aside(self, use: GrammarUse) -> None:
+        if use not in self.aside:
+            if not self._aside_groups:
                 asyncio.get_running_loop().call_later(_ASIDE_SECONDS, self._bring_back)
-            if len(self._aside_lanes) < _MAX_ASIDE_LANES:
-                self._aside_lanes.append(lane := self._new_lane(1, True))
+            if len(self._aside_groups) < _MAX_ASIDE_GROUPS:
+                self._aside_groups.append(group := self._new_group(1, True))
             else:
-                lane = min(self._aside_lanes, key=lambda lane: lane.sequences)
-            self.aside[account] = _Aside(lane)
+                group = min(self._aside_groups, key=lambda group: group.sequences)
+            self.aside[use] = _Aside(group)
             metrics.set_aside.inc()
-            log.warning(
+            logger.warning(
                 "grammar set aside on a separate worker, because its steps are slow",
-                extra=senders.about(*account),
+                extra=senders.about(*use),
             )
-        self.aside[account].until = time.monotonic() + _ASIDE_SECONDS
+        self.aside[use].until = time.monotonic() + _ASIDE_SECONDS
 
     def _bring_back(self) -> None:
-        """Returns grammars that are no longer slow to their shared lanes. Stops unused lanes."""
+        """Returns grammars that are no longer slow to their shared groups. Stops unused groups."""
         now = time.monotonic()
-        self.aside = {account: a for account, a in self.aside.items() if a.until > now}
-        wanted = {aside.lane for aside in self.aside.values()}
-        for lane in [lane for lane in self._aside_lanes if lane.idle and lane not in wanted]:
-            self._aside_lanes.remove(lane)
-            lane.close()
-        if self._aside_lanes:
+        self.aside = {use: a for use, a in self.aside.items() if a.until > now}
+        wanted = {aside.group for aside in self.aside.values()}
+        for group in [group for group in self._aside_groups if group.idle and group not in wanted]:
+            self._aside_groups.remove(group)
+            group.close()
+        if self._aside_groups:
             asyncio.get_running_loop().call_later(_ASIDE_SECONDS / 4, self._bring_back)
 
-    def _new_lane(self, size: int, is_aside: bool) -> Lane:
-        return Lane(size, partial(self._start_worker, is_aside))
+    def _new_group(self, size: int, is_aside: bool) -> WorkerGroup:
+        return WorkerGroup(size, partial(self._start_worker, is_aside))
 
     async def _start_worker(self, is_aside: bool) -> WorkerHandle:
         taken = {worker.slot for worker in self.workers}

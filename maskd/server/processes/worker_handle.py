@@ -27,14 +27,14 @@ from maskd.worker.messages import (
     Spans,
 )
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The CPU time that one library call may take in a shared worker. Past it, the worker is killed and
 # the grammar is set aside.
 _SHARED_STALL_SECONDS = 0.25
 
 
-class Account(NamedTuple):
+class GrammarUse(NamedTuple):
     """A grammar as used by one tenant. Slow steps, stalls and crashes are charged to this pair."""
 
     grammar_id: str
@@ -47,8 +47,8 @@ class Receiver(Protocol):
     # The CPU seconds after which one library call in the job counts as a stall.
     stall_timeout: float
 
-    def account_of(self, key: int) -> Account | None:
-        """The sequence's account, or None if the sequence is not in this job."""
+    def use_of(self, key: int) -> GrammarUse | None:
+        """The sequence's grammar and tenant, or None if the sequence is not in this job."""
 
     def on_spans(self, spans: Ahead, failures: dict[int, Failure]) -> None: ...
 
@@ -67,8 +67,8 @@ class WorkerHandle:
         self.sequences = 0
         self.grammars: set[int] = set()
         self.on_death: Callable[[WorkerHandle], None] = lambda _: None
-        self.on_costly: Callable[[Account], None] = lambda _: None
-        self.on_stall: Callable[[Account], None] = lambda _: None
+        self.on_costly: Callable[[GrammarUse], None] = lambda _: None
+        self.on_stall: Callable[[GrammarUse], None] = lambda _: None
         self.step_seconds: dict[int, float] = {}
         self._child, self._progress = child, progress
         self._steps, self._loads = child.links
@@ -88,7 +88,7 @@ class WorkerHandle:
         child = await forker.fork(order, sockets=2)
         if child.links[0].lost:
             raise ChildLost
-        log.info("worker %s started", child.pid)
+        logger.info("worker %s started", child.pid)
         return cls(child, order, progress)
 
     @property
@@ -140,7 +140,7 @@ class WorkerHandle:
         if reason is None:
             self.grammars.add(grammar)
         else:
-            log.info("worker %s could not load a grammar: %s", self._child.pid, reason)
+            logger.info("worker %s could not load a grammar: %s", self._child.pid, reason)
         self._unanswered.pop(grammar).set_result(reason is None)
 
     def _on_reply(self, reply: Spans | Masks | Drop) -> None:
@@ -154,8 +154,8 @@ class WorkerHandle:
         for grammar, seconds in reply.costs.items():
             if grammar in self.step_seconds:
                 self.step_seconds[grammar] += seconds
-        for account in filter(None, map(receiver.account_of, reply.costly)):
-            self.on_costly(account)
+        for use in filter(None, map(receiver.use_of, reply.costly)):
+            self.on_costly(use)
         if reply.reset:
             self._numbered = []
         self._numbered += reply.new_masks
@@ -174,9 +174,9 @@ class WorkerHandle:
     def _progress_mark(self) -> object | None:
         return (self._progress.sequence, self._progress.ticks) if self._receivers else None
 
-    def _culprit(self) -> tuple[Receiver, Account] | None:
-        found = ((r, r.account_of(self._progress.sequence)) for r in self._receivers.values())
-        return next(((receiver, account) for receiver, account in found if account), None)
+    def _culprit(self) -> tuple[Receiver, GrammarUse] | None:
+        found = ((r, r.use_of(self._progress.sequence)) for r in self._receivers.values())
+        return next(((receiver, use) for receiver, use in found if use), None)
 
     def _stall_limit(self) -> float:
         if (culprit := self._culprit()) is None:
@@ -188,9 +188,9 @@ class WorkerHandle:
         limit, culprit = self._stall_limit(), self._culprit()
         self._failure = LOST
         if not was_computing or culprit is None:
-            log.warning("worker %s is frozen; killing it", self._child.pid)
+            logger.warning("worker %s is frozen; killing it", self._child.pid)
         else:
-            log.warning("worker %s spent %g s on one call; killing it", self._child.pid, limit)
+            logger.warning("worker %s spent %g s on one call; killing it", self._child.pid, limit)
             # A stall in a shared worker only sets the grammar aside, and the sequence is replayed
             # there. It fails if it stalls that worker too.
             self.on_costly(culprit[1])

@@ -19,7 +19,7 @@ from maskd.server.registry.quarantine import Quarantine
 from maskd.server.settings import Settings
 from maskd.worker.messages import Compile
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_REFUSALS = 256
 # The objects around a grammar, in the server and in a worker.
@@ -46,8 +46,8 @@ class CacheEntry:
     underivable_until: float = 0
 
     @property
-    def is_handwritten(self) -> bool:
-        return _is_handwritten(self.spec, self.compiled)
+    def needs_slow_group(self) -> bool:
+        return _needs_slow_group(self.spec, self.compiled)
 
     @property
     def step_seconds(self) -> float:
@@ -103,7 +103,7 @@ class GrammarCache:
         try:
             self._evict()
             processes.step_seconds.setdefault(entry.serial, 0)
-            await processes.lane(entry.is_handwritten).load(entry.serial, entry.compiled)
+            await processes.group(entry.needs_slow_group).load(entry.serial, entry.compiled)
             yield entry
         finally:
             self.release(entry)
@@ -142,9 +142,9 @@ class GrammarCache:
         # second round compiles it in full, which finds the reason.
         for may_defer in (True, False):
             compiled, seconds = await processes.compilers.compile(Compile(spec, may_defer), tenant)
-            serial, lane = next(self._serials), processes.lane(_is_handwritten(spec, compiled))
+            serial, group = next(self._serials), processes.group(_needs_slow_group(spec, compiled))
             try:
-                if not compiled.untried or await lane.try_load(serial, compiled):
+                if not compiled.untried or await group.try_load(serial, compiled):
                     self._add(processes, key, spec, serial, compiled, seconds)
                     return
             finally:
@@ -183,7 +183,7 @@ class GrammarCache:
         self._aliases[key] = grammar_id
         # Evict after a delay, so that the callers waiting for this grammar can claim it first.
         asyncio.get_running_loop().call_later(1, self._evict)
-        log.info("compiled in %.3f s, %d bytes", seconds, size, extra=logs.about(grammar_id))
+        logger.info("compiled in %.3f s, %d bytes", seconds, size, extra=logs.about(grammar_id))
 
     def _evict(self) -> None:
         while self.size > self._settings.cache_bytes:
@@ -191,7 +191,7 @@ class GrammarCache:
             if entry is None:
                 return
             self._remove(entry)
-            log.info("evicted", extra=logs.about(entry.id))
+            logger.info("evicted", extra=logs.about(entry.id))
 
     def _remove(self, entry: CacheEntry) -> None:
         del self.entries[entry.id]
@@ -201,10 +201,10 @@ class GrammarCache:
         entry.processes.unload(entry.serial)
 
 
-def _is_handwritten(spec: Spec, compiled: Compiled) -> bool:
-    """Whether the grammar runs in the lane for handwritten grammars.
+def _needs_slow_group(spec: Spec, compiled: Compiled) -> bool:
+    """Whether the grammar runs in the group for handwritten grammars.
 
-    All of xgrammar's grammars do, so that the other lane's workers never pause to import it.
+    All of xgrammar's grammars do, so that the other group's workers never pause to import it.
     """
     return spec.kind in ("ebnf", "lark") or compiled.backend == XGRAMMAR
 

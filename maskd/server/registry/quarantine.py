@@ -6,9 +6,9 @@ import time
 from typing import NamedTuple
 
 from maskd.server import metrics, senders
-from maskd.server.processes.worker_handle import Account
+from maskd.server.processes.worker_handle import GrammarUse
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
@@ -19,25 +19,25 @@ class Record(NamedTuple):
 class Quarantine:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._records: dict[Account, Record] = {}
+        self._records: dict[GrammarUse, Record] = {}
 
-    def add(self, account: Account) -> None:
+    def add(self, use: GrammarUse) -> None:
         self._records = self.current()
-        offences = self._records.get(account, Record(0, 0)).offences
-        self._records[account] = Record(offences + 1, time.monotonic() + self._seconds)
+        offences = self._records.get(use, Record(0, 0)).offences
+        self._records[use] = Record(offences + 1, time.monotonic() + self._seconds)
         metrics.quarantines.inc()
-        log.warning("quarantined for %g s", self._seconds, extra=senders.about(*account))
+        logger.warning("quarantined for %g s", self._seconds, extra=senders.about(*use))
 
-    def current(self) -> dict[Account, Record]:
+    def current(self) -> dict[GrammarUse, Record]:
         now = time.monotonic()
         return {key: record for key, record in self._records.copy().items() if record.until > now}
 
-    def refusal(self, account: Account, is_running: bool = False) -> str | None:
+    def refusal(self, use: GrammarUse, is_running: bool = False) -> str | None:
         """Why the grammar is refused, or None if it is not.
 
         Running sequences may continue until a second one crashes or stalls a worker.
         """
-        record = self._records.get(account)
+        record = self._records.get(use)
         left = record.until - time.monotonic() if record else 0
         if record is None or left <= 0 or (is_running and record.offences == 1):
             return None

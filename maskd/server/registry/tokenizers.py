@@ -10,7 +10,7 @@ from maskd.server.settings import Settings
 from maskd_client._wire import layout
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class UnknownTokenizer(Exception):
@@ -78,7 +78,7 @@ class Tokenizers:
         finally:
             del self._starting[processes.tokenizer_id]
         self.by_id[processes.tokenizer_id] = processes
-        log.info(
+        logger.info(
             "tokenizer %.12s registered, with vocab_size %d",
             processes.tokenizer_id,
             processes.vocab.width,

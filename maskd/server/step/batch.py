@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from maskd.server.processes.worker_handle import Account, WorkerHandle
+from maskd.server.processes.worker_handle import GrammarUse, WorkerHandle
 from maskd.server.step.sequences import HeldSequence
 from maskd.worker.messages import LOST, NO_TOKENS, Ahead, Edits, Failure, Job, Masks, Open
 
@@ -79,7 +79,7 @@ class Batch:
             opened = opens and {keys[i]: opens[numbers[i]] for i in indexes if numbers[i] in opens}
             first = held[indexes[0]]
             assert first is not None
-            owner = session, first.account.tenant
+            owner = session, first.use.tenant
             now = time.monotonic()
             jobs.append(Job(next(_job_ids), owner, opened, share, self.jump, now, stall_timeout))
             self._parts.append(_Part(self, indexes, worker, jobs[-1], stall_timeout))
@@ -147,9 +147,9 @@ class _Part:
         self.has_spans = self.has_masks = False
         self._batch, self._keys = batch, job.edits.sequences
 
-    def account_of(self, key: int) -> Account | None:
+    def use_of(self, key: int) -> GrammarUse | None:
         sequence = key in self._keys and self._batch.held[self.indexes[self._keys.index(key)]]
-        return sequence.account if sequence else None
+        return sequence.use if sequence else None
 
     def on_spans(self, spans: Ahead, failures: dict[int, Failure]) -> None:
         self._record(spans, failures)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from maskd.server import metrics, senders, wire
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
-from maskd.server.processes.worker_handle import Account, WorkerHandle
+from maskd.server.processes.worker_handle import GrammarUse, WorkerHandle
 from maskd.server.registry.grammars import CacheEntry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.worker.messages import LOST, Failure, Fault, Open
@@ -28,7 +28,7 @@ class HeldSequence(NamedTuple):
     key: int
     entry: CacheEntry
     sender: senders.Sender
-    account: Account
+    use: GrammarUse
 
 
 class Sequences:
@@ -83,7 +83,7 @@ class Sequences:
             self.suspects.add(sequence)
             return LOST
         if failure.fault is Fault.CRASHED and sequence in self.held:
-            self._cache.quarantine.add(self.held[sequence].account)
+            self._cache.quarantine.add(self.held[sequence].use)
         return failure
 
     def _open(self, request: pb.Open, entry: CacheEntry | None, skip_slow: bool) -> Open | Failure:
@@ -95,22 +95,22 @@ class Sequences:
             return Failure(Fault.OVERLOADED, message)
         if entry is None:
             return _NO_GRAMMAR
-        account = Account(entry.id, opened.tenant)
-        if refusal := self._cache.quarantine.refusal(account, request.sequence in self._lost):
+        use = GrammarUse(entry.id, opened.tenant)
+        if refusal := self._cache.quarantine.refusal(use, request.sequence in self._lost):
             return Failure(Fault.GRAMMAR, refusal)
-        if skip_slow and account in self._processes.aside:
+        if skip_slow and use in self._processes.aside:
             return SLOW
-        lane = self._processes.lane(entry.is_handwritten, account)
+        group = self._processes.group(entry.needs_slow_group, use)
         parent = self.held.get(request.parent) if request.HasField("parent") else None
-        if parent is not None and (parent.entry is not entry or parent.worker not in lane.workers):
+        if parent is not None and (parent.entry is not entry or parent.worker not in group.workers):
             parent = None
-        worker = parent.worker if parent else lane.pick_worker(entry.serial, entry.compiled)
+        worker = parent.worker if parent else group.pick_worker(entry.serial, entry.compiled)
         if worker is None:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1
         entry.users += 1
         senders.uses(sender := senders.of(request), entry.id)
-        self.held[request.sequence] = HeldSequence(worker, next(_keys), entry, sender, account)
+        self.held[request.sequence] = HeldSequence(worker, next(_keys), entry, sender, use)
         return opened._replace(grammar=entry.serial, parent=parent.key if parent else None)
 
     def _free(self, sequences: list[HeldSequence]) -> None:

@@ -12,7 +12,7 @@ from maskd.server import metrics, tracing, wire
 from maskd.server.masks.delivery import MaskDelivery
 from maskd.server.processes.child import ChildLost, Stuck
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
-from maskd.server.processes.worker_handle import Account
+from maskd.server.processes.worker_handle import GrammarUse
 from maskd.server.registry.grammars import CacheEntry, GrammarCache
 from maskd.server.settings import Settings
 from maskd.server.step.batch import Batch, Reply
@@ -21,7 +21,7 @@ from maskd.worker.messages import Edits, Failure, Fault, Open
 from maskd_client._wire.layout import SECONDS_PER_TOKEN
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _UNKNOWN = Failure(Fault.UNKNOWN_SEQUENCE, "unknown sequence: it is not open in this session")
 _SLOW_COMPILE = Failure(
@@ -103,7 +103,7 @@ class Session:
             batch.abandon()
             if timer is not None:
                 timer.cancel()
-        log.debug("session ended with %d sequences open", len(self.sequences.held))
+        logger.debug("session ended with %d sequences open", len(self.sequences.held))
         self.sequences.close(list(self.sequences.held))
         self.processes.sessions -= 1
         self._delivery.close()
@@ -164,10 +164,10 @@ class Session:
                 self.sequences.close(closed.intersection(r.sequence for r in step.opens))
 
     async def _load_aside(self, step: pb.Step, source: int, entry: CacheEntry) -> None:
-        """Loads the grammar in each tenant's lane, which differs for one that is set aside."""
+        """Loads the grammar in each tenant's group, which differs for one that is set aside."""
         for tenant in {r.tenant for r in step.opens if source in (r.sequence, r.source_of)}:
-            lane = self.processes.lane(entry.is_handwritten, Account(entry.id, tenant))
-            await lane.load(entry.serial, entry.compiled)
+            group = self.processes.group(entry.needs_slow_group, GrammarUse(entry.id, tenant))
+            await group.load(entry.serial, entry.compiled)
 
     def _dispatch(
         self, step: pb.Step, batch: Batch, compiled: Mapping[int, CacheEntry | Failure]

@@ -16,7 +16,7 @@ from maskd.server.access import Access
 from maskd.server.masks.delivery import MaskDelivery
 from maskd.server.processes.child import BadTokenizer, ChildLost, Stuck
 from maskd.server.processes.tokenizer_processes import TokenizerProcesses
-from maskd.server.processes.worker_handle import Account
+from maskd.server.processes.worker_handle import GrammarUse
 from maskd.server.registry.grammars import GrammarCache, hash_of
 from maskd.server.registry.tokenizers import Tokenizers, UnknownTokenizer
 from maskd.server.settings import Settings
@@ -28,7 +28,7 @@ from maskd_client._version import PROTOCOL_VERSION, __version__
 from maskd_client._wire.layout import CUDA_IPC, MAX_NAME_CHARS, SHARED_MEMORY
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Every daemon has these. A client of protocol 1 uses only what the handshake confirms.
 _CAPABILITIES = [SHARED_MEMORY, "states", "key_order", "tool_formats", "substring", "fair_steps"]
@@ -109,13 +109,11 @@ class MaskService:
             cache_bytes=cache.size,
             cache_limit_bytes=self.settings.cache_bytes,
         )
-        for account, record in cache.quarantine.current().items():
+        for use, record in cache.quarantine.current().items():
             status.quarantined.add(
-                id=account.grammar_id, seconds_left=record.until - now, tenant=account.tenant
+                id=use.grammar_id, seconds_left=record.until - now, tenant=use.tenant
             )
-        aside = {
-            account.grammar_id for processes in tokenizers for account in list(processes.aside)
-        }
+        aside = {use.grammar_id for processes in tokenizers for use in list(processes.aside)}
         entries = list(cache.entries.values()) if costliest else []
         for entry in heapq.nlargest(
             _COSTLIEST, entries, key=lambda e: e.compile_seconds + e.step_seconds
@@ -159,7 +157,7 @@ class MaskService:
                 raise Unavailable("it is draining")
             if self.is_stuck:
                 raise Stuck
-        log.info("a client of version %.40r connected", request.client_version)
+        logger.info("a client of version %.40r connected", request.client_version)
         offered = _CAPABILITIES + [CUDA_IPC] * self.settings.cuda
         shared = [name for name in offered if name in request.capabilities]
         return pb.HandshakeResponse(
@@ -209,7 +207,7 @@ class MaskService:
         self, processes: TokenizerProcesses, spec: Spec, tenant: str
     ) -> pb.CompiledGrammar:
         async with self.cache.get(processes, spec, tenant) as entry:
-            if refusal := self.cache.quarantine.refusal(Account(entry.id, tenant)):
+            if refusal := self.cache.quarantine.refusal(GrammarUse(entry.id, tenant)):
                 raise Refused(refusal, "quarantine")
             grammar = pb.CompiledGrammar(id=entry.id, backend=entry.compiled.backend)
             grammar.min_tokens = entry.compiled.min_tokens
@@ -261,7 +259,7 @@ class MaskService:
                     delivery.started.table_path, self._access
                 )
             except OSError as error:
-                log.warning("could not create a socket beside the mask table: %s", error)
+                logger.warning("could not create a socket beside the mask table: %s", error)
 
         async def read() -> None:
             try:

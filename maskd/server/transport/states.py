@@ -11,7 +11,7 @@ from maskd.server.settings import Settings
 from maskd.worker.messages import Derive, Derived, Failure
 from maskd_client._wire.proto import maskd_pb2 as pb
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_LOGS = 64
 
@@ -42,7 +42,7 @@ async def derive(
     try:
         response = _write(await processes.deriver.derive(asked, entry.spec, entry.compiled))
     except ChildLost:
-        log.warning(
+        logger.warning(
             "the deriver crashed or timed out on a grammar; workers will answer its steps",
             extra=logs.about(entry.id),
         )
@@ -56,17 +56,18 @@ async def derive(
 def _write(derived: Derived) -> pb.DeriveResponse:
     response = pb.DeriveResponse(
         graph=derived.graph,
-        logs_followed=len(derived.detours),
+        logs_followed=len(derived.states_at),
         more_states=derived.more_states,
         more_to_explore=derived.more_to_explore,
         key_names=derived.key_names,
     )
     for state in derived.states:
         fields = state._asdict()
+        fields["blind"] = fields.pop("uncacheable")
         response.blobs.extend(fields.pop("blobs"))
         fields["conditions"] = [condition._asdict() for condition in state.conditions]
         response.states.add(**fields)
-    for index, detours in enumerate(derived.detours):
-        for detour in detours:
-            response.detours.add(log=index, **detour._asdict())
+    for index, states in enumerate(derived.states_at):
+        for state_at in states:
+            response.detours.add(log=index, **state_at._asdict())
     return response

@@ -13,7 +13,7 @@ from maskd.automaton.counters import Counters
 from maskd.automaton.groups import Forgets
 from maskd.automaton.reader import Reader
 from maskd.automaton.tokens.classes import Classifier
-from maskd.automaton.tokens.sieve import sieve_of
+from maskd.automaton.tokens.repeat_filter import repeat_filter_of
 from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, lower_again
 from maskd.grammar import structure
@@ -66,7 +66,7 @@ class Deriver:
         self._longest_token = max(map(len, vocab.tokens))
         self._habit = Habit()
         # A client sees only the keys that end before a token, so no token may hold a whole one.
-        self._can_be_watched = sieve_of(vocab).repeats.is_usual
+        self._can_be_watched = repeat_filter_of(vocab).repeats.is_usual
         self._graphs = LRUCache[tuple[Open, bool], _CachedGraph](_MAX_NODES, _weight)
 
     def answer(self, request: Derive) -> Derived | None:
@@ -85,10 +85,10 @@ class Deriver:
             cached = _CachedGraph(1 + secrets.randbits(63), self._graph(request, *request.source))
         # A graph grows as it is used, so it is weighed again.
         self._graphs[request.opened, request.watches_keys] = cached
-        graph, deadline, detours = cached.graph, time.monotonic() + _SLICE_SECONDS, []
+        graph, deadline, states_at = cached.graph, time.monotonic() + _SLICE_SECONDS, []
         with contextlib.suppress(OutOfTime):
             for log in request.logs:
-                detours.append(follow(graph, log, deadline, self._habit))
+                states_at.append(follow(graph, log, deadline, self._habit))
                 if time.monotonic() > deadline:
                     break
         explores = request.explore and cached.explore(deadline)
@@ -96,7 +96,7 @@ class Deriver:
         end = first + _MAX_STATES_PER_REPLY
         names = graph.conditions.names if graph.conditions and not first else ()
         has_more = end < len(graph.states)
-        return Derived(cached.name, graph.states[first:end], detours, has_more, explores, names)
+        return Derived(cached.name, graph.states[first:end], states_at, has_more, explores, names)
 
     def _graph(self, request: Derive, spec: Spec, compiled: Compiled) -> Graph:
         if compiled.is_own_reading:

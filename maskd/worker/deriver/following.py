@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.worker.deriver.graph import ENDED, Graph, Node
-from maskd.worker.deriver.state_ids import BLIND, StateId
-from maskd.worker.messages import Detour
+from maskd.worker.deriver.state_ids import UNCACHEABLE, StateId
+from maskd.worker.messages import StateAt
 
 # Counting exactly takes about 0.1 ms per token.
 _MAX_COUNTED_TOKENS = 4096
-# Every request rereads a log's tokens in blind states, so logs with more are left to the workers.
-_MAX_BLIND_TOKENS = 1024
+# Every request rereads a log's tokens in uncacheable states, so logs with more are left to the
+# workers.
+_MAX_UNCACHEABLE_TOKENS = 1024
 _MAX_SIBLINGS = 512
 
 
@@ -25,10 +26,10 @@ class OutOfTime(Exception):
     """The time slice ended. The states derived so far are kept, so a retry gets further."""
 
 
-def follow(graph: Graph, log: list[int], deadline: float, habit: Habit) -> list[Detour]:
-    """Walks the log as the client's `Trail` does, and notes its layout in `habit`.
+def follow(graph: Graph, log: list[int], deadline: float, habit: Habit) -> list[StateAt]:
+    """Walks the log as the client's `Visited` does, and notes its layout in `habit`.
 
-    Returns a detour wherever that would get stuck.
+    Returns the state wherever that would get stuck.
     """
     return _Follower(graph, log, deadline, habit).run()
 
@@ -36,20 +37,20 @@ def follow(graph: Graph, log: list[int], deadline: float, habit: Habit) -> list[
 class _Follower:
     def __init__(self, graph: Graph, log: list[int], deadline: float, habit: Habit) -> None:
         self._graph, self._log, self._deadline, self._habit = graph, log, deadline, habit
-        self._detours: list[Detour] = []
+        self._found: list[StateAt] = []
         # The last state id whose length counts were all exact, and its offset in the log.
         self._exact = graph.ids.start, 0
         # The last node that told nothing of a value, and the offset after the last such token.
         self._before_value: Node | None = None
         self._value_end = -CONTEXT_TOKENS
 
-    def run(self) -> list[Detour]:
+    def run(self) -> list[StateAt]:
         graph = self._graph
-        node, taken, spent, blind = self._derived(graph.start), 0, 0, 0
+        node, taken, spent, uncacheable = self._derived(graph.start), 0, 0, 0
         for offset, token in enumerate(self._log, 1):
             if node is None or node.state is None or token >= len(graph.tokens):
                 break
-            if (blind := blind + node.state.blind) > _MAX_BLIND_TOKENS:
+            if (uncacheable := uncacheable + node.state.uncacheable) > _MAX_UNCACHEABLE_TOKENS:
                 break
             if node.slack == math.inf and not taken and not graph.ids.lacks_text(node.key):
                 self._exact = node.key, offset - 1
@@ -70,15 +71,15 @@ class _Follower:
                     continue
                 target = graph.nodes.get(node.state.targets[0])
             if target is None or spent > target.slack:
-                node = self._detour(offset, self._count_exactly(offset))
+                node = self._state_at(offset, self._count_exactly(offset))
             else:
                 node = self._arrive(offset, target)
             taken = 0
-        return self._detours
+        return self._found
 
     def _arrive(self, offset: int, target: Node) -> Node | None:
         if not self._may_derive(target.key) and target.state is None:
-            return self._detour(offset, BLIND)
+            return self._state_at(offset, UNCACHEABLE)
         if target.path is None:
             self._graph.node(target.key, self._log[:offset], private=True)
         if self._derived(target) is None or (state := target.state) is None:
@@ -90,31 +91,29 @@ class _Follower:
             return self._derived(self._graph.nodes.get(state.targets[0]))
         # The client would keep these tokens for all logs, so they must not be a user's.
         is_secret = self._graph.learnable.is_shared and offset - self._value_end < CONTEXT_TOKENS
-        return self._detour(offset, target.key, None if is_secret else target)
+        return self._state_at(offset, target.key, None if is_secret else target)
 
-    def _detour(
+    def _state_at(
         self, offset: int, key: StateId | None, context_of: Node | None = None
     ) -> Node | None:
         """Records this log's exact state at `offset`, with the span that a cursor finds there."""
         log = self._log[:offset]
         if key is None:
             return None
-        if (key := self._graph.ids.without_keys(key)) is not BLIND:
+        if (key := self._graph.ids.without_keys(key)) is not UNCACHEABLE:
             if (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
                 return None
             key = key._replace(span=cursor.span())
             if not self._may_derive(key) and not self._graph.has_derived(key):
-                key = BLIND
+                key = UNCACHEABLE
         node = self._derived(self._graph.node(key, log, private=True))
         if node is not None:
-            self._detours.append(
-                Detour(offset, node.number, context_of.number if context_of else 0)
-            )
+            self._found.append(StateAt(offset, node.number, context_of.number if context_of else 0))
         return node
 
     def _may_derive(self, key: StateId) -> bool:
         """False for a telling state. The states beside it are then derived, and it may be one."""
-        if key is BLIND or not self._graph.learnable.is_telling(key.rest):
+        if key is UNCACHEABLE or not self._graph.learnable.is_telling(key.rest):
             return True
         # With no structure the values never end, so only exploring adds states.
         if (entry := self._before_value) is not None and self._graph.learnable.has_structure:

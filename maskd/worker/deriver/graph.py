@@ -1,7 +1,7 @@
 """The states of one grammar that have been derived, and those that they lead to.
 
 The automaton only says which logs are in the same state. A state's mask and span come from a real
-cursor, moved along one such log, its *witness*. So they are what a worker would have answered.
+cursor, moved along one such log, its example. So they are what a worker would have answered.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
 from maskd.worker.deriver.conditions import Conditions
 from maskd.worker.deriver.learnable import Learnable
-from maskd.worker.deriver.state_ids import BLIND, StateId, StateIds
+from maskd.worker.deriver.state_ids import UNCACHEABLE, StateId, StateIds
 from maskd.worker.messages import State
 from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor
@@ -58,9 +58,9 @@ class Node:
     def __init__(self, number: int, key: StateId) -> None:
         self.number, self.key = number, key
         self.slack = math.inf if isinstance(key.rest, bytes) else slack_of(key.rest)
-        # The node's witness: a parent's witness (if it has a parent), followed by these tokens.
+        # The node's example: a parent's example (if it has a parent), followed by these tokens.
         self.path: tuple[Node | None, Sequence[int]] | None = None
-        # Whether the witness holds a user's text, and how many bytes of the slack it has used.
+        # Whether the example holds a user's text, and how many bytes of the slack it has used.
         self.private, self.spent = False, 0
         self.distance = math.inf
         self.state: State | None = None
@@ -68,7 +68,7 @@ class Node:
         # The search for the states of every value that can begin here, once a log has needed one.
         self.siblings: Iterator[Node] | None = None
 
-    def witness(self) -> list[int]:
+    def example(self) -> list[int]:
         pieces, node = [], self
         while node.path is not None:
             parent, tokens = node.path
@@ -116,14 +116,14 @@ class Graph:
         self._frontier: list[tuple[float, int]] = []
         self.start = self.node(ids.start, (), private=False)
 
-    def node(self, key: StateId, witness: Sequence[int], private: bool) -> Node | None:
-        """Finds or adds the node, and sets its witness unless it is derived.
+    def node(self, key: StateId, example: Sequence[int], private: bool) -> Node | None:
+        """Finds or adds the node, and sets its example unless it is derived.
 
         None if the graph is full.
         """
         node = self._node(key)
         if node is not None and node.state is None:
-            node.path, node.private, node.spent = (None, witness), private, 0
+            node.path, node.private, node.spent = (None, example), private, 0
         return node
 
     def has_derived(self, key: StateId) -> bool:
@@ -161,10 +161,10 @@ class Graph:
         return node.state is not None
 
     def _describe(self, node: Node) -> State | None:
-        if node.key is BLIND:
-            return self._blind(node)
-        key, witness = node.key, node.witness()
-        if (cursor := self.cursor_at(witness)) is None:
+        if node.key is UNCACHEABLE:
+            return self._uncacheable(node)
+        key, example = node.key, node.example()
+        if (cursor := self.cursor_at(example)) is None:
             return None
         if cursor.spacing not in (OUTSIDE, key.spacing):
             # Its spans would depend on a layout that the id does not hold.
@@ -180,12 +180,12 @@ class Graph:
             if node.private:
                 return state
             target = self._offer(node, (), key._replace(span=span), 0, relax=False)
-            return state._replace(tokens=witness[-CONTEXT_TOKENS:], targets=[target])
+            return state._replace(tokens=example[-CONTEXT_TOKENS:], targets=[target])
         state = state._replace(guess=cursor.guess())
         if span:
             return self._with_span(node, state, span)
         if cursor.mask_depends_on_key():
-            return self._blind(node)
+            return self._uncacheable(node)
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
@@ -194,12 +194,14 @@ class Graph:
         structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
         return self._with_mask(node, state._replace(structure=structure), mask)
 
-    def _blind(self, node: Node) -> State:
-        """A blind state has no cached mask. It lasts until a token may end a value."""
+    def _uncacheable(self, node: Node) -> State:
+        """An uncacheable state has no cached mask. It lasts until a token may end a value."""
         node.class_row, blobs = closers(self._vocab), list[bytes]()
-        targets = np.array([UNKNOWN, self._offer(node, (), BLIND, 0)], "<u2").tobytes()
+        targets = np.array([UNKNOWN, self._offer(node, (), UNCACHEABLE, 0)], "<u2").tobytes()
         classes = self._blob(node.class_row, blobs)
-        return State(node.number, blind=True, classes=classes, class_targets=targets, blobs=blobs)
+        return State(
+            node.number, uncacheable=True, classes=classes, class_targets=targets, blobs=blobs
+        )
 
     def _with_span(self, node: Node, state: State, span: tuple[int, ...]) -> State | None:
         key: StateId | None = node.key
@@ -270,7 +272,7 @@ class Graph:
         return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
 
     def _is_usual(self, key: StateId, text: bytes) -> bool:
-        """Each run of whitespace would take a state, so odd ones are left to detours."""
+        """Each run of whitespace would take a state, so odd ones get no edges."""
         return not text[-1:].isspace() or self.ids.spacing_after(key, text).is_usual
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
@@ -290,11 +292,11 @@ class Graph:
     def _offer(
         self, parent: Node, path: Sequence[int], key: StateId | None, cost: int, relax: bool = True
     ) -> int:
-        """Returns a successor's id. `path` becomes its witness if no nearer one is known."""
+        """Returns a successor's id. `path` becomes its example if no nearer one is known."""
         if key is None:
             return UNKNOWN
         key = self.ids.without_keys(key)
-        relax &= key is not BLIND
+        relax &= key is not UNCACHEABLE
         if relax and key not in self._by_exact_key:
             self._by_exact_key[key] = self._node(self.ids.relax(key))
         if (node := self._by_exact_key[key] if relax else self._node(key)) is None:

@@ -37,7 +37,7 @@ class StateId(NamedTuple):
 
 # Stands for every state whose mask depends on undeclared keys that were written earlier. They are
 # merged so that no state id holds a user's text.
-BLIND = StateId(())
+UNCACHEABLE = StateId(())
 
 
 class Successors(NamedTuple):
@@ -87,7 +87,7 @@ class StateIds:
 
     def is_in_keyed_object(self, state: StateId) -> bool:
         """Whether it is inside an object whose keys the client must watch, or may begin one."""
-        if state is BLIND or isinstance(state.rest, bytes) or not self._may_be_watched:
+        if state is UNCACHEABLE or isinstance(state.rest, bytes) or not self._may_be_watched:
             return False
         places = memories.open_groups(follower.fronts(state.rest).items)
         return any(place.group.forgets for place in places)
@@ -96,20 +96,26 @@ class StateIds:
         """Removes the user's undeclared keys from a state id.
 
         The first such key affects no mask until it ends, so only its bytes are dropped. Once one
-        has ended, the state is BLIND. Groups that forget their keys have none to remove, but the
-        client can watch those only where the text is sure to be JSON.
+        has ended, the state is UNCACHEABLE. Groups that forget their keys have none to remove, but
+        the client can watch those only where the text is sure to be JSON.
         """
         if self._has_free_keys and self._is_free(state) and self.is_in_keyed_object(state):
-            return BLIND
+            return UNCACHEABLE
         if not (open_groups := self._open_groups(state)):
             return state
         assert not isinstance(state.rest, bytes)
-        is_blind = any(place.memory.free and not place.group.forgets for place in open_groups)
-        return BLIND if is_blind else state._replace(rest=follower.without_text(state.rest))
+        is_uncacheable = any(place.memory.free and not place.group.forgets for place in open_groups)
+        return (
+            UNCACHEABLE
+            if is_uncacheable
+            else state._replace(rest=follower.without_text(state.rest))
+        )
 
     def lacks_text(self, state: StateId) -> bool:
         """Whether `without_keys` may have merged several states into this one."""
-        return state is BLIND or any(type(p) is groups.KeyEnd for p in self._open_groups(state))
+        return state is UNCACHEABLE or any(
+            type(p) is groups.KeyEnd for p in self._open_groups(state)
+        )
 
     def relax(self, state: StateId) -> StateId:
         """Merges the states that differ only in a length count that is far from its limit."""

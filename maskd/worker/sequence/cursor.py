@@ -15,7 +15,7 @@ from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
 from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of, unpack
 from maskd.worker.messages import NO_TOKENS, only_token
 from maskd.worker.sequence.holding import Forced, Holder
-from maskd.worker.sequence.narrowed import NarrowedMatcher
+from maskd.worker.sequence.no_repeats import NoRepeatsMatcher
 from maskd.worker.sequence.paired import PairedMatcher
 
 # A longer forced text becomes several spans, so that no one step takes long.
@@ -163,7 +163,7 @@ class Cursor:
 
     def mask_depends_on_key(self) -> bool:
         exact = self._matcher.exact if isinstance(self._matcher, PairedMatcher) else self._matcher
-        return isinstance(exact, NarrowedMatcher) and exact.mask_depends_on_key()
+        return isinstance(exact, NoRepeatsMatcher) and exact.mask_depends_on_key()
 
     def mask_code(self) -> int | None:
         """The next position's mask code, or None if that mask needs bytes."""

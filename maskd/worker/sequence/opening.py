@@ -17,7 +17,7 @@ from maskd.worker.sequence.checks import Checker
 from maskd.worker.sequence.cursor import Cursor
 from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import find_marker
-from maskd.worker.sequence.narrowed import NarrowedGrammar
+from maskd.worker.sequence.no_repeats import NoRepeatsGrammar
 from maskd.worker.sequence.paired import PairedGrammar
 from maskd.worker.sequence.reasoning import ReasoningCursor
 
@@ -66,10 +66,12 @@ class WorkerGrammar:
         is_forgetful = forgets is Forgets.OPTIONAL_KEYS_TOO
         loaded = forgetful if forgetful and is_forgetful else backend.load(compiled)
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
-        if (narrowing := compiled.narrowing) is not None:
-            is_enough = narrowing.forgetful_only_repeats if is_forgetful else narrowing.only_repeats
+        if (repeat_rules := compiled.repeat_rules) is not None:
+            is_enough = (
+                repeat_rules.forgetful_only_repeats if is_forgetful else repeat_rules.only_repeats
+            )
             if not (forgets and is_enough):
-                loaded = NarrowedGrammar(loaded, narrowing, vocab, forgets)
+                loaded = NoRepeatsGrammar(loaded, repeat_rules, vocab, forgets)
         paired = (
             PairedGrammar(loaded, forgetful) if forgetful and forgetful is not loaded else loaded
         )

@@ -108,7 +108,7 @@ def test_a_large_object_has_the_masks_of_plain_rules_under_any_budget(monkeypatc
                 token = rng.choice(mask := allowed(theirs))
                 assert allowed(ours) == mask, (seed, text_of(theirs))
                 assert (ours.push(token), theirs.push(token)) == (True, True)
-            followed += bool(large.compiled.narrowing)
+            followed += bool(large.compiled.repeat_rules)
     assert followed > 35
 
 

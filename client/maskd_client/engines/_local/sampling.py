@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from maskd_client import AlignedSampler, Client, Grammar, Spec, UsageError
-from maskd_client._cache.trail import common_prefix
+from maskd_client._cache.visited import common_prefix
 from maskd_client.engines._local.result import Result, complete
 
 # Takes how many cached tokens to keep and the tokens to read next, and returns the logits.

@@ -15,7 +15,7 @@ from typing import Any
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving.faults import lacks_format
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
@@ -82,7 +82,7 @@ class ToolCalls:
     def _have_no_format(self) -> None:
         self.format = None
         if self._parser:
-            log.warning(
+            logger.warning(
                 "maskd has no format for the tool parser %s, and enforces the constraint that the "
                 "engine builds for it. Requests that get none have unconstrained calls, and are "
                 "counted in maskd_client_unconstrained_total",

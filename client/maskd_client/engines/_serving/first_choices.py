@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from maskd_client import _metrics
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client._wire.layout import ROOT
 
 _Request = TypeVar("_Request")
@@ -103,7 +103,7 @@ class Watcher:
             yield
         except Exception as error:
             self._due = math.inf
-            log.warning("maskd stops counting overruled steps: %r", error)
+            logger.warning("maskd stops counting overruled steps: %r", error)
 
 
 def _choices(logits: Any, positions: list[Position]) -> list[Any]:

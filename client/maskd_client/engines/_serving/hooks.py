@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Collection, Mapping
 
 from maskd_client import UsageError
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 
 
 def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[str, str]) -> None:
@@ -25,7 +25,7 @@ def require(engine: str, version: str, tested: Collection[str], hooks: Mapping[s
     if lacking:
         raise UsageError(f"{known}, and cannot serve {version}: {'; '.join(lacking)}")
     if ".".join(version.split(".")[:2]) not in tested:
-        log.warning(
+        logger.warning(
             "%s, not %s. Continuing, since it has every hook that is needed", known, version
         )
 

@@ -16,7 +16,7 @@ import time
 
 from maskd_client import UsageError
 from maskd_client._transport import targets
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving.options import Options
 
 VARIABLE = "MASKD_OWN_DAEMON"
@@ -99,7 +99,7 @@ class _Keeper:
                 pause = 0.0
             if self._is_over.wait(pause):
                 return
-            log.warning("starting maskd's daemon again: %s", problem)
+            logger.warning("starting maskd's daemon again: %s", problem)
             # One that keeps dying must not take a core for its starts.
             pause, problem = min(_MAX_PAUSE_SECONDS, 2 * pause + 0.25), self._start()
 

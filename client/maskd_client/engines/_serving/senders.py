@@ -36,10 +36,10 @@ class Sender(NamedTuple):
         _metrics.count(_metrics.key("output_tokens", schema=self.schema), tokens)
         _metrics.count(_metrics.key("passes_saved", schema=self.schema), max(0, tokens - passes))
 
-    def report(self, request_id: str, status: HTTPStatus, log: logging.Logger) -> None:
+    def report(self, request_id: str, status: HTTPStatus, logger: logging.Logger) -> None:
         """The error's message may quote a schema or an output, so only its caller gets that."""
         _metrics.count(_metrics.key("request_errors", status=str(status.value), **self._asdict()))
-        log.info("maskd answered %d: request_id=%s %s", status, json.dumps(request_id), self)
+        logger.info("maskd answered %d: request_id=%s %s", status, json.dumps(request_id), self)
 
 
 def of(options: Options, extra: Mapping[str, Any] | None, salt: str | None, source: Any) -> Sender:

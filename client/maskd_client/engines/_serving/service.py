@@ -13,7 +13,7 @@ from typing import Any
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving import own_daemon, senders
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.tokenizers import as_vocabulary
@@ -55,7 +55,7 @@ class Service:
         try:
             self.client = self._connect()
         except (mc.DaemonUnavailable, mc.Overloaded) as error:
-            log.warning("maskd serves no constrained requests until it can connect: %s", error)
+            logger.warning("maskd serves no constrained requests until it can connect: %s", error)
             threading.Thread(target=self._keep_trying, name="maskd-connect", daemon=True).start()
 
     def describe(self) -> str:
@@ -116,10 +116,10 @@ class Service:
         while self.client is None and not self.is_closed:
             try:
                 self.client = self._connect()
-                log.warning("connected to maskd at %s", self.client.address)
+                logger.warning("connected to maskd at %s", self.client.address)
             except mc.MaskdError as error:
                 if not isinstance(error, mc.DaemonUnavailable):
-                    log.warning("could not connect to maskd: %s", error)
+                    logger.warning("could not connect to maskd: %s", error)
                     time.sleep(_CONNECT_SECONDS)
         if self.is_closed:
             self.close()

@@ -15,7 +15,7 @@ from sglang.srt.sampling import grammar_mask
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving import faults
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
@@ -38,14 +38,14 @@ def create(tokenizer: Any, width: int, eos_token_ids: Any) -> Any:
     if serving.constrained_json_whitespace_pattern:
         raise mc.UsageError("maskd takes no whitespace pattern; set MASKD_WHITESPACE")
     if envs.SGLANG_RUST_SERVER.get():
-        log.warning(
+        logger.warning(
             "SGLang's Rust server builds its own constraints for tool calls. maskd enforces those, "
             "so only the arguments of strict tools are constrained"
         )
     stops = _requests.stop_tokens(tokenizer, eos_token_ids)
     service = Service(options, tokenizer, width, stops)
     if ranks.is_first:
-        log.info("%s", service.describe())
+        logger.info("%s", service.describe())
     backend = Backend(service, tokenizer, stops, ranks)
     slow = backend.slow
     grammar_mask._generate_token_bitmask = plan_trees
@@ -108,7 +108,7 @@ class Backend(Planning, BaseGrammarBackend):  # type: ignore[misc]
             error = failure
         if faults.status_of(error) is HTTPStatus.BAD_REQUEST:
             if self.ranks.is_first:
-                source.sender.report(source.request_id, HTTPStatus.BAD_REQUEST, log)
+                source.sender.report(source.request_id, HTTPStatus.BAD_REQUEST, logger)
             return InvalidGrammarObject(self.service.options.explain(error, "custom_params"))
         if self.service.may_fall_back(error):
             stock = getattr(self._stock, f"dispatch_{kind}")(str(source))

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from maskd_client import UsageError
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving import calls, faults, own_daemon
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines.sglang import NAME, _versions
@@ -161,7 +161,7 @@ def _blame(stock: Any, request: Any, reason: Any) -> Any:
         reason.status_code = faults.status_of(error)
         reason.err_type = reason.status_code.phrase.replace(" ", "") + "Error"
         if grammar.shared.ranks.is_first:
-            grammar.sender.report(request.rid, reason.status_code, log)
+            grammar.sender.report(request.rid, reason.status_code, logger)
     return stock(request, reason)
 
 

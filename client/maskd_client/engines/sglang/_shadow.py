@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.sampling.sampling_params import get_request_reasoning_in_grammar
 
 import maskd_client as mc
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving import calls, senders
 from maskd_client.engines._serving.options import Options
 from maskd_client.engines._serving.service import Service
@@ -24,13 +24,13 @@ def create(scheduler: Any) -> Shadow | None:
     config, tokenizer = scheduler.model_config, scheduler.tokenizer
     stops = _requests.stop_tokens(tokenizer, config.hf_eos_token_id)
     service = Service(Options.from_environment(), tokenizer, config.vocab_size, stops)
-    log.info("%s", service.describe())
+    logger.info("%s", service.describe())
     return Shadow(service, stops)
 
 
 class Shadow:
     def __init__(self, service: Service, stops: frozenset[int]) -> None:
-        self.service, self._stops, self._judge = service, stops, Judge(service, log)
+        self.service, self._stops, self._judge = service, stops, Judge(service, logger)
 
     def process_batch_result(self, stock: Any, scheduler: Any, batch: Any, result: Any) -> Any:
         running = [request for request in batch.reqs if not request.finished()]

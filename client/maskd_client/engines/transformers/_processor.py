@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from maskd_client import Client, Grammar, MaskdError, Reasoning, Sequence, TokenRejected, UsageError
-from maskd_client._cache.trail import common_prefix
+from maskd_client._cache.visited import common_prefix
 from maskd_client.engines.transformers._masking import (
     Grammars,
     OutputSettings,

@@ -97,9 +97,9 @@ class _ToVllm(logging.Handler):
 
 def _log_through_vllm() -> None:
     """A library of vLLM's API server sets the root logger to errors, which hides our warnings."""
-    log = logging.getLogger("maskd_client")
-    log.setLevel(log.level or logging.WARNING)
-    log.addHandler(_ToVllm())
+    logger = logging.getLogger("maskd_client")
+    logger.setLevel(logger.level or logging.WARNING)
+    logger.addHandler(_ToVllm())
 
 
 def _is_ours(scheduler_cls: object) -> bool:
@@ -115,11 +115,11 @@ def Scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     if not _registered:
         raise UsageError("maskd's plug-in did not load: add `maskd` to VLLM_PLUGINS, or unset it")
     _install_hooks()
-    from maskd_client.engines.vllm import _accounts, _scheduler, _shadow, _versions
+    from maskd_client.engines.vllm import _savings, _scheduler, _shadow, _versions
 
     _versions.check(with_workers=True)
     _versions.check_config(vllm_config, options)
-    mixins = [_shadow.Shadow] if options.shadow else [_accounts.Accounts, _scheduler.Masking]
+    mixins = [_shadow.Shadow] if options.shadow else [_savings.Savings, _scheduler.Masking]
     base = _versions.stock_scheduler(vllm_config)
     return type("MaskdScheduler", (*mixins, base), {})(
         options, vllm_config=vllm_config, **arguments

@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 
 from maskd_client import _metrics
 
-log = init_logger("vllm.maskd")
+logger = init_logger("vllm.maskd")
 
 
 def install(is_on: Callable[[], bool]) -> None:
@@ -24,7 +24,7 @@ def install(is_on: Callable[[], bool]) -> None:
         def with_maskd(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_on() and is_constrained(self):
                 _metrics.count("unconstrained:beam_search")
-                log.warning_once("beam search bypasses maskd: %s", effect)
+                logger.warning_once("beam search bypasses maskd: %s", effect)
             return stock(self, *args, **kwargs)
 
         setattr(owner, name, with_maskd)

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 import maskd_client as mc
-from maskd_client._cache.trail import common_prefix
+from maskd_client._cache.visited import common_prefix
 from maskd_client._masks.mask import Mask, Only, stop_only
 from maskd_client._step import path
 from maskd_client.engines._serving import sampling, steering

@@ -65,7 +65,7 @@ class Drafts:
         session = next(iter(logs.values())).session
         table = self._table = self._table or DraftTable(session.drafter, session.width)
         session.drafter.catch_up(session.cache.arrivals)
-        writes = table.update({log.trail.graph: None for log in logs.values() if log.trail})
+        writes = table.update({log.visited.graph: None for log in logs.values() if log.visited})
         places = np.zeros((len(logs), layout.place_words(self._most)), np.int32)
         uncached = {k for k, log in logs.items() if constraints[k].fetch and log.state is None}
         spans_only = uncached if len(uncached) > _MAX_UNCACHED_GUESSES else set()
@@ -93,9 +93,11 @@ class Drafts:
 
 def _position(table: DraftTable, log: TokenLog, offset: int) -> tuple[int, int]:
     """The address of the log's state at this offset, or 0, and its latest key."""
-    if (trail := log.trail) is None or offset >= len(trail.states):
+    if (visited := log.visited) is None or offset >= len(visited.states):
         return 0, 0
-    return table.address(trail.graph, trail.states[offset].id), trail.latest_key(log.tokens, offset)
+    return table.address(visited.graph, visited.states[offset].id), visited.latest_key(
+        log.tokens, offset
+    )
 
 
 def _hint(place: Any, span: list[int], guess: list[int]) -> None:

@@ -34,7 +34,7 @@ from maskd_client.engines._serving.service import Service
 from maskd_client.engines._serving.shadow.judge import SWITCHED
 from maskd_client.engines.vllm import _beams, _relay, _requests, _shadow, _tool_calls, _versions
 
-log = init_logger("vllm.maskd")
+logger = init_logger("vllm.maskd")
 
 _FLAG = f"{__package__}.Scheduler"
 
@@ -173,7 +173,7 @@ def _prepare(config: Any, is_ours: Callable[[object], bool]) -> Options | None:
     """Runs before vLLM starts its other processes. None for a stock engine."""
     if not is_ours(config.scheduler_config.scheduler_cls):
         if os.environ.get("MASKD_TARGET"):
-            log.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
+            logger.warning("MASKD_TARGET is set, but maskd is off: pass --scheduler-cls %s", _FLAG)
         return None
     options = Options.from_environment()
     _versions.check_config(config, options)
@@ -195,7 +195,7 @@ def _then_connect(start: Callable[..., None]) -> Callable[..., None]:
                 inputs.maskd_options, inputs.tokenizer, width, compiles_only=True
             )
             inputs.maskd_parsers = _tool_calls.Parsers(inputs.maskd, _skipping_stock_check)
-            log.info("%s", inputs.maskd.describe())
+            logger.info("%s", inputs.maskd.describe())
             # vLLM's engines have no common hook for their end.
             weakref.finalize(self, inputs.maskd.close)
         _latest = weakref.ref(inputs)
@@ -218,7 +218,7 @@ def _salt(prompt: Any) -> Any:
 
 def _report(engine: Any, prompt: Any, params: Any, request_id: str, status: HTTPStatus) -> None:
     options = engine.input_processor.maskd_options
-    _requests.sender_of(options, params, _salt(prompt)).report(request_id, status, log)
+    _requests.sender_of(options, params, _salt(prompt)).report(request_id, status, logger)
 
 
 def _admit(

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 from maskd_client.engines.vllm import _worker
 from maskd_client.engines.vllm._constraint import Constraint
 
-log = init_logger("vllm.maskd")
+logger = init_logger("vllm.maskd")
 
 
 class Jumps:
@@ -33,7 +33,7 @@ class Jumps:
             return
         # That runner draws a request's random numbers pass by pass, and not by position.
         if constraint.is_seeded and self._has_v1_runner:
-            log.info_once("maskd does no jump-forward decoding for requests with a seed")
+            logger.info_once("maskd does no jump-forward decoding for requests with a seed")
             return
         tokens, constraint.ahead = span[:count], span[count:]
         request.append_output_token_ids(tokens)
@@ -86,7 +86,7 @@ class Jumps:
 
 def _may_jump(request: Any) -> bool:
     if reason := _unsafe_for(request):
-        log.info_once(f"maskd does no jump-forward decoding for requests with {reason}")
+        logger.info_once(f"maskd does no jump-forward decoding for requests with {reason}")
     return not reason and request.status == RequestStatus.RUNNING
 
 

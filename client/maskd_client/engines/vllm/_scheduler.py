@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-log = init_logger("vllm.maskd")
+logger = init_logger("vllm.maskd")
 
 
 def constraint_of(request: Any) -> Constraint | None:
@@ -57,7 +57,7 @@ class Masking(_Base):  # type: ignore[misc]
         self._constraints: dict[str, Constraint] = {}
         no_drafts, no_appending = _why_no_drafts(config, options), _modes.why_no_appending(self)
         no_appending = no_appending if options.spans else "MASKD_SPANS=false"
-        log.info(_summary(config, no_drafts, no_appending))
+        logger.info(_summary(config, no_drafts, no_appending))
         self._drafts = None if no_drafts else Drafts(self)
         self._jumps, self._can_append = Jumps(self), not no_appending
         self._slow = SlowRequests(self)

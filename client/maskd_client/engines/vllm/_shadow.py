@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-log = init_logger("vllm.maskd")
+logger = init_logger("vllm.maskd")
 
 _FIELDS = (*_requests.KINDS, "disable_any_whitespace")
 _OF_REASONING = ("reasoning_ended", "reasoning_parser_kwargs")
@@ -58,7 +58,7 @@ class Shadow(_Base):  # type: ignore[misc]
         _relay.send()
         width = self.vllm_config.model_config.get_vocab_size()
         self._maskd = Service(options, self.structured_output_manager.tokenizer, width)
-        self._judge = Judge(self._maskd, log)
+        self._judge = Judge(self._maskd, logger)
         self._has_custom_processors = _sampling.has_custom_processors(self.vllm_config)
 
     def shutdown(self) -> None:

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.structured_output import StructuredOutputManager
 
 from maskd_client import UsageError
-from maskd_client._transport.connection import log
+from maskd_client._transport.connection import logger
 from maskd_client.engines._serving import hooks
 from maskd_client.engines._serving.options import Options
 
@@ -219,7 +219,7 @@ def check_config(config: Any, options: Options) -> None:
         if found:
             raise UsageError(f"maskd cannot serve this vLLM: {problem}")
     if getattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", False):
-        log.warning(
+        logger.warning(
             "vLLM's Rust front end bypasses maskd's check of a request. Outputs are still valid, "
             "but a refused grammar ends its request with an error, not a 400, and only strict "
             "tools are constrained"

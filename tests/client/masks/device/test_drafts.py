@@ -59,13 +59,13 @@ class Rig:
 
     def update(self):
         for _ in range(100):
-            if writes := self.table.update([self.log.trail.graph]):
+            if writes := self.table.update([self.log.visited.graph]):
                 self.drafts.write(writes)
 
     def place(self, offset):
-        place, trail = np.zeros(layout.place_words(POSITIONS), np.int32), self.log.trail
-        place[layout.STATE] = self.table.address(trail.graph, trail.states[offset].id)
-        place[layout.KEY] = trail.latest_key(self.log.tokens, offset)
+        place, visited = np.zeros(layout.place_words(POSITIONS), np.int32), self.log.visited
+        place[layout.STATE] = self.table.address(visited.graph, visited.states[offset].id)
+        place[layout.KEY] = visited.latest_key(self.log.tokens, offset)
         return place
 
     def run(self, rows, look_up=None, offers=None):

@@ -46,8 +46,8 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, service: Service, log: logging.Logger) -> None:
-        self.service, self._log = service, log
+    def __init__(self, service: Service, logger: logging.Logger) -> None:
+        self.service, self._logger = service, logger
         self._walker: Walker | None = None
         self._waiting: queue.Queue[Case] = queue.Queue(_MAX_QUEUED)
         threading.Thread(target=self._judge_all, name="maskd-shadow", daemon=True).start()
@@ -70,14 +70,14 @@ class Judge:
             return Verdict("refused", Reason("option"))
         except Exception as error:
             # One request must not end the thread. The message might quote its output.
-            self._log.warning("maskd could not judge a request: %s", type(error).__name__)
+            self._logger.warning("maskd could not judge a request: %s", type(error).__name__)
             return Verdict("unchecked", Reason("error"))
 
     def _judge_all(self) -> None:
         while True:
             verdict = self.verdict(case := self._waiting.get())
             if verdict.verdict != "unchecked":
-                self._log.info("maskd shadow: %s", _line(case, verdict))
+                self._logger.info("maskd shadow: %s", _line(case, verdict))
             _count(case, verdict)
 
     def _judge(self, case: Case) -> Verdict:

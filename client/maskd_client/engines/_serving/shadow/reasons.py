@@ -31,7 +31,7 @@ class Reason(NamedTuple):
 class _Part(NamedTuple):
     """A schema of a grammar, and the text that comes shortly before its values."""
 
-    cue: str
+    trigger: str
     schema: Any
 
 
@@ -76,10 +76,10 @@ def _locate(spec: mc.Spec, text: bytes, offset: int) -> Reason | None:
             start += len(gap)
             fault = places.fault_at(part.schema, text[start:], offset - start, has_order)
             if fault is not None:
-                return Reason(*fault, part.cue)
+                return Reason(*fault, part.trigger)
     for part in parts:
         is_answer = not isinstance(spec, mc.Tools) or text.lstrip()[:1] in b'{["'
-        if not part.cue and is_answer:
+        if not part.trigger and is_answer:
             fault = places.fault_at(part.schema, text, offset, has_order)
             if fault is not None and isinstance(spec, mc.JsonSchema) and fault.reason == MALFORMED:
                 return Reason(VALUE, fault.pointer)
@@ -102,25 +102,27 @@ def _by_loosening(spec: mc.Tools, text: bytes, goes_further: Callable[[mc.Spec],
         (places.UNDECLARED_KEY, "", named | {"additionalProperties": True}),
     ):
         tools = [
-            {"name": part.cue, "parameters": schema} if tool.get("name") == part.cue else tool
+            {"name": part.trigger, "parameters": schema}
+            if tool.get("name") == part.trigger
+            else tool
             for tool in json.loads(spec.tools)
         ]
         if goes_further(dataclasses.replace(spec, tools=tools)):
-            return Reason(reason, pointer, part.cue)
-    return Reason(MALFORMED, None, part.cue)
+            return Reason(reason, pointer, part.trigger)
+    return Reason(MALFORMED, None, part.trigger)
 
 
 def _mentions(parts: list[_Part], text: bytes) -> Iterator[tuple[int, _Part]]:
-    """Where each cue ends, the latest first."""
-    by_cue = {part.cue.encode(errors="replace"): part for part in parts if part.cue}
-    if by_cue:
-        cues = b"|".join(map(re.escape, sorted(by_cue, key=len, reverse=True)))
-        found = list(re.finditer(rb"(?:%s)(?!(?<=\w)\w)" % cues, text))[-_MAX_MENTIONS:]
-        yield from ((each.end(), by_cue[each[0]]) for each in reversed(found))
+    """Where each trigger ends, the latest first."""
+    by_trigger = {part.trigger.encode(errors="replace"): part for part in parts if part.trigger}
+    if by_trigger:
+        triggers = b"|".join(map(re.escape, sorted(by_trigger, key=len, reverse=True)))
+        found = list(re.finditer(rb"(?:%s)(?!(?<=\w)\w)" % triggers, text))[-_MAX_MENTIONS:]
+        yield from ((each.end(), by_trigger[each[0]]) for each in reversed(found))
 
 
 def _parts(spec: mc.Spec) -> Iterator[_Part]:
-    """A part with no cue describes the whole output."""
+    """A part with no trigger describes the whole output."""
     if not isinstance(spec, mc.JsonSchema | mc.Tools | mc.StructuralTag):
         return
     given = spec._message()
@@ -129,12 +131,12 @@ def _parts(spec: mc.Spec) -> Iterator[_Part]:
     for tool in json.loads(given.tools.tools or "[]"):
         yield _Part(tool.get("name", ""), tool.get("parameters"))
     nodes = [("", json.loads(given.structural_tag or "null"))]
-    for cue, node in nodes:
+    for trigger, node in nodes:
         if isinstance(node, list):
-            nodes += [(cue, each) for each in node]
+            nodes += [(trigger, each) for each in node]
         elif isinstance(node, dict):
-            cue = node["begin"] if isinstance(node.get("begin"), str) else cue
+            trigger = node["begin"] if isinstance(node.get("begin"), str) else trigger
             if (inner := node.get("json_schema", node.get("schema"))) is not None:
-                yield _Part(cue, inner)
+                yield _Part(trigger, inner)
             else:
-                nodes += [(cue, each) for each in node.values()]
+                nodes += [(trigger, each) for each in node.values()]

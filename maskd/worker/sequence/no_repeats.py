@@ -17,24 +17,24 @@ from maskd.automaton import follower, memories
 from maskd.automaton.follower import State
 from maskd.automaton.groups import Forgets
 from maskd.automaton.reader import Reader
-from maskd.automaton.tokens.sieve import Readings, Verdicts, sieve_of
-from maskd.backends.base import LoadedGrammar, Matcher, Narrowing
+from maskd.automaton.tokens.repeat_filter import BannedTokens, Readings, repeat_filter_of
+from maskd.backends.base import LoadedGrammar, Matcher, RepeatRules
 from maskd.grammar import cfg
 from maskd.tokens.vocab import Vocab
 from maskd.worker.sequence.history import History
 
 
-class NarrowedGrammar:
+class NoRepeatsGrammar:
     def __init__(
-        self, grammar: LoadedGrammar, narrowing: Narrowing, vocab: Vocab, forgets: Forgets
+        self, grammar: LoadedGrammar, repeat_rules: RepeatRules, vocab: Vocab, forgets: Forgets
     ) -> None:
         self._forgets = forgets
-        self._grammar, self.narrowing, self.vocab = grammar, narrowing, vocab
+        self._grammar, self.repeat_rules, self.vocab = grammar, repeat_rules, vocab
 
-    def matcher(self) -> NarrowedMatcher:
-        start = _start(self.narrowing, self._forgets)
+    def matcher(self) -> NoRepeatsMatcher:
+        start = _start(self.repeat_rules, self._forgets)
         exact, loose = History(start, self._exactly_after), History(start, self._loosely_after)
-        return NarrowedMatcher(self._grammar.matcher(), self, [], exact, loose)
+        return NoRepeatsMatcher(self._grammar.matcher(), self, [], exact, loose)
 
     def _exactly_after(self, state: State, token: int) -> State:
         state = follower.after(state, self.vocab.tokens[token])
@@ -46,18 +46,18 @@ class NarrowedGrammar:
         return reduce(follower.step_loosely, self.vocab.tokens[token], state)
 
 
-class NarrowedMatcher:
+class NoRepeatsMatcher:
     def __init__(
         self,
         matcher: Matcher,
-        grammar: NarrowedGrammar,
+        grammar: NoRepeatsGrammar,
         tokens: list[int],
         exact: History[State],
         loose: History[State],
     ) -> None:
         self._matcher, self._grammar, self._vocab = matcher, grammar, grammar.vocab
         self.ban, self.captures = matcher.ban, matcher.captures
-        self._only_repeats = grammar.narrowing.only_repeats
+        self._only_repeats = grammar.repeat_rules.only_repeats
         self._tokens, self._exact, self._loose = tokens, exact, loose
 
     def accept(self, token: int) -> bool:
@@ -79,14 +79,14 @@ class NarrowedMatcher:
         self._exact.truncate(len(self._tokens))
         self._loose.truncate(len(self._tokens))
 
-    def fork(self) -> NarrowedMatcher:
+    def fork(self) -> NoRepeatsMatcher:
         past = self._tokens.copy(), self._exact.copy(), self._loose.copy()
-        return NarrowedMatcher(self._matcher.fork(), self._grammar, *past)
+        return NoRepeatsMatcher(self._matcher.fork(), self._grammar, *past)
 
     def raw_mask(self) -> bytes:
         raw, exact = self._matcher.raw_mask(), self._state()
-        banned, unsure = self._verdicts(raw)
-        banned = banned + [t for t in unsure if not sieve_of(self._vocab).allows(exact, t)]
+        banned, unsure = self._banned_tokens(raw)
+        banned = banned + [t for t in unsure if not repeat_filter_of(self._vocab).allows(exact, t)]
         if not banned:
             return raw
         bits = np.unpackbits(np.frombuffer(raw, np.uint8), bitorder="little")
@@ -95,7 +95,7 @@ class NarrowedMatcher:
 
     def mask_depends_on_key(self) -> bool:
         """Whether the mask depends on the bytes of the undeclared key that is being written."""
-        return bool(self._verdicts(self._matcher.raw_mask()).unsure)
+        return bool(self._banned_tokens(self._matcher.raw_mask()).unsure)
 
     def forced_bytes(self) -> bytes:
         if self._only_repeats:
@@ -105,12 +105,14 @@ class NarrowedMatcher:
     def can_end(self) -> bool:
         return self._matcher.can_end() and follower.fronts(self._state()).can_end
 
-    def _verdicts(self, raw: bytes) -> Verdicts:
-        sieve, exact = sieve_of(self._vocab), self._state()
-        if self._only_repeats and not sieve.repeats.is_near(exact):
-            return Verdicts([], [])
+    def _banned_tokens(self, raw: bytes) -> BannedTokens:
+        repeat_filter, exact = repeat_filter_of(self._vocab), self._state()
+        if self._only_repeats and not repeat_filter.repeats.is_near(exact):
+            return BannedTokens([], [])
         readings = Readings(self._loose.at(self._tokens), exact)
-        return sieve.verdicts(readings, raw, self._grammar.narrowing.telltale)
+        return repeat_filter.banned_tokens(
+            readings, raw, self._grammar.repeat_rules.whole_entry_pattern
+        )
 
     def _state(self) -> State:
         """The exact reading of all the accepted tokens. It is empty if it rejects the last."""
@@ -119,6 +121,6 @@ class NarrowedMatcher:
 
 # A start holds the rules that have been read, which take far more than their stored form.
 @remember(SOME)
-def _start(narrowing: Narrowing, forgets: Forgets) -> State:
-    is_loose = partial(cfg.Unordered.is_loose, max_named=narrowing.max_named)
-    return follower.start(Reader(forgets, is_loose).read(narrowing.frame, narrowing.parts))
+def _start(repeat_rules: RepeatRules, forgets: Forgets) -> State:
+    is_loose = partial(cfg.Unordered.is_loose, max_named=repeat_rules.max_named)
+    return follower.start(Reader(forgets, is_loose).read(repeat_rules.frame, repeat_rules.parts))

@@ -17,7 +17,7 @@ else:
     _Base = object
 
 
-class Accounts(_Base):  # type: ignore[misc]
+class Savings(_Base):  # type: ignore[misc]
     """Goes before the scheduler that masks. At each pass it runs no Python for each request."""
 
     def __init__(self, options: Options, **arguments: Any) -> None:

@@ -5,14 +5,14 @@ import re
 
 from maskd._memo import MANY, remember
 from maskd.automaton import stored
-from maskd.backends.base import Compiled, Narrowing
+from maskd.backends.base import Compiled, RepeatRules
 from maskd.backends.llguidance.writer import MAX_NAMED
 from maskd.grammar import cfg
 from maskd.grammar.lower import Lowered
 from maskd.grammar.spec import LLGUIDANCE
 from maskd.grammar.symbols import spell
 
-_MAX_TELLTALE_BYTES = 12
+_MAX_ENTRY_BYTES = 12
 # An estimate for a worker that has read the parts which outputs usually reach.
 _BYTES_PER_STORED_BYTE = 10
 
@@ -28,28 +28,30 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
     if not loose:
         return compiled
     roots = list(dict.fromkeys(part.root for part in lowered.parts))
-    telltale = b"|".join(sorted(set(map(_telltale, loose))))
+    whole_entry_pattern = b"|".join(sorted(set(map(_whole_entry_pattern, loose))))
     others = [rule for rule in loose if not rule.lacks_only_repeats(max_named)]
     only_keys = all(rule.counts.is_forgettable for rule in others)
     frame, parts = stored.dump(lowered.rules(), roots), tuple(map(_dump, roots))
     pickles = {data for rules, terminals in (frame, *parts) for data in (rules, *terminals)}
     return dataclasses.replace(
         compiled,
-        narrowing=Narrowing(frame, parts, max_named, telltale, not others, only_keys),
+        repeat_rules=RepeatRules(
+            frame, parts, max_named, whole_entry_pattern, not others, only_keys
+        ),
         loaded_bytes=compiled.loaded_bytes + _BYTES_PER_STORED_BYTE * sum(map(len, pickles)),
     )
 
 
 @remember(MANY)
-def _telltale(rule: cfg.Unordered) -> bytes:
+def _whole_entry_pattern(rule: cfg.Unordered) -> bytes:
     """Only a token that holds a whole entry, and a byte on each side, can break a new rule.
 
     If its entries keep an order, the start of the wrong one is enough.
     """
     has_order = rule.counts.in_order or rule.counts.gates is not None
-    if rule.telltale:
-        return rule.telltale + rb'|\{\s*".' * has_order
-    firsts, shortest = set[int](), 1 if has_order else _MAX_TELLTALE_BYTES
+    if rule.whole_entry_pattern:
+        return rule.whole_entry_pattern + rb'|\{\s*".' * has_order
+    firsts, shortest = set[int](), 1 if has_order else _MAX_ENTRY_BYTES
     for entry in rule.entries():
         shortest = min(shortest, sum(map(_fewest_bytes, entry)))
         if not _fewest_bytes(head := entry[0]) or isinstance(head, cfg.Rule | cfg.Repeat):

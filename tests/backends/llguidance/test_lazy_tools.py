@@ -11,7 +11,7 @@ from twins import Twins
 
 import maskd_client as mc
 from maskd.backends.compile import Backends, compile_spec
-from maskd.backends.llguidance import backend, pieces, waking
+from maskd.backends.llguidance import backend, lazy_tools, pieces
 from maskd.grammar.arguments import lower as arguments
 from maskd.grammar.spec import Spec
 from maskd.tokens.vocab import Vocab
@@ -37,10 +37,10 @@ def compiled(tools, family="qwen_3"):
 def test_masks_are_those_of_the_whole_grammar(monkeypatch, family, most_at_once):
     library, rng = backend.LlguidanceBackend(VOCAB), random.Random(0)
     whole = library.load(compiled(TOOLS, family))
-    monkeypatch.setattr(backend, "_MAX_AWAKE_BYTES", 0)
-    monkeypatch.setattr(waking, "_MAX_WHOLE_BYTES", most_at_once)
+    monkeypatch.setattr(backend, "_MAX_EAGER_BYTES", 0)
+    monkeypatch.setattr(lazy_tools, "_MAX_WHOLE_BYTES", most_at_once)
     asleep, taken = library.load(compiled(TOOLS, family)), set()
-    assert isinstance(asleep, waking.WakingGrammar)
+    assert isinstance(asleep, lazy_tools.LazyToolGrammar)
     for _ in range(30):
         ours, theirs, length = asleep.matcher(), whole.matcher(), 0
         while not theirs.can_end():

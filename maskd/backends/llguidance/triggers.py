@@ -6,7 +6,7 @@ import itertools
 from maskd._memo import MOST, remember_method
 
 
-class Cues:
+class Triggers:
     def __init__(self, tokens: list[bytes]) -> None:
         self._sorted = sorted(tokens)
         longest_first = sorted(tokens, key=len, reverse=True)

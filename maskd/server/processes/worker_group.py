@@ -1,4 +1,4 @@
-"""A lane: a group of workers that serve one kind of grammar. Workers that end are replaced."""
+"""A group of workers that serve one kind of grammar. Workers that end are replaced."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from maskd.server import metrics
 from maskd.server.processes.child import BadTokenizer, ChildLost
 from maskd.server.processes.worker_handle import WorkerHandle
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _RESTART_DELAY = 1.0
 _LOAD_ATTEMPTS = 3
@@ -17,7 +17,7 @@ _LOAD_ATTEMPTS = 3
 _STOPPED_SECONDS = 1.0
 
 
-class Lane:
+class WorkerGroup:
     def __init__(self, size: int, start_worker: Callable[[], Awaitable[WorkerHandle]]) -> None:
         self.workers: list[WorkerHandle] = []
         self._size, self._start_worker = size, start_worker
@@ -98,7 +98,7 @@ class Lane:
     def _replace(self, worker: WorkerHandle) -> None:
         self.workers.remove(worker)
         if not self._closed:
-            log.warning("a worker ended; starting another")
+            logger.warning("a worker ended; starting another")
             metrics.worker_restarts.inc()
             self._fill()
 
@@ -108,7 +108,7 @@ class Lane:
                 try:
                     return await self._add_worker()
                 except (BadTokenizer, ChildLost) as error:
-                    log.error("could not start a worker: %r", error)
+                    logger.error("could not start a worker: %r", error)
                     await asyncio.sleep(_RESTART_DELAY)
         finally:
             self._starts -= {asyncio.current_task()}

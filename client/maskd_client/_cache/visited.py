@@ -1,4 +1,4 @@
-"""A trail: the cached states that one token log passes through."""
+"""The cached states that one token log passes through."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from maskd_client._cache.keys import Keys
 from maskd_client._cache.state_cache import GraphKey
-from maskd_client._cache.state_fetcher import Question, StateFetcher
+from maskd_client._cache.state_fetcher import StateFetcher, StateRequest
 from maskd_client._cache.states import START, State
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -35,15 +35,15 @@ class SequenceSettings(NamedTuple):
     name: str = ""
 
 
-class Trail:
+class Visited:
     """The log's state at each offset, as far as it is known. It can be rebuilt from the log."""
 
     __slots__ = (
         "_answered",
-        "_detours",
         "_fetcher",
         "_latest_key",
-        "_question",
+        "_request",
+        "_state_at_offset",
         "graph",
         "settings",
         "states",
@@ -52,21 +52,21 @@ class Trail:
     def __init__(self, fetcher: StateFetcher, settings: SequenceSettings) -> None:
         self._fetcher, self.settings = fetcher, settings
         self.states: list[State] = []
-        self._question: Question | None = None
+        self._request: StateRequest | None = None
         self.graph = fetcher.cache.open(settings.key)
-        self._detours: dict[int, int] = {}
+        self._state_at_offset: dict[int, int] = {}
         # The daemon has answered for the offsets up to this one, so asking again is useless.
         self._answered = -1
         # An offset, and the latest key there.
         self._latest_key = 0, 0
 
-    def fork(self) -> Trail:
+    def fork(self) -> Visited:
         """A fork is no new request, so it does not make its grammar count as recurring."""
         twin = self.copy()
-        twin._question, twin._detours = None, self._detours.copy()
+        twin._request, twin._state_at_offset = None, self._state_at_offset.copy()
         return twin
 
-    def copy(self) -> Trail:
+    def copy(self) -> Visited:
         """A snapshot for the same log."""
         twin = copy.copy(self)
         twin.states = self.states.copy()
@@ -77,9 +77,9 @@ class Trail:
         self._answered = min(self._answered, length)
         if self._latest_key[0] > length:
             self._latest_key = 0, 0
-        if self._detours:
-            self._detours = {
-                offset: state for offset, state in self._detours.items() if offset <= length
+        if self._state_at_offset:
+            self._state_at_offset = {
+                offset: state for offset, state in self._state_at_offset.items() if offset <= length
             }
 
     def follow(self, tokens: list[int], checked: int, may_ask: bool = True) -> State | None:
@@ -97,20 +97,20 @@ class Trail:
             elif states[-1].reasoning and offset > max(budget, checked):
                 # Only the daemon knows whether this token belongs to the forced marker.
                 return None
-            elif states[-1].blind and offset > checked:
+            elif states[-1].uncacheable and offset > checked:
                 # Only the daemon knows whether this token repeats a key.
                 return None
             else:
                 state = self.after(states[-1], tokens[max(0, offset - 2) : offset], offset)
-                if state is None and self._detours and offset in self._detours:
+                if state is None and self._state_at_offset and offset in self._state_at_offset:
                     if states[-1].keys is not None and offset > checked:
-                        # The deriver lets keys repeat, so a detour does not vouch for this token.
+                        # The deriver lets keys repeat, so its reply does not vouch for this token.
                         return None
-                    state = self._within_budget(self._state(self._detours[offset]), offset)
+                    state = self._within_budget(self._state(self._state_at_offset[offset]), offset)
                     state = state and self._for_log(state, states[-1], tokens[offset - 1], 0)
             if state is not None:
                 states.append(state)
-            elif not self._read_answer(tokens):
+            elif not self._read_reply(tokens):
                 if may_ask:
                     self._ask(tokens)
                 return None
@@ -131,7 +131,7 @@ class Trail:
 
     def holds(self, state: State, offset: int) -> bool:
         """Whether the state's mask is usable at this offset."""
-        return offset < self.settings.reasoning_budget if state.reasoning else not state.blind
+        return offset < self.settings.reasoning_budget if state.reasoning else not state.uncacheable
 
     def after(self, state: State, context: list[int], offset: int) -> State | None:
         """The state at `offset`, given the previous state and the last two tokens before it."""
@@ -151,15 +151,15 @@ class Trail:
     def ask_ahead(self, tokens: list[int], draft: list[int]) -> None:
         """Fetches the states along a draft that left the cached ones, if the fetcher is idle."""
         if self._fetcher.idle and self.settings.max_tokens == math.inf:
-            self._fetcher.ask(self.graph, self.settings.source, Question(tokens + draft))
+            self._fetcher.ask(self.graph, self.settings.source, StateRequest(tokens + draft))
 
     def _for_log(self, state: State, before: State, token: int, spent: int) -> State | None:
         """Adds what this log has counted and remembered. None if its slack is used up."""
         keys, vocabulary = None, self.settings.vocabulary
-        if before.keys is not None and (state.in_keyed_object or state.blind):
+        if before.keys is not None and (state.in_keyed_object or state.uncacheable):
             keys = before.keys.after(vocabulary.tokens[token])
         elif state.in_keyed_object:
-            keys = Keys(vocabulary._key_endings, self.graph.key_bits, is_lost=before.blind)
+            keys = Keys(vocabulary._key_endings, self.graph.key_bits, is_lost=before.uncacheable)
             keys = keys.begin(vocabulary.tokens[token])
         if spent > state.slack:
             return None
@@ -173,19 +173,19 @@ class Trail:
 
     def _ask(self, tokens: list[int]) -> None:
         if len(self.states) > self._answered:
-            question = self._question = self._question or Question(tokens)
-            if not question.queued:
-                self._fetcher.ask(self.graph, self.settings.source, question)
+            wanted = self._request = self._request or StateRequest(tokens)
+            if not wanted.queued:
+                self._fetcher.ask(self.graph, self.settings.source, wanted)
 
-    def _read_answer(self, tokens: list[int]) -> bool:
-        if self._question is None or (answer := self._question.answer) is None:
+    def _read_reply(self, tokens: list[int]) -> bool:
+        if self._request is None or (reply := self._request.reply) is None:
             return False
-        self._question.answer = None
-        if answer.graph is self.graph:
+        self._request.reply = None
+        if reply.graph is self.graph:
             # The log may have been rolled back since it was sent.
-            same = self._answered = common_prefix(answer.tokens, tokens)
-            self._detours = {
-                offset: state for offset, state in answer.detours.items() if offset <= same
+            same = self._answered = common_prefix(reply.tokens, tokens)
+            self._state_at_offset = {
+                offset: state for offset, state in reply.state_at_offset.items() if offset <= same
             }
         return True
 

@@ -1,7 +1,7 @@
 """Finding the tokens that a grammar library allows only because it reads some rules loosely.
 
 The text is followed twice, loosely and exactly. Where both are in the same terminal, they can
-differ only on tokens that run past its end. So few tokens are *suspects*, and only those are tried.
+differ only on tokens that run past its end. So few tokens are candidates, and only those are tried.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from maskd.automaton.tokens import key_tokens
 from maskd.automaton.tokens.repeats import Repeats
 from maskd.automaton.tokens.trie import Node, Tokens, Trie
 from maskd.automaton.tokens.walk import Walker
-from maskd.grammar.cfg import JSON_TELLTALE
+from maskd.grammar.cfg import JSON_WHOLE_ENTRY
 from maskd.grammar.keys import Unseen
 from maskd.grammar.regular.algebra import EMPTY, NOTHING, Re
 from maskd.tokens.vocab import Vocab, unpack
@@ -29,7 +29,7 @@ from maskd.tokens.vocab import Vocab, unpack
 # A terminal that allows more next bytes than this is not followed through the trie.
 _WIDE = 24
 # Past either limit, it is quicker to walk the whole vocabulary at once.
-_MAX_SUSPECTS = 2000
+_MAX_CANDIDATES = 2000
 _MAX_VISITS = 4000
 _NONE: Tokens = np.zeros(0, np.intp)
 
@@ -39,7 +39,7 @@ class Readings(NamedTuple):
     exact: State
 
 
-class Verdicts(NamedTuple):
+class BannedTokens(NamedTuple):
     banned: list[int]
     # Tokens whose verdict depends on the bytes of the key that is being written.
     unsure: list[int]
@@ -54,7 +54,7 @@ class _Ways(NamedTuple):
     ends: dict[int, list[Node]]
 
 
-class Sieve:
+class RepeatFilter:
     """Shared by all grammars of one vocabulary, since they have many terminals in common."""
 
     def __init__(self, vocab: Vocab) -> None:
@@ -65,74 +65,77 @@ class Sieve:
     def _begin(self) -> None:
         self._trie = Trie(self._vocab.tokens)
         self._matching = lru_cache(MOST)(self._find_matching)
-        self._matching(JSON_TELLTALE, None)
-        self._verdicts = remember_method(self._find_verdicts, SOME)
+        self._matching(JSON_WHOLE_ENTRY, None)
+        self._banned_tokens = remember_method(self._find_banned_tokens, SOME)
         self._entering = remember_method(self._find_entering, SOME)
         self._leaving = remember_method(self._find_leaving, MOST)
         self._ways = remember_method(self._find_ways, MOST)
         self._repeating = remember_method(self._find_repeating, MOST)
         self._key_tokens = remember(SOME)(key_tokens.find)
 
-    def verdicts(self, readings: Readings, raw: bytes, telltale: bytes) -> Verdicts:
+    def banned_tokens(
+        self, readings: Readings, raw: bytes, whole_entry_pattern: bytes
+    ) -> BannedTokens:
         """Finds the tokens in the library's mask that the exact reading rejects.
 
-        `telltale` is a regex that matches any token which holds a whole loose entry and more.
+        `whole_entry_pattern` is a regex that matches any token which holds a whole loose entry and
+        more.
         """
         if self._trie.is_full:
             self._begin()
         loose, exact = follower.fronts(readings.loose, True), follower.fronts(readings.exact)
         if loose.items == exact.items:
             # No loose rule has been entered, as in most steps.
-            return Verdicts(self._entering(exact.items, telltale), [])
+            return BannedTokens(self._entering(exact.items, whole_entry_pattern), [])
         blank = follower.without_text(readings.exact)
-        return self._verdicts(Readings(readings.loose, blank), blank != readings.exact, raw)
+        return self._banned_tokens(Readings(readings.loose, blank), blank != readings.exact, raw)
 
     def allows(self, exact: State, token: int) -> bool:
         return follower.is_live(follower.after(exact, self._vocab.tokens[token]))
 
-    def _find_verdicts(self, readings: Readings, in_key: bool, raw: bytes) -> Verdicts:
+    def _find_banned_tokens(self, readings: Readings, in_key: bool, raw: bytes) -> BannedTokens:
         allowed = unpack(raw, len(self._vocab.tokens))
         if (at_fork := self._at_fork(readings.exact, allowed)) is not None:
             return at_fork
-        if (found := self._suspects(readings)) is None:
-            suspects = np.flatnonzero(allowed)
+        if (found := self._candidates(readings)) is None:
+            candidates = np.flatnonzero(allowed)
         else:
-            suspects = np.concatenate(found)
-            suspects = np.unique(suspects[allowed.take(suspects)])
-        if len(suspects) > _MAX_SUSPECTS:
+            candidates = np.concatenate(found)
+            candidates = np.unique(candidates[allowed.take(candidates)])
+        if len(candidates) > _MAX_CANDIDATES:
             return self._walk(readings.exact, in_key, allowed)
         step = follower.guess if in_key else follower.step
-        return self._judge(suspects.tolist(), readings.exact, step)
+        return self._judge(candidates.tolist(), readings.exact, step)
 
-    def _at_fork(self, exact: State, allowed: Any) -> Verdicts | None:
+    def _at_fork(self, exact: State, allowed: Any) -> BannedTokens | None:
         """None unless the text can only be at a point where an object's keys part."""
         if len(exact) != 1 or exact[0][0] is not EMPTY or not (fork := groups.fork_at(exact[0][1])):
             return None
         (branch, wanted), tokens = fork, np.flatnonzero(allowed).tolist()
         fitting = self._key_tokens(branch, self._trie.starts)
-        if len(others := [token for token in tokens if token not in fitting]) > _MAX_SUSPECTS:
+        if len(others := [token for token in tokens if token not in fitting]) > _MAX_CANDIDATES:
             return None
-        verdicts = self._judge(others, exact, follower.step)
-        verdicts.banned.extend(t for t in tokens if t in fitting and not fitting[t] & wanted)
-        return verdicts
+        found = self._judge(others, exact, follower.step)
+        found.banned.extend(t for t in tokens if t in fitting and not fitting[t] & wanted)
+        return found
 
     def _judge(
-        self, suspects: list[int], exact: State, step: Callable[[State, int], State]
-    ) -> Verdicts:
-        verdicts, reached = Verdicts([], []), {b"": exact}
-        for token in suspects:
+        self, candidates: list[int], exact: State, step: Callable[[State, int], State]
+    ) -> BannedTokens:
+        found, reached = BannedTokens([], []), {b"": exact}
+        for token in candidates:
             text = self._vocab.tokens[token]
             known = next(n for n in range(len(text), -1, -1) if text[:n] in reached)
             state = reached[text[:known]]
             for length in range(known + 1, len(text) + 1):
                 state = reached[text[:length]] = state and step(state, text[length - 1])
             if state is UNSURE:
-                verdicts.unsure.append(token)
+                found.unsure.append(token)
             elif not follower.is_live(state):
-                verdicts.banned.append(token)
-        return verdicts
+                found.banned.append(token)
+        return found
 
-    def _walk(self, exact: State, in_key: bool, allowed: Any) -> Verdicts:
+    def _walk(self, exact: State, in_key: bool, allowed: Any) -> BannedTokens:
         def steps(state: State) -> list[tuple[int, State]]:
             ways = follower.fronts(state).items
             starts = sorted({0, *(start for rest, _ in ways for start, _ in rest.steps)})
@@ -143,11 +146,11 @@ class Sieve:
         kind = np.array(kinds, np.uint8).take(state_indexes[: len(allowed)]) * allowed
         banned, unsure = (np.flatnonzero(kind == n).tolist() for n in (1, 2))
         if in_key:
-            return Verdicts(banned, unsure)
-        return Verdicts(banned + self._judge(unsure, exact, follower.step).banned, [])
+            return BannedTokens(banned, unsure)
+        return BannedTokens(banned + self._judge(unsure, exact, follower.step).banned, [])
 
-    def _suspects(self, readings: Readings) -> list[Tokens] | None:
-        """Lists the suspects by walking the trie a terminal at a time.
+    def _candidates(self, readings: Readings) -> list[Tokens] | None:
+        """Lists the candidates by walking the trie a terminal at a time.
 
         None if there are too many.
         """
@@ -220,18 +223,21 @@ class Sieve:
                 found.append(children[byte])
         return found
 
-    def _find_entering(self, ways: State, telltale: bytes) -> list[int]:
+    def _find_entering(self, ways: State, whole_entry_pattern: bytes) -> list[int]:
         """The tokens that enter a loose rule from outside any, and break it."""
         tokens = {
-            t for rest, tail in ways if tail is not EMPTY for t in self._leaving(rest, telltale)
+            t
+            for rest, tail in ways
+            if tail is not EMPTY
+            for t in self._leaving(rest, whole_entry_pattern)
         }
         banned = self._judge(list(tokens), ways, follower.step).banned
         return [t for t in banned if reduce(follower.step_loosely, self._vocab.tokens[t], ways)]
 
-    def _find_leaving(self, rest: Re, telltale: bytes) -> list[int]:
-        """Those of the telltale tokens that may run past the end of this terminal."""
+    def _find_leaving(self, rest: Re, whole_entry_pattern: bytes) -> list[int]:
+        """Those tokens with a whole entry that may run past the end of this terminal."""
         found = []
-        for token in self._matching(telltale, follower.first_bytes(rest)):
+        for token in self._matching(whole_entry_pattern, follower.first_bytes(rest)):
             state = rest
             for byte in self._vocab.tokens[token][:-1]:
                 if (state := state.after(byte)).nullable:
@@ -240,10 +246,16 @@ class Sieve:
                     break
         return found
 
-    def _find_matching(self, telltale: bytes, firsts: frozenset[int] | None) -> list[int]:
+    def _find_matching(
+        self, whole_entry_pattern: bytes, firsts: frozenset[int] | None
+    ) -> list[int]:
         if firsts is None:
-            return list(map(int, self._trie.matching(telltale)))
-        return [t for t in self._matching(telltale, None) if self._vocab.tokens[t][0] in firsts]
+            return list(map(int, self._trie.matching(whole_entry_pattern)))
+        return [
+            t
+            for t in self._matching(whole_entry_pattern, None)
+            if self._vocab.tokens[t][0] in firsts
+        ]
 
 
 def _first_bytes_of(tail: Re) -> frozenset[int]:
@@ -253,6 +265,6 @@ def _first_bytes_of(tail: Re) -> frozenset[int]:
 
 
 @lru_cache(4)
-def sieve_of(vocab: Vocab) -> Sieve:
+def repeat_filter_of(vocab: Vocab) -> RepeatFilter:
     """The forker calls this before it forks any worker, so that no step waits for it."""
-    return Sieve(vocab)
+    return RepeatFilter(vocab)
