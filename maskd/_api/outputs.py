@@ -10,9 +10,9 @@ from typing import Any
 import pydantic
 
 import maskd_client as mc
-from maskd._api.places import Place, places, takes
+from maskd._api import decimals
 from maskd_client._api.python_types import adapter_for, schema_of
-from maskd_client._api.type_schemas import DECIMAL, FORMAT
+from maskd_client._api.type_schemas import DECIMAL
 
 SCHEMA_OPTIONS = ("whitespace", "extra_properties", "best_effort", "key_order")
 
@@ -35,7 +35,9 @@ class Output:
         try:
             if self.adapter is None:
                 return text if self.schema is None else json.loads(text)
-            return self.adapter.validate_json(self._with_every_digit(text))
+            if self._has_decimals:
+                return decimals.validate(self.adapter, self.schema, text)
+            return self.adapter.validate_json(text)
         # A validator is the caller's own code.
         except Exception as error:
             raise mc.ValidationFailed(_explain(error)) from error
@@ -53,26 +55,6 @@ class Output:
     @functools.cached_property
     def _has_decimals(self) -> bool:
         return DECIMAL in json.dumps(self.schema)
-
-    def _with_every_digit(self, text: str) -> str | bytes:
-        """pydantic reads a JSON number through a float, so a `Decimal` is put in quotes."""
-        if not self._has_decimals:
-            return text
-        data, parts, done = text.encode(), [], 0
-        for place in places(data, self.schema):
-            literal = data[place.start : place.end]
-            has_a_fraction = literal[0] in b"-0123456789" and not literal.lstrip(b"-").isdigit()
-            if has_a_fraction and _is_decimal(place):
-                parts += [data[done : place.start], b'"', literal, b'"']
-                done = place.end
-        return b"".join([*parts, data[done:]])
-
-
-def _is_decimal(place: Place) -> bool:
-    """Whether a union gives a number with a point to its `Decimal`, in quotes or not."""
-    rivals = [each for each in place.schemas if takes(each, "number", "string")]
-    numbers = [each for each in rivals if takes(each, "number")]
-    return bool(rivals) and all(each.get(FORMAT) == DECIMAL for each in (rivals[0], *numbers))
 
 
 def _explain(error: Exception) -> str:

@@ -156,6 +156,9 @@ def test_typings_typed_dict_is_read_without_a_change_to_it_or_to_pydantic(bytewi
             pydantic.TypeAdapter(Box)
 
 
+STRICT = Annotated[Decimal, Field(strict=True)]
+
+
 class Card(pydantic.BaseModel):
     kind: typing.Literal["card"]
     amount: Decimal
@@ -180,7 +183,23 @@ class Gift(pydantic.BaseModel):
             "Card(kind='card', amount=Decimal('1.50'))",
         ),
         (Card | Gift, '{"amount": 1.50, "kind": "gift"}', "Gift(kind='gift', amount=1.5)"),
+        (str | Decimal, "12345678901234567.89", "Decimal('12345678901234567.89')"),
+        (
+            list[str | Decimal],
+            '["1.10", -1.10, 2e3]',
+            "['1.10', Decimal('-1.10'), Decimal('2E+3')]",
+        ),
+        (datetime.date | Decimal, "0.10000000000000000001", "Decimal('0.10000000000000000001')"),
+        (typing.Literal["n/a"] | STRICT, "1.10", "Decimal('1.10')"),
+        (str | STRICT, "1.25", "Decimal('1.25')"),
+        (list | str | Decimal, "1.25", "Decimal('1.25')"),
     ],
 )
 def test_a_decimal_keeps_every_digit(kind, text, value):
     assert repr(read_output(mc.JsonSchema(kind)).value(text)) == value
+
+
+@pytest.mark.parametrize("kind", [str | STRICT, list | str | Decimal])
+def test_a_decimal_that_pydantic_would_round_is_an_error(kind):
+    with pytest.raises(mc.ValidationFailed, match="put Decimal first"):
+        read_output(mc.JsonSchema(kind)).value("12345678901234567.89")
