@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from maskd_client import ValidationFailed
 from maskd_client.engines._local import result as engine
 
 
@@ -21,6 +22,17 @@ class Result(engine.Result):
     @property
     def _is_complete(self) -> bool:
         return self.error is None and (self.finish_reason == "stop" or self.steered)
+
+
+class Incomplete(ValidationFailed):
+    """The output reached its token limit."""
+
+    @property
+    def fact(self) -> str:
+        return f"the output is incomplete after {self.args[0]} tokens"
+
+    def __str__(self) -> str:
+        return f"{self.fact}; raise max_tokens, or pass steer=True"
 
 
 class Interrupted(KeyboardInterrupt):

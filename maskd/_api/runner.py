@@ -8,7 +8,7 @@ import xxhash
 
 import maskd_client as mc
 from maskd._api.outputs import Output
-from maskd._api.result import Result
+from maskd._api.result import Incomplete, Result
 from maskd._api.settings import Settings
 from maskd_client.engines._local.prompts import is_chat
 
@@ -77,11 +77,7 @@ def run(
         result.attempts = asked.last.attempts + 1 if asked.last else 1
         is_cut = result.error is None and not result._is_complete
         if is_cut:
-            count = len(result.tokens) or settings.max_tokens
-            result.error = mc.ValidationFailed(
-                f"the output is incomplete after {count} tokens; "
-                "raise max_tokens, or pass steer=True"
-            )
+            result.error = Incomplete(len(result.tokens) or settings.max_tokens)
         elif result.error is None:
             try:
                 result.value = output.value(result.text)

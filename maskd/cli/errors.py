@@ -11,11 +11,16 @@ class CommandError(Exception):
 
 
 def with_flags(error: Exception) -> str:
-    """A refusal names the client's option, which on a command line is a flag."""
-    if getattr(error, "_cause", "") == UNENFORCEABLE:
-        fact = vars(error)["_fact"]
-        return f"{fact}, or pass --best-effort to have it checked when the output ends"
-    return str(error).replace("max_tokens, or pass steer=True", "--max-tokens, or pass --steer")
+    """An error's advice names an option, which on a command line is a flag."""
+    # Imported late: child processes import this module too, and gRPC must stay out of them.
+    from maskd._api.result import Incomplete
+    from maskd_client import GrammarError
+
+    if isinstance(error, GrammarError) and error._cause == UNENFORCEABLE:
+        return f"{error._fact}, or pass --best-effort to have it checked when the output ends"
+    if isinstance(error, Incomplete):
+        return f"{error.fact}; raise --max-tokens, or pass --steer"
+    return str(error)
 
 
 def text_encoding(name: str) -> str:
