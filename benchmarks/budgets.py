@@ -1,8 +1,8 @@
 """Takes random walks under token budgets, with the Llama 3 vocabulary.
 
-Each walk must end within its budget, and pass a validator. Exits with 1 if one does not.
+Each walk must end within its budget, and pass `jsonschema`. Exits with 1 if one does not.
 
-    python benchmarks/budgets.py MASKBENCH_DIR
+    python -m benchmarks.budgets MASKBENCH_DIR
 """
 
 import argparse
@@ -16,21 +16,19 @@ import numpy as np
 
 import maskd
 import maskd_client as mc
+from benchmarks import judge
 from maskd._walks import walk_within
 from maskd.bench import corpus, llama3
-from maskd.grammar.schema.validator import validator_for
 
 BUDGETS = (64, 256)
 
 
 def check(client: mc.Client, case: corpus.Case, grammar: mc.Grammar, budget: int) -> str | None:
-    """What went wrong with one walk, if anything."""
+    """What went wrong with one walk, if anything. Raises CannotJudge."""
     seq = walk_within(client, grammar, budget, seed=budget)
     if seq.error is not None or len(seq.tokens) > budget or not seq.finished:
         return f"{len(seq.tokens)} tokens: {seq.error}"
-    document = json.loads(client.vocabulary.decode(seq.tokens[:-1]))
-    error = next(validator_for(case.schema).iter_errors(document), None)
-    return None if error is None else error.message[:200]
+    return judge.violation(case.schema, json.loads(client.vocabulary.decode(seq.tokens[:-1])))
 
 
 def main() -> None:
@@ -57,9 +55,12 @@ def main() -> None:
                     continue
                 counts[f"not refused at {name}"] += 1
                 began = time.perf_counter()
-                if fault := check(client, case, grammar, budget):
-                    counts["faults"] += 1
-                    print(f"{case.name} at {budget}: {fault}", file=sys.stderr)
+                try:
+                    if fault := check(client, case, grammar, budget):
+                        counts["faults"] += 1
+                        print(f"{case.name} at {budget}: {fault}", file=sys.stderr)
+                except judge.CannotJudge:
+                    counts["not judged"] += 1
                 walk_ms.setdefault(name, []).append(1000 * (time.perf_counter() - began))
     shares = {f"share at {n}": counts[f"not refused at {n}"] / counts["compiled"] for n in BUDGETS}
     times = {name: np.percentile(ms, [50, 99]).round().tolist() for name, ms in walk_ms.items()}

@@ -3,7 +3,7 @@
 Runs through the public client, beside xgrammar and llguidance alone. Exits with 1 if maskd
 accepted an invalid document, or a walk went wrong.
 
-    python benchmarks/conformance.py --maskbench DIR --suite DIR --reported FILE --walks 3
+    python -m benchmarks.conformance --maskbench DIR --suite DIR --reported FILE --walks 3
 """
 
 import argparse
@@ -20,11 +20,11 @@ import xgrammar as xgr
 
 import maskd
 import maskd_client as mc
+from benchmarks import judge
 from maskd._bytewise import connect_bytewise
 from maskd._walks import Walker
 from maskd.bench import corpus, llama3
 from maskd.grammar.regular import patterns
-from maskd.grammar.schema.validator import validator_for
 
 Accepts = Callable[[list[int]], bool]
 
@@ -178,7 +178,8 @@ def score_reported(client: mc.Client, tokenizer: Any, path: Path, backend: str) 
 def score_walks(
     client: mc.Client, groups: list[Group], backend: str, options: dict[str, Any], seeds: int
 ) -> Counter[str]:
-    counts = Counter(dict.fromkeys(["valid", "invalid", "failed", "cut off", "refused schemas"], 0))
+    verdicts = ["valid", "invalid", "not judged", "failed", "cut off", "refused schemas"]
+    counts = Counter(dict.fromkeys(verdicts, 0))
     walker = Walker(client)
     for group in groups:
         try:
@@ -187,7 +188,6 @@ def score_walks(
         except mc.GrammarError:
             counts["refused schemas"] += 1
             continue
-        validator = validator_for(group.schema)
         hints = list(map(shortest_match, patterns_in(group.schema)))
         for seed in range(seeds):
             walk = walker.walk(grammar, seed, hints)
@@ -195,10 +195,11 @@ def score_walks(
             if walk.error is not None:
                 verdict, detail = "failed", str(walk.error)
             elif walk.valid:
-                error = next(validator.iter_errors(json.loads(walk.text)), None)
-                verdict, detail = (
-                    ("valid", "") if error is None else ("invalid", error.message[:200])
-                )
+                try:
+                    detail = judge.violation(group.schema, json.loads(walk.text)) or ""
+                    verdict = "invalid" if detail else "valid"
+                except judge.CannotJudge as reason:
+                    verdict, detail = "not judged", str(reason)
             counts[verdict] += 1
             if verdict != "valid":
                 print(
