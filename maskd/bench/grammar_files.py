@@ -15,10 +15,11 @@ import llguidance.hf
 
 from maskd.backends.base import LoadedGrammar
 from maskd.backends.compile import Backends, compile_spec
-from maskd.grammar.spec import Spec
+from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.vocab import Vocab
 
 _MAX_NESTING = 100
+_ROUNDS = 3
 _QUOTED_CHARACTERS = 20_000
 
 
@@ -62,22 +63,31 @@ BUILT_IN = [
 
 
 def read_folder(folder: Path) -> list[File]:
-    """Each line of its cases.jsonl has a `file`, and in `accept` some texts that it matches."""
-    cases = map(json.loads, (folder / "cases.jsonl").read_text("utf-8").splitlines())
-    return [File(c["file"], (folder / c["file"]).read_text("utf-8"), c["accept"]) for c in cases]
+    """Each line of its cases.jsonl has a `file`, and in `accept` some texts that it matches.
+
+    Raises ValueError.
+    """
+    try:
+        cases = map(json.loads, (folder / "cases.jsonl").read_text("utf-8").splitlines())
+        return [
+            File(c["file"], (folder / c["file"]).read_text("utf-8"), c["accept"]) for c in cases
+        ]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{folder} has no grammar files with a cases.jsonl: {error}") from None
 
 
-def measure(
-    tokenizer: Any, vocab: Vocab, files: Iterable[File], rounds: int = 3
-) -> Iterator[dict[str, Any]]:
-    """Each round compiles again, and the fastest round counts. Raises Refused or ValueError."""
+def measure(tokenizer: Any, vocab: Vocab, files: Iterable[File]) -> Iterator[dict[str, Any]]:
+    """Each round compiles again, and the fastest round counts. Raises ValueError."""
     backends, peer = Backends(vocab), llguidance.hf.from_tokenizer(tokenizer)
     for file in files:
         spec = Spec("lark" if file.name.endswith(".lark") else "ebnf", file.text)
         documents = [tokenizer.encode(text, add_special_tokens=False) for text in file.documents]
         compiles, ours, theirs = [], [], []
-        for _ in range(rounds):
-            seconds, grammar = _load(spec, vocab, backends)
+        for _ in range(_ROUNDS):
+            try:
+                seconds, grammar = _load(spec, vocab, backends)
+            except Refused as refusal:
+                raise ValueError(f"{file.name}: {refusal}") from None
             compiles.append(seconds)
             matchers = [grammar.matcher() for _ in documents]
             pairs = zip(matchers, documents, strict=True)
@@ -101,7 +111,7 @@ def measure_substring(vocab: Vocab) -> dict[str, Any]:
     backends, sizes = Backends(vocab), (_QUOTED_CHARACTERS, 10 * _QUOTED_CHARACTERS)
     text = " ".join(f"word{n * n % 9973}" for n in range(sizes[1]))
     specs = [Spec("substring", text[:size]) for size in sizes]
-    times = [1000 * min(_load(spec, vocab, backends)[0] for _ in range(3)) for spec in specs]
+    times = [1000 * min(_load(spec, vocab, backends)[0] for _ in range(_ROUNDS)) for spec in specs]
     return {"characters": sizes[0], "ms": times[0], "at_10x_ms": times[1]}
 
 

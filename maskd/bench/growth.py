@@ -7,14 +7,14 @@ both sizes, and so make every ratio look better.
 import itertools
 import json
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import maskd_client as mc
 from maskd._memo import forget_all
 from maskd.backends.compile import Backends, compile_spec
-from maskd.grammar.spec import KeyOrder, Refused, Spec
+from maskd.grammar.spec import Spec
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
 from maskd.worker import memory
@@ -25,6 +25,7 @@ FACTOR = 10
 
 _INTEGER, _BOOLEAN, _TEXT = {"type": "integer"}, {"type": "boolean"}, {"type": "string"}
 _MAX_NESTING = 100
+_ROUNDS = 3
 # A run whose steps take this long is not repeated: noise is then a small part of it.
 _LONG_SECONDS = 1
 _salts = itertools.count()
@@ -136,13 +137,8 @@ class Rig:
         self._backends, self._splitter = Backends(self._vocab), Splitter(self._vocab)
         self._tokenizer = tokenizer
 
-    def run(
-        self, kind: Kind, size: int, backend: str, key_order: KeyOrder | None
-    ) -> tuple[float, ...]:
-        """The seconds of the compile and of all steps, the count of those, and the bytes added.
-
-        Raises Refused.
-        """
+    def run(self, kind: Kind, size: int) -> tuple[float, ...]:
+        """The seconds of the compile and of all steps, the count of those, and the bytes added."""
         schema, document = kind.make(size, f"name{next(_salts)}")
         source, text = json.dumps(schema), json.dumps(document)
         if kind.format:
@@ -152,8 +148,7 @@ class Rig:
             "tools" if kind.format else "json_schema",
             source,
             best_effort=kind.best_effort,
-            backend=backend,
-            key_order=key_order or ("any" if kind.format else "auto"),
+            key_order="any" if kind.format else "auto",
         )
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         forget_all()
@@ -179,21 +174,11 @@ class Rig:
         return loaded - began, seconds, len(tokens) + 1, added
 
 
-def measure(
-    rig: Rig,
-    names: Collection[str],
-    backend: str = "",
-    key_order: KeyOrder | None = None,
-    rounds: int = 3,
-) -> Iterator[dict[str, Any]]:
-    """Takes the least of some rounds, at each size. A kind that is refused has no figures."""
-    for name in names:
-        kind = KINDS[name]
+def measure(rig: Rig) -> Iterator[dict[str, Any]]:
+    """Takes the least of some rounds, at each size."""
+    for name, kind in KINDS.items():
         sizes = kind.size, FACTOR * kind.size
-        try:
-            runs = [_repeat(partial(rig.run, kind, n, backend, key_order), rounds) for n in sizes]
-        except Refused:
-            continue
+        runs = [_repeat(partial(rig.run, kind, size)) for size in sizes]
         small, large = (list(map(min, zip(*each, strict=True))) for each in runs)
         yield {
             "kind": name,
@@ -205,9 +190,9 @@ def measure(
         }
 
 
-def _repeat(run: Callable[[], tuple[float, ...]], rounds: int) -> list[tuple[float, ...]]:
+def _repeat(run: Callable[[], tuple[float, ...]]) -> list[tuple[float, ...]]:
     runs = [run()]
-    while len(runs) < rounds and runs[-1][1] < _LONG_SECONDS:
+    while len(runs) < _ROUNDS and runs[-1][1] < _LONG_SECONDS:
         runs.append(run())
     return runs
 

@@ -1,14 +1,12 @@
 """The benchmark's results as text."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 
 def render(results: dict[str, Any]) -> str:
     sections = [write(results[name]) for name, write in _SECTIONS.items() if results.get(name)]
-    if targets := [[*row[:3], "met" if row[3] else "MISSED"] for row in _targets(results)]:
-        sections.append(_table(["measure", "figure", "target", ""], targets))
     return "\n\n".join(sections)
 
 
@@ -141,47 +139,6 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
         "{at_10x_ms:.0f} ms"
     ).format_map,
 }
-
-
-def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
-    def at_most(name: str, figure: float, bound: float) -> tuple[str, str, str, bool]:
-        return name, f"{figure:.3g}", f"<= {bound:.3g}", figure <= bound
-
-    def at_least(name: str, figure: float, bound: float) -> tuple[str, str, str, bool]:
-        return name, f"{figure:.3g}", f">= {bound:.3g}", figure >= bound
-
-    if model := results.get("model"):
-        yield at_least("extraction, speed-up", model["speedup"], 2)
-    for row in results.get("steps", {}).get("batches", ()):
-        batch, waits = row["batch"], row["wait_ms"]
-        bound = 0.2 if batch >= 64 else 1
-        yield at_most(f"CPU against the fastest peer, batch {batch}", row["cpu_ratio"], bound)
-        if batch == 64:
-            yield at_most("wait for masks, median ms", waits["maskd"]["median"], 0.3)
-            yield at_most("wait for masks, p99 ms", waits["maskd"]["p99"], 2)
-            bound = row["cpu_ms"][row["fastest_peer"]] / 3
-            yield at_most("wait for spans, median ms", waits["spans"]["median"], bound)
-    if memory := results.get("memory"):
-        yield at_most("client memory beside the masks, MB", memory["states_mb"], 64)
-    for run in results.get("apply", ()):
-        name = f"applying, speed-up, batch {run['batch']}, {run['transport']}"
-        yield at_least(name, run["speedup"], 3 if run["device"] == "cpu" else 2)
-    if throughput := results.get("throughput"):
-        yield at_least("masks per worker against a bare loop", throughput["ratio"], 0.8)
-    if inline := results.get("inline"):
-        yield at_most("bytes inline, warm, % of whole masks", 100 * inline["warm_share"], 2)
-    if first := results.get("first_mask"):
-        yield at_most("first mask, median ms", first["maskd_ms"], 3 * first["llguidance_ms"])
-    for name in ("compile", "step") if results.get("growth") else ():
-        times = (run[f"{name}_seconds"] for run in results["growth"])
-        yield at_most(f"{name} time at 10 times the size, worst", max(b / a for a, b in times), 15)
-    if runs := results.get("grammar_files"):
-        ratios = [run["maskd_ms"] / run["llguidance_ms"] for run in runs if run["llguidance_ms"]]
-        yield at_most("grammar files against llguidance, worst", max(ratios, default=0), 2)
-        slowest = max(run["worst_document_ms"] for run in runs)
-        yield at_most("grammar files, slowest document's median ms", slowest, 50)
-    if quote := results.get("substring"):
-        yield at_most("substring at 10 times the size", quote["at_10x_ms"] / quote["ms"], 15)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

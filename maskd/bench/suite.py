@@ -1,6 +1,7 @@
 """The parts of `maskd bench` that need no model, in an order in which none spoils another."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import maskd_client as mc
@@ -21,18 +22,20 @@ def measure(
     batches: Sequence[int],
     count: int,
     device: str,
+    grammars: Path | None,
 ) -> dict[str, Any]:
-    """Raises ValueError if no document suits every side."""
+    """Raises ValueError if no document suits every side, or a grammar file is at fault."""
     vocabulary, results = read_vocabulary(tokenizer), dict[str, Any]()
     if "scaling" in parts:
         from maskd.bench import growth, scaling
 
         results["scaling"] = scaling.measure(tokenizer, vocabulary)
-        results["growth"] = list(growth.measure(growth.Rig(tokenizer, vocabulary), growth.KINDS))
+        results["growth"] = list(growth.measure(growth.Rig(tokenizer, vocabulary)))
     if "grammar-files" in parts:
         from maskd.bench import grammar_files, growth
 
-        vocab, files = growth.vocab_of(vocabulary), grammar_files.BUILT_IN
+        vocab = growth.vocab_of(vocabulary)
+        files = grammar_files.read_folder(grammars) if grammars else grammar_files.BUILT_IN
         results["grammar_files"] = list(grammar_files.measure(tokenizer, vocab, files))
         results["substring"] = grammar_files.measure_substring(vocab)
     if set(parts) <= {"scaling", "grammar-files"}:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import MODEL, PERSON, PERSON_TEXT
 
-from maskd.bench import corpus, extraction, growth, llama3, replay, scaling, variants
+from maskd.bench import corpus, extraction, grammar_files, growth, llama3, replay, scaling, variants
 from maskd.cli import models
 from maskd.cli.main import main
 from maskd.grammar.schema.validator import validator_for
@@ -42,7 +42,7 @@ def test_every_part_reports_as_text_and_json(capsys, monkeypatch, model, tmp_pat
         "Growth",
         "Grammar files",
         "100 tools",
-        "bare loop",
+        "in a loop",
     )
     assert all(title in err for title in titles)
     assert "glrmask, in process" in (tmp_path / "plot.svg").read_text()
@@ -64,6 +64,23 @@ def test_a_corpus_is_replayed_with_llama_3(tmp_path):
     assert (results["workload"]["schemas"], results["workload"]["vocab_size"]) == (1, 128_256)
     assert "model" not in results
     assert llama3.load().encode("Hello world") == [9906, 1917]
+
+
+def test_grammar_files_come_from_a_folder_and_the_models_tokenizer_stands_in(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(llama3, "_PACKAGE", "not-installed")
+    monkeypatch.setattr(grammar_files, "_QUOTED_CHARACTERS", 100)
+    command = ["bench", "--only=grammar-files", f"--corpus={tmp_path}", "--json"]
+    assert main(command) == 1
+    assert "cases.jsonl" in capsys.readouterr().err
+    (tmp_path / "cases.jsonl").write_text('{"file": "word.gbnf", "accept": ["abc"]}')
+    (tmp_path / "word.gbnf").write_text("root ::= [a-z]+")
+    assert main(command) == 0
+    out, err = capsys.readouterr()
+    assert [run["file"] for run in json.loads(out)["grammar_files"]] == ["word.gbnf"]
+    assert f"extra `bench`. Using the tokenizer of {MODEL}" in err
 
 
 def test_timed_documents_are_distinct_and_never_warm_the_cache(client, tokenizer):
