@@ -57,14 +57,16 @@ def test_a_slow_sequence_is_skipped_and_answered_alone(shared, connect, tokenize
     assert [set(tokens_of(row)) for row in step.bitmask()] == [expected, {EOS}]
     assert slow.error is None
 
-    for worker in (aside := shared.workers(aside=True)):
-        worker.suspend()
+    # Its own worker starts with its first step there.
+    assert word in allowed(client, slow)
+    slow.accept([word])
+    [aside] = shared.workers(aside=True)
+    aside.suspend()
     assert client.step([slow, usual], skip_slow=True).skipped() == [0]
     alone = client.step([slow])
     assert allowed(client, usual) == expected
-    assert not (aside and alone.ready())
-    for worker in aside:
-        worker.resume()
+    assert not alone.ready()
+    aside.resume()
     eventually(alone.ready)
     assert (word in tokens_of(alone.bitmask()[0]), slow.error) == (True, None)
 
