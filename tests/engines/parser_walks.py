@@ -14,7 +14,8 @@ import numpy as np
 import tokenizers
 import transformers
 from cases import MODEL, ROOT
-from tool_templates import CALLS, SCHEMAS, TEMPLATES
+from tool_templates import TEMPLATES
+from tool_templates.samples import CALLS, SCHEMAS
 
 import maskd_client as mc
 

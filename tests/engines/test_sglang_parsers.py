@@ -11,7 +11,7 @@ import parser_walks as walks
 import pytest
 import transformers
 from parser_walks import NAMED, THOUGHT
-from tool_templates import TOOLS
+from tool_templates.samples import TOOLS
 
 # isort: split
 import sglang_rig  # noqa: F401 (it loads the plug-in)

@@ -14,7 +14,9 @@ from sglang.srt.entrypoints.openai.protocol import Tool
 from sglang.srt.entrypoints.openai.serving_ergo import ErgoOutputParser
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.tokenizer.ergo_tokenizer import ErgoControlProtocol
-from tool_templates import CALLS, SCHEMAS, STOP, TEMPLATES, TOOLS, small_tokenizer
+from tool_templates import TEMPLATES
+from tool_templates.samples import CALLS, SCHEMAS, TOOLS
+from tool_templates.tokenizer import STOP, small_tokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 from vllm.parser.parser_manager import ParserManager

@@ -13,7 +13,8 @@ import tiktoken
 import transformers
 from parser_walks import NAMED, THOUGHT
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tool_templates import CALLS, TEMPLATES, TOOLS
+from tool_templates import TEMPLATES
+from tool_templates.samples import CALLS, TOOLS
 
 # isort: split
 import vllm_core  # noqa: F401 (it chooses vLLM's platform)

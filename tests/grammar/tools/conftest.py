@@ -1,5 +1,6 @@
 import pytest
-from tool_templates import TEMPLATES, small_tokenizer
+from tool_templates import TEMPLATES
+from tool_templates.tokenizer import small_tokenizer
 
 import maskd_client as mc
 

@@ -3,7 +3,9 @@
 import pytest
 from daemons import learn
 from support import closed
-from tool_templates import CALLS, TEMPLATES, TOOLS, small_tokenizer
+from tool_templates import TEMPLATES
+from tool_templates.samples import CALLS, TOOLS
+from tool_templates.tokenizer import small_tokenizer
 from twins import Twins
 
 import maskd_client as mc

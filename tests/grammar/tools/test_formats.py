@@ -6,7 +6,10 @@ import json
 import pytest
 import xgrammar as xgr
 from support import closed
-from tool_templates import BOOKING, CALLS, M3, QUOTE, TEMPLATES, TOOLS, TRIP, small_tokenizer
+from tool_templates import TEMPLATES
+from tool_templates.samples import BOOKING, CALLS, TOOLS, TRIP
+from tool_templates.tokenizer import small_tokenizer
+from tool_templates.writing import M3, QUOTE
 
 import maskd_client as mc
 from maskd._walks import walk_within

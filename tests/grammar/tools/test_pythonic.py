@@ -2,7 +2,7 @@
 
 import pytest
 from support import closed
-from tool_templates import small_tokenizer
+from tool_templates.tokenizer import small_tokenizer
 
 import maskd_client as mc
 
