@@ -89,8 +89,8 @@ def learn(client):
 
     def is_idle():
         # A grammar with one sequence so far would otherwise wait twenty times its own cost.
-        if fetcher._new_grammars_after:
-            fetcher._new_grammars_after = 0
+        if fetcher._doubtful_after:
+            fetcher._doubtful_after = 0
             fetcher._wake.set()
         return fetcher.idle
 

@@ -110,6 +110,19 @@ class Spacing(NamedTuple):
         longest = len(self.container.inner_line) + _MAX_INDENT_STEP + 1
         return len(self.gap) <= longest and _LINE.fullmatch(self.gap) is not None
 
+    def departs_from(self, habit: Container) -> bool:
+        """Whether the open containers have whitespace that such a model would not write."""
+        if (expected := self.expected(habit)) is not None and not expected.startswith(self.gap):
+            return True
+        is_flat, own = b"\n" not in (habit.opening or b""), self.container
+        while own is not None:
+            opening = habit.opening if own.bracket == b"{" else b"" if is_flat else None
+            gaps = (own.opening, opening), (own.colon, habit.colon), (own.comma, habit.comma)
+            if any(_differ(shown, usual) for shown, usual in gaps):
+                return True
+            own = own.parent
+        return is_flat and b"\n" in self.gap
+
 
 OUTSIDE = Spacing()
 
@@ -158,6 +171,13 @@ def _read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
 
 
 _read_short = lru_cache(1 << 14)(_read)
+
+
+def _differ(shown: bytes | None, usual: bytes | None) -> bool:
+    """Indentation does not count, since each level has its own."""
+    if shown is None or usual is None:
+        return False
+    return shown != usual and not (b"\n" in shown and b"\n" in usual)
 
 
 def _last_line(gap: bytes) -> bytes:

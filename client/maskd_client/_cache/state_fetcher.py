@@ -26,11 +26,13 @@ _RETRY_SECONDS = 0.5
 _NO_STATES_SECONDS = 300.0
 # The same for a graph that was evicted on arrival, so that a small cache does not thrash.
 _EVICTED_SECONDS = 10.0
-# A grammar with only one sequence so far may never be used again. Such new ones
-# wait until their first steps are over, and together get a small share of the deriver's time.
-_NEW_GRAMMAR_DELAY = 0.05
-_NEW_GRAMMAR_SHARE = 0.05
-_MAX_NEW_GRAMMARS = 8
+# Most grammars that have had few sequences never get more. So the states of a first sequence, and
+# those that no log has reached, are *doubtful* work: it waits until the first steps are over, and
+# all of it together gets a small share of the deriver's time.
+_SEQUENCES_TO_EXPLORE = 4
+_DOUBTFUL_DELAY = 0.05
+_DOUBTFUL_SHARE = 0.05
+_MAX_DOUBTFUL = 8
 
 
 class StateReply(NamedTuple):
@@ -58,6 +60,10 @@ class _Work:
     since: float
     asked: list[StateRequest] = field(default_factory=list)
 
+    @property
+    def is_doubtful(self) -> bool:
+        return self.graph.sequences < (2 if self.asked else _SEQUENCES_TO_EXPLORE)
+
 
 class StateFetcher:
     def __init__(self, cache: StateCache, connection: Callable[[], Connection | None]) -> None:
@@ -66,7 +72,7 @@ class StateFetcher:
         # Oldest first. Work with no requests asks the deriver to explore likely states.
         self._queue: dict[GraphKey, _Work] = {}
         self._paused_until: dict[GraphKey, float] = {}
-        self._new_grammars_after = 0.0
+        self._doubtful_after = 0.0
         self._thread: threading.Thread | None = None
         self._calling = self._closed = False
 
@@ -106,7 +112,7 @@ class StateFetcher:
             wanted.queued = True
         if len(self._queue) > _MAX_GRAPHS:
             works = self._queue.values()
-            self._dequeue(next((w for w in works if w.graph.sequences == 1), next(iter(works))))
+            self._dequeue(next((w for w in works if w.is_doubtful), next(iter(works))))
 
     def _dequeue(self, work: _Work) -> _Work:
         del self._queue[work.graph.key]
@@ -130,20 +136,20 @@ class StateFetcher:
             except (grpc.RpcError, ValueError, OSError) as error:
                 logger.debug("could not fetch states: %r", error)
                 time.sleep(_RETRY_SECONDS)
-            if work.graph.sequences == 1:
-                self._new_grammars_after = began + (time.monotonic() - began) / _NEW_GRAMMAR_SHARE
+            if work.is_doubtful:
+                self._doubtful_after = began + (time.monotonic() - began) / _DOUBTFUL_SHARE
             time.sleep(_PAUSE_SECONDS)
 
     def _next(self) -> tuple[_Work | None, float | None]:
         """The most useful work, or else how long to wait for some."""
-        regular = [work for work in self._queue.values() if work.graph.sequences > 1]
+        regular = [work for work in self._queue.values() if not work.is_doubtful]
         if regular:
             return self._dequeue(next((work for work in regular if work.asked), regular[0])), None
-        for work in list(self._queue.values())[:-_MAX_NEW_GRAMMARS]:
+        for work in list(self._queue.values())[:-_MAX_DOUBTFUL]:
             self._dequeue(work)
         if (first := next(iter(self._queue.values()), None)) is None:
             return None, None
-        delay = max(self._new_grammars_after, first.since + _NEW_GRAMMAR_DELAY) - time.monotonic()
+        delay = max(self._doubtful_after, first.since + _DOUBTFUL_DELAY) - time.monotonic()
         return (None, delay) if delay > 0 else (self._dequeue(first), None)
 
     def _fetch(self, work: _Work) -> None:

@@ -36,7 +36,7 @@ _MAX_STATES_PER_REPLY = 256
 _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
 # The CPU time that each graph may spend on states that no log has reached yet.
-_EXPLORING_SECONDS = 0.75
+_EXPLORING_SECONDS = 0.25
 
 
 @dataclass
@@ -45,12 +45,12 @@ class _CachedGraph:
     graph: Graph
     exploring_seconds: float = _EXPLORING_SECONDS
 
-    def explore(self, deadline: float) -> bool:
+    def explore(self, deadline: float, habit: Habit) -> bool:
         """Derives the likeliest states ahead of the traffic. Returns whether more remain."""
         while self.exploring_seconds > 0:
             if time.monotonic() > deadline:
                 return True
-            if (node := self.graph.nearest()) is None:
+            if (node := self.graph.nearest(habit.shown)) is None:
                 break
             began = time.process_time()
             self.graph.derive(node)
@@ -91,7 +91,7 @@ class Deriver:
                 states_at.append(follow(graph, log, deadline, self._habit))
                 if time.monotonic() > deadline:
                     break
-        explores = request.explore and cached.explore(deadline)
+        explores = request.explore and cached.explore(deadline, self._habit)
         first = request.known if request.graph == cached.name else 0
         end = first + _MAX_STATES_PER_REPLY
         names = graph.conditions.names if graph.conditions and not first else ()

@@ -15,7 +15,7 @@ import numpy as np
 
 from maskd.automaton.counters import slack_of
 from maskd.automaton.tokens.classes import ClassRow
-from maskd.tokens.spacing import OUTSIDE
+from maskd.tokens.spacing import OUTSIDE, Container
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
@@ -34,8 +34,11 @@ _MAX_STATES = 16_384
 _MAX_SPAN = 4096
 _MAX_EXCEPTIONS = 4096
 _NEVER_FITS = 2**32 - 1
-# Exploring visits the nearest states first. A token that models seldom write adds this distance.
+# Exploring visits the nearest states first, and none this far. A token that models seldom write
+# adds this distance.
 _UNLIKELY = 1000
+# A number has a state for each count of digits, and most numbers are short.
+_DIGITS = 300
 _LONG_TOKEN = 16
 # The most bytes that an ending may need to avoid repeating a key that the state id omits.
 _KEY_BYTES = 64
@@ -129,11 +132,12 @@ class Graph:
     def has_derived(self, key: StateId) -> bool:
         return key in self._by_key and self._by_key[key].state is not None
 
-    def nearest(self) -> Node | None:
-        """Pops the underived node that traffic is most likely to reach."""
-        while self._frontier:
+    def nearest(self, habit: Container) -> Node | None:
+        """Pops the underived node that traffic is most likely to reach, if any is likely."""
+        while self._frontier and self._frontier[0][0] < _UNLIKELY:
             distance, number = heapq.heappop(self._frontier)
-            if (node := self.nodes[number]).state is None and node.distance == distance:
+            is_due = (node := self.nodes[number]).state is None and node.distance == distance
+            if is_due and not node.key.spacing.departs_from(habit):
                 return node
         return None
 
@@ -189,7 +193,7 @@ class Graph:
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
-        is_usual = partial(self._is_usual, key)
+        is_usual = self.ids.usual_texts(key)
         fixed = set(self.learnable.tokens(key.rest, is_usual)) - self._stop_tokens
         structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
         return self._with_mask(node, state._replace(structure=structure), mask)
@@ -221,6 +225,7 @@ class Graph:
 
     def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
         reached: list[StateId | None] = []
+        is_usual = self.ids.usual_texts(node.key)
         # A text for each class of allowed tokens, and a call that lists that class.
         alike: list[tuple[bytes, Callable[[], list[int]]]] = []
         if (listed := listed_tokens(mask)) is not None:
@@ -238,7 +243,7 @@ class Graph:
             ]
             targets = np.zeros(len(examples), "<u2")
             for n in np.unique(outcomes[allowed]).tolist():
-                if self._is_usual(node.key, self.tokens[examples[n]]):
+                if is_usual(self.tokens[examples[n]]):
                     reached.append(key := state_of(n))
                     targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
                 elif self._reasoning_need is not None:
@@ -264,16 +269,12 @@ class Graph:
             reached.append(key := self.ids.after(node.key, token))
             alike.append((text := self.tokens[token], [token].copy))
             cost = self._cost(token) + _UNLIKELY * (text in beginnings and not text.isdigit())
-            if self._is_usual(node.key, text):
+            if is_usual(text):
                 edges[token] = self._offer(node, (token,), key, cost)
         need, rest = self._need(node, reached, 0), node.key.rest
         if self.conditions is not None and state.in_keyed_object and not isinstance(rest, bytes):
             state = state._replace(conditions=self.conditions.of(rest, node.key.spacing, alike))
         return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
-
-    def _is_usual(self, key: StateId, text: bytes) -> bool:
-        """Each run of whitespace would take a state, so odd ones get no edges."""
-        return not text[-1:].isspace() or self.ids.spacing_after(key, text).is_usual
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
         """How many tokens must be left so that a token budget cannot narrow this state's mask.
@@ -327,4 +328,4 @@ class Graph:
         is_odd = (
             len(text) > _LONG_TOKEN or b"\\" in text or "\ufffd" in text.decode(errors="replace")
         )
-        return _UNLIKELY if is_odd else 1
+        return _UNLIKELY if is_odd else _DIGITS if text.isdigit() else 1

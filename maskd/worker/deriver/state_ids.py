@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskd._memo import SOME, remember
 from maskd.automaton import follower, groups, memories
 from maskd.automaton.counters import Counters
 from maskd.automaton.follower import State
@@ -84,6 +86,10 @@ class StateIds:
 
     def spacing_after(self, state: StateId, text: bytes) -> Spacing:
         return state.spacing.after(text) if self._follows_layout(state) else OUTSIDE
+
+    def usual_texts(self, state: StateId) -> Callable[[bytes], bool]:
+        """Each run of whitespace would take a state, so tokens that end in odd ones get no edge."""
+        return _usual_after(state.spacing) if self._follows_layout(state) else lambda _: True
 
     def is_in_keyed_object(self, state: StateId) -> bool:
         """Whether it is inside an object whose keys the client must watch, or may begin one."""
@@ -174,6 +180,13 @@ class StateIds:
         if isinstance(state.rest, bytes) or not self._has_free_keys:
             return []
         return memories.open_groups(state.rest)
+
+
+@remember(SOME)
+def _usual_after(spacing: Spacing) -> Callable[[bytes], bool]:
+    # Grammars meet the same few spacings, and each state asks about the same hundreds of tokens.
+    known = cache(lambda text: spacing.after(text).is_usual)
+    return lambda text: not text[-1:].isspace() or known(text)
 
 
 def _moved(state: StateId, rest: State, spacing: Spacing) -> StateId | None:
