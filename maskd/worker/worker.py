@@ -175,7 +175,7 @@ class Worker:
         costs: dict[int, float] = {}
         for index, key in enumerate(keys):
             if (cursor := cursors.get(key)) is None:
-                work.failures.setdefault(index, self._dropped.get(key, LOST))
+                work.failures.setdefault(index, self._why_gone(key))
                 continue
             progress.sequence, grammar = key, self._origins[key][0].grammar
             try:
@@ -228,6 +228,13 @@ class Worker:
         self.forget(Forget(sequences=[key]))
         self._dropped[key] = failure
 
+    def _why_gone(self, key: int) -> Failure:
+        return self._dropped.get(key, LOST)
+
+    def _check_held(self, key: int) -> None:
+        if key not in self._cursors:
+            raise Failed(*self._why_gone(key))
+
     def _drop_caches(self) -> None:
         """Those that hold the states, and so the keys, of closed sequences."""
         self._guides = Guides(self._vocab)
@@ -256,8 +263,7 @@ class Worker:
         if self.memory.is_metering:
             self._charge_memory(key)
         yield from self._end_slice(work, index, time.monotonic())
-        if key not in self._cursors:
-            raise Failed(*self._dropped.get(key, LOST))
+        self._check_held(key)
 
     def _evict(self, work: _Work, use: tuple[int, str]) -> None:
         """Forgets the sequences of a slow grammar and tenant.
@@ -274,7 +280,7 @@ class Worker:
         """Opens or rolls back the sequence. Returns its cursor and the tokens still to push."""
         cursor, opened = self._cursors.get(key), work.job.opens.get(key)
         if (opened.grammar, opened.tenant) in work.evicted if opened else cursor is None:
-            raise Failed(*self._dropped.get(key, LOST))
+            raise Failed(*self._why_gone(key))
         held = len(cursor.tokens) if cursor else 0
         if keep > held:
             raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens: the log has only {held}")
@@ -321,8 +327,7 @@ class Worker:
         yield Pause(seconds)
         self._progress.sequence = key
         self._resume(work)
-        if key not in self._cursors:
-            raise Failed(*self._dropped.get(key, LOST))
+        self._check_held(key)
 
     def _open(self, key: int, opened: Open) -> AnyCursor:
         parent, opened = opened.parent, opened._replace(parent=None)

@@ -78,8 +78,10 @@ class _Follower:
         return self._found
 
     def _arrive(self, offset: int, target: Node) -> Node | None:
-        if not self._may_derive(target.key) and target.state is None:
-            return self._state_at(offset, UNCACHEABLE)
+        if self._is_telling(target.key):
+            self._derive_every_value()
+            if target.state is None:
+                return self._state_at(offset, UNCACHEABLE)
         if target.path is None:
             self._graph.node(target.key, self._log[:offset], private=True)
         if self._derived(target) is None or (state := target.state) is None:
@@ -104,23 +106,24 @@ class _Follower:
             if (cursor := self._graph.cursor_at(log)) is None or cursor.stopped:
                 return None
             key = key._replace(span=cursor.span())
-            if not self._may_derive(key) and not self._graph.has_derived(key):
-                key = UNCACHEABLE
+            if self._is_telling(key):
+                self._derive_every_value()
+                key = key if self._graph.has_derived(key) else UNCACHEABLE
         node = self._derived(self._graph.node(key, log, private=True))
         if node is not None:
             self._found.append(StateAt(offset, node.number, context_of.number if context_of else 0))
         return node
 
-    def _may_derive(self, key: StateId) -> bool:
-        """False for a telling state. The states beside it are then derived, and it may be one."""
-        if key is UNCACHEABLE or not self._graph.learnable.is_telling(key.rest):
-            return True
+    def _is_telling(self, key: StateId) -> bool:
+        return key is not UNCACHEABLE and self._graph.learnable.is_telling(key.rest)
+
+    def _derive_every_value(self) -> None:
+        """Derives the states of all the values that can stand where the log's latest one does."""
         # With no structure the values never end, so only exploring adds states.
         if (entry := self._before_value) is not None and self._graph.learnable.has_structure:
             entry.siblings = entry.siblings or _siblings(self._graph, entry)
             for node in entry.siblings:
                 self._derived(node)
-        return False
 
     def _count_exactly(self, offset: int) -> StateId | None:
         key: StateId | None

@@ -1,7 +1,8 @@
 import gc
 import json
 
-from in_process import STOP, VOCAB
+import pytest
+from in_process import IDS, STOP, VOCAB
 
 from maskd._memo import forget_all
 from maskd.backends.compile import Backends, compile_spec
@@ -25,3 +26,28 @@ def test_a_dropped_graph_leaves_nothing_but_entries_in_bounded_caches(monkeypatc
         gc.collect()
         held.append(len(algebra._interned))
     assert held[1] - held[0] < 60
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_exploring_finds_other_keys_in_the_models_layout_alone(monkeypatch, layout):
+    monkeypatch.setattr(deriver, "_EXPLORING_SECONDS", 60)
+    backends, inner = Backends(VOCAB), {"properties": {"x": {"type": "null"}}, "type": "object"}
+    schema = {"type": "object", "properties": {"a": {"type": "null"}, "b": inner}}
+    spec = Spec("json_schema", json.dumps(schema | {"required": ["a"]}))
+    source, opened = (spec, compile_spec(spec, VOCAB, backends, 100)), Open(frozenset([STOP]))
+    derive = deriver.Deriver(VOCAB, backends, None)
+    seen = [IDS[byte] for byte in json.dumps({"a": None}, **layout).encode()]
+    while not derive.answer(Derive(opened, source, 0, 0, [seen], False)).states_at:
+        pass
+    while derive.answer(Derive(opened, source, 0, 0, [], True)).more_to_explore:
+        pass
+    graph = derive._graphs[opened, False].graph
+
+    def is_derived(**layout):
+        node = graph.start
+        for byte in json.dumps({"a": None, "b": {"x": None}}, **layout).encode():
+            node = node and node.state and graph.nodes.get(node.target(IDS[byte]))
+        return bool(node and node.state)
+
+    assert is_derived(**layout)
+    assert not is_derived(**{} if layout else {"indent": 2})
