@@ -7,19 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from maskd.cli.errors import CommandError, positive_float, positive_int
+from maskd.cli.errors import CommandError, positive_int
 from maskd.server.settings import LOG_LEVELS, Settings
-
-
-def _size(text: str) -> int:
-    # Imported late: child processes import this module too, and gRPC must stay out of them.
-    from maskd_client.engines._serving.options import read_size
-
-    try:
-        return read_size(text)
-    except ValueError:
-        message = f"{text!r} is not a size such as 65536, 64M or 1G"
-        raise argparse.ArgumentTypeError(message) from None
 
 
 def _log_level(text: str) -> str:
@@ -28,25 +17,38 @@ def _log_level(text: str) -> str:
     return text.lower()
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("1", "true", "0", "false"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of true, false, 1, 0")
-    return text.lower() in ("1", "true")
-
-
 def _addresses(text: str) -> list[str]:
     return [address.strip() for address in text.split(",")]
 
 
-# The parser for each metavar. Settings with any other metavar are plain strings.
-_READERS: dict[str, Callable[[str], Any]] = {
-    "": _boolean,
-    "ADDRESS": _addresses,
-    "LEVEL": _log_level,
-    "N": positive_int,
-    "SECONDS": positive_float,
-    "SIZE": _size,
-}
+def _reader(metavar: str) -> Callable[[str], Any]:
+    """Values that an engine's variables have too are read as they are there."""
+    # Imported late: child processes import this module too, and gRPC must stay out of them.
+    from maskd_client.engines._serving import options
+
+    def seconds(text: str) -> float:
+        if not (value := options.read_seconds(text)):
+            raise ValueError("must be above 0")
+        return value
+
+    readers: dict[str, Callable[[str], Any]] = {
+        "": options.read_boolean,
+        "ADDRESS": _addresses,
+        "LEVEL": _log_level,
+        "N": positive_int,
+        "SECONDS": seconds,
+        "SIZE": options.read_size,
+    }
+
+    def read(text: str) -> Any:
+        try:
+            return readers.get(metavar, str)(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+
+    return read
+
+
 # The flag at which each section of the help starts, and that section's title.
 _SECTIONS = {"group": "access", "compile_timeout": "limits"}
 
@@ -68,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             continue
         add(
             option,
-            type=_READERS.get(metavar, str),
+            type=_reader(metavar),
             action="extend" if name == "listen" else "store",
             metavar=metavar,
             help=text + ("" if default is None else f" (default: {_shown(metavar, default)})"),
@@ -84,7 +86,7 @@ def _shown(metavar: str, value: Any) -> str:
 def read_settings(args: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
     values = {}
     for setting in fields(Settings):
-        name, read = setting.name, _READERS.get(setting.metadata["metavar"], str)
+        name, read = setting.name, _reader(setting.metadata["metavar"])
         value, variable = getattr(args, name), f"MASKD_{name.upper()}"
         if value is None and environment.get(variable):
             try:

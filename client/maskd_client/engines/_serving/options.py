@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -33,14 +34,15 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
-def _boolean(text: str) -> bool:
+def read_boolean(text: str) -> bool:
     return _one_of("true", "false", "1", "0")(text) in ("true", "1")
 
 
-def _seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not math.isfinite(float(text)):
-        raise ValueError("must be a number of seconds")
-    return float(text)
+def read_seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError("must be a number of seconds")
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -66,23 +68,23 @@ class Options:
     # If empty, the engine starts a daemon of its own.
     target: str = _option("", str)
     transport: str = _option("auto", _one_of("auto", "cuda_ipc", "shared_memory", "inline"))
-    step_timeout: float = _option(2.0, _seconds)
-    recovery_timeout: float = _option(2.0, _seconds)
+    step_timeout: float = _option(2.0, read_seconds)
+    recovery_timeout: float = _option(2.0, read_seconds)
     backend: str = _option("auto", _one_of("auto", "xgrammar", "llguidance"))
     # If empty, the engine's own whitespace setting decides.
     whitespace: str = _option("", _one_of("auto", "spaced", "compact", "flexible"))
-    extra_properties: bool = _option(False, _boolean)
-    best_effort: bool = _option(True, _boolean)
-    spans: bool = _option(True, _boolean)
-    fallback: bool = _option(False, _boolean)
-    shadow: bool = _option(False, _boolean)
-    steer: bool = _option(False, _boolean)
+    extra_properties: bool = _option(False, read_boolean)
+    best_effort: bool = _option(True, read_boolean)
+    spans: bool = _option(True, read_boolean)
+    fallback: bool = _option(False, read_boolean)
+    shadow: bool = _option(False, read_boolean)
+    steer: bool = _option(False, read_boolean)
     state_cache_bytes: int = _option(STATE_CACHE_BYTES, read_size)
     # If empty, it is "any" for tool calls, and "auto" for other JSON.
     key_order: str = _option("", _one_of("auto", "schema", "any"))
     request_options: tuple[str, ...] = _option(_DEFAULT_FOR_REQUESTS, _names)
-    drafts: bool = _option(True, _boolean)
-    auto_tools: bool = _option(True, _boolean)
+    drafts: bool = _option(True, read_boolean)
+    auto_tools: bool = _option(True, read_boolean)
     # For the requests that name none.
     tenant: str = _option("", str)
 
