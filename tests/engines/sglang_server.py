@@ -14,7 +14,7 @@ DRAFTS = "--speculative-algorithm=MASKD"
 FOLDER = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
 FLAGS = f"""--served-model-name={MODEL} --host=127.0.0.1 --device=cpu --dtype=float32
 --attention-backend=torch_native --sampling-backend=pytorch --skip-server-warmup --enable-metrics
---context-length=1024 --max-total-tokens=4096 --max-running-requests=8"""
+--context-length=1024 --max-total-tokens=4096 --max-running-requests=8 --sleep-on-idle"""
 
 
 class Server(vllm_server.Server):

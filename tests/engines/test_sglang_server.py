@@ -100,7 +100,7 @@ def tokens(response):
 
 @pytest.fixture(scope="module")
 def shadowed():
-    """What stock wrote, and the verdicts. It runs before the other servers, which never idle."""
+    """What stock wrote, and the verdicts."""
     (variables, flags), switch = (migration.flags_of(line) for line in migration.COMMANDS[-2:])
     assert flags == switch[1] == [*MASKS.split("="), *DRAFTS.split("=")]
     variables["PATH"] = f"{ROOT}/.venv/bin:{os.environ['PATH']}"

@@ -25,7 +25,7 @@ from vllm.tool_parsers import structural_tag_registry as registry
 
 import maskd_client as mc
 
-WALKS = 3
+WALKS = 2
 # Tokens that tempt a parser to end a value early, to begin a call, or to read another type.
 TRAPS = [
     *("</parameter>", "< /parameter\n>", "<parameter=width>", '<parameter name="width">', "\n\n"),

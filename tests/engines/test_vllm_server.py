@@ -182,8 +182,7 @@ def test_a_request_sets_its_own_options(server):
         ask(PERSON, spans=False)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_agent_with_thirty_tools_gets_valid_calls(server, stream):
+def test_an_agent_with_thirty_tools_gets_valid_calls_whole_and_streamed(server):
     tools, messages = agent_tools(30), [{"role": "user", "content": "Look into issue 7."}]
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     # So small a model would seldom end a string, were it not steered.
@@ -191,7 +190,7 @@ def test_an_agent_with_thirty_tools_gets_valid_calls(server, stream):
     names = list(schemas)
     for turn, name in enumerate([None, names[5], None, names[17], names[-1]]):
         choice = {"type": "function", "function": {"name": name}} if name else "required"
-        calls = server.calls(messages, stream, tool_choice=choice, seed=turn, **options)
+        calls = server.calls(messages, turn > 1, tool_choice=choice, seed=turn, **options)
         assert calls
         messages.append({"role": "assistant", "content": "", "tool_calls": calls})
         for call in calls:

@@ -21,6 +21,7 @@ from vllm_server import ENVIRONMENT
 os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_TARGET_DEVICE": "cpu"}
 os.environ["MASKD_TARGET"] = "unix:until-a-test-sets-it"
 if INTERPRETED := os.environ.get("TRITON_INTERPRET") == "1":
+    import quick_triton  # noqa: F401
     import triton.backends
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -130,7 +131,8 @@ def start(tiny, daemon, monkeypatch):
         KEPT.append(engine)
         return engine
 
-    with contextlib.ExitStack() as stack:
+    # vLLM collects garbage at each start and end, which takes seconds and here frees nothing.
+    with mock.patch("gc.collect"), contextlib.ExitStack() as stack:
         yield started
 
 

@@ -135,4 +135,10 @@ class CurrentServer(Server):
 
     @property
     def command(self):
-        return (sys.executable, CURRENT / "bin/vllm", "serve", self.model, *FLAGS.split())
+        return (
+            sys.executable,
+            ROOT / "tests/engines/quick_triton.py",
+            "serve",
+            self.model,
+            *FLAGS.split(),
+        )
