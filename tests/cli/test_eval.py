@@ -1,12 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
-from support import MODEL, ROOT, closed
+from support import MODEL, closed
+from tiny_models import tiny_model
 
-from maskd.eval import quality, tasks
-from maskd_client.engines.transformers import Result
+from maskd.cli import models
 
 SCHEMA = closed(city={"type": "string"})
 TASK = {"prompt": "What is the capital of France?", "expected": {"city": "Paris"}}
@@ -20,6 +18,12 @@ def run(command, tmp_path):
         return command("eval", tmp_path / "t.jsonl", "--model", MODEL, *flags)
 
     return evaluate
+
+
+@pytest.fixture
+def any_model(run, monkeypatch):
+    """Where the masks alone decide."""
+    monkeypatch.setattr(models, "load_model", lambda _: tiny_model("llama"))
 
 
 def test_it_reports_each_mode_and_group(run, tmp_path):
@@ -37,7 +41,7 @@ def test_it_reports_each_mode_and_group(run, tmp_path):
     assert report["outputs"]["reason-then-constrain"][0]["reasoning"]
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("any_model")
 def test_a_python_type_is_a_schema_and_its_validators_run(run, tmp_path):
     (tmp_path / "answers.py").write_text(
         "import pydantic, typing\n"
@@ -50,12 +54,14 @@ def test_a_python_type_is_a_schema_and_its_validators_run(run, tmp_path):
         assert json.loads(out)["modes"]["constrained"]["valid"] == valid
 
 
+@pytest.mark.usefixtures("any_model")
 def test_the_grammar_options_reach_the_masks(run):
     task = {"prompt": "Count.", "expected": [1, 2], "schema": {"const": [1, 2]}}
     out = run([task], "--whitespace=compact", "--max-tokens=6", "--json")[1]
     assert json.loads(out)["outputs"]["constrained"][0]["text"] == "[1,2]"
 
 
+@pytest.mark.usefixtures("any_model")
 def test_a_cut_off_output_counts_as_truncated_and_invalid(run):
     _, out, err = run([TASK | {"schema": SCHEMA}] * 2, "--max-tokens=2", "--batch=1")
     assert "constrained: 1 of 2" in err
@@ -76,27 +82,3 @@ def test_a_bad_task_is_named_by_its_line(run, row, message):
     status, _, err = run([TASK | {"schema": SCHEMA}, row])
     assert status == 1
     assert message in err
-
-
-@pytest.mark.parametrize(
-    ("text", "correct", "valid"),
-    [
-        (' {"n": 1.0}\n', True, True),
-        ('Not {"n": 2} but ```json\n{"n": 1}\n```', True, False),
-        ('{"n": true}', False, True),
-        ('{"n": NaN}', False, False),
-    ],
-)
-def test_judging(text, correct, valid):
-    outcome = quality.judge(tasks.Task(1, "", {"n": 1}, closed(n=True), ""), Result(text), 0)
-    assert (outcome.correct, outcome.valid) == (correct, valid)
-
-
-def test_the_interval_is_wilsons():
-    assert quality.interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
-
-
-def test_the_shipped_tasks_are_what_their_program_computes():
-    made = subprocess.check_output([sys.executable, ROOT / "examples/make_tasks.py"], text=True)
-    assert made == (ROOT / "examples/tasks.jsonl").read_text()
-    assert len(tasks.parse(made, None)) == 120

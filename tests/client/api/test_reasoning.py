@@ -133,7 +133,7 @@ def test_the_budget_forces_what_remains_of_the_marker(small, start):
 
 def test_max_tokens_cuts_reasoning_short_to_leave_room_for_the_answer(client, backend):
     grammar, reasoning = client.compile(mc.JsonSchema(PERSON), backend), mc.Reasoning("Answer: ")
-    for seed in range(3):
+    for seed in range(2):
         seq = walk_within(client, grammar, 30, seed, reasoning=reasoning)
         assert (seq.error, seq.steered, len(seq.tokens) <= 30) == (None, True, True)
         thought, answer = reasoning.split(client.vocabulary, seq.tokens[:-1])

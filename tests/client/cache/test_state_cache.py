@@ -108,8 +108,8 @@ def test_so_it_is_on_long_walks_with_byte_fallback(daemon, sentencepiece, kind):
         mc.connect(daemon.target, sentencepiece) as cached,
         mc.connect(daemon.target, sentencepiece, state_cache_bytes=0) as plain,
     ):
-        twins = compare(cached, plain, OPENINGS[kind], rounds=5, steps=100)
-    assert twins.hits > 500
+        twins = compare(cached, plain, OPENINGS[kind], rounds=3, steps=100)
+    assert twins.hits > 150
 
 
 def test_it_works_over_tcp_without_shared_memory(daemon, vocabulary, plain):

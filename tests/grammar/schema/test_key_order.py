@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 
+import generators
 import jsonschema
 import pytest
 from support import BYTES, allowed, closed, encode, passes
@@ -169,12 +170,19 @@ def test_walks_never_repeat_a_key(bytewise, backend):
         jsonschema.validate(json.loads(walk.text, object_pairs_hook=without_repeats), OPEN)
 
 
+@pytest.fixture(scope="module")
+def few_tokens(daemon):
+    """A tight budget walks over the whole vocabulary at each step."""
+    with mc.connect(daemon.target, generators.vocabulary()) as connected:
+        yield connected
+
+
 @pytest.mark.parametrize("schema", [CITY | {"minProperties": 3}, OPEN], ids=["closed", "open"])
 @pytest.mark.parametrize("order", ["any", "auto"])
-def test_a_token_budget_leaves_room_for_the_missing_keys(client, schema, order):
-    grammar = client.compile(mc.JsonSchema(schema, key_order=order), steerable=True)
+def test_a_token_budget_leaves_room_for_the_missing_keys(few_tokens, schema, order):
+    grammar = few_tokens.compile(mc.JsonSchema(schema, key_order=order), steerable=True)
     for seed, spare in enumerate([0, 1, 6]):
-        seq = walk_within(client, grammar, grammar.min_tokens + spare, seed)
+        seq = walk_within(few_tokens, grammar, grammar.min_tokens + spare, seed)
         assert (seq.finished, seq.error) == (True, None)
-        text = client.vocabulary.decode(seq.tokens[:-1])
+        text = few_tokens.vocabulary.decode(seq.tokens[:-1])
         jsonschema.validate(json.loads(text, object_pairs_hook=without_repeats), schema)

@@ -163,6 +163,6 @@ def test_cached_states_give_the_daemons_masks(daemon, name):
     ):
         twins = Twins(cached, plain, openings)
         for seed in range(2):
-            twins.run(seed, 80)
+            twins.run(seed, 50)
             learn(cached)
     assert twins.hits

@@ -80,9 +80,30 @@ TOO_LARGE_FOR_XGRAMMAR = {
 }
 
 
+def assert_read_alike(marked, grammars, valid, invalid, walks):
+    """Every grammar takes these texts, and what any of them writes within a budget."""
+    for seed in range(walks):
+        grammar = grammars[seed % len(grammars)]
+        seq = walk_within(marked.client, grammar, grammar.min_tokens + 200 * seed // walks, seed)
+        assert (seq.finished, seq.error) == (True, None)
+        valid = [*valid, marked.client.vocabulary.decode(seq.tokens[:-1]).decode()]
+    for grammar in grammars:
+        assert marked.passing(grammar, valid + invalid) == valid, grammar.backend
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
+def test_xgrammar_and_budgets_follow_each_familys_frame(marked, name):
+    tools, write = tool(n={"type": "boolean"}), BY_NAME[name].write
+    spec = mc.Tools(tools, "required", format=name)
+    grammars = [marked.compile(spec, each, steerable=True) for each in ("llguidance", "xgrammar")]
+    valid = write([("f", {"n": True}), ("f", {"n": False})][: BY_NAME[name].most_calls])
+    assert_read_alike(marked, grammars, [valid], [write([("f", {})]), write([("g", {})])], 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({*BY_STYLE.values(), *TOO_LARGE_FOR_XGRAMMAR}))
+def test_xgrammar_and_budgets_follow_each_style_of_arguments(marked, name):
     spec, template = mc.Tools(TOOLS, "required", format=name), BY_NAME[name]
     grammars = [marked.compile(spec, "llguidance", steerable=True)]
     if name in TOO_LARGE_FOR_XGRAMMAR:
@@ -93,15 +114,8 @@ def test_xgrammar_and_budgets_follow_the_same_rules(marked, name):
     # On xgrammar a string with a length limit forgoes "<", with which MiniCPM escapes an "&".
     title = "x y" if name == "minicpm5" else "x & y"
     calls = [("book", template.calls[0][1] | {"title": title}), *template.calls[1:]]
-    texts = [template.write(calls)]
-    for seed in range(6):
-        grammar = grammars[seed % len(grammars)]
-        seq = walk_within(marked.client, grammar, grammar.min_tokens + 40 * seed, seed)
-        assert (seq.finished, seq.error) == (True, None)
-        texts.append(marked.client.vocabulary.decode(seq.tokens[:-1]).decode())
     invalid = [template.write([call]) for call in INVALID]
-    for grammar in grammars:
-        assert set(marked.passing(grammar, texts + invalid)) ^ set(texts) == set(), grammar.backend
+    assert_read_alike(marked, grammars, [template.write(calls)], invalid, 4)
 
 
 @pytest.mark.parametrize("name", ["hermes", "llama", "kimi_k3", "harmony", "minimax", "xlam"])

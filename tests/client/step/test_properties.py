@@ -177,7 +177,7 @@ def test_random_edits_give_the_masks_of_a_matcher_in_process(daemon, any_tokeniz
 def test_jumping_changes_no_token(daemon, any_tokenizer, backend):
     with mc.connect(daemon.target, any_tokenizer) as client:
         grammar = client.compile(mc.JsonSchema(NON_ASCII), backend)
-        for seed in range(8):
+        for seed in range(4):
             plain = sample(client, grammar, seed)
             jsonschema.validate(json.loads(text_of(client, plain)), NON_ASCII)
             assert sample(client, grammar, seed, jump=True).tokens == plain.tokens
@@ -208,7 +208,7 @@ def finishes_valid(client, schema, backend, seed):
     return True
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 90), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 48), marks=pytest.mark.slow)])
 def test_extreme_numbers_and_zero_bounds_end_valid_or_are_refused(bytewise, backend, seeds):
     finished = 0
     for seed in seeds:

@@ -35,7 +35,7 @@ async def generate(client, grammar, choice):
 
 
 def test_many_tasks_get_what_each_would_alone_and_need_no_thread(client):
-    grammar = client.compile(mc.JsonSchema(NON_ASCII))
+    grammar = client.compile(mc.JsonSchema(NON_ASCII, "spaced"))
 
     async def together():
         threads = set(threading.enumerate())
