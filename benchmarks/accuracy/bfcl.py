@@ -1,4 +1,8 @@
-"""Function calling, from the Berkeley Function Calling Leaderboard's `simple_python` set."""
+"""Function calling, from the Berkeley Function Calling Leaderboard's `simple_python` set.
+
+The data is `simple_python.jsonl` and `simple_python_answers.jsonl`, from ShishirPatil/gorilla at
+6ea57973. An output is right if it has one call, with each argument among its possible answers.
+"""
 
 import re
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""Slot filling, where every key is optional."""
+"""Slot filling, where every key is optional.
+
+The data is from sonos/nlu-benchmark at b86ac7f1, 60 utterances for each of 7 intents. Each line of
+`utterances.jsonl` has an `intent`, a `text` and its `slots`. An intent's first two are the examples
+in its prompt. F1 is over pairs of a slot and its value, without case.
+"""
 
 import json
 from collections import defaultdict

@@ -1,7 +1,9 @@
 """An H100 with an 8B model, as a clock. It replaces vLLM's executor, and writes recorded outputs.
 
 A forward pass takes time but no CPU. Masks are not sent to a worker or applied, on any side.
-docs/benchmarks.md gives the sources of the figures.
+The times of a pass and of attention are a fit to NVIDIA's kernel timings in `aiconfigurator-core`
+0.12. The others are estimates, and no pass runs eagerly. A real draft model is better on structure
+than on values, so the modelled one overstates what a grammar adds to it.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""Preparing a compiled grammar for the rules that its library reads only loosely."""
+"""Preparing a compiled grammar for the rules that its library reads only loosely.
+
+llguidance keeps up to 63 named entries distinct by itself. The loose reading is for more of them,
+for undeclared keys and the items of a set, and for xgrammar.
+"""
 
 import dataclasses
 import re

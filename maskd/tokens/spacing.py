@@ -1,6 +1,9 @@
 """Following the whitespace of JSON, so that an object can keep the layout that it began with.
 
 This only says which whitespace to expect. Whether it is allowed is for the grammar to say.
+
+The grammar allows any bounded whitespace, which alone would force almost nothing. A copy of its
+rules for each layout could not hold the indentation, so the layout is followed beside it.
 """
 
 from __future__ import annotations

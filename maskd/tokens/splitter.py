@@ -63,6 +63,8 @@ class Splitter:
     def _find_never_after_space(self) -> frozenset[int]:
         """The tokens that begin a JSON value, and that the tokenizer never puts after a lone space.
 
+        A model that wants a number writes that space. If it must then write a string, its best
+        token is junk such as `">`, so these are masked there.
         Single bytes are left out, so that every text can still be written there.
         """
         if any(text.endswith(b": ") for text in self._tokens):

@@ -1,6 +1,9 @@
 """The states of one grammar in the client: each one's mask or span, and where each token leads.
 
 The client knows no grammar, only integers. `CachedState` in the protocol defines the fields.
+
+A state for each string length or token count would multiply the graph. So the client checks those
+itself: a step misses the cache near a `maxLength`, a token budget or a reasoning budget.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The client's copy of the session's mask table."""
+"""The client's copy of the session's mask table.
+
+A row is copied once, when it arrives, so a mask never changes while a step or a sequence holds it.
+The host needs that copy anyway, to check sampled tokens, and it lets the daemon reuse the row
+without waiting for a GPU.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What a parser does to a raw string beyond finding its end, and the strings that survive it."""
+"""What a parser does to a raw string beyond finding its end, and the strings that survive it.
+
+Parsers trim strings, drop their quotes, decode entities, or read `null` and any other JSON as such.
+What they return must still satisfy the schema, so `10001` may have to be written in quotes.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""Closing the objects that list their properties and are silent on others."""
+"""Closing the objects that list their properties and are silent on others.
+
+This comes after `not` is resolved, so closing never admits an invalid document.
+"""
 
 from dataclasses import replace
 

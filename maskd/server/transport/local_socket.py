@@ -1,4 +1,9 @@
-"""A Unix socket next to the shared mask table, which carries a session's messages without gRPC."""
+"""A Unix socket next to the shared mask table, which carries a session's messages without gRPC.
+
+grpcio passes each message through several threads, which costs the engine about 0.4 ms of CPU a
+step, several times what this costs. Here a step has also really been sent when `step` returns, with
+no wait for another thread to get the GIL.
+"""
 
 import asyncio
 import os

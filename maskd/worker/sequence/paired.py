@@ -2,6 +2,9 @@
 
 Cached states are those of that reading, and a client can only take tokens out of their masks. So
 spans must not depend on which optional keys have been written, in a worker either.
+
+The price is that the last key left is not forced. Steerable grammars, tool calls, xgrammar and
+`key_order="any"` have no such reading, and keep a state for each set of written keys.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""GPU memory that the engine owns and the daemon writes mask rows into, by CUDA IPC."""
+"""GPU memory that the engine owns and the daemon writes mask rows into, by CUDA IPC.
+
+Each connection gets a new table, since a frozen daemon could still write to the old one. Both
+processes need the same GPU and MIG instance, and the daemon's CUDA context takes 300 to 800 MB.
+"""
 
 from __future__ import annotations
 
