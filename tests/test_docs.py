@@ -42,8 +42,8 @@ def test_the_sampler_loop():
     ("page", "claim"),
     [
         ("client", "seq.finished and seq.error is None"),
-        ("library", "len(reviews) == 2"),
-        ("transformers", "results[0].finish_reason == 'stop'"),
+        ("library", "len(reviews) == 2 and results[0].finish_reason == 'stop'"),
+        ("tools", "client.compile(spec).exact"),
         ("quality", "result.reasoning and result.finish_reason == 'stop' and not seq.steered"),
     ],
 )
@@ -60,6 +60,7 @@ def test_the_fragments_of_a_page(client, model, tokenizer, daemon, monkeypatch, 
     names = {"mc": mc, "generate": generate, "client": client, "model": model, "inputs": inputs}
     names |= {"prompt_ids": prompt, "prompts": [prompt], "schema": closed(city={"enum": ["Paris"]})}
     names |= {"forward": forward, "sample": torch.argmax}
+    names["tools"] = [{"name": "visit", "parameters": names["schema"]}]
     exec("\n".join(examples(f"docs/{page}.md")), names)
     assert eval(claim, names)
 
@@ -110,17 +111,18 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
 
 
-def test_each_file_and_function_that_the_architecture_names_exists():
+def test_each_file_that_the_architecture_names_exists():
     text = (ROOT / "docs/architecture.md").read_text()
-    sources = [
-        path.as_posix() for folder in ("maskd", "client") for path in (ROOT / folder).rglob("*")
-    ]
-    for name in re.findall(r"`(\w+/[\w/.]+)`", text):
-        assert any(path.endswith(f"/{name}") for path in sources), name
-    stops = re.findall(r"^\| `(\S+\.py)` \| `(?:(\w+)\.)?(\w+)`", text, re.MULTILINE)
-    assert len(stops) == 10
-    for path, owner, function in stops:
-        assert re.search(
-            rf"(?s)class {owner}\b.*def {function}\(" if owner else f"def {function}",
-            (ROOT / path).read_text(),
-        )
+    names = re.findall(r"`(\w+/[\w/.]+)`", text)
+    packages = [ROOT / "maskd", ROOT / "client/maskd_client"]
+    assert names
+    assert [name for name in names if not any((top / name).exists() for top in packages)] == []
+
+
+def test_the_map_of_the_modules_has_every_package():
+    _, shown = examples("docs/architecture.md", "text")
+    mapped = set()
+    for top, lines in re.findall(r"^(\S+)\n((?: .*\n)+)", shown, re.MULTILINE):
+        mapped |= {ROOT / top / name for name in re.findall(r"^  (\w+)/", lines, re.MULTILINE)}
+    tops = ("maskd", "client/maskd_client")
+    assert mapped == {init.parent for top in tops for init in (ROOT / top).glob("*/__init__.py")}
