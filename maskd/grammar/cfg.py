@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -199,6 +199,34 @@ def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:
                     seen.add(other)
                     order.append(other)
     return order
+
+
+def calls(rule: Rule) -> list[Rule]:
+    return [other for production in rule.productions for other in rules_in(production)]
+
+
+def cycles(root: Rule, leaves: Iterable[Rule]) -> Iterator[list[Rule]]:
+    """The strongly connected components, each after those that it calls, as Tarjan finds them."""
+    low, pending, done = {root: 0}, [root], set(leaves)
+    stack = [(root, 0, iter(calls(root)))]
+    while stack:
+        rule, place, called = stack[-1]
+        if (other := next(called, None)) is None:
+            stack.pop()
+            if low[rule] == place:
+                done.update(cycle := pending[place:])
+                del pending[place:]
+                yield cycle
+            else:
+                low[stack[-1][0]] = min(low[stack[-1][0]], low[rule])
+        elif other in done:
+            pass
+        elif other in low:
+            low[rule] = min(low[rule], low[other])
+        else:
+            low[other] = len(pending)
+            stack.append((other, len(pending), iter(calls(other))))
+            pending.append(other)
 
 
 @remember(MANY)

@@ -2,6 +2,7 @@
 
 import json
 
+from maskd.backends.llguidance import left_corners
 from maskd.backends.llguidance.writer import Writer
 from maskd.grammar import cfg
 from maskd.grammar.lower import Lowered
@@ -24,6 +25,8 @@ def write(lowered: Lowered) -> str:
         raise Refused(
             "its terminals overlap in too many ways for llguidance's greedy lexer; use 'auto'"
         ) from None
+    kept = {*lowered.tokens, *[copies[slot.rule] for slot in frame.slots if slot.rule in copies]}
+    left_corners.rewrite(copies[frame.root], kept, set(copies.values()))
     labels = {copies.get(rule): f'[capture="{name}"]' for rule, name in frame.captures.items()}
     writer = Writer(cfg.reachable(copies[frame.root]))
     for rule, name in list(writer.names.items()):

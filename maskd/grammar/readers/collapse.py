@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from maskd.grammar import cfg
 from maskd.grammar.regular import algebra as a
@@ -16,10 +16,10 @@ def collapse(root: cfg.Rule, kept: Iterable[cfg.Rule]) -> None:
     """Rewrites the rules in place, except those in `kept`. They match the same texts as before."""
     leaves = set(kept)
     writer = _Writer()
-    cycles = list(_cycles(root, leaves))
+    cycles = list(cfg.cycles(root, leaves))
     users: dict[cfg.Rule, set[int]] = {root: {-1}}
     for number, cycle in enumerate(cycles):
-        for other in (other for rule in cycle for other in _needs(rule)):
+        for other in (other for rule in cycle for other in cfg.calls(rule)):
             users.setdefault(other, set()).add(number)
     for number, cycle in enumerate(cycles):
         for rule in cycle:
@@ -128,31 +128,3 @@ def _runs(symbol: cfg.Symbol, leaves: set[cfg.Rule]) -> cfg.Production:
                 return cfg.Rule([(a.repeat(item, 1),), (step,)]), more
             return a.repeat(item), more
     return (symbol,)
-
-
-def _needs(rule: cfg.Rule) -> list[cfg.Rule]:
-    return [other for production in rule.productions for other in cfg.rules_in(production)]
-
-
-def _cycles(root: cfg.Rule, leaves: set[cfg.Rule]) -> Iterator[list[cfg.Rule]]:
-    """The strongly connected components, each after those that it needs, as Tarjan finds them."""
-    low, pending, done = {root: 0}, [root], set(leaves)
-    stack = [(root, 0, iter(_needs(root)))]
-    while stack:
-        rule, place, needs = stack[-1]
-        if (other := next(needs, None)) is None:
-            stack.pop()
-            if low[rule] == place:
-                done.update(cycle := pending[place:])
-                del pending[place:]
-                yield cycle
-            else:
-                low[stack[-1][0]] = min(low[stack[-1][0]], low[rule])
-        elif other in done:
-            pass
-        elif other in low:
-            low[rule] = min(low[rule], low[other])
-        else:
-            low[other] = len(pending)
-            stack.append((other, len(pending), iter(_needs(other))))
-            pending.append(other)

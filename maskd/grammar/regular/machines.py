@@ -58,12 +58,16 @@ class Alphabet:
 
 
 def sets_in(languages: Iterable[Re]) -> list[Ranges]:
+    return [node.data for node in parts_in(languages) if node.op is Op.CHARS]
+
+
+def parts_in(languages: Iterable[Re]) -> list[Re]:
     order = list(dict.fromkeys(languages))
     seen = set(order)
     for node in order:
         order += [part for part in dict.fromkeys(node.parts) if part not in seen]
         seen.update(node.parts)
-    return [node.data for node in order if node.op is Op.CHARS]
+    return order
 
 
 def explore(start: S, moves: Callable[[S], Mapping[int, S]], limit: int) -> tuple[list[S], Edges]:
