@@ -163,6 +163,9 @@ class Visited:
             keys = keys.begin(vocabulary.tokens[token])
         if spent > state.slack:
             return None
+        if state.id == before.id and keys is before.keys and spent == before.spent:
+            # As inside most strings.
+            return before
         return state.for_log(spent, keys) if spent or keys else state
 
     def _state(self, state_id: int) -> State | None:

@@ -69,25 +69,27 @@ class Drafts:
         places = np.zeros((len(logs), layout.place_words(self._most)), np.int32)
         uncached = {k for k, log in logs.items() if constraints[k].fetch and log.state is None}
         spans_only = uncached if len(uncached) > _MAX_UNCACHED_GUESSES else set()
+        # Filling a column at once is much quicker than filling its cells.
+        states, latest_keys = [0] * len(logs), [0] * len(logs)
         for row, (key, log) in enumerate(logs.items()):
             constraint = constraints[key]
-            if constraint.status is Status.SLOW:
+            if (status := constraint.status) is Status.SLOW:
                 places[row, layout.DEAF] = self._is_own
             elif constraint.is_seeded:
                 # Verifying a guess draws other random numbers than sampling does.
                 if self._is_own:
                     _hint(places[row], constraint.span(), [])
-            elif constraint.status is Status.WAITING:
+            elif status is Status.WAITING:
                 continue
             elif key in spans_only:
                 places[row, layout.DEAF] = self._is_own
                 _hint(places[row], constraint.span(), [])
             else:
-                state, latest_key = _position(table, log, len(log.tokens) - len(constraint.ahead))
-                if state:
-                    places[row, layout.STATE], places[row, layout.KEY] = state, latest_key
-                else:
+                offset = len(log.tokens) - len(constraint.ahead)
+                states[row], latest_keys[row] = _position(table, log, offset)
+                if not states[row]:
                     _hint(places[row], *constraint.outlook(places.shape[1] - layout.HINT))
+        places[:, layout.STATE], places[:, layout.KEY] = states, latest_keys
         return layout.Briefing(writes, list(logs), places)
 
 
@@ -95,9 +97,9 @@ def _position(table: DraftTable, log: TokenLog, offset: int) -> tuple[int, int]:
     """The address of the log's state at this offset, or 0, and its latest key."""
     if (visited := log.visited) is None or offset >= len(visited.states):
         return 0, 0
-    return table.address(visited.graph, visited.states[offset].id), visited.latest_key(
-        log.tokens, offset
-    )
+    address = table.address(visited.graph, visited.states[offset].id)
+    has_keys = address and visited.graph.key_bits
+    return address, visited.latest_key(log.tokens, offset) if has_keys else 0
 
 
 def _hint(place: Any, span: list[int], guess: list[int]) -> None:
