@@ -40,15 +40,13 @@ def make(kind: str, tokenizer: Any, source: Path | None) -> dict[str, Any]:
         return _traffic([], requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:])
     # A daemon of its own, so that the one under test has seen nothing.
     with private_daemon() as target, mc.connect(target, tokenizer, state_cache_bytes=0) as client:
-        repeat_filter = _Sieve(client, tokenizer)
+        sides = _Sides(client, tokenizer)
         if kind in ("agent", "mixed"):
             if source is None:
                 raise SystemExit(f"{kind} traffic needs a file of conversations")
-            return _agent(
-                repeat_filter, json.loads(source.read_text()), 10 if kind == "mixed" else 1
-            )
+            return _agent(sides, json.loads(source.read_text()), 10 if kind == "mixed" else 1)
         cases = _distinct(corpus.read_folder(source) if source else corpus.built_in())
-        return _new(repeat_filter, cases) if kind == "new" else _recurring(repeat_filter, cases)
+        return _new(sides, cases) if kind == "new" else _recurring(sides, cases)
 
 
 def _request(constraint: int | None, prompt: list[int], output: list[int]) -> Request:
@@ -62,11 +60,11 @@ def _traffic(
     return {"constraints": constraints, "warm_up": warm_up, "timed": timed}
 
 
-def _recurring(repeat_filter: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+def _recurring(sides: "_Sides", cases: Iterator[corpus.Case]) -> dict[str, Any]:
     entries = (
-        repeat_filter.entry(case, variants.vary(case, 2 * _DOCUMENTS_EACH), _DOCUMENTS_EACH)
+        sides.entry(case, variants.vary(case, 2 * _DOCUMENTS_EACH), _DOCUMENTS_EACH)
         for case in cases
-        if repeat_filter.entry(case, case.documents, 1)
+        if sides.entry(case, case.documents, 1)
     )
     schemas, warm_up, timed = list[Any](), list[Request](), list[Request]()
     for schema, outputs in itertools.islice(filter(None, entries), _RECURRING_SCHEMAS):
@@ -77,30 +75,26 @@ def _recurring(repeat_filter: "_Sieve", cases: Iterator[corpus.Case]) -> dict[st
     return _traffic(schemas, warm_up, timed)
 
 
-def _new(repeat_filter: "_Sieve", cases: Iterator[corpus.Case]) -> dict[str, Any]:
-    found = filter(None, (repeat_filter.entry(case, case.documents[:1], 1) for case in cases))
+def _new(sides: "_Sides", cases: Iterator[corpus.Case]) -> dict[str, Any]:
+    found = filter(None, (sides.entry(case, case.documents[:1], 1) for case in cases))
     entries = list(itertools.islice(found, _NEW_SCHEMAS))
     requests = [_request(n, _PROMPT, output) for n, (_, [output]) in enumerate(entries)]
     warm_up, timed = requests[:_WARM_UP_REQUESTS], requests[_WARM_UP_REQUESTS:]
     return _traffic([{"json": schema} for schema, _ in entries], warm_up, timed) | {"once": True}
 
 
-def _agent(
-    repeat_filter: "_Sieve", recorded: dict[str, Any], constrain_every: int
-) -> dict[str, Any]:
+def _agent(sides: "_Sides", recorded: dict[str, Any], constrain_every: int) -> dict[str, Any]:
     """`recorded` has a `system` prompt, `tools`, and `conversations` of OpenAI's messages."""
     tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in recorded["tools"]]
     tag = xgr.get_model_structural_tag("qwen_3", tools=tools, reasoning=False).model_dump_json()
     warm_up, timed, count = list[Request](), list[Request](), itertools.count()
     for number, messages in enumerate(recorded["conversations"]):
-        prompt = repeat_filter.encode(
-            "\n".join([recorded["system"], *map(json.dumps, recorded["tools"])])
-        )
+        prompt = sides.encode("\n".join([recorded["system"], *map(json.dumps, recorded["tools"])]))
         for message in messages:
-            prompt = prompt + repeat_filter.encode(f"\n\n{message['role']}:\n")
-            text = repeat_filter.encode(_as_hermes_writes(message))
+            prompt = prompt + sides.encode(f"\n\n{message['role']}:\n")
+            text = sides.encode(_as_hermes_writes(message))
             is_usable = message["role"] == "assistant" and len(prompt) < _MAX_PROMPT
-            for output in repeat_filter.under_tag(tag, text) if is_usable else ():
+            for output in sides.under_tag(tag, text) if is_usable else ():
                 request = _request(None if next(count) % constrain_every else 0, prompt, output)
                 (warm_up if number < _WARM_UP_CONVERSATIONS else timed).append(request)
             prompt = prompt + text
@@ -124,7 +118,7 @@ def _distinct(cases: list[corpus.Case]) -> Iterator[corpus.Case]:
         yield from (variants.renamed(case, number) for case in shuffled)
 
 
-class _Sieve:
+class _Sides:
     def __init__(self, client: mc.Client, tokenizer: Any) -> None:
         self._client, self._tokenizer = client, tokenizer
         self._llguidance = peers.Llguidance(tokenizer)
