@@ -77,7 +77,8 @@ def compile_spec(
         if not lowered.foreign:
             raise
         reason = f"{refusal.problem.reason} ({lowered.foreign})"
-        raise Refused(refusal.problem._replace(reason=reason)) from None
+        line = refusal.problem.line or lowered.foreign.line
+        raise Refused(refusal.problem._replace(reason=reason, line=line)) from None
 
 
 def _compile(

@@ -11,7 +11,7 @@ from maskd.backends.xgrammar import backend as xgrammar
 from maskd.backends.xgrammar import normal_form
 from maskd.grammar import cfg
 from maskd.grammar.lower import Lowered
-from maskd.grammar.spec import Refused
+from maskd.grammar.spec import Problem, Refused
 from maskd.tokens.vocab import Vocab
 
 # What the rules take in a worker's memory.
@@ -48,7 +48,8 @@ def _most_openers(vocab: Vocab) -> int:
 def _rules(lowered: Lowered, backend: str) -> cfg.Rule:
     if tokens := lowered.tokens:
         line = min(token.line for token in tokens)
-        raise Refused(f"line {line}: a token budget cannot follow a token by name; quote its text")
+        reason = f"line {line}: a token budget cannot follow a token by name; quote its text"
+        raise Refused(Problem(reason, line=line))
     if lowered.kind not in ("ebnf", "lark"):
         try:
             return lowered.rules()

@@ -9,7 +9,7 @@ from maskd.grammar import cfg, parts
 from maskd.grammar.parts import Frame, Part
 from maskd.grammar.readers import files, source, substring
 from maskd.grammar.schema.lower import is_coarse
-from maskd.grammar.spec import Refused, Spec, read_json
+from maskd.grammar.spec import Problem, Refused, Spec, read_json
 from maskd.grammar.tags import lower as tags
 from maskd.grammar.tags.rules import to_frame
 from maskd.grammar.tools import lower as tools
@@ -38,7 +38,7 @@ class Lowered(NamedTuple):
     mentions: str = ""
     calls: Frame | None = None
     # For "ebnf" and "lark", the line and the extension that need a library.
-    foreign: str = ""
+    foreign: source.Foreign | None = None
 
     @property
     def tokens(self) -> list[source.Tokens]:
@@ -97,11 +97,12 @@ def _lower_file(spec: Spec, setting: tools.Setting) -> Lowered:
         text = source.normal(spec.text)
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            raise Refused(f"bad {spec.kind}: line {line}: write the NUL as an escape") from None
+            reason = f"bad {spec.kind}: line {line}: write the NUL as an escape"
+            raise Refused(Problem(reason, line=line)) from None
         if spec.kind == "lark":
-            return _lower_lark(text, spec)._replace(foreign=str(foreign))
+            return _lower_lark(text, spec)._replace(foreign=foreign)
         text = _fill_empty_alternatives(text)
-        return Lowered("ebnf", text=text, mentions=text, foreign=str(foreign))
+        return Lowered("ebnf", text=text, mentions=text, foreign=foreign)
     found = [slot.part for slot in slots]
     return Lowered("file", found, mentions=mentions, calls=Frame(root, list(slots)))
 

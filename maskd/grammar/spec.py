@@ -14,6 +14,8 @@ KeyOrder = Literal["auto", "schema", "any"]
 XGRAMMAR, LLGUIDANCE = "xgrammar", "llguidance"
 # Two causes of a Problem: best effort would take the grammar, or it went on without this part.
 UNENFORCEABLE, PASSED_OVER = "unenforceable", "passed_over"
+# A third: no value can satisfy the schema.
+CONTRADICTION = "contradiction"
 _ADVICE = {
     UNENFORCEABLE: ", or pass best_effort=True to have it checked when the output ends",
     PASSED_OVER: " (best effort goes on without it)",
@@ -46,6 +48,9 @@ class Problem(NamedTuple):
     tool: str = ""
     # For programs, which never read the reason. The protocol's Problem lists the values.
     cause: str = ""
+    # Where it is in a GBNF or Lark file, counted from 1. 0 if that is not known.
+    line: int = 0
+    column: int = 0
 
     def __str__(self) -> str:
         return self.fact + _ADVICE.get(self.cause, "")

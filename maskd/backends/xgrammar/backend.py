@@ -16,7 +16,7 @@ from maskd.backends.xgrammar.library import xgr
 from maskd.grammar import cfg
 from maskd.grammar.lower import LARK_LEXEME, Lowered
 from maskd.grammar.parts import Part
-from maskd.grammar.spec import Refused
+from maskd.grammar.spec import Problem, Refused
 from maskd.grammar.tags.lower import PART
 from maskd.tokens.vocab import Ban, Vocab
 
@@ -34,6 +34,7 @@ _MAX_SERIALIZED_RULES = 200
 # xgrammar's search for forced text cannot be stopped, and its time grows with the square of the
 # text's length.
 _MAX_FORCED_CHARS = 8192
+_PLACE = re.compile(r"line (\d+), column (\d+)")
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -89,7 +90,13 @@ class XgrammarBackend:
             raise
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _SOURCE_LOCATION.sub("", str(error)).strip()
-            raise Refused(f"bad {lowered.kind.replace('_', ' ')}: {reason}") from error
+            if reason == "std::bad_alloc":
+                raise MemoryError from None
+            problem = Problem(f"bad {lowered.kind.replace('_', ' ')}: {reason}")
+            # Any other text that it reads is not the user's.
+            if lowered.kind in ("ebnf", "lark") and (place := _PLACE.search(reason)):
+                problem = problem._replace(line=int(place[1]), column=int(place[2]))
+            raise Refused(problem) from error
         outline = _finite_outline(compiled.grammar)
         named = self._named_special(outline, lowered)
         if len(outline.needs) <= _MAX_SERIALIZED_RULES:

@@ -6,7 +6,7 @@ from maskd.grammar.readers import gbnf
 from maskd.grammar.readers.collapse import collapse
 from maskd.grammar.readers.lark import rules as lark
 from maskd.grammar.readers.source import Mistake, Read, Tokens, Vocabulary
-from maskd.grammar.spec import Refused, Spec, read_json
+from maskd.grammar.spec import Problem, Refused, Spec, read_json
 
 
 def read(spec: Spec, vocabulary: Vocabulary | None) -> Read:
@@ -22,7 +22,7 @@ def read(spec: Spec, vocabulary: Vocabulary | None) -> Read:
             return parts.from_schema(read_json(text, "schema"), spec, name)
         except Refused as refusal:
             reason = f"{refusal.problem.reason} (in the %json on line {line})"
-            raise Refused(refusal.problem._replace(reason=reason)) from None
+            raise Refused(refusal.problem._replace(reason=reason, line=line)) from None
 
     try:
         if spec.kind == "lark":
@@ -30,7 +30,7 @@ def read(spec: Spec, vocabulary: Vocabulary | None) -> Read:
         else:
             found = gbnf.read(spec.text, vocabulary)
     except Mistake as mistake:
-        raise Refused(f"bad {spec.kind}: {mistake}") from None
+        raise Refused(Problem(f"bad {spec.kind}: {mistake}", line=mistake.line)) from None
     # A terminal that took in its gaps would have a lexer's states for each of them.
     if not found.has_gaps or vocabulary is None:
         collapse(found.root, [*tokens_in(found.root), *[slot.rule for slot in found.slots]])

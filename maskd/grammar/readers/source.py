@@ -17,6 +17,7 @@ _IDS = re.compile(r"<\[(\^?)(\*|\d{1,10}(?:-\d{1,10})?(?:,\d{1,10}(?:-\d{1,10})?
 class Mistake(Exception):
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(f"line {line}: {reason}")
+        self.line = line
 
 
 class Foreign(Exception):
@@ -24,6 +25,7 @@ class Foreign(Exception):
 
     def __init__(self, line: int, extension: str) -> None:
         super().__init__(f"line {line} has {extension[:40]!r}, so a library reads this file itself")
+        self.line = line
 
 
 class Vocabulary(Protocol):

@@ -9,7 +9,7 @@ from maskd.grammar.schema.dialects import standard
 from maskd.grammar.schema.document import Document
 from maskd.grammar.schema.layout import Layout
 from maskd.grammar.schema.read import Reader
-from maskd.grammar.spec import UNENFORCEABLE, XGRAMMAR, Problem, Refused, Spec
+from maskd.grammar.spec import CONTRADICTION, UNENFORCEABLE, XGRAMMAR, Problem, Refused, Spec
 
 
 class Unsatisfiable(Refused):
@@ -52,6 +52,8 @@ def lower_with(schema: Any, layout: Layout) -> Lowered:
         raise Unsatisfiable(_why_unsatisfiable(goal, root, finite, layout, document))
     cfg.prune(finite)
 
+    if not layout.gaps:
+        return Lowered(root, ())
     gaps = [layout.gaps[rule] for rule in cfg.reachable(root) if rule in layout.gaps]
     if fatal := [document.problem(gap.place, gap.reason) for gap in gaps if gap.fatal]:
         raise Unchecked(list(dict.fromkeys(fatal)))
@@ -81,7 +83,7 @@ def _why_unsatisfiable(
         if not impossible:
             place = layout.solver.blame.get(goal, goal[0][0].place)
             reason = "no value can satisfy it together with the keywords around it; loosen one"
-            return document.problem(place, reason)
+            return document.problem(place, reason)._replace(cause=CONTRADICTION)
         goal = impossible[0]
     schema = goal[0][0].place.schema
     reason = "a document can never finish, since it must contain itself; make this part optional"
