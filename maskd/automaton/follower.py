@@ -25,7 +25,7 @@ Item = tuple[Re, Re]
 # Equal states are equal tuples. The empty one is that of a rejected text.
 State = tuple[Item, ...]
 
-# What `guess` gives where the answer depends on a key that it does not know.
+# What `step_without_key` gives where the answer depends on a key that it does not know.
 UNSURE: State = ((a.NOTHING, a.NOTHING),)
 
 _MAX_FORCED_BYTES = 1 << 14
@@ -92,7 +92,7 @@ def step_loosely(state: State, byte: int) -> State:
     return state_of([(rest.after(byte), tail) for rest, tail in fronts(state, True).items])
 
 
-def guess(state: State, byte: int) -> State:
+def step_without_key(state: State, byte: int) -> State:
     """As `step`, for a state that has forgotten the bytes of the key being written."""
     if state is UNSURE:
         return UNSURE
@@ -149,7 +149,7 @@ def forced(state: State) -> bytes:
         if can_end or not following:
             break
         text.append(byte := following.pop())
-        state = guess(state, byte)
+        state = step_without_key(state, byte)
     return bytes(text)
 
 

@@ -104,7 +104,7 @@ class RepeatFilter:
             candidates = np.unique(candidates[allowed.take(candidates)])
         if len(candidates) > _MAX_CANDIDATES:
             return self._walk(readings.exact, in_key, allowed)
-        step = follower.guess if in_key else follower.step
+        step = follower.step_without_key if in_key else follower.step
         return self._judge(candidates.tolist(), readings.exact, step)
 
     def _at_fork(self, exact: State, allowed: Any) -> BannedTokens | None:
@@ -139,7 +139,7 @@ class RepeatFilter:
         def steps(state: State) -> list[tuple[int, State]]:
             ways = follower.fronts(state).items
             starts = sorted({0, *(start for rest, _ in ways for start, _ in rest.steps)})
-            return [(b, follower.guess(state, b)) for b in starts if b < 256]
+            return [(b, follower.step_without_key(state, b)) for b in starts if b < 256]
 
         states, state_indexes = Walker[State](steps, (), self._vocab, math.inf).walk(exact)
         kinds = [2 if s is UNSURE else not follower.is_live(s) for s in states]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maskd.grammar.readers.lark import program
+from maskd.grammar.readers.lark.paths import Behind, Ends, Paths, Runner
 from maskd.grammar.readers.lark.program import Kind, Program
-from maskd.grammar.readers.lark.threads import Behind, Ends, Runner, Threads
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import machines
 from maskd.grammar.regular.algebra import Ranges, Re
@@ -58,8 +58,8 @@ class Machine(NamedTuple):
     ends: list[frozenset[Context]]
 
 
-# A terminal's threads, and the condition that was there before it.
-_Run = tuple[Runner, Threads, Re]
+# A terminal's paths, and the condition that was there before it.
+_Run = tuple[Runner, Paths, Re]
 _State = tuple[frozenset[_Run], frozenset[Context]]
 
 
@@ -153,8 +153,8 @@ class Matching:
             return [(runner, runner.start(context.behind), context.ahead) for runner in runners]
 
         def settled(runs: list[_Run], behind: Behind, ends: set[Context]) -> _State:
-            for runner, threads, ahead in runs:
-                if (ending := runner.ending(threads)) not in self._refused_endings(runner):
+            for runner, paths, ahead in runs:
+                if (ending := runner.ending(paths)) not in self._refused_endings(runner):
                     end = Context(behind, self.condition(a.both(ahead, ending)))
                     if end.ahead is not a.NOTHING and end not in ends:
                         ends.add(end)
@@ -163,8 +163,8 @@ class Matching:
 
         def moves(state: _State) -> dict[int, _State]:
             ways: dict[int, list[_Run]] = defaultdict(list)
-            for runner, threads, ahead in state[0]:
-                for letter, onward in runner.moves(threads).items():
+            for runner, paths, ahead in state[0]:
+                for letter, onward in runner.moves(paths).items():
                     if (left := self.condition(ahead.after(letter))) is not a.NOTHING:
                         ways[letter].append((runner, onward, left))
             self._spend(sum(map(len, ways.values())))

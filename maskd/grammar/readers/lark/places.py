@@ -8,7 +8,7 @@ from maskd.grammar.parts import Slot
 from maskd.grammar.readers import source, uses
 from maskd.grammar.readers.lark import gaps
 from maskd.grammar.readers.lark.matching import FREE, Context, Gap, Matching, Terminal
-from maskd.grammar.readers.lark.threads import Ends
+from maskd.grammar.readers.lark.paths import Ends
 from maskd.grammar.readers.source import Mistake
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re

@@ -11,8 +11,8 @@ from maskd.grammar.parts import Part, Slot
 from maskd.grammar.readers import source
 from maskd.grammar.readers.lark import contexts, definitions, dialect, gaps, merge, regexes
 from maskd.grammar.readers.lark.matching import Gap, Terminal
+from maskd.grammar.readers.lark.paths import Ends
 from maskd.grammar.readers.lark.places import Places, Use, too_complex
-from maskd.grammar.readers.lark.threads import Ends
 from maskd.grammar.readers.source import Mistake, Read, Vocabulary
 from maskd.grammar.regular.algebra import TooComplex
 from maskd.grammar.regular.patterns import Unsupported

@@ -14,7 +14,7 @@ from maskd.grammar.regular.algebra import Ranges, Re
 from maskd.grammar.regular.machines import Alphabet
 
 # Steps that take a character or match, each with its condition. The preferred one is first.
-Threads = tuple[tuple[int, Re], ...]
+Paths = tuple[tuple[int, Re], ...]
 # Of the sets that lookbehinds test, those that hold the previous character.
 Behind = frozenset[Ranges]
 
@@ -34,25 +34,25 @@ class Runner:
         self._steps, self._start, self._ends = program.steps, program.start, ends
         self._alphabet, self._behind = alphabet, behind
         self._letters: dict[Ranges, list[int]] = {}
-        self._closures: dict[tuple[int, Behind], Threads] = {}
+        self._closures: dict[tuple[int, Behind], Paths] = {}
         self._onward: dict[int, Re] = {}
-        self._moves: dict[Threads, dict[int, Threads]] = {}
-        self._endings: dict[Threads, Re] = {}
+        self._moves: dict[Paths, dict[int, Paths]] = {}
+        self._endings: dict[Paths, Re] = {}
         # Whether some text has been seen to have two ways, or to prefer its end to going on.
         self.has_choices = False
 
-    def start(self, behind: Behind) -> Threads:
+    def start(self, behind: Behind) -> Paths:
         return self._ranked(list(self._closure(self._start, behind)))
 
-    def moves(self, threads: Threads) -> dict[int, Threads]:
-        if threads not in self._moves:
+    def moves(self, paths: Paths) -> dict[int, Paths]:
+        if paths not in self._moves:
             ways: dict[int, list[tuple[int, Re]]] = {}
-            for step, condition in threads:
+            for step, condition in paths:
                 for letter in self._letters_of(step):
                     if (left := condition.after(letter)) is not a.NOTHING:
                         ways.setdefault(letter, []).append((self._steps[step].targets[0], left))
-            made: dict[object, Threads] = {}
-            moves = self._moves[threads] = {}
+            made: dict[object, Paths] = {}
+            moves = self._moves[paths] = {}
             for letter, targets in ways.items():
                 self.has_choices |= len(targets) > 1
                 if (key := (tuple(targets), behind := self._behind[letter])) not in made:
@@ -65,26 +65,26 @@ class Runner:
                     )
                 if made[key]:
                     moves[letter] = made[key]
-        return self._moves[threads]
+        return self._moves[paths]
 
-    def ending(self, threads: Threads) -> Re:
+    def ending(self, paths: Paths) -> Re:
         """The condition on which the match ends here."""
-        if threads not in self._endings:
+        if paths not in self._endings:
             options, rivals = [], list[tuple[int, Re]]()
-            for step, condition in threads:
+            for step, condition in paths:
                 if not step:
                     options.append(a.both(condition, a.other_than(self._any_matches(rivals))))
                 elif self._ends is Ends.AS_PYTHON:
                     rivals.append((step, condition))
-            self._endings[threads] = a.alt(*options)
-        return self._endings[threads]
+            self._endings[paths] = a.alt(*options)
+        return self._endings[paths]
 
-    def _ranked(self, threads: list[tuple[int, Re]]) -> Threads:
-        """A thread counts only where no preferred one has matched, or is at the same step."""
+    def _ranked(self, paths: list[tuple[int, Re]]) -> Paths:
+        """A path counts only where no preferred one has matched, or is at the same step."""
         if self._ends is Ends.AT_FIRST:
-            threads.sort(key=lambda thread: thread[0] != 0)
+            paths.sort(key=lambda path: path[0] != 0)
         result, unmatched, sure = dict[tuple[int, Re], None](), a.ANYTHING, set[int]()
-        for step, given in threads:
+        for step, given in paths:
             self.has_choices |= 0 in sure
             if step in sure or (condition := a.both(given, unmatched)) is a.NOTHING:
                 continue
@@ -102,8 +102,8 @@ class Runner:
             self._letters[chars] = self._alphabet.within(chars)
         return self._letters[chars]
 
-    def _closure(self, start: int, behind: Behind) -> Threads:
-        """The threads that a step leads to before the next character."""
+    def _closure(self, start: int, behind: Behind) -> Paths:
+        """The paths that a step leads to before the next character."""
         if (start, behind) in self._closures:
             return self._closures[start, behind]
         found, seen = [], set()
@@ -133,14 +133,14 @@ class Runner:
         self._closures[start, behind] = tuple(dict.fromkeys(found))
         return self._closures[start, behind]
 
-    def _any_matches(self, threads: Threads | list[tuple[int, Re]]) -> Re:
-        """The texts in which one of the threads comes to a match."""
-        for step, _ in threads:
+    def _any_matches(self, paths: Paths | list[tuple[int, Re]]) -> Re:
+        """The texts in which one of the paths comes to a match."""
+        for step, _ in paths:
             if step not in self._onward:
                 self._onward[step] = (
                     a.Lazy(False, partial(self._write, step)) if step else a.ANYTHING
                 )
-        return a.alt(*[a.both(condition, self._onward[step]) for step, condition in threads])
+        return a.alt(*[a.both(condition, self._onward[step]) for step, condition in paths])
 
     def _write(self, step: int) -> Re:
         alike: dict[Behind, list[tuple[int, int]]] = {}
