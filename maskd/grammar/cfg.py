@@ -194,8 +194,10 @@ def reachable(root: Rule, leaves: Iterable[Rule] = ()) -> list[Rule]:
     order, seen, closed = [root], {root}, set(leaves)
     for rule in order:
         for production in () if rule in closed else rule.productions:
-            for other in rules_in(production):
-                if other not in seen:
+            # Without `rules_in`, whose calls would take half of the time.
+            for symbol in production:
+                other = symbol.rule if type(symbol) is Repeat else symbol
+                if isinstance(other, Rule) and other not in seen:
                     seen.add(other)
                     order.append(other)
     return order

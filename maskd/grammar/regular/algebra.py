@@ -162,7 +162,7 @@ _interned: weakref.WeakValueDictionary[object, Re] = weakref.WeakValueDictionary
 
 def _make(op: Op, parts: tuple[Re, ...] = (), data: Any = None) -> Re:
     # Keyed by id: a key that held the parts would keep every loop of derivatives alive for ever.
-    key = op.value, (frozenset if op in (Op.ALT, Op.AND) else tuple)(map(id, parts)), data
+    key = id(op), (frozenset if op in (Op.ALT, Op.AND) else tuple)(map(id, parts)), data
     found = _interned.get(key)
     if found is None:
         found = _interned[key] = Re(op, parts, data)

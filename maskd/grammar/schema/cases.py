@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -184,6 +185,7 @@ EVERYTHING: tuple[Case, ...] = (
     Values("boolean", (True, False)),
     Values("null", (None,)),
 )
+_WHOLE_KINDS = frozenset(map(id, EVERYTHING))
 
 
 def kind_of(value: Any) -> str:
@@ -192,11 +194,14 @@ def kind_of(value: Any) -> str:
 
 
 def join(*parts: tuple[T, ...]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys(item for part in parts for item in part))
+    items = sum(parts, ()) if len(parts) < 3 else tuple(itertools.chain(*parts))
+    return items if len(items) < 2 else tuple(dict.fromkeys(items))
 
 
 def meet(a: Case, b: Case) -> Case | None:
     """The intersection of two cases of one kind, or None if it is plainly empty."""
+    if id(b) in _WHOLE_KINDS:
+        return a
     result: Case
     if isinstance(a, Values) or isinstance(b, Values):
         values, other = (a, b) if isinstance(a, Values) else (b, a)

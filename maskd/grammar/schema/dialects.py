@@ -18,7 +18,7 @@ _MAPS |= {"$defs", "definitions"}
 _DATA = {"const", "enum", "default", "examples", "example", "required", "dependentRequired"}
 # A null would have to pass these too.
 _OF_ANY_TYPE = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else")
-_NUMERIC = re.compile(r"(min|max)(imum|Length|Items|Properties)")
+_NUMERIC = {m + s for m in ("min", "max") for s in ("imum", "Length", "Items", "Properties")}
 _NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?")
 # Python's names. Gemini's are the specification's in capitals.
 _TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -57,7 +57,7 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -
     for keyword, value in result.items():
         if keyword in _MAPS and isinstance(value, dict):
             result[keyword] = {name: rewritten(item, change) for name, item in value.items()}
-        elif isinstance(value, dict | list) and keyword not in _DATA:
+        elif keyword not in _DATA and isinstance(value, dict | list):
             result[keyword] = rewritten(value, change)
     return result
 
@@ -101,7 +101,7 @@ def _from_sdks(schema: dict[str, Any]) -> dict[str, Any]:
     """SDKs write null for an unset field, a count as text, and an empty map as a list."""
     result = {k: v for k, v in schema.items() if v is not None or k in ("const", "default")}
     for keyword, value in result.items():
-        if isinstance(value, str) and _NUMERIC.fullmatch(keyword) and _NUMBER.fullmatch(value):
+        if keyword in _NUMERIC and isinstance(value, str) and _NUMBER.fullmatch(value):
             result[keyword] = float(value) if "." in value else int(value)
     if result.get("properties") == []:
         result["properties"] = {}

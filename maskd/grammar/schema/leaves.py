@@ -7,8 +7,8 @@ from maskd.grammar.schema.cases import Case, Goal
 
 # These mean the same in every draft, refer to nothing, and can always be enforced.
 _ASSERTIONS = frozenset(("type", "enum", "minimum", "maximum", "minLength", "maxLength"))
-_ANNOTATIONS = frozenset(("description", "title", "default", "examples"))
-_KNOWN = _ASSERTIONS | _ANNOTATIONS
+ANNOTATIONS = frozenset(("description", "title", "default", "examples", "$comment"))
+_KNOWN = _ASSERTIONS | ANNOTATIONS
 _MAX_KEY = 512
 
 solved = LRUCache[str, tuple[Case, ...]](MOST)

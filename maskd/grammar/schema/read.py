@@ -11,6 +11,7 @@ from maskd.grammar.schema import keywords
 from maskd.grammar.schema.cases import Array, Contains, Formula, Gap, Object, Place
 from maskd.grammar.schema.document import LATEST, Document, Scope, Unresolved
 from maskd.grammar.schema.keywords import Malformed
+from maskd.grammar.schema.leaves import ANNOTATIONS
 from maskd.grammar.spec import Refused
 
 # The first and the last draft of each keyword that not all have.
@@ -69,6 +70,7 @@ class _SchemaObject:
             raise Refused(problem(Place(schema, "$schema"), "draft 3 is too old; use 4 or later"))
         # Up to draft 7, a reference hides the keywords beside it.
         names = ["$ref"] if "$ref" in schema and draft <= 7 else list(schema)
+        names = [name for name in names if name not in ANNOTATIONS]
         names.sort(key=lambda name: -1 if name == "type" else name in _SPLITS)
         parts = []
         for name in names:

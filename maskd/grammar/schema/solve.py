@@ -35,6 +35,7 @@ _TOO_MANY = (
 )
 
 Cases = Sequence[Case]
+_JUNCTIONS = f.All, f.AnyOf
 
 
 class Solver:
@@ -96,7 +97,7 @@ class Solver:
             return self._restrict(cases, formula.part, holds, wide)
         if isinstance(formula, f.OneOf):
             return (self._exactly_one if holds else self._not_one)(cases, formula, wide)
-        assert isinstance(formula, f.All | f.AnyOf)
+        assert isinstance(formula, _JUNCTIONS)
         if isinstance(formula, f.All) == holds:
             for part in formula.parts:
                 cases = self._restrict(cases, part, holds, wide)
@@ -181,7 +182,9 @@ class Solver:
 
     def _bounded(self, pieces: Iterable[Case], whole: Cases, formula: Formula) -> Cases:
         """The bound is on splits that multiply, so a long list of branches raises it."""
-        distinct, branches = _distinct(pieces), len(getattr(formula, "parts", ()))
+        if len(found := list(pieces)) < 2:
+            return found
+        distinct, branches = _distinct(found), len(getattr(formula, "parts", ()))
         if len(distinct) <= max(MAX_CASES, len(whole), 2 * branches):
             return distinct
         return f.with_gap(whole, Gap(formula.place, _TOO_MANY))
