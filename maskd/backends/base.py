@@ -43,6 +43,9 @@ class RepeatRules(NamedTuple):
     only_repeats: bool
     # That is so of its forgetful reading.
     forgetful_only_repeats: bool
+    # A regex that an output has matched before any token can take it into a loose rule.
+    trigger_pattern: bytes
+    longest_trigger: int
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Compiled:
     names_tokens: bool = False
     # The payload of its forgetful reading, if its optional keys would give it too many states.
     forgetful: bytes = b""
+    # If known, for each slot of its frame: what an output holds before a token can reach the slot.
+    triggers: tuple[bytes, ...] = ()
 
 
 class Matcher(Protocol):

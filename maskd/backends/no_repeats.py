@@ -37,10 +37,18 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
     only_keys = all(rule.counts.is_forgettable for rule in others)
     frame, parts = stored.dump(lowered.rules(), roots), tuple(map(_dump, roots))
     pickles = {data for rules, terminals in (frame, *parts) for data in (rules, *terminals)}
+    triggers = {b""}
+    # With other loose rules, spans come from the follower too, so it is needed throughout.
+    if compiled.triggers and not others:
+        pairs, found = zip(lowered.frame().slots, compiled.triggers, strict=True), set(loose)
+        triggers = {
+            t for slot, t in pairs if not found.isdisjoint(cfg.unordered_in(slot.part.root))
+        }
+    trigger = b"|".join(map(re.escape, sorted(triggers))), max(map(len, triggers), default=0)
     return dataclasses.replace(
         compiled,
         repeat_rules=RepeatRules(
-            frame, parts, max_named, whole_entry_pattern, not others, only_keys
+            frame, parts, max_named, whole_entry_pattern, not others, only_keys, *trigger
         ),
         loaded_bytes=compiled.loaded_bytes + _BYTES_PER_STORED_BYTE * sum(map(len, pickles)),
     )

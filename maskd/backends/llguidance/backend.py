@@ -144,13 +144,15 @@ class LlguidanceBackend:
         tokenizer = _Tokenizer(vocab)
         self._tokenizer = llguidance.LLTokenizer(tokenizer, slices=_SLICES)  # type: ignore[arg-type]
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
+        # Built now, so that no worker's first grammar pays for it.
+        self._vocab.ban(frozenset())
         self._triggers, self._tried = Triggers(self._vocab.tokens), set[str]()
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce xgrammar's macros; use 'auto'")
         named, forgetful = self._vocab.special_in(lowered.mentions), ""
-        names_tokens = bool(lowered.tokens)
+        names_tokens, triggers = bool(lowered.tokens), tuple[bytes, ...]()
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
             texts = {part.name: writer.write(part.root, captures, {}) for part in lowered.parts}
@@ -167,8 +169,10 @@ class LlguidanceBackend:
                 forgetful = _source(writer.write(root, {}, cut, forgets=True))
         else:
             written = pieces.write(lowered.frame(), self._triggers.of)
+            triggers = tuple(slot.trigger for slot in written.slots)
             if written.size > _MAX_EAGER_BYTES:
-                return self._compile_lazily(written, lowered, named)
+                compiled = self._compile_lazily(written, lowered, named)
+                return dataclasses.replace(compiled, triggers=triggers)
             source = _source(written.source(range(len(written.slots))))
         # llguidance's matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
@@ -177,7 +181,9 @@ class LlguidanceBackend:
                 self._try(each, lowered)
         size = sum(_size(len(each), lowered) for each in (source, forgetful) if each)
         compiled = Compiled(NAME, source.encode(), size, named, forgetful=forgetful.encode())
-        return dataclasses.replace(compiled, untried=untried, names_tokens=names_tokens)
+        return dataclasses.replace(
+            compiled, untried=untried, names_tokens=names_tokens, triggers=triggers
+        )
 
     def load(self, compiled: Compiled) -> LoadedGrammar:
         limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS
