@@ -2,7 +2,7 @@
 
 import re
 
-from maskd.grammar.spec import Refused, Spec
+from maskd.grammar.spec import Problem, Refused, Spec
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _CLASS = r"\[(?:[^\]\\]++|\\.)*+\]?"
@@ -26,4 +26,4 @@ def check(spec: Spec, limit: int) -> None:
             line = spec.text.count("\n", 0, found.start()) + 1
             where = f"line {line}: " if spec.kind in ("ebnf", "lark") else ""
             reason = f"the grammar is nested too deeply: over {limit} levels (--max-nesting)"
-            raise Refused(where + reason, "max-nesting")
+            raise Refused(Problem(where + reason, cause="max-nesting", line=line if where else 0))
