@@ -21,6 +21,7 @@ class GrammarError(MaskdError, ValueError):
     tool: str | None = None
     # As in the protocol's Problem.
     _cause = _fact = ""
+    _line = _column = 0
 
 
 class ValidationFailed(MaskdError, ValueError):
@@ -74,6 +75,7 @@ def from_problem(problem: pb.Problem) -> GrammarError:
     error.pointer = problem.pointer if problem.HasField("pointer") else None
     error.keyword, error.tool = problem.keyword or None, problem.tool or None
     error._cause, error._fact = problem.cause, problem.fact or problem.message
+    error._line, error._column = problem.line, problem.column
     return error
 
 

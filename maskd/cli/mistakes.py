@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import maskd_client as mc
 
-_PLACE = re.compile(r"\bline (\d+)(?:,? col(?:umn)? (\d+))?", re.IGNORECASE)
 _AROUND = 60
 
 
@@ -16,12 +14,10 @@ def place_of(refusal: mc.GrammarError, spec: mc.Spec) -> dict[str, Any]:
     """The `line` that a refusal of GBNF or Lark names, and its `excerpt`. Otherwise empty."""
     import maskd_client as mc
 
-    if not isinstance(spec, mc.Ebnf | mc.Lark) or not (found := _PLACE.search(str(refusal))):
+    line = refusal._line
+    if not isinstance(spec, mc.Ebnf | mc.Lark) or not 0 < line <= spec.text.count("\n") + 1:
         return {}
-    line, column = int(found[1]), int(found[2]) if found[2] else None
-    if not 0 < line <= spec.text.count("\n") + 1:
-        return {}
-    return {"line": line, "excerpt": excerpt(spec.text, line, column)}
+    return {"line": line, "excerpt": excerpt(spec.text, line, refusal._column or None)}
 
 
 def excerpt(source: str, line: int, column: int | None) -> list[str]:

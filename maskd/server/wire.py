@@ -150,6 +150,8 @@ def write_problem(problem: Problem) -> pb.Problem:
         tool=clean(problem.tool),
         cause=problem.cause,
         fact=clean(problem.fact),
+        line=problem.line,
+        column=problem.column,
     )
 
 

@@ -175,6 +175,20 @@ def test_a_grammar_file_from_windows_works_and_its_mistake_is_shown(
     assert check(files, "--json")[1][0]["error"]["line"] == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "line", "has_caret"),
+    [
+        ("g.lark", 'start: "line 1" a\n\na: %json {"type": "line 2"}\n', 3, False),
+        ("g.gbnf", "root ::= Token(5) a\n\na ::= Token(5) )\n", 3, True),
+        ("g.gbnf", "\nroot ::= " + "(" * 2000 + '"a"' + ")" * 2000, 2, False),
+    ],
+    ids=["in a schema", "read by xgrammar", "at a limit"],
+)
+def test_the_place_is_the_mistakes_whoever_finds_it(check, name, text, line, has_caret):
+    error = check({name: text.encode()}, "--json")[1][0]["error"]
+    assert (error["line"], error["excerpt"][-1].endswith("^")) == (line, has_caret)
+
+
 def test_a_file_cannot_send_commands_to_the_terminal(check, capsys):
     out = check({"s.json": closed(**{"\x1b[2J[red]": SET})})[1]
     assert r"#/properties/\x1b[2J[red]/uniqueItems" in out

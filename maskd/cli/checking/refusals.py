@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import maskd_client as mc
 from maskd.cli.checking.pieces import Piece, pieces, subschemas, value_of
 from maskd.grammar.schema.mend import remove
-from maskd.grammar.spec import PASSED_OVER, UNENFORCEABLE
+from maskd.grammar.spec import CONTRADICTION, PASSED_OVER, UNENFORCEABLE
 
 # Finding each refusal takes a compile.
 _MAX_PER_SCHEMA = 100
-_CONTRADICTION = "no value can satisfy"
 _NEGATING = {"not", "oneOf", "if", "maxContains"}
 
 
@@ -51,4 +50,4 @@ def _of_piece(client: mc.Client, piece: Piece, backend: str) -> Iterator[mc.Gram
 def _may_come_from_removing(error: mc.GrammarError, negations: list[str]) -> bool:
     """Under a negation, removing a keyword can itself leave no value."""
     value = value_of((error.pointer or "").rpartition("/")[0])
-    return _CONTRADICTION in str(error) and any(f"{p}/".startswith(f"{value}/") for p in negations)
+    return error._cause == CONTRADICTION and any(f"{p}/".startswith(f"{value}/") for p in negations)

@@ -463,6 +463,8 @@ class Problem(google.protobuf.message.Message):
     TOOL_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     FACT_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    COLUMN_FIELD_NUMBER: builtins.int
     message: builtins.str
     """Says where the problem is, why, and what to do, without needing the fields below."""
     pointer: builtins.str
@@ -471,10 +473,14 @@ class Problem(google.protobuf.message.Message):
     tool: builtins.str
     cause: builtins.str
     """For programs: "unenforceable" if best effort would take the grammar, "passed_over" if best
-    effort went on without this part, "tool_format", a limit's flag such as "max-nesting", or "".
+    effort went on without this part, "contradiction" if no value fits the keywords, "tool_format",
+    a limit's flag such as "max-nesting", or "".
     """
     fact: builtins.str
     """The message without its advice on best effort, for a caller that has other words for that."""
+    line: builtins.int
+    """Where it is in a GBNF or Lark file, counted from 1. 0 if that is not known."""
+    column: builtins.int
     def __init__(
         self,
         *,
@@ -484,9 +490,11 @@ class Problem(google.protobuf.message.Message):
         tool: builtins.str = ...,
         cause: builtins.str = ...,
         fact: builtins.str = ...,
+        line: builtins.int = ...,
+        column: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pointer", b"_pointer", "pointer", b"pointer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pointer", b"_pointer", "cause", b"cause", "fact", b"fact", "keyword", b"keyword", "message", b"message", "pointer", b"pointer", "tool", b"tool"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pointer", b"_pointer", "cause", b"cause", "column", b"column", "fact", b"fact", "keyword", b"keyword", "line", b"line", "message", b"message", "pointer", b"pointer", "tool", b"tool"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_pointer", b"_pointer"]) -> typing.Literal["pointer"] | None: ...
 
 global___Problem = Problem
