@@ -23,6 +23,7 @@ from maskd.grammar.readers import source, unfold, uses
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular import machines, strings
 from maskd.grammar.regular.algebra import Op, Re
+from maskd.grammar.schema.builder import MAX_WHITESPACE
 
 # The limit for all automata and rows together, counted by the terminals in each.
 _MAX_WORK = 100_000
@@ -273,8 +274,25 @@ class _Cutter:
         return plan._replace(edges=machines.explore(None, moves, _MAX_STATES)[1])
 
     def to_cut(self) -> list[cfg.Symbol]:
-        plans = self._plans
-        return [s for s, x in self._lexemes.items() if x not in plans[x].whole]
+        """Leaves out those whose counts are low, as a gap's are, if no cut falls into one."""
+        found = (s for s, x in self._lexemes.items() if x not in self._plans[x].whole)
+        return [symbol for symbol in found if not self._keeps_counts(symbol)]
+
+    def _keeps_counts(self, symbol: cfg.Symbol) -> bool:
+        counted = list(filter(_has_high_count, machines.parts_in([_language(symbol)])))
+        if not counted or any(part.longest > MAX_WHITESPACE for part in counted):
+            return False
+        letters = {n for chars in machines.sets_in(counted) for n in self._alphabet.within(chars)}
+        chain = [self._lexemes[symbol]]
+        for lexeme in chain:
+            plan = self._plans[lexeme]
+            after = {state for row in plan.edges for n, state in row.items() if n in letters}
+            for state, cuts in enumerate(plan.cuts):
+                if (going := cuts.get(lexeme)) and state in after and going.first & letters:
+                    return False
+                if going and going not in chain:
+                    chain.append(going)
+        return True
 
     def written(self, symbol: cfg.Symbol) -> cfg.Production:
         if symbol not in self._written:
@@ -343,8 +361,9 @@ class _Cutter:
         places: dict[_Place, list[int]] = defaultdict(list)
         for number, (state, left) in enumerate(states):
             going = self._plans[lexeme].cuts[state].get(lexeme)
-            if going and not going.first.isdisjoint(self._moves(left)):
-                places[left, going].append(number)
+            if going and (first := self._first_moves(left, going)):
+                # Named by what may follow the cut, so that all values of a count are one place.
+                places[self._beginning(first), going].append(number)
         return places
 
 
@@ -399,7 +418,6 @@ class _CoarseCutter(_Cutter):
             if letters := self._plans[lexeme].stops[state].intersection(self._moves(left)):
                 numbers[left].append(number)
                 stopped[left] |= letters
-        # Named by what may follow the cut, so that all values of a count before it are one place.
         places: dict[_Place, list[int]] = defaultdict(list)
         for left, found in numbers.items():
             onward = self._beginning({n: self._moves(left)[n] for n in stopped[left]})

@@ -123,3 +123,14 @@ def test_a_small_grammar_that_is_treated_as_a_large_one_keeps_its_texts(seed, mo
     monkeypatch.setattr(lexemes, "_SMALL_WORK", 0)
     monkeypatch.setattr(left_corners, "_FEW_PRODUCTIONS", 0)
     assert list(filter(Loaded(text, "llguidance", "lark").takes, texts)) == expected
+
+
+def test_a_gap_that_is_cut_beside_its_spaces_keeps_them_in_one_terminal(monkeypatch):
+    written, writer = [], files.Writer
+    monkeypatch.setattr(files, "Writer", lambda rules: written.extend(rules) or writer(rules))
+    text = 'start: "a" ("/" | "-") "b"\n%ignore / +/\n%ignore /--[^;]*;/'
+    grammar = Loaded(text, "llguidance", "lark")
+    spaces = [f"a{' ' * n}--c;{' ' * m}-b" for n, m in [(64, 64), (3, 0), (65, 0), (0, 65)]]
+    assert list(map(grammar.takes, spaces)) == [True, True, False, False]
+    symbols = [symbol for rule in written for body in rule.productions for symbol in body]
+    assert not [symbol for symbol in symbols if isinstance(symbol, cfg.Repeat) and symbol.high]
