@@ -78,6 +78,8 @@ class AsWorker(NamedTuple):
     mask_bytes: int
     # What its grammars may take.
     cache_bytes: int
+    # Whether it is in the group for grammar files, whose masks may take longer.
+    has_files: bool = False
 
 
 class AsCompiler(NamedTuple):

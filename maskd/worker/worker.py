@@ -32,7 +32,7 @@ from maskd.worker.messages import (
     Progress,
     Spans,
 )
-from maskd.worker.meter import Meter
+from maskd.worker.meter import FREE_SECONDS, Meter
 from maskd.worker.offload import Offload, OutOfTime
 from maskd.worker.sequence.checks import Checker, Documents
 from maskd.worker.sequence.cursor import common_prefix
@@ -65,6 +65,7 @@ class _Work:
         self.costly: list[int] = []
         # The (grammar, tenant) pairs whose sequences this job has evicted for being slow.
         self.evicted: set[tuple[int, str]] = set()
+        self.has_had_slow_call = False
         self.began = self.clock = self.until = 0.0
 
 
@@ -74,7 +75,7 @@ class Worker:
     ) -> None:
         self._grammars: dict[int, WorkerGrammar] = {}
         self._vocab, self._splitter = vocab, splitter
-        self._progress, self._is_aside = progress, order.is_aside
+        self._progress, self._is_aside, self._has_files = progress, order.is_aside, order.has_files
         self._outbox, self._guides, self._meter = Outbox(order.mask_bytes), Guides(vocab), Meter()
         self._habit, self._offload = Habit(), Offload()
         self._interrupted = 0, 0.0
@@ -245,6 +246,9 @@ class Worker:
         work.spent[index] += seconds
         if (origin := self._origins.get(key)) is not None:
             use = origin[0].grammar, origin[0].tenant
+            if self._has_files and not work.has_had_slow_call and seconds > FREE_SECONDS:
+                work.has_had_slow_call = True
+                self._meter.allow_one_step(use)
             if self._meter.is_over(use, seconds):
                 work.costly.append(key)
                 if not self._is_aside:

@@ -60,9 +60,8 @@ class TokenizerProcesses:
         self.step_seconds: dict[int, float] = {}
         self.aside: dict[GrammarUse, _Aside] = {}
         self._settings, self._quarantine = settings, quarantine
-        self._usual, self._handwritten = (
-            self._new_group(settings.workers, False) for _ in range(2)
-        )
+        self._usual = self._new_group(settings.workers)
+        self._handwritten = self._new_group(settings.workers, has_files=True)
         self._aside_groups: list[WorkerGroup] = []
 
     @property
@@ -110,7 +109,9 @@ class TokenizerProcesses:
             if not self._aside_groups:
                 asyncio.get_running_loop().call_later(_ASIDE_SECONDS, self._bring_back)
             if len(self._aside_groups) < _MAX_ASIDE_GROUPS:
-                self._aside_groups.append(group := self._new_group(1, True))
+                self._aside_groups.append(
+                    group := self._new_group(1, is_aside=True, has_files=True)
+                )
             else:
                 group = min(self._aside_groups, key=lambda group: group.sequences)
             self.aside[use] = _Aside(group)
@@ -132,14 +133,16 @@ class TokenizerProcesses:
         if self._aside_groups:
             asyncio.get_running_loop().call_later(_ASIDE_SECONDS / 4, self._bring_back)
 
-    def _new_group(self, size: int, is_aside: bool) -> WorkerGroup:
-        return WorkerGroup(size, partial(self._start_worker, is_aside))
+    def _new_group(self, size: int, is_aside: bool = False, has_files: bool = False) -> WorkerGroup:
+        return WorkerGroup(size, partial(self._start_worker, is_aside, has_files))
 
-    async def _start_worker(self, is_aside: bool) -> WorkerHandle:
+    async def _start_worker(self, is_aside: bool, has_files: bool) -> WorkerHandle:
         taken = {worker.slot for worker in self.workers}
         slot, settings = next(slot for slot in self._slots if slot not in taken), self._settings
         masks = min(_MAX_MASK_BYTES, settings.worker_memory // 8, settings.cache_bytes // 8)
-        order = AsWorker(slot, is_aside, settings.worker_memory, masks, settings.cache_bytes)
+        order = AsWorker(
+            slot, is_aside, settings.worker_memory, masks, settings.cache_bytes, has_files
+        )
         worker = await WorkerHandle.start(self._forker, order)
         worker.step_seconds = self.step_seconds
         worker.on_costly, worker.on_stall = self._set_aside, self._quarantine
