@@ -30,6 +30,9 @@ class Span(NamedTuple):
 
 
 _NO_SPAN = Span()
+# In place of a span that has not been looked for. No more than so many come in a row, so that
+# finding them is never one long call.
+_DEFERRED, _MAX_DEFERRED = (_NO_SPAN, -1), 64
 
 
 class Cursor:
@@ -77,6 +80,7 @@ class Cursor:
         return self.tokens[: len(self.tokens) - self.stopped]
 
     def fork(self) -> Self:
+        self._find_deferred()
         twin = copy.copy(self)
         twin._matcher = self._matcher.fork()
         twin.tokens, twin._spans = self.tokens.copy(), self._spans.copy()
@@ -87,6 +91,8 @@ class Cursor:
         """Appends a token if the grammar allows it, even if it departs from the forced span."""
         if self.stopped or not 0 <= token < self._width:
             return False
+        if self._spans[-1] is _DEFERRED:
+            self._find_deferred()
         span, taken = self._spans[-1]
         follows = taken < len(span.tokens) and span.tokens[taken] == token
         if self._ahead and not follows:
@@ -107,6 +113,20 @@ class Cursor:
             self._spans.append((span, taken + 1))
         else:
             self._spans.append((_NO_SPAN if self.stopped else self._find_span(), 0))
+        return True
+
+    def push_early(self, token: int) -> bool:
+        """As `push`, for a token that another will follow. Most such spans are never needed."""
+        is_usual = 0 <= token < self._width and token not in self._stop_tokens and not self.stopped
+        may_defer = self._holder and not self._ahead and len(self.tokens) % _MAX_DEFERRED
+        if not (is_usual and may_defer):
+            return self.push(token)
+        spacing = self._spacing_after(token, self._matcher)
+        if not self._matcher.accept(token):
+            return False
+        self.tokens.append(token)
+        self._spacings.append(spacing)
+        self._spans.append(_DEFERRED)
         return True
 
     def skip(self, count: int) -> None:
@@ -137,6 +157,7 @@ class Cursor:
                 self._matcher.rollback(steps)
             self.stopped, self._ahead = False, 0
             del self.tokens[length:], self._spans[length + 1 :], self._spacings[length + 1 :]
+            self._find_deferred()
 
     def span(self) -> tuple[int, ...]:
         span, taken = self._spans[-1]
@@ -186,6 +207,20 @@ class Cursor:
         stop, others = _masks_of(self._stop_tokens, self._width)
         mask = np.frombuffer(raw, np.int32, len(stop)) & self._matcher.ban.usable
         return mask | stop if can_end else mask & others
+
+    def _find_deferred(self) -> None:
+        """Goes back to where the span is known, or none can be, and pushes the rest again."""
+        rest = []
+        while self._spans[-1] is _DEFERRED:
+            assert self._holder is not None
+            if self._holder.forces_nothing(self._matcher, self._spacings[-1], self.tokens[-1]):
+                self._spans[-1] = _NO_SPAN, 0
+            else:
+                rest.append(self.tokens.pop())
+                del self._spans[-1], self._spacings[-1]
+                self._matcher.rollback(1)
+        if not all(map(self.push, reversed(rest))):
+            raise MatcherGaveUp("the matcher refused tokens that it had taken before")
 
     def _allowed(self) -> bytes:
         return self._matcher.raw_mask()

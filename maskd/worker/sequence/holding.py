@@ -40,6 +40,11 @@ class Holder:
             return OUTSIDE
         return following
 
+    def forces_nothing(self, matcher: Matcher, spacing: Spacing, last_token: int) -> bool:
+        """True only where no span can begin or go on. Inside a character, one may go on unseen."""
+        is_whole = self._tokens[last_token][-1:].isascii()
+        return is_whole and spacing.mode is not Mode.BETWEEN and not matcher.forced_bytes()
+
     def forced(self, matcher: Matcher, spacing: Spacing) -> Forced:
         """Leaves the matcher where it was."""
         text = piece = matcher.forced_bytes()
