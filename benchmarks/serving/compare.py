@@ -57,6 +57,8 @@ def main() -> None:
     for engine, backend in sides.values():
         engine.device.prepare(warm_up + timed)
         engine.serve(iter(warm_up), backend, _WARM_UP_LOAD, math.inf)
+        if not traffic.get("once"):
+            engine.settle()
 
     loads = [load for load in args.loads for _ in range(args.rounds)]
     once, found = bool(traffic.get("once")), dict[tuple[int, str], list[Figures]]()

@@ -18,6 +18,7 @@ from benchmarks.serving.device import Device, Recorded
 from benchmarks.serving.drafters import LOOK_UP_TOKENS, MODEL_TOKENS
 
 _IDLE_SECONDS = 0.0002
+_MAX_SETTLING_SECONDS = 40
 _MAX_LENGTH = 16384
 _ids = map(str, itertools.count())
 _configure = CpuPlatform.check_and_update_config
@@ -106,6 +107,14 @@ class Engine:
             print(f"At {load} requests, vLLM's {backend} backend failed {self._failed} of them.")
         self._failed = 0
         return figures
+
+    def settle(self) -> None:
+        """Waits for the states that the warm-up asked for, as it has for xgrammar's tables."""
+        deadline = time.monotonic() + _MAX_SETTLING_SECONDS
+        while self._has_maskd and time.monotonic() < deadline:
+            if self._core.scheduler._maskd.client._session.fetcher.idle:
+                return
+            time.sleep(0.1)
 
     def _add(self, request: Recorded, backend: str | None) -> None:
         added = copy.copy(self._template)
