@@ -139,7 +139,8 @@ def test_a_lost_server_keeps_what_was_done_and_is_not_asked_for_the_rest(server,
     with openai.OpenAI(base_url=server.url, api_key="k", max_retries=0) as client:
         results = maskd.generate(client, ["1", *["2"] * 50], int, batch_size=2)
     assert [r.value for r in results] == [1] + [None] * 50
-    assert (type(results[-1].error), len(server.requests) < 12) == (mc.DaemonUnavailable, True)
+    # The good answer may come late, and begin the count of eight failures again.
+    assert (type(results[-1].error), len(server.requests) < 20) == (mc.DaemonUnavailable, True)
 
 
 def test_ctrl_c_does_not_wait_for_the_server(server, generate):
