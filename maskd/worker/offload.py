@@ -46,8 +46,13 @@ class Offload:
         Raises OutOfTime after `seconds` of CPU time. The result must be small enough for one
         write to a pipe, 4 KB. Only the main thread may run this.
         """
-        with contextlib.suppress(OutOfTime):
-            return self._briefly(call)
+        # Python would ignore the interruption if it came during a collection's callbacks.
+        gc.disable()
+        try:
+            with contextlib.suppress(OutOfTime):
+                return self._briefly(call)
+        finally:
+            gc.enable()
         owners = self._owners
         while len(owners) >= _MAX_PROCESSES or owners.count(owner) >= _MAX_OF_ONE_OWNER:
             yield from wait()

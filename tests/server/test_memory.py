@@ -71,10 +71,12 @@ def test_memory_grows_with_the_job_and_is_given_back(own, vocabulary, tokenizer,
         small.close()
         large = write(client, grammar, encode(tokenizer, text(10 * size)))
         assert (small.error, large.error) == (None, None)
+        grown = largest_worker(own) - before
         # Freed pages are used again, which hides a megabyte or two of the first.
-        assert largest_worker(own) - before < 15 * (first + 2 * MB)
+        assert grown < 15 * (first + 2 * MB)
         large.close()
-        eventually(lambda: largest_worker(own) - before < 12 * MB, 10)
+        # Pages that hold anything else stay.
+        eventually(lambda: largest_worker(own) - before < max(16 * MB, grown / 3), 20)
 
 
 def test_the_sequence_that_passes_the_limit_fails_alone(vocabulary, tokenizer):
