@@ -52,7 +52,7 @@ with mc.connect(target, tokenizer, stop_tokens=[2]) as client:
             time.sleep(0.03)
         logits = np.zeros(client.vocab_size)
         client.step([seq]).apply(logits)
-        is_released = client._session.dispatcher.daemon_version == mc.__version__
+        is_released = client._dispatcher.daemon_version == mc.__version__
         assert is_released or logits[tokenizer.token_to_id('":')] < 0
 print(mc.__version__, digest.hexdigest())
 """
