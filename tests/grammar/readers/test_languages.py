@@ -7,6 +7,7 @@ import random
 import lark
 import pytest
 from in_process import Loaded
+from lark_oracle import parses
 
 from maskd.backends.llguidance import files, left_corners
 from maskd.grammar import cfg
@@ -53,14 +54,6 @@ STATEMENTS = [
     "x = a >> = b;",
     "x = 1 +;",
 ]
-
-
-def parses(parser, text):
-    try:
-        parser.parse(text)
-    except lark.UnexpectedInput:
-        return False
-    return True
 
 
 def predicted(rule):

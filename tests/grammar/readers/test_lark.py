@@ -6,6 +6,7 @@ import random
 import lark
 import pytest
 from in_process import IDS, STOP, Loaded, allowed, walk
+from lark_oracle import parses
 
 from maskd.grammar.spec import Refused
 
@@ -45,14 +46,6 @@ CASES = [
     ('start: /a.b/s /^c/m\n%ignore "\\n"', ["a\nb\nc", "a\nbc"]),
     ('start: "a" | never\nnever: "b" never\n%declare UNUSED', ["a", "b"]),
 ]
-
-
-def parses(parser, text):
-    try:
-        parser.parse(text)
-    except lark.UnexpectedInput:
-        return False
-    return True
 
 
 @pytest.mark.parametrize(("text", "samples"), CASES)
