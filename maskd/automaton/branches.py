@@ -68,9 +68,9 @@ def entries(named: Sequence[Re], starts: Sequence[bytes]) -> list[_Entry]:
 
 
 def _fixed_start(entry: Re) -> tuple[str, Re]:
-    head, rest = entry.parts if entry.op is Op.CAT else (entry, a.EMPTY)
-    items = a.sequence(head.parts[0]) if head.op is Op.TERMINAL else [head]
-    ranges: list[a.Ranges] = [item.data if item.op is Op.CHARS else () for item in items]
+    head, rest = entry.parts if entry.op == Op.CAT else (entry, a.EMPTY)
+    items = a.sequence(head.parts[0]) if head.op == Op.TERMINAL else [head]
+    ranges: list[a.Ranges] = [item.data if item.op == Op.CHARS else () for item in items]
     if all(len(each) == 1 and each[0][1] - each[0][0] == 1 for each in ranges):
         return "".join(chr(each[0][0]) for each in ranges), rest
     return "", entry

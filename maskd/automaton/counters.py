@@ -52,10 +52,10 @@ class Counters:
         """
         if language.plain:
             return _without_repeat_limit(language)[:2]
-        if language.op is Op.CAT and language.parts[0].op is Op.AND:
+        if language.op == Op.CAT and language.parts[0].op == Op.AND:
             head, room = self._without_limit(language.parts[0])
             return a.cat(head, language.parts[1]), room
-        for counter in language.parts if language.op is Op.AND else ():
+        for counter in language.parts if language.op == Op.AND else ():
             relaxed, limit, item = _without_repeat_limit(counter)
             if item in _ANY_CHARACTER:
                 # Whatever has been begun, the pattern must be able to end within the limit.
@@ -73,7 +73,7 @@ def slack_of(state: State) -> float:
 def _without_repeat_limit(language: Re) -> tuple[Re, float, Re]:
     """Drops the highest limit of a sequence. Also returns that limit, and what it counted."""
     items = a.sequence(language)
-    limits = [(i.data[1] or 0) if i.op is Op.REPEAT and not i.data[0] else 0 for i in items]
+    limits = [(i.data[1] or 0) if i.op == Op.REPEAT and not i.data[0] else 0 for i in items]
     if not (limit := max(limits)):
         return language, 0, a.NOTHING
     place = limits.index(limit)

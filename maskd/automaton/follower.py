@@ -163,6 +163,11 @@ def first_bytes(rest: Re) -> frozenset[int]:
     return _bytes_in(tuple(bounds for ranges in rest.edges().values() for bounds in ranges))
 
 
+@remember(SOME)
+def first_bytes_of(tail: Re, loose: bool = False) -> frozenset[int]:
+    return frozenset().union(*[first_bytes(rest) for rest, _ in _expand(tail, loose).items])
+
+
 @remember(MOST)
 def _bytes_in(ranges: a.Ranges) -> frozenset[int]:
     return frozenset(byte for start, end in ranges for byte in range(start, min(end, 256)))
@@ -190,12 +195,12 @@ def _explore(state: Re, loose: bool) -> tuple[Fronts, bool]:
             continue
         met.add(state)
         head, tail = _split(state)
-        if head.op is Op.TERMINAL:
+        if head.op == Op.TERMINAL:
             found.append((head if head.data else head.parts[0], tail))
             stack += [tail] * head.nullable
-        elif head.op is Op.ALT:
+        elif head.op == Op.ALT:
             stack += [a.cat(option, tail) for option in _factored(head.parts)]
-        elif head.op is Op.REPEAT:
+        elif head.op == Op.REPEAT:
             stack += [tail] * (not head.data[0])
             stack.append(a.cat(head.parts[0], a.after_first(head), tail))
         elif isinstance(head, Loosened):
@@ -220,7 +225,7 @@ def _factored(options: Iterable[Re]) -> list[Re]:
     kept, tails = [], defaultdict(list)
     for option in options:
         head, tail = _split(option)
-        if head.op is Op.CALL:
+        if head.op == Op.CALL:
             tails[head].append(tail)
         else:
             kept.append(option)
@@ -228,7 +233,7 @@ def _factored(options: Iterable[Re]) -> list[Re]:
 
 
 def _split(state: Re) -> Item:
-    return (state.parts[0], state.parts[1]) if state.op is Op.CAT else (state, a.EMPTY)
+    return (state.parts[0], state.parts[1]) if state.op == Op.CAT else (state, a.EMPTY)
 
 
 def _place(item: Item) -> tuple[int, int]:

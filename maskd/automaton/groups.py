@@ -265,7 +265,7 @@ class _Named(Inside):
 
 def fork_at(state: Re) -> tuple[Branch, int] | None:
     """If the state is where named entries part: their branch, and those that may come next."""
-    head = state.parts[0] if state.op is a.Op.CAT else state
+    head = state.parts[0] if state.op == a.Op.CAT else state
     if isinstance(head, _Named) and head.branch.rest is None:
         return head.branch, head.group.wanted(head.memory)
     return None
@@ -273,7 +273,7 @@ def fork_at(state: Re) -> tuple[Branch, int] | None:
 
 def forgotten_names(tail: Re) -> list[bytes] | None:
     """The keys that the terminal before this tail may be part of, if all may have been written."""
-    head = tail.parts[0] if tail.op is a.Op.CAT else tail
+    head = tail.parts[0] if tail.op == a.Op.CAT else tail
     if not isinstance(head, _Named) or not head.group.forgets_optional or head.group.free:
         return None
     bits = head.branch.bits & head.group.wanted(head.memory)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from maskd._memo import MANY, remember
 from maskd.automaton.calls import Callers
 from maskd.automaton.groups import Inside, KeyEnd, Memory
 from maskd.grammar import keys
@@ -13,17 +14,22 @@ Items = Iterable[tuple[Re, Re]]
 
 def key_end(tail: Re) -> KeyEnd | None:
     """The KeyEnd of this tail, if the terminal before it is a free key."""
-    head = tail.parts[0] if tail.op is Op.CAT else tail
+    head = tail.parts[0] if tail.op == Op.CAT else tail
     return head if type(head) is KeyEnd else None
 
 
 def with_head(head: Re, tail: Re) -> Re:
-    return a.cat(head, tail.parts[1]) if tail.op is Op.CAT else head
+    return a.cat(head, tail.parts[1]) if tail.op == Op.CAT else head
 
 
 def open_groups(items: Items) -> list[Inside]:
     """Where these items stand in each group that they have entered."""
-    found, stack, met = [], [tail for _, tail in items], set()
+    return list({place: None for _, tail in items for place in _groups_in(tail)})
+
+
+@remember(MANY)
+def _groups_in(tail: Re) -> list[Inside]:
+    found, stack, met = [], [tail], set()
     while stack:
         if (node := stack.pop()) not in met:
             met.add(node)
@@ -31,7 +37,7 @@ def open_groups(items: Items) -> list[Inside]:
                 found.append(node)
             elif isinstance(node, Callers):
                 stack += node.tails
-            elif node.op is Op.CAT or node.op is Op.ALT:
+            elif node.op == Op.CAT or node.op == Op.ALT:
                 stack += node.parts
     return found
 
@@ -46,7 +52,7 @@ def without_keys(items: Items) -> Items:
             return node.having(Memory(node.memory.used, unknown=unknown))
         if isinstance(node, keys.Unseen):
             return node.base
-        if node not in done and (node.op is Op.ALT or node.op is Op.CAT):
+        if node not in done and (node.op == Op.ALT or node.op == Op.CAT):
             done[node] = a.build(node.op, list(map(general, node.parts)), None)
         return done.get(node, node)
 

@@ -56,7 +56,7 @@ def _reduce_rule(rule: cfg.Rule) -> tuple[Any, ...]:
 
 
 def _reduce_language(node: Re) -> tuple[Any, ...]:
-    return a.build, (node.op, a.sequence(node) if node.op is Op.CAT else node.parts, node.data)
+    return a.build, (node.op, a.sequence(node) if node.op == Op.CAT else node.parts, node.data)
 
 
 @remember(MANY)

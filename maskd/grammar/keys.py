@@ -193,10 +193,10 @@ def _texts(language: Re) -> Iterator[bytes]:
 def _holds_a_point(language: Re) -> bool:
     stack, met = [language], set[Re]()
     while stack:
-        if (node := stack.pop()).op is Op.CHARS and any(s <= _POINT < e for s, e in node.data):
+        if (node := stack.pop()).op == Op.CHARS and any(s <= _POINT < e for s, e in node.data):
             return True
         # An intersection takes no byte that its first part does not.
-        stack += set(node.parts[: 1 if node.op is Op.AND else None]) - met
+        stack += set(node.parts[: 1 if node.op == Op.AND else None]) - met
         met.update(stack)
     return False
 

@@ -96,11 +96,11 @@ def starts(language: Re) -> Ranges:
 @remember(MOST)
 def may_hold(language: Re, characters: Ranges) -> bool:
     """False only if none of its texts has any of these characters."""
-    if language.op is Op.CHARS:
+    if language.op == Op.CHARS:
         return bool(a.overlap(language.data, characters))
-    parts = a.sequence(language) if language.op is Op.CAT else language.parts
+    parts = a.sequence(language) if language.op == Op.CAT else language.parts
     held = (may_hold(part, characters) for part in parts)
-    return language.op is Op.NOT or (all(held) if language.op is Op.AND else any(held))
+    return language.op == Op.NOT or (all(held) if language.op == Op.AND else any(held))
 
 
 @remember(SOME)

@@ -37,7 +37,7 @@ def find(lowered: Lowered) -> IsStructure | None:
 
 @remember(MANY)
 def _is_punctuation(terminal: Re) -> bool:
-    if terminal.op is Op.CHARS:
+    if terminal.op == Op.CHARS:
         return not a.overlap(terminal.data, a.invert(_PUNCTUATION))
-    parts = a.sequence(terminal) if terminal.op is Op.CAT else terminal.parts
+    parts = a.sequence(terminal) if terminal.op == Op.CAT else terminal.parts
     return terminal.plain and all(map(_is_punctuation, parts))

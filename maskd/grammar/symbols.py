@@ -58,7 +58,7 @@ class Symbols:
 
 def unmarked(rest: Re) -> tuple[Re, Mark]:
     """What is left of an item's terminal, and its mark."""
-    return (rest.parts[0], rest.data) if rest.op is Op.TERMINAL else (rest, Mark())
+    return (rest.parts[0], rest.data) if rest.op == Op.TERMINAL else (rest, Mark())
 
 
 def marked(language: Re, mark: Mark) -> Re:

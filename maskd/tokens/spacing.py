@@ -8,10 +8,12 @@ rules for each layout could not hold the indentation, so the layout is followed 
 
 from __future__ import annotations
 
-import enum
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
+
+from maskd._memo import MOST, SOME, remember
 
 # JSON allows this byte nowhere, so a grammar that takes it is in free text.
 ONLY_IN_FREE_TEXT = b"\x01"
@@ -23,14 +25,14 @@ _BRACKET = re.compile(rb"[{\[]")
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]|\\.)*("|\\|)', re.DOTALL)
 _LEXEME = re.compile(rb'([ \t\r\n]+|[{}\[\],:"])|([a-z]+)|[^ \t\r\n{}\[\],:"a-z]+')
 _LINE = re.compile(rb"(?:\r?\n( *|\t*))| ?")
+_TIGHT, _SPACED = re.compile(rb"[:,]\S"), re.compile(rb"[:,]\s")
 _MAX_INDENT_STEP = 8
 
 
-class Mode(enum.Enum):
-    OUTSIDE = enum.auto()
-    BETWEEN = enum.auto()
-    IN_STRING = enum.auto()
-    ESCAPED = enum.auto()
+class Mode:
+    """Not an Enum, which is slow to look up and to hash."""
+
+    OUTSIDE, BETWEEN, IN_STRING, ESCAPED = range(4)
 
 
 class Container(NamedTuple):
@@ -55,7 +57,7 @@ class Container(NamedTuple):
 
 
 class Spacing(NamedTuple):
-    mode: Mode = Mode.OUTSIDE
+    mode: int = Mode.OUTSIDE
     container: Container | None = None
     # The last mark or kind of value, and the whitespace since.
     last: bytes = b""
@@ -63,28 +65,14 @@ class Spacing(NamedTuple):
 
     def after(self, text: bytes) -> Spacing:
         mode, lexemes = read(self.mode, text)
-        if not lexemes:
-            return self if mode is self.mode else self._replace(mode=mode)
-        _, container, last, gap = self
-        for lexeme in lexemes:
-            if container is not None and lexeme.isspace():
-                gap += lexeme
-                continue
-            container = container and _having_shown(container, last, gap)
-            # A colon that follows no string is in some string's text, and not in JSON.
-            last, gap = _NUMBER if lexeme == b":" and last != _STRING else lexeme, b""
-            if lexeme in _CLOSERS:
-                container = Container(lexeme, container, container.inner_line if container else b"")
-            elif lexeme in b"}]":
-                container, last = container and container.parent, _VALUE
-        return OUTSIDE if container is None else Spacing(mode, container, last, gap)
+        return _after(self, mode, lexemes) if lexemes or mode != self.mode else self
 
     def expected(self, habit: Container | None = None) -> bytes | None:
         """The whitespace that belongs here, as shown by this object or else by `habit`.
 
         After a value, it is the whitespace before the closing bracket.
         """
-        if (own := self.container) is None or self.mode is not Mode.BETWEEN:
+        if (own := self.container) is None or self.mode != Mode.BETWEEN:
             return None
         if self.last in (_STRING, _VALUE) or (self.last == _NUMBER and self.gap):
             return own.closing
@@ -105,13 +93,10 @@ class Spacing(NamedTuple):
     def closer(self) -> bytes:
         return _CLOSERS[self.container.bracket] if self.container else b""
 
-    @property
-    def is_usual(self) -> bool:
-        """False within whitespace that no pretty-printer writes, which is not worth a state."""
-        if not self.gap or self.container is None:
-            return True
-        longest = len(self.container.inner_line) + _MAX_INDENT_STEP + 1
-        return len(self.gap) <= longest and _LINE.fullmatch(self.gap) is not None
+    def usual_texts(self) -> Callable[[bytes], bool]:
+        """False for a text that ends in whitespace which no pretty-printer writes here."""
+        line = self.container and self.container.inner_line
+        return _usual_texts(self.mode, line, self.gap)
 
     def departs_from(self, habit: Container) -> bool:
         """Whether the open containers have whitespace that such a model would not write."""
@@ -144,28 +129,33 @@ class Habit:
             if outer is None or (outer.bracket == b"[" and outer.parent is None):
                 self.shown = own
 
+    def is_against(self, spacing: Spacing, text: bytes) -> bool:
+        """Whether the text has whitespace after a comma or a colon and the habit none, or not."""
+        before = spacing.last + spacing.gap if spacing.mode == Mode.BETWEEN else b""
+        return bool((_TIGHT if self.shown.colon else _SPACED).search(before + text))
 
-def read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
+
+def read(mode: int, text: bytes) -> tuple[int, tuple[bytes, ...]]:
     """The mode after the text, and all in it that matters to the layout."""
-    if mode is Mode.IN_STRING and b'"' not in text and b"\\" not in text:
+    if mode == Mode.IN_STRING and b'"' not in text and b"\\" not in text:
         return mode, ()
     return _read_short(mode, text) if len(text) < 64 else _read(mode, text)
 
 
-def _read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
+def _read(mode: int, text: bytes) -> tuple[int, tuple[bytes, ...]]:
     lexemes, start = [], 0
-    if mode is Mode.OUTSIDE:
+    if mode == Mode.OUTSIDE:
         if (bracket := _BRACKET.search(text)) is None:
             return mode, ()
         mode, start = Mode.BETWEEN, bracket.start()
     while start < len(text):
-        if mode is Mode.ESCAPED:
+        if mode == Mode.ESCAPED:
             mode, start = Mode.IN_STRING, start + 1
             continue
-        found = (_REST_OF_STRING if mode is Mode.IN_STRING else _LEXEME).match(text, start)
+        found = (_REST_OF_STRING if mode == Mode.IN_STRING else _LEXEME).match(text, start)
         assert found is not None
         start = found.end()
-        if mode is Mode.IN_STRING:
+        if mode == Mode.IN_STRING:
             mode = {b'"': Mode.BETWEEN, b"\\": Mode.ESCAPED}.get(found[1], mode)
         else:
             lexemes.append(found[1] or (_VALUE if found[2] else _NUMBER))
@@ -173,7 +163,41 @@ def _read(mode: Mode, text: bytes) -> tuple[Mode, tuple[bytes, ...]]:
     return mode, tuple(lexemes)
 
 
-_read_short = lru_cache(1 << 14)(_read)
+_read_short = remember(4 * MOST)(_read)
+
+
+@remember(MOST)
+def _after(spacing: Spacing, mode: int, lexemes: tuple[bytes, ...]) -> Spacing:
+    _, container, last, gap = spacing
+    if not lexemes:
+        return Spacing(mode, container, last, gap)
+    for lexeme in lexemes:
+        if container is not None and lexeme.isspace():
+            gap += lexeme
+            continue
+        container = container and _having_shown(container, last, gap)
+        # A colon that follows no string is in some string's text, and not in JSON.
+        last, gap = _NUMBER if lexeme == b":" and last != _STRING else lexeme, b""
+        if lexeme in _CLOSERS:
+            container = Container(lexeme, container, container.inner_line if container else b"")
+        elif lexeme in b"}]":
+            container, last = container and container.parent, _VALUE
+    return OUTSIDE if container is None else Spacing(mode, container, last, gap)
+
+
+@remember(SOME)
+def _usual_texts(mode: int, line: bytes | None, gap: bytes) -> Callable[[bytes], bool]:
+    """Many states are alike in this much, and each asks about the same hundreds of tokens."""
+    container = None if line is None else Container(b"[", Container(b"[", None, line), line)
+
+    def is_usual(text: bytes) -> bool:
+        _, own, _, last_gap = Spacing(mode, container, b",", gap).after(text)
+        if own is None or not text[-1:].isspace():
+            return True
+        longest = len(own.inner_line) + _MAX_INDENT_STEP + 1
+        return len(last_gap) <= longest and _LINE.fullmatch(last_gap) is not None
+
+    return cache(is_usual)
 
 
 def _differ(shown: bytes | None, usual: bytes | None) -> bool:

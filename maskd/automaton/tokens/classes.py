@@ -5,15 +5,15 @@ done once per terminal, such as the inside of a JSON string, and shared by every
 """
 
 import math
-from collections import defaultdict, deque
-from functools import cache
+from collections import deque
+from functools import cache, reduce
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskd._memo import MOST, SOME, remember_method
-from maskd.automaton.follower import first_bytes
 from maskd.automaton.tokens.walk import Walker
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Re
@@ -24,7 +24,6 @@ from maskd.tokens.vocab import Vocab, unpack
 _MAX_WALKER_STATES = 32_000
 _CLASS_ROWS_TO_TRY = 6
 _ANY_BYTES = a.repeat(a.chars(((0, 256),)))
-_NO_MATCH = a.NOTHING, ()
 _PUNCTUATION = frozenset(b",:]}")
 
 
@@ -35,14 +34,15 @@ class ClassRow:
         self.classes = classes.astype(np.min_scalar_type(classes.max()))
         # The lowest id of each class, which for most tokenizers is its most common token.
         self.examples = np.zeros(int(classes.max()) + 1, np.intp)
-        self.sizes = np.bincount(self.classes)
-        live = np.flatnonzero(classes)[::-1]
-        self.examples[classes[live]] = live
-        self._members: dict[int, list[int]] = {}
+        self.highest = np.zeros_like(self.examples)
+        live = np.flatnonzero(classes)
+        own = classes.take(live)
+        self.examples[own[::-1]], self.highest[own] = live[::-1], live
+        self._members: dict[int, NDArray[np.intp]] = {}
 
-    def members(self, number: int) -> list[int]:
+    def members(self, number: int) -> NDArray[np.intp]:
         if number not in self._members:
-            self._members[number] = np.flatnonzero(self.classes == number).tolist()
+            self._members[number] = np.flatnonzero(self.classes == number)
         return self._members[number]
 
 
@@ -65,14 +65,18 @@ class Classifier:
         self._known_kinds, self._kind_numbers = cache(self._first_kinds), dict[object, int]()
         self._split = remember_method(self._split_by_kind, SOME)
 
-    def classify(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
-        """`following` holds the bytes that may come after any of the terminals."""
+    def classify(
+        self, terminals: tuple[Re, ...], following: frozenset[int], mode: int | None = None
+    ) -> Classes:
+        """`following` holds the bytes that may come after any of the terminals.
+
+        With a mode, the tokens of each class also leave JSON's layout alike.
+        """
         # Treat all of JSON's punctuation alike, so that one cached result serves for any of it.
         wider = following | _PUNCTUATION if following & _PUNCTUATION else following
-        return self._classify(terminals, wider)
+        return self._classify(terminals, wider, mode)
 
-    def by_spacing(self, classes: Classes, mode: spacing.Mode) -> Classes:
-        """Splits the classes further, so that the tokens of each leave JSON's layout alike."""
+    def _by_spacing(self, classes: Classes, mode: int) -> Classes:
         class_row = self._split(classes.class_row, mode)
         before = classes.outcomes.take(classes.class_row.classes.take(class_row.examples))
         before[0] = 0
@@ -81,7 +85,7 @@ class Classifier:
         remains = [classes.remains[outcome] for outcome in before.take(firsts).tolist()]
         return Classes(class_row, outcomes, class_row.examples.take(firsts).tolist(), remains)
 
-    def _kinds(self, tokens: NDArray[np.intp], mode: spacing.Mode) -> NDArray[np.intp]:
+    def _kinds(self, tokens: NDArray[np.intp], mode: int) -> NDArray[np.intp]:
         """Equal for the tokens that do the same to the layout. Most tokens are never asked for."""
         texts, kinds = self._vocab.tokens, self._known_kinds(mode)
         for token in tokens[kinds.take(tokens) < 0].tolist():
@@ -89,15 +93,15 @@ class Classifier:
             kinds[token] = self._kind_numbers.setdefault(kind, len(self._kind_numbers))
         return kinds.take(tokens)
 
-    def _first_kinds(self, mode: spacing.Mode) -> NDArray[np.intp]:
+    def _first_kinds(self, mode: int) -> NDArray[np.intp]:
         """-1 where the kind has yet to be worked out."""
         kinds = np.full(len(self._vocab.tokens), -1, np.intp)
-        if mode is spacing.Mode.IN_STRING:
+        if mode == spacing.Mode.IN_STRING:
             plain = [b'"' not in text and b"\\" not in text for text in self._vocab.tokens]
             kinds[plain] = self._kind_numbers.setdefault((mode, ()), len(self._kind_numbers))
         return kinds
 
-    def _split_by_kind(self, class_row: ClassRow, mode: spacing.Mode) -> ClassRow:
+    def _split_by_kind(self, class_row: ClassRow, mode: int) -> ClassRow:
         live = np.flatnonzero(class_row.classes)
         own, kinds = class_row.classes.take(live), self._kinds(live, mode)
         odd = kinds != self._kinds(class_row.examples, mode).take(own)
@@ -111,7 +115,9 @@ class Classifier:
     def _new_walker(self) -> Walker[Re]:
         return Walker(lambda state: state.steps, a.NOTHING, self._vocab, math.inf)
 
-    def _find(self, terminals: tuple[Re, ...], following: frozenset[int]) -> Classes:
+    def _find(
+        self, terminals: tuple[Re, ...], following: frozenset[int], mode: int | None
+    ) -> Classes:
         # Each terminal ends in its own code point above 255, which no byte matches. That keeps the
         # terminals apart, and only a token that runs past one reaches an accepting state.
         past = a.cat(a.chars(a.ranges_of("".join(map(chr, following)))), _ANY_BYTES)
@@ -121,20 +127,15 @@ class Classifier:
         ]
         if self._walker.size > _MAX_WALKER_STATES:
             self._walker = self._new_walker()
-        states, state_indexes = self._walker.walk(a.alt(*marked))
+        states, state_indexes = self._walker.walk(start := a.alt(*marked))
         state_indexes[self._banned] = 0
-        state_indexes = state_indexes.astype(np.uint32)
         running_past = np.array([state.nullable for state in states]).take(state_indexes)
+        state_indexes, tokens = state_indexes.astype(np.intp), np.flatnonzero(running_past)
         ends: dict[object, int] = {}
-        by_byte = defaultdict(list)
-        for terminal in terminals:
-            for byte in first_bytes(terminal):
-                by_byte[byte].append(terminal)
-        for token in np.flatnonzero(running_past).tolist():
-            text = self._vocab.tokens[token]
-            reads = [(t, _read(t, text, following)) for t in by_byte[text[0]]]
-            end = tuple([read for read in reads if read[1] != _NO_MATCH])
-            state_indexes[token] = len(states) + ends.setdefault(end, len(ends))
+        state_indexes[tokens] = [
+            len(states) + ends.setdefault(end, len(ends))
+            for end in self._walker.until(start, tokens.tolist(), attrgetter("nullable"))
+        ]
         met = np.bincount(state_indexes) > 0
         met[0] = True
         class_row = ClassRow((np.cumsum(met) - 1).astype(np.uint32).take(state_indexes))
@@ -142,10 +143,11 @@ class Classifier:
         remains = [
             None if running_past[token] else self._remains(terminals, token) for token in examples
         ]
-        return Classes(*self._shared(class_row), examples, remains)
+        classes = Classes(*self._shared(class_row), examples, remains)
+        return classes if mode is None else self._by_spacing(classes, mode)
 
     def _remains(self, terminals: tuple[Re, ...], token: int) -> tuple[Re, ...]:
-        return tuple(_read(t, self._vocab.tokens[token], frozenset())[0] for t in terminals)
+        return tuple(reduce(Re.after, self._vocab.tokens[token], t) for t in terminals)
 
     def _shared(self, class_row: ClassRow) -> tuple[ClassRow, NDArray[np.intp]]:
         """Reuses a recent class row if it separates the same tokens, to save sending another.
@@ -162,14 +164,3 @@ class Classifier:
                 return earlier, outcomes.astype(np.intp)
         self._recent.appendleft(class_row)
         return class_row, np.arange(len(class_row.examples))
-
-
-def _read(terminal: Re, text: bytes, following: frozenset[int]) -> tuple[Re, tuple[bytes, ...]]:
-    """What remains of the terminal after the text, and each suffix that may lie past its end."""
-    rests = []
-    for index, byte in enumerate(text):
-        if index and terminal.nullable and byte in following:
-            rests.append(text[index:])
-        if (terminal := terminal.after(byte)) is a.NOTHING:
-            break
-    return terminal, tuple(rests)

@@ -71,9 +71,9 @@ class Reaches(dict[Re, float]):
         if isinstance(node, Inside):
             return self[node]
         if node not in self._counts:
-            if node.op is Op.CAT:
+            if node.op == Op.CAT:
                 count = sum(self._count(item) + 1 for item in a.sequence(node))
-            elif node.op is Op.ALT:
+            elif node.op == Op.ALT:
                 count = max(map(self._count, node.parts))
             else:
                 count = self._tokens(self._endings[node])

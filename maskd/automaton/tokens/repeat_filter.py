@@ -171,7 +171,7 @@ class RepeatFilter:
                     found.append(ways.tokens)
                     continue
                 for key in [mate for mate, _ in alike if isinstance(mate, Unseen)]:
-                    repeating = self._repeating(key, node, _first_bytes_of(tail))
+                    repeating = self._repeating(key, node, follower.first_bytes_of(tail, True))
                     found += [below.tokens() for below in repeating]
                 if ends := self._ends(ways, tail):
                     following = tuple((EMPTY, after) for _, after in alike)
@@ -183,7 +183,7 @@ class RepeatFilter:
         if ways is None:
             # A terminal that matches much of the vocabulary may end anywhere inside a token.
             return [self._trie.middles]
-        firsts = ways.ends.keys() & _first_bytes_of(tail) if ways.ends else ()
+        firsts = ways.ends.keys() & follower.first_bytes_of(tail, True) if ways.ends else ()
         return [node for byte in firsts for node in ways.ends[byte]]
 
     def _find_ways(self, rest: Re, node: Node) -> _Ways | None:
@@ -256,12 +256,6 @@ class RepeatFilter:
             for t in self._matching(whole_entry_pattern, None)
             if self._vocab.tokens[t][0] in firsts
         ]
-
-
-def _first_bytes_of(tail: Re) -> frozenset[int]:
-    """In the loose reading."""
-    items = follower.fronts(follower.start(tail), True).items
-    return frozenset().union(*[follower.first_bytes(rest) for rest, _ in items])
 
 
 @lru_cache(4)

@@ -63,6 +63,21 @@ class Walker(Generic[S]):
         index[order.take(begun)] = (np.cumsum(met) - 1).astype(index.dtype).take(reached)
         return [self._states[number] for number in np.flatnonzero(met)], index
 
+    def until(self, state: S, tokens: list[int], stops: Callable[[S], bool]) -> list[object]:
+        """For tokens of the last walk: the state before one that `stops`, and what is left."""
+        found: list[object] = []
+        start, following, stopping = self._number(state), self._next.item, dict[int, bool]()
+        for text in map(self._vocab.tokens.__getitem__, tokens):
+            number = start
+            for index, byte in enumerate(text):
+                if (after := following(number, byte)) not in stopping:
+                    stopping[after] = stops(self._states[after])
+                if stopping[after]:
+                    found.append((number, text[index:]))
+                    break
+                number = after
+        return found
+
     def _fill(self, number: int) -> None:
         self.check_time()
         transitions = np.zeros(256, np.int32)

@@ -29,7 +29,7 @@ def cut(root: cfg.Rule) -> dict[cfg.Symbol, cfg.Rule]:
 
 
 def _is_long(language: Re) -> bool:
-    if language.op is not Op.REPEAT or language.parts[0].op is not Op.CHARS:
+    if language.op != Op.REPEAT or language.parts[0].op != Op.CHARS:
         return False
     low, high = language.data
     return bool((high or low) >= _MIN_CHUNKS * SIZE)

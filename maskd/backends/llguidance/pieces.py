@@ -108,7 +108,7 @@ class _Rules(Writer):
 @remember(MANY)
 def _definition(token: Re) -> _Definition:
     # The parts of an intersection recur in others, as text without a format's markers does.
-    writer = _Rules([]) if token.op is Op.AND else _Terminal([])
+    writer = _Rules([]) if token.op == Op.AND else _Terminal([])
     name = f"T{next(_numbers)}"
     writer.lines.append(f"{name}: {writer._body(token)}")
     shared = [text for inner in writer.definitions.values() for text in inner.texts]

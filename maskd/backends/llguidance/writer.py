@@ -158,7 +158,7 @@ class Writer:
         return self._terminals[node]
 
     def _body(self, node: Re) -> str:
-        if node.plain and node.op is not Op.EMPTY and (regex := _regex(node)) is not None:
+        if node.plain and node.op != Op.EMPTY and (regex := _regex(node)) is not None:
             return f"/{regex}/"
         match node.op:
             case Op.EMPTY:
@@ -171,10 +171,10 @@ class Writer:
                 return " | ".join(map(self._sequence, node.parts))
             case Op.REPEAT:
                 return self._terminal(node.parts[0]) + cfg.times(*node.data)
-        parts = node.parts if node.op is Op.AND else (node,)
+        parts = node.parts if node.op == Op.AND else (node,)
         # llguidance's complement holds invalid UTF-8 too, so it never stands alone.
-        wanted = [part for part in parts if part.op is not Op.NOT] or [algebra.ANYTHING]
-        unwanted = ["~" + self._terminal(part.parts[0]) for part in parts if part.op is Op.NOT]
+        wanted = [part for part in parts if part.op != Op.NOT] or [algebra.ANYTHING]
+        unwanted = ["~" + self._terminal(part.parts[0]) for part in parts if part.op == Op.NOT]
         return " & ".join([*map(self._terminal, wanted), *unwanted])
 
     def _sequence(self, node: Re) -> str:
@@ -190,16 +190,16 @@ class Writer:
 @remember(MOST)
 def _regex(node: Re) -> str | None:
     """llguidance reads one regex sooner than named parts. None if it would be large or deep."""
-    if node.op is Op.CHARS:
+    if node.op == Op.CHARS:
         return _class(node.data)
-    parts = list(map(_regex, algebra.sequence(node) if node.op is Op.CAT else node.parts))
+    parts = list(map(_regex, algebra.sequence(node) if node.op == Op.CAT else node.parts))
     texts = [part for part in parts if part is not None]
     if len(texts) < len(parts) or sum(map(len, texts)) > _MAX_REGEX_BYTES:
         return None
-    if node.op is Op.CAT:
+    if node.op == Op.CAT:
         return "".join(texts)
     group = f"(?:{'|'.join(texts)})"
-    if node.op is Op.REPEAT:
+    if node.op == Op.REPEAT:
         group = (texts[0] if node.parts[0].op in (Op.CHARS, Op.ALT) else group) + cfg.times(
             *node.data
         )
@@ -220,7 +220,7 @@ def _has_bits(rule: cfg.Unordered) -> bool:
 
 
 def _is_one_character(node: Re) -> bool:
-    return node.op is Op.CHARS and len(node.data) == 1 and node.data[0][1] - node.data[0][0] == 1
+    return node.op == Op.CHARS and len(node.data) == 1 and node.data[0][1] - node.data[0][0] == 1
 
 
 def _char(code: int) -> str:

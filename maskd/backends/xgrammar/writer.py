@@ -61,7 +61,7 @@ class _Writer:
     def _terminal(self, terminal: Re | cfg.Text) -> str:
         is_string = isinstance(terminal, cfg.Text)
         language = terminal.language if isinstance(terminal, cfg.Text) else terminal
-        if not is_string and not language.plain and language.op is Op.ALT:
+        if not is_string and not language.plain and language.op == Op.ALT:
             # An automaton would have a state for each digit of a long number.
             long = [p for p in language.parts if p.plain and _LONG < p.longest < math.inf]
             if long:
@@ -122,17 +122,17 @@ class _Writer:
         return self._expression(language, _uses(language), {})
 
     def _expression(self, node: Re, uses: Counter[Re], named: dict[Re, str]) -> str:
-        if node.op is Op.EMPTY:
+        if node.op == Op.EMPTY:
             return '""'
-        if node.op is Op.CHARS:
+        if node.op == Op.CHARS:
             return _class(node.data)
         if _is_long_gap(node):
             return self._gap(node)
         if node not in named:
-            inner = algebra.sequence(node) if node.op is Op.CAT else node.parts
+            inner = algebra.sequence(node) if node.op == Op.CAT else node.parts
             parts = [self._expression(part, uses, named) for part in inner]
-            text = f"({(' | ' if node.op is Op.ALT else ' ').join(parts)})"
-            if node.op is Op.REPEAT:
+            text = f"({(' | ' if node.op == Op.ALT else ' ').join(parts)})"
+            if node.op == Op.REPEAT:
                 text = parts[0] + cfg.times(*node.data)
                 text = f"({text})"
             if uses[node] == 1:
@@ -142,7 +142,7 @@ class _Writer:
 
 
 def _is_long_gap(node: Re) -> bool:
-    if node.op is not Op.REPEAT or node.parts[0] is not _WHITESPACE:
+    if node.op != Op.REPEAT or node.parts[0] is not _WHITESPACE:
         return False
     return bool(node.data[0] == 0 and (node.data[1] or 0) > 2 * _RUN)
 
@@ -166,16 +166,16 @@ def _may_leak(language: Re) -> bool:
     If that is written inline, xgrammar's masks can allow too much.
     """
     nodes = _uses(language)
-    classes = (node.data for node in nodes if node.op is Op.CHARS)
-    has_choice = any(node.op is Op.ALT for node in nodes)
+    classes = (node.data for node in nodes if node.op == Op.CHARS)
+    has_choice = any(node.op == Op.ALT for node in nodes)
     return has_choice and any(end - max(start, 0x80) > 1 for c in classes for start, end in c)
 
 
 def _counts_escapes(language: Re) -> bool:
     """Counting characters that may be escaped takes xgrammar a second per mask."""
     for node in _uses(language):
-        if node.op is Op.REPEAT and max(node.data[0], node.data[1] or 0) > 1:
-            classes = (part.data for part in _uses(node) if part.op is Op.CHARS)
+        if node.op == Op.REPEAT and max(node.data[0], node.data[1] or 0) > 1:
+            classes = (part.data for part in _uses(node) if part.op == Op.CHARS)
             if any(strings.spellings(c)[1] is not algebra.NOTHING for c in classes):
                 return True
     return False

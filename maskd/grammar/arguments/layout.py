@@ -145,7 +145,7 @@ class Clear(Layout):
             if isinstance(symbol, str):
                 return tuple(self._character(a.ranges_of(char)) for char in symbol)
             assert isinstance(symbol, Re)
-            if symbol.op is Op.REPEAT:
+            if symbol.op == Op.REPEAT:
                 return (cfg.Repeat(Rule([spelled(symbol.parts[0])]), *symbol.data),)
             return (self._character(symbol.data),)
 
@@ -172,8 +172,8 @@ def between(before: str, language: Re, after: str) -> Re:
 @remember(MANY)
 def _is_empty(text: Re) -> bool:
     """Where "x" may be repeated at will, any length can be met, and no search need count to it."""
-    parts = text.parts if text.op is Op.AND else (text,)
-    counts = [p for p in parts if p.op is Op.REPEAT and p.parts[0] is a.ANY_CHAR]
+    parts = text.parts if text.op == Op.AND else (text,)
+    counts = [p for p in parts if p.op == Op.REPEAT and p.parts[0] is a.ANY_CHAR]
     once = a.both(*[part for part in parts if part not in counts]).after(x := ord("x"))
     is_free = once.nullable and (twice := once.after(x)).nullable and twice.after(x) is twice
     return not (is_free and len(counts) == 1) and a.is_empty(text)
@@ -186,6 +186,6 @@ def terminals_of(texts: list[str]) -> Sequence[str | Re]:
 @remember(MANY)
 def _count_in(language: Re) -> int:
     """The largest number of repetitions that it has to count."""
-    parts = a.sequence(language) if language.op is Op.CAT else language.parts
-    own = max(language.data[0], language.data[1] or 0) if language.op is Op.REPEAT else 0
+    parts = a.sequence(language) if language.op == Op.CAT else language.parts
+    own = max(language.data[0], language.data[1] or 0) if language.op == Op.REPEAT else 0
     return max([own, *map(_count_in, parts)])

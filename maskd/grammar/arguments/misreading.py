@@ -89,7 +89,7 @@ class Misreading:
 
     def _strings(self, case: String, lost: Re, changed: Re) -> Iterator[Case]:
         # A complement is free text without the lookalikes of other types.
-        has_pattern = case.language is not a.ANYTHING and case.language.op is not Op.NOT
+        has_pattern = case.language is not a.ANYTHING and case.language.op != Op.NOT
         is_free = not has_pattern and case.low <= 1
         if is_free and changed is not a.NOTHING:
             # A change only shortens a string, so code may still end with a newline.

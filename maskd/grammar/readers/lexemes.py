@@ -145,17 +145,17 @@ def _is_free_text(language: Re) -> bool:
 
 
 def _has_high_count(part: Re) -> bool:
-    return part.op is Op.REPEAT and max(part.data[0], part.data[1] or 0) > _MAX_COUNT
+    return part.op == Op.REPEAT and max(part.data[0], part.data[1] or 0) > _MAX_COUNT
 
 
 def _widened(language: Re, done: dict[Re, Re]) -> Re:
     """At least the same texts, in few states."""
     if language not in done:
-        inner = a.sequence(language) if language.op is Op.CAT else language.parts
+        inner = a.sequence(language) if language.op == Op.CAT else language.parts
         parts, data = [_widened(part, done) for part in inner], language.data
         if _has_high_count(language):
             data = min(data[0], 1), None
-        if language.op is Op.NOT:
+        if language.op == Op.NOT:
             done[language] = a.ANYTHING
         else:
             done[language] = a.build(language.op, parts, data)

@@ -18,9 +18,9 @@ class Unfolder:
             return ()
         if language.op not in (Op.CAT, Op.ALT, Op.REPEAT) or self._stays_whole(language):
             return (language,)
-        if language.op is Op.REPEAT:
+        if language.op == Op.REPEAT:
             return self._repetition(language.parts[0], *language.data)
-        if language.op is Op.ALT:
+        if language.op == Op.ALT:
             return (self._rule(language),)
         symbols: list[cfg.Symbol] = []
         for is_whole, run in itertools.groupby(a.sequence(language), self._stays_whole):
@@ -30,7 +30,7 @@ class Unfolder:
 
     def _repetition(self, item: Re, low: int, high: int | None) -> cfg.Production:
         """`(x | y)*` is `x* (y x*)*`, in which a run of `x` is one terminal."""
-        options = item.parts if item.op is Op.ALT and (low, high) == (0, None) else ()
+        options = item.parts if item.op == Op.ALT and (low, high) == (0, None) else ()
         run = a.repeat(a.alt(*filter(self._stays_whole, options)))
         if run is a.EMPTY:
             return (cfg.Repeat(self._rule(item), low, high),)
@@ -39,7 +39,7 @@ class Unfolder:
 
     def _rule(self, language: Re) -> cfg.Rule:
         if language not in self._rules:
-            is_split = language.op is Op.ALT and not self._stays_whole(language)
+            is_split = language.op == Op.ALT and not self._stays_whole(language)
             options = language.parts if is_split else [language]
             self._rules[language] = cfg.Rule(map(self.production, options))
         return self._rules[language]

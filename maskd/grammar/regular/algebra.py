@@ -7,7 +7,6 @@ follow a given character) are then the states of a finite automaton.
 from __future__ import annotations
 
 import bisect
-import enum
 import functools
 import heapq
 import itertools
@@ -35,16 +34,10 @@ class TooComplex(Exception):
     pass
 
 
-class Op(enum.Enum):
-    EMPTY = enum.auto()
-    CHARS = enum.auto()
-    CAT = enum.auto()
-    ALT = enum.auto()
-    REPEAT = enum.auto()
-    AND = enum.auto()
-    NOT = enum.auto()
-    CALL = enum.auto()
-    TERMINAL = enum.auto()
+class Op:
+    """Not an Enum, whose members take Python 3.11 five times as long to look up."""
+
+    EMPTY, CHARS, CAT, ALT, REPEAT, AND, NOT, CALL, TERMINAL = range(9)
 
 
 class Re:
@@ -67,10 +60,10 @@ class Re:
     shortest: int
     longest: float
 
-    def __init__(self, op: Op, parts: tuple[Re, ...], data: Any) -> None:
+    def __init__(self, op: int, parts: tuple[Re, ...], data: Any) -> None:
         self.op, self.parts, self.data = op, parts, data
         self._steps: Steps | None = None
-        if op is Op.CAT:
+        if op == Op.CAT:
             # Nearly every expression that is made while a text is followed.
             head, tail = parts
             self.plain, self.nullable = head.plain and tail.plain, head.nullable and tail.nullable
@@ -79,18 +72,18 @@ class Re:
         self.plain = op not in (Op.AND, Op.NOT) and all(part.plain for part in parts)
         self.nullable, self.shortest, self.longest = all(part.nullable for part in parts), 0, 0
         shortest, longest = [p.shortest for p in parts], [p.longest for p in parts]
-        if op is Op.CHARS:
+        if op == Op.CHARS:
             self.nullable, self.shortest, self.longest = False, 1, 1
-        elif op is Op.TERMINAL:
+        elif op == Op.TERMINAL:
             self.shortest, self.longest = sum(shortest), sum(longest)
-        elif op is Op.ALT:
+        elif op == Op.ALT:
             self.nullable = any(part.nullable for part in parts)
             self.shortest, self.longest = min(shortest), max(longest)
-        elif op is Op.AND:
+        elif op == Op.AND:
             self.shortest, self.longest = max(shortest), min(longest)
-        elif op is Op.NOT:
+        elif op == Op.NOT:
             self.nullable, self.longest = not self.nullable, math.inf
-        elif op is Op.REPEAT:
+        elif op == Op.REPEAT:
             self.nullable |= data[0] == 0
             self.shortest = data[0] * shortest[0]
             self.longest = math.inf if data[1] is None else data[1] * longest[0]
@@ -156,13 +149,12 @@ class Lazy(Deferred):
         self.write = write  # type: ignore[method-assign]
 
 
-_CAT = Op.CAT
 _interned: weakref.WeakValueDictionary[object, Re] = weakref.WeakValueDictionary()
 
 
-def _make(op: Op, parts: tuple[Re, ...] = (), data: Any = None) -> Re:
+def _make(op: int, parts: tuple[Re, ...] = (), data: Any = None) -> Re:
     # Keyed by id: a key that held the parts would keep every loop of derivatives alive for ever.
-    key = id(op), (frozenset if op in (Op.ALT, Op.AND) else tuple)(map(id, parts)), data
+    key = op, (frozenset if op in (Op.ALT, Op.AND) else tuple)(map(id, parts)), data
     found = _interned.get(key)
     if found is None:
         found = _interned[key] = Re(op, parts, data)
@@ -222,16 +214,16 @@ def cat(*parts: Re) -> Re:
         if result is EMPTY:
             result = part
         elif part is not EMPTY:
-            for item in reversed(sequence(part)) if part.op is _CAT else (part,):
+            for item in reversed(sequence(part)) if part.op == Op.CAT else (part,):
                 if (found := _interned.get(key := (id(item), id(result)))) is None:
-                    found = _interned[key] = Re(_CAT, (item, result), None)
+                    found = _interned[key] = Re(Op.CAT, (item, result), None)
                 result = found
     return result
 
 
 def sequence(expression: Re) -> list[Re]:
     items = []
-    while expression.op is _CAT:
+    while expression.op == Op.CAT:
         head, expression = expression.parts
         items.append(head)
     return [*items, expression]
@@ -246,7 +238,7 @@ def alt(*parts: Re) -> Re:
 
 def both(*parts: Re) -> Re:
     flat = _flatten(Op.AND, parts, without=ANYTHING)
-    if NOTHING in flat or any(part.op is Op.NOT and part.parts[0] in flat for part in flat):
+    if NOTHING in flat or any(part.op == Op.NOT and part.parts[0] in flat for part in flat):
         return NOTHING
     if EMPTY in flat:
         return EMPTY if all(part.nullable for part in flat) else NOTHING
@@ -256,7 +248,7 @@ def both(*parts: Re) -> Re:
 def other_than(part: Re) -> Re:
     if part is NOTHING or part is ANYTHING:
         return ANYTHING if part is NOTHING else NOTHING
-    return part.parts[0] if part.op is Op.NOT else _make(Op.NOT, (part,))
+    return part.parts[0] if part.op == Op.NOT else _make(Op.NOT, (part,))
 
 
 def repeat(part: Re, low: int = 0, high: int | None = None) -> Re:
@@ -290,7 +282,7 @@ def terminal(part: Re, mark: object = None) -> Re:
     return part if part is EMPTY or part is NOTHING else _make(Op.TERMINAL, (part,), mark)
 
 
-def build(op: Op, parts: list[Re], data: Any) -> Re:
+def build(op: int, parts: list[Re], data: Any) -> Re:
     match op:
         case Op.CHARS:
             return chars(data)
@@ -300,18 +292,18 @@ def build(op: Op, parts: list[Re], data: Any) -> Re:
             return other_than(parts[0])
         case Op.TERMINAL:
             return terminal(parts[0], data)
-    return (alt if op is Op.ALT else both if op is Op.AND else cat)(*parts)
+    return (alt if op == Op.ALT else both if op == Op.AND else cat)(*parts)
 
 
 def substitute(language: Re, spell: Callable[[Ranges], Re], done: dict[Re, Re]) -> Re:
     """The same texts, with each character written as `spell` says. `done` holds earlier results."""
     if language not in done:
-        if language.op is Op.CHARS:
+        if language.op == Op.CHARS:
             result = spell(language.data)
         else:
-            inner = sequence(language) if language.op is Op.CAT else language.parts
+            inner = sequence(language) if language.op == Op.CAT else language.parts
             result = build(language.op, [substitute(p, spell, done) for p in inner], language.data)
-            if language.op is Op.NOT:
+            if language.op == Op.NOT:
                 result = both(substitute(ANYTHING, spell, done), result)
         done[language] = result
     return done[language]
@@ -320,7 +312,7 @@ def substitute(language: Re, spell: Callable[[Ranges], Re], done: dict[Re, Re]) 
 def with_length(language: Re, low: int, high: int | None) -> Re:
     if low <= language.shortest and (high is None or language.longest <= high):
         return language
-    if language.op is Op.REPEAT and language.parts[0].op is Op.CHARS:
+    if language.op == Op.REPEAT and language.parts[0].op == Op.CHARS:
         least, most = language.data
         highs = [bound for bound in (high, most) if bound is not None]
         return repeat(language.parts[0], max(low, least), min(highs, default=None))
@@ -373,8 +365,8 @@ def automaton(language: Re, max_states: int) -> dict[Re, dict[Re, Ranges]]:
     }
 
 
-def _flatten(op: Op, parts: Iterable[Re], without: Re) -> tuple[Re, ...]:
-    flat = (item for part in parts for item in (part.parts if part.op is op else (part,)))
+def _flatten(op: int, parts: Iterable[Re], without: Re) -> tuple[Re, ...]:
+    flat = (item for part in parts for item in (part.parts if part.op == op else (part,)))
     return tuple(dict.fromkeys(item for item in flat if item is not without))
 
 
@@ -392,7 +384,7 @@ def _derive(expression: Re) -> Steps:
             return tuple(step for step in steps.items() if step[0] < END)
         case Op.CAT if parts[0].nullable:
             return _combine(lambda head, tail: alt(cat(head, parts[1]), tail), parts)
-        case Op.CAT if parts[0].op is Op.CHARS:
+        case Op.CAT if parts[0].op == Op.CHARS:
             return tuple([(code, parts[1] if s is EMPTY else s) for code, s in parts[0].steps])
         case Op.CAT:
             return _combine(lambda head: cat(head, parts[1]), parts[:1])
@@ -406,7 +398,7 @@ def _derive(expression: Re) -> Steps:
                 lambda inner, char: NOTHING if char is NOTHING else other_than(inner),
                 (parts[0], ANY_CHAR),
             )
-    return _combine(alt if expression.op is Op.ALT else both, parts)
+    return _combine(alt if expression.op == Op.ALT else both, parts)
 
 
 def _combine(join: Callable[..., Re], parts: tuple[Re, ...]) -> Steps:

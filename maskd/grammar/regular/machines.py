@@ -58,7 +58,7 @@ class Alphabet:
 
 
 def sets_in(languages: Iterable[Re]) -> list[Ranges]:
-    return [node.data for node in parts_in(languages) if node.op is Op.CHARS]
+    return [node.data for node in parts_in(languages) if node.op == Op.CHARS]
 
 
 def parts_in(languages: Iterable[Re]) -> list[Re]:
@@ -191,9 +191,9 @@ def then(first: Re, second: Re) -> Re:
     if first is a.EMPTY or second is a.EMPTY or a.NOTHING in (first, second):
         return a.cat(first, second)
     *before, last = a.sequence(first)
-    head, rest = second.parts if second.op is Op.CAT else (second, a.EMPTY)
+    head, rest = second.parts if second.op == Op.CAT else (second, a.EMPTY)
     (item, low, high), (other, more_low, more_high) = _counted(last), _counted(head)
-    is_literal = item.op is Op.CHARS and item.data[-1][1] - item.data[0][0] == 1
+    is_literal = item.op == Op.CHARS and item.data[-1][1] - item.data[0][0] == 1
     if item is not other or (is_literal and Op.REPEAT not in (last.op, head.op)):
         return a.cat(first, second)
     most = None if high is None or more_high is None else high + more_high
@@ -203,10 +203,10 @@ def then(first: Re, second: Re) -> Re:
 def either(*options: Re) -> Re:
     """Like `alt`, but sets of characters become one, and an empty option becomes a count."""
     whole = a.alt(*options)
-    if whole.op is not Op.ALT:
+    if whole.op != Op.ALT:
         return whole
-    sets = [part.data for part in whole.parts if part.op is Op.CHARS]
-    others = [part for part in whole.parts if part.op is not Op.CHARS and part is not a.EMPTY]
+    sets = [part.data for part in whole.parts if part.op == Op.CHARS]
+    others = [part for part in whole.parts if part.op != Op.CHARS and part is not a.EMPTY]
     rest = a.alt(a.chars(a.merge(pair for ranges in sets for pair in ranges)), *others)
     if a.EMPTY not in whole.parts or rest.nullable:
         return rest
@@ -215,7 +215,7 @@ def either(*options: Re) -> Re:
 
 
 def _counted(node: Re) -> tuple[Re, int, int | None]:
-    if node.op is not Op.REPEAT:
+    if node.op != Op.REPEAT:
         return node, 1, 1
     return node.parts[0], node.data[0], node.data[1]
 
@@ -224,12 +224,12 @@ class Sizes(dict[Re, tuple[int, int, int]]):
     """An expression's depth, its atoms with shared parts written out, and its items in a row."""
 
     def __missing__(self, node: Re) -> tuple[int, int, int]:
-        if node.op is not Op.CAT:
+        if node.op != Op.CAT:
             depths, atoms, _ = zip((0, 1, 0), *map(self.__getitem__, node.parts), strict=True)
             size = self[node] = max(depths) + 1, sum(atoms), 1
             return size
         chain = []
-        while node.op is Op.CAT and node not in self:
+        while node.op == Op.CAT and node not in self:
             chain.append(node)
             node = node.parts[1]
         size = self[node]

@@ -62,7 +62,7 @@ def any_escape(language: Re) -> Re | None:
 
     Under a pattern each character has one spelling, or an escape could dodge the pattern.
     """
-    if language.op is not Op.REPEAT or language.parts[0] is not a.ANY_CHAR:
+    if language.op != Op.REPEAT or language.parts[0] is not a.ANY_CHAR:
         return None
     return _ANY_ESCAPE
 
@@ -73,10 +73,10 @@ def quoted(language: Re) -> Re:
         character = a.alt(a.chars(_RAW), escape)
         return a.cat(_QUOTE, a.repeat(character, *language.data), _QUOTE)
     # With the intersection outermost, llguidance can tell which tokens every part allows.
-    parts = language.parts if language.op is Op.AND else (language,)
+    parts = language.parts if language.op == Op.AND else (language,)
     spelled: dict[Re, Re] = {}
-    wanted = [part for part in parts if part.op is not Op.NOT] or [a.ANYTHING]
-    unwanted = [part.parts[0] for part in parts if part.op is Op.NOT]
+    wanted = [part for part in parts if part.op != Op.NOT] or [a.ANYTHING]
+    unwanted = [part.parts[0] for part in parts if part.op == Op.NOT]
     return a.both(
         *[a.cat(_QUOTE, _spell(part, spelled), _QUOTE) for part in wanted],
         *[a.other_than(a.cat(_QUOTE, _spell(part, spelled), _QUOTE)) for part in unwanted],
@@ -86,7 +86,7 @@ def quoted(language: Re) -> Re:
 @remember(MANY)
 def quoted_for_lexer(language: Re) -> Re:
     """The same texts as `quoted`. A lexer is quicker if a length counts only what may come."""
-    if language.op is Op.AND and len(language.parts) == 2:
+    if language.op == Op.AND and len(language.parts) == 2:
         for counter, pattern in (language.parts, language.parts[::-1]):
             if any_escape(counter) and pattern.plain:
                 used = a.chars(a.merge(pair for each in sets_in([pattern]) for pair in each))

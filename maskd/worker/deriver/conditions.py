@@ -13,6 +13,7 @@ from maskd.automaton.follower import State
 from maskd.grammar import cfg
 from maskd.grammar.regular.algebra import NOTHING, Op, Re
 from maskd.tokens.spacing import Mode, Spacing
+from maskd.worker.deriver.state_ids import step
 from maskd.worker.messages import Condition
 
 _WHITESPACE = b" \t\r\n"
@@ -54,17 +55,17 @@ class Conditions:
         """For each key that the text commits to: how many levels out it is, and what it can be."""
         needs, closed, opened, finished = list[tuple[int, int]](), 0, 0, 0
         for byte in text:
-            if spacing.mode is Mode.BETWEEN and byte in b"{[]}":
+            if spacing.mode == Mode.BETWEEN and byte in b"{[]}":
                 if byte in b"{[":
                     opened += 1
                 elif opened:
                     opened -= 1
                 else:
                     closed, finished = closed + 1, 0
-            ends_string = spacing.mode is Mode.IN_STRING and byte == ord('"')
+            ends_string = spacing.mode == Mode.IN_STRING and byte == ord('"')
             if ends_string and not opened and (keys := self._keys(state, byte)) is not None:
                 needs.append((closed, finished := keys))
-            state, spacing = follower.step(state, byte), spacing.after(bytes([byte]))
+            state, spacing = step(state, byte), spacing.after(bytes([byte]))
         # An object that the token itself opens has all its keys left.
         if not opened and (keys := self._keys(state, None)) is not None:
             needs.append((closed, keys & ~finished))
@@ -83,7 +84,7 @@ class Conditions:
     def _find_ways(self, state: State) -> list[tuple[Re, int | None]]:
         ways: list[tuple[Re, int | None]] = []
         for terminal, tails in follower.fronts(state).items:
-            for tail in tails.parts if tails.op is Op.ALT else (tails,):
+            for tail in tails.parts if tails.op == Op.ALT else (tails,):
                 if (names := groups.forgotten_names(tail)) is not None:
                     ways.append((terminal, sum(map(self._bits.__getitem__, names))))
                 elif not _is_gap(terminal):

@@ -18,25 +18,28 @@ from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, lower_again
 from maskd.grammar import structure
 from maskd.grammar.spec import Refused, Spec
+from maskd.tokens.prefixes import Prefixes
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
 from maskd.worker.deriver.conditions import Conditions, names_in
 from maskd.worker.deriver.following import OutOfTime, follow
 from maskd.worker.deriver.graph import Graph
-from maskd.worker.deriver.learnable import Learnable, Prefixes
+from maskd.worker.deriver.learnable import Learnable
 from maskd.worker.deriver.state_ids import StateIds
 from maskd.worker.messages import Derive, Derived, Failed, Open
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
 
 _SLICE_SECONDS = 0.05
+# A log that has left the cached states waits for such a slice to end.
+_EXPLORING_SLICE_SECONDS = 0.02
 _MAX_STATES_PER_REPLY = 256
 # The limit for all graphs together. A node takes about a kilobyte.
 _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
 # The CPU time that each graph may spend on states that no log has reached yet.
-_EXPLORING_SECONDS = 0.25
+_EXPLORING_SECONDS = 1.0
 
 
 @dataclass
@@ -45,12 +48,12 @@ class _CachedGraph:
     graph: Graph
     exploring_seconds: float = _EXPLORING_SECONDS
 
-    def explore(self, deadline: float, habit: Habit) -> bool:
+    def explore(self, deadline: float) -> bool:
         """Derives the likeliest states ahead of the traffic. Returns whether more remain."""
         while self.exploring_seconds > 0:
             if time.monotonic() > deadline:
                 return True
-            if (node := self.graph.nearest(habit.shown)) is None:
+            if (node := self.graph.nearest()) is None:
                 break
             began = time.process_time()
             self.graph.derive(node)
@@ -88,10 +91,10 @@ class Deriver:
         graph, deadline, states_at = cached.graph, time.monotonic() + _SLICE_SECONDS, []
         with contextlib.suppress(OutOfTime):
             for log in request.logs:
-                states_at.append(follow(graph, log, deadline, self._habit))
+                states_at.append(follow(graph, log, deadline))
                 if time.monotonic() > deadline:
                     break
-        explores = request.explore and cached.explore(deadline, self._habit)
+        explores = request.explore and cached.explore(time.monotonic() + _EXPLORING_SLICE_SECONDS)
         first = request.known if request.graph == cached.name else 0
         end = first + _MAX_STATES_PER_REPLY
         names = graph.conditions.names if graph.conditions and not first else ()
@@ -119,7 +122,15 @@ class Deriver:
         counters = Counters(self._longest_token)
         free = reach.has_free_keys(root)
         ids = StateIds(
-            start, forgets, free, marker, vocab, self._classifier, counters, compiled.holds_layout
+            start,
+            forgets,
+            free,
+            marker,
+            vocab,
+            self._classifier,
+            self._prefixes,
+            counters,
+            compiled.holds_layout,
         )
         need = compiled.min_tokens + (marker.most_tokens if marker else 0) + 1
         open_cursor = partial(grammar.open, opened, Guides(vocab))
@@ -127,7 +138,14 @@ class Deriver:
         conditions = Conditions(names) if names else None
         budget_need = need if spec.steerable else None
         return Graph(
-            ids, learnable, conditions, open_cursor, vocab, opened.stop_tokens, budget_need
+            ids,
+            learnable,
+            conditions,
+            open_cursor,
+            vocab,
+            self._habit,
+            opened.stop_tokens,
+            budget_need,
         )
 
 

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterator
 
-from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.worker.deriver.graph import ENDED, Graph, Node
 from maskd.worker.deriver.state_ids import UNCACHEABLE, StateId
@@ -26,17 +25,17 @@ class OutOfTime(Exception):
     """The time slice ended. The states derived so far are kept, so a retry gets further."""
 
 
-def follow(graph: Graph, log: list[int], deadline: float, habit: Habit) -> list[StateAt]:
-    """Walks the log as the client's `Visited` does, and notes its layout in `habit`.
+def follow(graph: Graph, log: list[int], deadline: float) -> list[StateAt]:
+    """Walks the log as the client's `Visited` does, and notes its layout in the graph's habit.
 
     Returns the state wherever that would get stuck.
     """
-    return _Follower(graph, log, deadline, habit).run()
+    return _Follower(graph, log, deadline).run()
 
 
 class _Follower:
-    def __init__(self, graph: Graph, log: list[int], deadline: float, habit: Habit) -> None:
-        self._graph, self._log, self._deadline, self._habit = graph, log, deadline, habit
+    def __init__(self, graph: Graph, log: list[int], deadline: float) -> None:
+        self._graph, self._log, self._deadline = graph, log, deadline
         self._found: list[StateAt] = []
         # The last state id whose length counts were all exact, and its offset in the log.
         self._exact = graph.ids.start, 0
@@ -54,7 +53,7 @@ class _Follower:
                 break
             if node.slack == math.inf and not taken and not graph.ids.lacks_text(node.key):
                 self._exact = node.key, offset - 1
-            self._habit.note(node.key.spacing)
+            graph.habit.note(node.key.spacing)
             spent = 0 if node.slack == math.inf else spent + len(graph.tokens[token])
             span, target = node.state.span, None
             is_telling = graph.learnable.is_telling(node.key.rest)

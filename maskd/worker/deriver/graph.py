@@ -9,17 +9,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
 from maskd.automaton.counters import slack_of
 from maskd.automaton.tokens.classes import ClassRow
-from maskd.tokens.spacing import OUTSIDE, Container
+from maskd.tokens.spacing import OUTSIDE, Habit
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import MatcherGaveUp, Vocab
-from maskd.worker.deriver.blobs import closers, compare, deflate, listed_tokens
+from maskd.worker.deriver.blobs import allows, closers, deflate
+from maskd.worker.deriver.choices import choices_of
 from maskd.worker.deriver.conditions import Conditions
+from maskd.worker.deriver.distances import TOO_FAR, Distances
 from maskd.worker.deriver.learnable import Learnable
 from maskd.worker.deriver.state_ids import UNCACHEABLE, StateId, StateIds
 from maskd.worker.messages import State
@@ -32,14 +33,7 @@ UNKNOWN, ENDED, START = range(3)
 _MAX_IDS = 1 << 16
 _MAX_STATES = 16_384
 _MAX_SPAN = 4096
-_MAX_EXCEPTIONS = 4096
 _NEVER_FITS = 2**32 - 1
-# Exploring visits the nearest states first, and none this far. A token that models seldom write
-# adds this distance.
-_UNLIKELY = 1000
-# A number has a state for each count of digits, and most numbers are short.
-_DIGITS = 300
-_LONG_TOKEN = 16
 # The most bytes that an ending may need to avoid repeating a key that the state id omits.
 _KEY_BYTES = 64
 
@@ -102,12 +96,13 @@ class Graph:
         conditions: Conditions | None,
         open_cursor: Callable[[], AnyCursor],
         vocab: Vocab,
+        habit: Habit,
         stop_tokens: frozenset[int],
         reasoning_need: int | None,
     ) -> None:
         """`reasoning_need` is None if the grammar takes no token budget."""
         self.ids, self.tokens, self.learnable = ids, vocab.tokens, learnable
-        self._vocab, self.conditions = vocab, conditions
+        self._vocab, self.habit, self.conditions = vocab, habit, conditions
         # The derived states, in the order in which clients receive them.
         self.states: list[State] = []
         self.nodes: dict[int, Node] = {}
@@ -132,12 +127,12 @@ class Graph:
     def has_derived(self, key: StateId) -> bool:
         return key in self._by_key and self._by_key[key].state is not None
 
-    def nearest(self, habit: Container) -> Node | None:
+    def nearest(self) -> Node | None:
         """Pops the underived node that traffic is most likely to reach, if any is likely."""
-        while self._frontier and self._frontier[0][0] < _UNLIKELY:
+        while self._frontier and self._frontier[0][0] < TOO_FAR:
             distance, number = heapq.heappop(self._frontier)
             is_due = (node := self.nodes[number]).state is None and node.distance == distance
-            if is_due and not node.key.spacing.departs_from(habit):
+            if is_due and not node.key.spacing.departs_from(self.habit.shown):
                 return node
         return None
 
@@ -195,7 +190,7 @@ class Graph:
             return self._with_mask(node, state._replace(reasoning=True), mask)
         is_usual = self.ids.usual_texts(key)
         fixed = set(self.learnable.tokens(key.rest, is_usual)) - self._stop_tokens
-        structure = sorted(token for token in fixed if mask[token >> 3] >> (token & 7) & 1)
+        structure = sorted(token for token in fixed if allows(mask, token))
         return self._with_mask(node, state._replace(structure=structure), mask)
 
     def _uncacheable(self, node: Node) -> State:
@@ -224,57 +219,38 @@ class Graph:
         )
 
     def _with_mask(self, node: Node, state: State, mask: bytes) -> State | None:
-        reached: list[StateId | None] = []
-        is_usual = self.ids.usual_texts(node.key)
-        # A text for each class of allowed tokens, and a call that lists that class.
-        alike: list[tuple[bytes, Callable[[], list[int]]]] = []
-        if (listed := listed_tokens(mask)) is not None:
-            exceptions = dict.fromkeys(listed, True)
-            if not listed:
-                return None
-        else:
-            class_row, outcomes, examples, state_of = self.ids.successors(node.key)
-            allowed, exceptions = compare(class_row, mask)
-            if len(exceptions) > _MAX_EXCEPTIONS:
-                return None
-            alike += [
-                (self.tokens[examples[outcomes[n]]], partial(class_row.members, n))
-                for n in (np.flatnonzero(allowed).tolist() if self.conditions else ())
-            ]
-            targets = np.zeros(len(examples), "<u2")
-            for n in np.unique(outcomes[allowed]).tolist():
-                if is_usual(self.tokens[examples[n]]):
-                    reached.append(key := state_of(n))
-                    targets[n] = self._offer(node, (examples[n],), key, self._cost(examples[n]))
-                elif self._reasoning_need is not None:
-                    reached.append(state_of(n))
-            node.class_row, blobs = class_row, list[bytes]()
+        if (choices := choices_of(node.key, mask, self.ids, self._stop_tokens)) is None:
+            return None
+        ways, is_usual = choices.ways, self.ids.usual_texts(node.key)
+        usual = [way for way in ways if is_usual(self.tokens[way.token])]
+        distances = Distances(
+            (self.tokens[way.token] for way in usual), node.key.spacing, self.habit
+        )
+        targets = {
+            way.token: self._offer(
+                node, (way.token,), way.state(), distances.of(self.tokens[way.token])
+            )
+            for way in usual
+        }
+        targets |= {token: ENDED for token in self._stop_tokens if allows(mask, token)}
+        state = state._replace(
+            tokens=choices.listed, targets=[targets.get(token, UNKNOWN) for token in choices.listed]
+        )
+        if choices.class_row is not None:
+            node.class_row, blobs = choices.class_row, list[bytes]()
             state = state._replace(
                 mask=self._blob(mask, blobs),
-                classes=self._blob(class_row, blobs),
-                class_targets=(targets.take(outcomes) * allowed).tobytes(),
+                classes=self._blob(choices.class_row, blobs),
+                class_targets=choices.by_class(targets),
                 blobs=blobs,
             )
-            exceptions = exceptions | {
-                t: bool(mask[t >> 3] >> (t & 7) & 1) for t in self._stop_tokens
-            }
-        texts = [self.tokens[t] for t in listed or () if t not in self._stop_tokens]
-        # A model seldom writes a token that a longer allowed one begins with.
-        beginnings = {text[:n] for text in texts for n in range(1, len(text))}
-        edges = dict.fromkeys(exceptions, UNKNOWN)
-        for token in [token for token, is_allowed in exceptions.items() if is_allowed]:
-            if token in self._stop_tokens:
-                edges[token] = ENDED
-                continue
-            reached.append(key := self.ids.after(node.key, token))
-            alike.append((text := self.tokens[token], [token].copy))
-            cost = self._cost(token) + _UNLIKELY * (text in beginnings and not text.isdigit())
-            if is_usual(text):
-                edges[token] = self._offer(node, (token,), key, cost)
-        need, rest = self._need(node, reached, 0), node.key.rest
+        if self._reasoning_need is not None:
+            state = state._replace(need=self._need(node, [way.state() for way in ways], 0))
+        rest = node.key.rest
         if self.conditions is not None and state.in_keyed_object and not isinstance(rest, bytes):
+            alike = [(self.tokens[way.token], way.members) for way in ways]
             state = state._replace(conditions=self.conditions.of(rest, node.key.spacing, alike))
-        return state._replace(tokens=list(edges), targets=list(edges.values()), need=need)
+        return state
 
     def _need(self, node: Node, reached: Sequence[StateId | None], stride: int) -> int:
         """How many tokens must be left so that a token budget cannot narrow this state's mask.
@@ -322,10 +298,3 @@ class Graph:
             self._blobs[blob] = len(self._blobs) + 1
             new.append(blob)
         return self._blobs[blob]
-
-    def _cost(self, token: int) -> int:
-        text = self.tokens[token]
-        is_odd = (
-            len(text) > _LONG_TOKEN or b"\\" in text or "\ufffd" in text.decode(errors="replace")
-        )
-        return _UNLIKELY if is_odd else _DIGITS if text.isdigit() else 1

@@ -5,15 +5,15 @@ may share the unnamed tenant, so its drafts learn structure alone. No draft lear
 a number.
 """
 
-import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from maskd._memo import MOST, remember
+from maskd._memo import MANY, MOST, remember, remember_method
 from maskd.automaton import follower, memories
 from maskd.automaton.follower import State
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 from maskd.grammar.symbols import unmarked
+from maskd.tokens.prefixes import Prefixes
 
 _WHITESPACE = frozenset(b" \t\r\n")
 _BEFORE_A_VALUE = _WHITESPACE | set(b'"')
@@ -21,23 +21,11 @@ _DIGITS = frozenset(b"0123456789")
 _MAX_PREFIXES = 2048
 
 
-class Prefixes:
-    def __init__(self, tokens: Sequence[bytes]) -> None:
-        self._ids = sorted(range(len(tokens)), key=tokens.__getitem__)
-        self._texts = [tokens[token] for token in self._ids]
-
-    def spelling(self, text: bytes) -> list[int] | None:
-        """The tokens with exactly this text. None if no token even begins with it."""
-        start = bisect.bisect_left(self._texts, text)
-        if start == len(self._texts) or not self._texts[start].startswith(text):
-            return None
-        return self._ids[start : bisect.bisect_right(self._texts, text, start)]
-
-
 class Learnable:
     def __init__(self, prefixes: Prefixes, is_shared: bool, has_structure: bool) -> None:
         self.is_shared, self.has_structure, self._prefixes = is_shared, has_structure, prefixes
         self._steps: dict[State, dict[int, State]] = {}
+        self.is_telling = remember_method(self._is_telling, MANY)
 
     def tokens(self, state: State, is_wanted: Callable[[bytes], bool]) -> list[int]:
         """Those that drafts may learn to follow this state."""
@@ -51,7 +39,7 @@ class Learnable:
                     reached += [(longer, following)] * (len(reached) < _MAX_PREFIXES)
         return found
 
-    def is_telling(self, state: State | bytes) -> bool:
+    def _is_telling(self, state: State | bytes) -> bool:
         """Whether caching this state alone would tell other users which value was written."""
         if not self.is_shared or isinstance(state, bytes):
             return False
@@ -91,9 +79,9 @@ def _fixed_bytes(language: Re) -> frozenset[int]:
 
 
 def _is_listed(language: Re) -> bool:
-    if language.op is Op.CHARS:
+    if language.op == Op.CHARS:
         return sum(end - start for start, end in language.data) == 1
-    if language.op is Op.REPEAT and (item := language.parts[0]).op is Op.CHARS:
+    if language.op == Op.REPEAT and (item := language.parts[0]).op == Op.CHARS:
         return all(_WHITESPACE.issuperset(range(*bounds)) for bounds in item.data)
-    parts = a.sequence(language) if language.op is Op.CAT else language.parts
+    parts = a.sequence(language) if language.op == Op.CAT else language.parts
     return language.op in (Op.EMPTY, Op.CAT, Op.ALT) and all(map(_is_listed, parts))

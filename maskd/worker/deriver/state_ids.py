@@ -1,21 +1,24 @@
 """State ids: everything that determines a sequence's masks, its spans and its next states."""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskd._memo import SOME, remember
+from maskd._memo import MOST, remember
 from maskd.automaton import follower, groups, memories
 from maskd.automaton.counters import Counters
 from maskd.automaton.follower import State
+from maskd.automaton.tokens import literals
 from maskd.automaton.tokens.classes import Classifier, ClassRow
 from maskd.grammar.regular import algebra as a
+from maskd.grammar.regular.algebra import Re
 from maskd.grammar.regular.shortest import Shortest
-from maskd.grammar.symbols import marked, unmarked
+from maskd.grammar.symbols import Mark, marked, unmarked
+from maskd.tokens.prefixes import Prefixes
 from maskd.tokens.spacing import ONLY_IN_FREE_TEXT, OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS
 from maskd.tokens.vocab import Vocab
@@ -41,13 +44,22 @@ class StateId(NamedTuple):
 # merged so that no state id holds a user's text.
 UNCACHEABLE = StateId(())
 
+# A terminal that may take the next byte, its mark, and what follows it.
+_Front = tuple[Re, Mark, Re]
+
+# The tokens of neighbouring states run into the same few states, byte after byte.
+step = remember(MOST)(follower.step)
+
 
 class Successors(NamedTuple):
     class_row: ClassRow
     # For each token class, its outcome: an index into `examples`, which has a token for each.
     outcomes: NDArray[np.intp]
     examples: list[int]
-    state_of: Callable[[int], StateId | None]
+    # The state after any token of an outcome, given one of them.
+    state_of: Callable[[int, int], StateId | None]
+    # The tokens that need not share their class's outcome.
+    singled_out: Sequence[int] = ()
 
 
 class StateIds:
@@ -59,6 +71,7 @@ class StateIds:
         marker: Marker | None,
         vocab: Vocab,
         classifier: Classifier,
+        prefixes: Prefixes,
         counters: Counters,
         holds_layout: bool,
     ) -> None:
@@ -66,16 +79,16 @@ class StateIds:
         self._may_be_watched = has_free_keys or forgets_optional
         # Conditions need to know where strings and objects begin, which the layout tells.
         self._holds_layout = holds_layout or forgets_optional
-        self._start, self._marker, self._tokens = start, marker, vocab.tokens
+        self._start, self._marker, self.tokens = start, marker, vocab.tokens
         self._has_free_keys, self._endings = has_free_keys, Shortest()
-        self._classifier, self._counters = classifier, counters
+        self._classifier, self._prefixes, self._counters = classifier, prefixes, counters
         self.start = StateId(b"") if marker else StateId(start, None, (b"", 0))
 
     def after(self, state: StateId, token: int) -> StateId | None:
         """The exact state id after a token, or None if the grammar rejects the token."""
         if not isinstance(state.rest, bytes):
-            rest = follower.after(state.rest, self._tokens[token])
-            return _moved(state, rest, self.spacing_after(state, self._tokens[token]))
+            rest = reduce(step, self.tokens[token], state.rest)
+            return _moved(state, rest, self.spacing_after(state, self.tokens[token]))
         assert self._marker is not None
         progress, answer = self._marker.advance(state.rest, token)
         if answer is None:
@@ -89,7 +102,7 @@ class StateIds:
 
     def usual_texts(self, state: StateId) -> Callable[[bytes], bool]:
         """Each run of whitespace would take a state, so tokens that end in odd ones get no edge."""
-        return _usual_after(state.spacing) if self._follows_layout(state) else lambda _: True
+        return state.spacing.usual_texts() if self._follows_layout(state) else lambda _: True
 
     def is_in_keyed_object(self, state: StateId) -> bool:
         """Whether it is inside an object whose keys the client must watch, or may begin one."""
@@ -136,27 +149,36 @@ class StateIds:
             class_row = self._marker.classes(state.rest)
             tokens = class_row.examples.tolist()
             outcomes = np.arange(len(tokens))
-            return Successors(class_row, outcomes, tokens, lambda n: self.after(state, tokens[n]))
+            return Successors(class_row, outcomes, tokens, lambda _, t: self.after(state, t))
         fronts = [(*unmarked(rest), tail) for rest, tail in follower.fronts(state.rest).items]
+        fronts, singled_out = self._without_literals(fronts)
         terminals = tuple(sorted({terminal for terminal, _, _ in fronts}, key=id))
-        beyond = follower.fronts(tuple((a.EMPTY, tail) for _, _, tail in fronts)).items
-        following = frozenset().union(*[follower.first_bytes(rest) for rest, _ in beyond])
-        classes = self._classifier.classify(terminals, following)
-        if self._follows_layout(state):
-            classes = self._classifier.by_spacing(classes, state.spacing.mode)
-        class_row, outcomes, examples, remains = classes
+        following = frozenset().union(*[follower.first_bytes_of(tail) for _, _, tail in fronts])
+        mode = state.spacing.mode if self._follows_layout(state) else None
+        class_row, outcomes, examples, remains = self._classifier.classify(
+            terminals, following, mode
+        )
         ways = [(terminals.index(terminal), mark, tail) for terminal, mark, tail in fronts]
 
-        def state_of(outcome: int) -> StateId | None:
-            if not outcome:
-                return None
+        def state_of(outcome: int, token: int) -> StateId | None:
             if (left := remains[outcome]) is None:
-                return self.after(state, examples[outcome])
+                return self.after(state, token)
             rest = follower.state_of((marked(left[n], mark), tail) for n, mark, tail in ways)
-            spacing = self.spacing_after(state, self._tokens[examples[outcome]])
-            return _moved(state, rest, spacing)
+            return _moved(state, rest, self.spacing_after(state, self.tokens[token]))
 
-        return Successors(class_row, outcomes, examples, state_of)
+        return Successors(class_row, outcomes, examples, state_of, singled_out)
+
+    def _without_literals(self, fronts: list[_Front]) -> tuple[list[_Front], list[int]]:
+        """The fronts without their fixed texts, and the tokens that fit those."""
+        kept, singled_out = [], []
+        for terminal, mark, tail in fronts:
+            general, texts = literals.part(terminal)
+            if texts is not a.NOTHING:
+                tokens = literals.fitting(texts, follower.first_bytes_of(tail), self._prefixes)
+                general = terminal if tokens is None else general
+                singled_out += tokens or ()
+            kept += [(general, mark, tail)] * (general is not a.NOTHING)
+        return kept, singled_out
 
     def ending(self, state: StateId | None) -> float:
         """The length in bytes of the shortest way to finish the answer. 0 during reasoning."""
@@ -174,19 +196,12 @@ class StateIds:
     def _is_free(self, state: StateId) -> bool:
         if isinstance(state.rest, bytes):
             return True
-        return follower.is_live(follower.after(state.rest, ONLY_IN_FREE_TEXT))
+        return follower.is_live(step(state.rest, *ONLY_IN_FREE_TEXT))
 
     def _open_groups(self, state: StateId) -> list[groups.Inside]:
         if isinstance(state.rest, bytes) or not self._has_free_keys:
             return []
         return memories.open_groups(state.rest)
-
-
-@remember(SOME)
-def _usual_after(spacing: Spacing) -> Callable[[bytes], bool]:
-    # Grammars meet the same few spacings, and each state asks about the same hundreds of tokens.
-    known = cache(lambda text: spacing.after(text).is_usual)
-    return lambda text: not text[-1:].isspace() or known(text)
 
 
 def _moved(state: StateId, rest: State, spacing: Spacing) -> StateId | None:

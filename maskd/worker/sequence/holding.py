@@ -43,12 +43,12 @@ class Holder:
     def forces_nothing(self, matcher: Matcher, spacing: Spacing, last_token: int) -> bool:
         """True only where no span can begin or go on. Inside a character, one may go on unseen."""
         is_whole = self._tokens[last_token][-1:].isascii()
-        return is_whole and spacing.mode is not Mode.BETWEEN and not matcher.forced_bytes()
+        return is_whole and spacing.mode != Mode.BETWEEN and not matcher.forced_bytes()
 
     def forced(self, matcher: Matcher, spacing: Spacing) -> Forced:
         """Leaves the matcher where it was."""
         text = piece = matcher.forced_bytes()
-        if not text and spacing.mode is not Mode.BETWEEN:
+        if not text and spacing.mode != Mode.BETWEEN:
             return _NOTHING
         held: bytes | None = None
         taken = 0

@@ -15,9 +15,9 @@ def is_whitespace(language: Re) -> bool:
 def bounded(language: Re, done: dict[Re, Re]) -> Re:
     """The text of a comment stays as long as it likes."""
     if language not in done:
-        inner = a.sequence(language) if language.op is Op.CAT else language.parts
+        inner = a.sequence(language) if language.op == Op.CAT else language.parts
         parts = [bounded(part, done) for part in inner]
-        if language.op is Op.REPEAT and language.data[1] is None:
+        if language.op == Op.REPEAT and language.data[1] is None:
             done[language] = _loop(parts[0], language.data[0])
         else:
             done[language] = a.build(language.op, parts, language.data)
@@ -25,7 +25,7 @@ def bounded(language: Re, done: dict[Re, Re]) -> Re:
 
 
 def _loop(item: Re, low: int) -> Re:
-    options = item.parts if item.op is Op.ALT else (item,)
+    options = item.parts if item.op == Op.ALT else (item,)
     space = a.alt(*filter(is_whitespace, options))
     other = a.alt(*[option for option in options if not is_whitespace(option)])
     if other is a.NOTHING:
