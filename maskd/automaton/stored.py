@@ -12,7 +12,7 @@ from maskd.grammar import cfg
 from maskd.grammar.regular import algebra as a
 from maskd.grammar.regular.algebra import Op, Re
 
-_RULES = (cfg.Rule, cfg.Unordered, cfg.Helper, cfg.Machine)
+_RULES = (cfg.Rule, cfg.Unordered, cfg.Helper, cfg.Machine, cfg.Repeatable)
 
 
 class Stored(NamedTuple):

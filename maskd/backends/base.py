@@ -65,6 +65,8 @@ class Compiled:
     # The library has not compiled it yet. If a worker cannot load it, a compiler tries in full.
     untried: bool = False
     repeat_rules: RepeatRules | None = None
+    # In their place: it is all JSON, and the library's only fault is that undeclared keys repeat.
+    lets_keys_repeat: bool = False
     # False if the library might take too long to find its forced text.
     has_spans: bool = True
     # Its spans keep to the layout that each JSON object has begun with.

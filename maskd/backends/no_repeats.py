@@ -31,9 +31,11 @@ def prepare(compiled: Compiled, lowered: Lowered) -> Compiled:
     ]
     if not loose:
         return compiled
-    roots = list(dict.fromkeys(part.root for part in lowered.parts))
-    whole_entry_pattern = b"|".join(sorted(set(map(_whole_entry_pattern, loose))))
     others = [rule for rule in loose if not rule.lacks_only_repeats(max_named)]
+    roots = list(dict.fromkeys(part.root for part in lowered.parts))
+    if lowered.kind == "rules" and not others and not cfg.may_need_repeats(roots[0]):
+        return dataclasses.replace(compiled, lets_keys_repeat=True)
+    whole_entry_pattern = b"|".join(sorted(set(map(_whole_entry_pattern, loose))))
     only_keys = all(rule.counts.is_forgettable for rule in others)
     frame, parts = stored.dump(lowered.rules(), roots), tuple(map(_dump, roots))
     pickles = {data for rules, terminals in (frame, *parts) for data in (rules, *terminals)}

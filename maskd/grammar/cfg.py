@@ -54,6 +54,12 @@ class Machine(Rule):
     __slots__ = ()
 
 
+class Repeatable(Rule):
+    """Members that may have the key of an earlier one, as some schemas' only outputs do."""
+
+    __slots__ = ()
+
+
 class Keyed(NamedTuple):
     """A member or an item that one terminal, its key, tells apart from the others.
 
@@ -235,6 +241,10 @@ def cycles(root: Rule, leaves: Iterable[Rule]) -> Iterator[list[Rule]]:
 def unordered_in(root: Rule) -> list[Unordered]:
     """The Unordered rules under a root. The answer is cached, so the rules must be final."""
     return [rule for rule in reachable(root) if isinstance(rule, Unordered)]
+
+
+def may_need_repeats(root: Rule) -> bool:
+    return any(type(rule) is Repeatable for rule in reachable(root))
 
 
 def finite_rules(root: Rule) -> set[Rule]:

@@ -80,3 +80,11 @@ def bitmask_of(allowed: NDArray[np.bool_]) -> Bitmask:
 def unpack(mask: Bitmask | bytes, width: int) -> NDArray[np.bool_]:
     bits = np.frombuffer(mask, np.uint8)
     return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)
+
+
+def without(mask: bytes, tokens: list[int]) -> bytes:
+    if not tokens:
+        return mask
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    bits[tokens] = 0
+    return np.packbits(bits, bitorder="little").tobytes()

@@ -33,6 +33,7 @@ from maskd.worker.messages import (
     Progress,
 )
 from maskd.worker.scheduler import Scheduler
+from maskd.worker.sequence.distinct_keys import key_reader_of
 from maskd.worker.worker import Worker
 
 # Compilers, the deriver and set-aside workers run at this niceness, so that steps come first.
@@ -79,6 +80,7 @@ class Shared(NamedTuple):
         # Nearly every grammar is llguidance's. xgrammar is loaded by the children that need it.
         backends[LLGUIDANCE]
         repeat_filter_of(vocab)
+        key_reader_of(vocab)
         vocab.speller(vocab.ban(frozenset()).tokens)
         return cls(vocab, backends, Splitter(vocab) if vocab.tokenizer_json else None, progress)
 

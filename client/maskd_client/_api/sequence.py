@@ -64,7 +64,7 @@ class Sequence:
                 state_id = state.edges.get(token)
                 if state_id is None and 0 <= token < log.session.width:
                     state_id = state.targets[state.classes[token]]
-                if state_id is not None and state_id >= START:
+                if state_id is not None and state_id >= START and token not in state.banned:
                     log.tokens.append(token)
                     following = log.fast_states.get(state_id)
                     if following is not None and following.is_plain:

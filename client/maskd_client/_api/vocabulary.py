@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from maskd_client._cache.keys import key_endings
 from maskd_client._errors import UsageError
 from maskd_client._transport.connection import Tokenizer
+from maskd_client._wire.keys import KeyReader
 from maskd_client._wire.layout import tokenizer_id
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -35,8 +35,8 @@ class Vocabulary:
         return b"".join([self.tokens[token] for token in tokens])
 
     @cached_property
-    def _key_endings(self) -> frozenset[bytes]:
-        return key_endings(self.tokens)
+    def _key_reader(self) -> KeyReader:
+        return KeyReader(self.tokens)
 
 
 def read_vocabulary(tokenizer: Any) -> Vocabulary:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from maskd_client._cache.keys import Keys
-from maskd_client._masks.mask import Listed, Mask
+from maskd_client._masks.mask import Listed, Mask, Only
+from maskd_client._wire.keys import Open
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # A device's draft table has 8 bits for a key's number.
 _MAX_KEY = 255
 # A narrowed mask takes up to 32 KB with a vocabulary of 128,000 tokens.
 _MAX_NARROWED = 256
+# One that lists its tokens takes far less, and an object's keys come in many sets.
+_MAX_UNMET = 4096
 
 
 def named_keys(conditions: Sequence[pb.Condition]) -> dict[int, int]:
@@ -26,31 +28,52 @@ def named_keys(conditions: Sequence[pb.Condition]) -> dict[int, int]:
 
 
 class Conditions:
-    def __init__(self, given: Sequence[pb.Condition], mask: Mask, edges: dict[int, int]) -> None:
-        self._mask, self._edges = mask, edges
+    def __init__(self, given: Sequence[pb.Condition]) -> None:
         self._tokens = [condition.tokens[:] for condition in given]
-        # By levels out, each condition's keys and its number.
-        self._keys: dict[int, list[tuple[int, int]]] = {}
+        # By levels out, each condition's keys and its own bit.
+        self._keys: list[list[tuple[int, int]]] = [
+            [] for _ in range(max(c.levels for c in given) + 1)
+        ]
         for number, condition in enumerate(given):
             keys = int.from_bytes(condition.keys, "little")
-            self._keys.setdefault(condition.levels, []).append((keys, number))
+            self._keys[condition.levels].append((keys, 1 << number))
 
-    def narrow(self, keys: Keys) -> tuple[Mask, dict[int, int]]:
-        """The state's mask and edges for one log."""
-        unmet: list[int] = []
-        for levels, conditions in self._keys.items():
-            written = keys.written(levels)
-            unmet += [number for needed, number in conditions if needed & written == needed]
-        return _without(self, tuple(unmet)) if unmet else (self._mask, self._edges)
+    def banned(self, opened: Open | None) -> frozenset[int] | None:
+        """For a log whose innermost container is this one."""
+        unmet = 0
+        for conditions in self._keys:
+            written = opened.written if opened else 0
+            for needed, bit in conditions:
+                if needed & written == needed:
+                    unmet |= bit
+            opened = opened and opened.parent
+        return _tokens_of(self, unmet) if unmet else None
+
+
+@lru_cache(_MAX_UNMET)
+def _tokens_of(conditions: Conditions, unmet: int) -> frozenset[int]:
+    listed = enumerate(conditions._tokens)
+    return frozenset().union(*[tokens for number, tokens in listed if unmet >> number & 1])
+
+
+def without(mask: Mask, banned: frozenset[int]) -> Mask | None:
+    """None if that leaves none of a few tokens."""
+    if isinstance(mask, Listed):
+        return _listed_without(mask, banned)
+    if isinstance(mask, Only):
+        return None if mask.token in banned else mask
+    return _bits_without(mask, banned)
+
+
+@lru_cache(_MAX_UNMET)
+def _listed_without(mask: Listed, banned: frozenset[int]) -> Mask | None:
+    left = tuple(token for token in mask.tokens if token not in banned)
+    return Listed(left, mask.width) if left else None
 
 
 @lru_cache(_MAX_NARROWED)
-def _without(conditions: Conditions, unmet: tuple[int, ...]) -> tuple[Mask, dict[int, int]]:
-    banned = {token for number in unmet for token in conditions._tokens[number]}
-    mask, edges = conditions._mask, conditions._edges | dict.fromkeys(banned, 0)
-    if isinstance(mask, Listed):
-        return Listed(tuple(t for t in mask.tokens if t not in banned), mask.width), edges
+def _bits_without(mask: Mask, banned: frozenset[int]) -> Mask:
     bits = bytearray(mask.bits)
     for token in banned:
         bits[token >> 3] &= ~(1 << (token & 7))
-    return Mask(bytes(bits), mask.width), edges
+    return Mask(bytes(bits), mask.width)

@@ -16,9 +16,9 @@ from typing import Protocol
 
 import numpy as np
 
-from maskd_client._cache.conditions import Conditions, named_keys
-from maskd_client._cache.keys import Keys
+from maskd_client._cache.conditions import Conditions, named_keys, without
 from maskd_client._masks.mask import Listed, Mask, Only
+from maskd_client._wire.keys import Keys
 from maskd_client._wire.layout import mask_bytes
 from maskd_client._wire.proto import maskd_pb2 as pb
 
@@ -52,12 +52,14 @@ class _SparseRow:
 
 _NO_CLASSES = _SparseRow((), ())
 _NO_KEYS: Mapping[int, int] = {}
+_NO_TOKENS = frozenset[int]()
 
 
 class State:
     """Immutable once in use. Token t leads to `edges[t]`, or else to `targets[classes[t]]`."""
 
     __slots__ = (
+        "banned",
         "by_context",
         "classes",
         "conditions",
@@ -97,20 +99,24 @@ class State:
         self.named = _NO_KEYS
         # Only in a log's own copy of the state.
         self.keys: Keys | None = None
+        # The tokens that have an edge, but that the log's keys rule out.
+        self.banned = _NO_TOKENS
         # The state is usable for any log without a budget, with no further check.
         self.is_plain = False
 
-    def for_log(self, spent: int, keys: Keys | None) -> State:
+    def for_log(self, spent: int, keys: Keys | None, banned: frozenset[int] | None) -> State:
         """A copy for one log, which has written `spent` bytes of the state's slack, and `keys`."""
-        if keys is None or self.conditions is None:
-            twin = State(self.mask, self.edges)
-        else:
-            twin = State(*self.conditions.narrow(keys))
-        twin.classes, twin.targets, twin.span = self.classes, self.targets, self.span
-        twin.taken, twin.need, twin.slack, twin.spent = self.taken, self.need, self.slack, spent
-        twin.id, twin.structure, twin.guess, twin.keys = self.id, self.structure, self.guess, keys
-        twin.in_keyed_object, twin.named = self.in_keyed_object, self.named
-        twin.uncacheable = self.uncacheable or (keys is not None and keys.may_repeat)
+        twin = State.__new__(State)
+        twin.mask, twin.uncacheable, twin.banned = self.mask, self.uncacheable, banned or _NO_TOKENS
+        if banned and self.mask is not None:
+            twin.mask = without(self.mask, banned)
+            twin.uncacheable = twin.mask is None
+        twin.edges, twin.classes, twin.targets = self.edges, self.classes, self.targets
+        twin.span, twin.taken, twin.id = self.span, self.taken, self.id
+        twin.slack, twin.spent, twin.keys = self.slack, spent, keys
+        twin.structure, twin.guess, twin.named = self.structure, self.guess, self.named
+        twin.in_keyed_object, twin.need, twin.conditions = self.in_keyed_object, self.need, None
+        twin.reasoning = twin.by_context = twin.is_plain = False
         return twin
 
 
@@ -172,7 +178,7 @@ def read_state(message: pb.CachedState, blobs: Sequence[Blob], width: int) -> St
     state.slack, state.need, state.reasoning = message.slack, message.need, message.reasoning
     state.id, state.structure = message.id, tuple(message.structure)
     if message.conditions and state.mask is not None:
-        state.conditions = Conditions(message.conditions, state.mask, state.edges)
+        state.conditions = Conditions(message.conditions)
         state.named = named_keys(message.conditions)
     state.guess, state.in_keyed_object = message.guess[:], any(message.in_keyed_object[:1])
     state.is_plain = not (

@@ -7,11 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from maskd_client._cache.keys import Keys
 from maskd_client._cache.state_cache import GraphKey
 from maskd_client._cache.state_fetcher import StateFetcher, StateRequest
 from maskd_client._cache.states import START, State
+from maskd_client._wire.keys import START as START_KEYS
+from maskd_client._wire.keys import KeyReader
 from maskd_client._wire.proto import maskd_pb2 as pb
+
+# A log keeps what it has of a key at each of the key's tokens.
+_MAX_KEY_BYTES = 1024
 
 
 class Vocabulary(Protocol):
@@ -19,7 +23,7 @@ class Vocabulary(Protocol):
     def tokens(self) -> Sequence[bytes]: ...
 
     @property
-    def _key_endings(self) -> frozenset[bytes]: ...
+    def _key_reader(self) -> KeyReader: ...
 
 
 class SequenceSettings(NamedTuple):
@@ -101,13 +105,13 @@ class Visited:
                 # Only the daemon knows whether this token repeats a key.
                 return None
             else:
-                state = self.after(states[-1], tokens[max(0, offset - 2) : offset], offset)
+                state = self.after(states[-1], tokens[offset - 2], tokens[offset - 1], offset)
                 if state is None and self._state_at_offset and offset in self._state_at_offset:
                     if states[-1].keys is not None and offset > checked:
                         # The deriver lets keys repeat, so its reply does not vouch for this token.
                         return None
                     state = self._within_budget(self._state(self._state_at_offset[offset]), offset)
-                    state = state and self._for_log(state, states[-1], tokens[offset - 1], 0)
+                    state = state and self._for_log(state, states[-1], tokens[offset - 1], False)
             if state is not None:
                 states.append(state)
             elif not self._read_reply(tokens):
@@ -133,40 +137,56 @@ class Visited:
         """Whether the state's mask is usable at this offset."""
         return offset < self.settings.reasoning_budget if state.reasoning else not state.uncacheable
 
-    def after(self, state: State, context: list[int], offset: int) -> State | None:
-        """The state at `offset`, given the previous state and the last two tokens before it."""
-        token, graph = context[-1], self.graph
+    def after(self, state: State, previous: int, token: int, offset: int) -> State | None:
+        """The state at `offset`, given the one before and the last two tokens."""
         if (state_id := state.edges.get(token)) is None:
             state_id = state.targets[state.classes[token]]
+        graph = self.graph
         following = graph.states.get(state_id) or self._fetcher.cache.load(graph, state_id)
-        if following is not None and not following.is_plain:
-            if following.by_context:
-                following = self._state(graph.contexts.get((state_id, *context), 0))
-            if following is not None:
-                counts = following.slack and state.slack
-                spent = state.spent + len(self.settings.vocabulary.tokens[token]) if counts else 0
-                following = self._for_log(following, state, token, spent)
-        return self._within_budget(following, offset)
+        if following is not None and following.by_context:
+            context = (previous, token) if offset > 1 else (token,)
+            following = self._state(graph.contexts.get((state_id, *context), 0))
+        if following is None or token in state.banned:
+            return None
+        if offset + following.need > self.settings.max_tokens:
+            return None
+        return following if following.is_plain else self._for_log(following, state, token, True)
 
     def ask_ahead(self, tokens: list[int], draft: list[int]) -> None:
         """Fetches the states along a draft that left the cached ones, if the fetcher is idle."""
         if self._fetcher.idle and self.settings.max_tokens == math.inf:
             self._fetcher.ask(self.graph, self.settings.source, StateRequest(tokens + draft))
 
-    def _for_log(self, state: State, before: State, token: int, spent: int) -> State | None:
-        """Adds what this log has counted and remembered. None if its slack is used up."""
-        keys, vocabulary = None, self.settings.vocabulary
-        if before.keys is not None and (state.in_keyed_object or state.uncacheable):
-            keys = before.keys.after(vocabulary.tokens[token])
-        elif state.in_keyed_object:
-            keys = Keys(vocabulary._key_endings, self.graph.key_bits, is_lost=before.uncacheable)
-            keys = keys.begin(vocabulary.tokens[token])
-        if spent > state.slack:
+    def _for_log(self, state: State, before: State, token: int, counts: bool) -> State | None:
+        """Adds what this log has counted and remembered. None if only the daemon can go on."""
+        vocabulary, keys, spent = self.settings.vocabulary, before.keys, 0
+        text = vocabulary.tokens[token] if token < len(vocabulary.tokens) else b""
+        if (
+            state.slack
+            and before.slack
+            and counts
+            and (spent := before.spent + len(text)) > state.slack
+        ):
             return None
-        if state.id == before.id and keys is before.keys and spent == before.spent:
+        if not (state.in_keyed_object or (state.uncacheable and keys)):
+            return state.for_log(spent, None, None) if spent else state
+        if keys is None:
+            if before.uncacheable or text.count(b"{") != 1:
+                return _lost(state)
+            # What the token has before the bracket is not JSON's.
+            keys, text = START_KEYS, text[text.index(b"{") :]
+        reader = vocabulary._key_reader
+        if (keys := reader.after(keys, text, self.graph.key_bits)) is None:
+            return None
+        if keys is before.keys and state.id == before.id and spent == before.spent:
             # As inside most strings.
             return before
-        return state.for_log(spent, keys) if spent or keys else state
+        if len(keys[1] or b"") > _MAX_KEY_BYTES:
+            return _lost(state)
+        banned = state.conditions and state.conditions.banned(keys[0])
+        if repeating := reader.repeating(keys):
+            banned = frozenset(repeating).union(banned or ())
+        return state.for_log(spent, keys, banned)
 
     def _state(self, state_id: int) -> State | None:
         return self.graph.states.get(state_id) or self._fetcher.cache.load(self.graph, state_id)
@@ -191,6 +211,13 @@ class Visited:
                 offset: state for offset, state in reply.state_at_offset.items() if offset <= same
             }
         return True
+
+
+def _lost(state: State) -> State:
+    """For a log whose keys are not known. It stays so until it has left their object."""
+    twin = state.for_log(0, None, None)
+    twin.uncacheable = True
+    return twin
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:

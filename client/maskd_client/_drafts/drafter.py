@@ -150,8 +150,8 @@ class Drafter:
             guess = guess[1:] if guess and guess[0] == token else ()
             following = None if has_budget else visited.graph.states.get(state.edges.get(token, 0))
             if following is None or not following.is_plain:
-                last_two = [*(draft[-1:] or tokens[-1:]), token]
-                following = visited.after(state, last_two, offset + len(draft) + 1)
+                previous = (draft or tokens or [0])[-1]
+                following = visited.after(state, previous, token, offset + len(draft) + 1)
             draft.append(token)
             if following is None or following is END:
                 return [*draft, *guess][:limit]

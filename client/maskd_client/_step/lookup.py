@@ -7,6 +7,7 @@ from maskd_client._cache.state_cache import StateCache
 from maskd_client._cache.states import State
 from maskd_client._masks.mask import Mask
 from maskd_client._step.token_log import Drafted, TokenLog, Tree
+from maskd_client._wire.layout import INVALID_TOKEN
 
 
 class Lookup:
@@ -90,9 +91,10 @@ class Lookup:
                 following = fast_states.get(state.edges[token])
                 if following is None or not following.is_plain:
                     assert log.visited is not None
-                    # One token of context is enough: no state inside a span or at its end depends
-                    # on the token before.
-                    following = log.visited.after(state, [token], offset + len(states) + 1)
+                    # No state inside a span or at its end depends on the previous token.
+                    following = log.visited.after(
+                        state, INVALID_TOKEN, token, offset + len(states) + 1
+                    )
                     if following is None or following.uncacheable:
                         return None
                 states.append(state := following)
@@ -108,19 +110,19 @@ class Lookup:
             return None
         # By draft node: the state after it, its token, and that state's offset. The log's end comes
         # last, so that ROOT indexes it.
-        reached: list[tuple[State, list[int], int] | None] = [None] * len(draft.tokens)
-        reached.append((first, log.tokens[-1:], length))
+        reached: list[tuple[State, int, int] | None] = [None] * len(draft.tokens)
+        reached.append((first, log.tokens[-1] if length else 0, length))
         for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
             if (before := reached[parent]) is None:
                 continue
             state, last, offset = before
             if state.mask is None or not state.mask.allows(token):
                 continue
-            following = visited.after(state, [*last, token], offset + 1)
+            following = visited.after(state, last, token, offset + 1)
             if following is None or not visited.holds(following, offset + 1):
                 visited.ask_ahead(log.tokens, _path(draft, node))
                 return None
-            reached[node] = following, [token], offset + 1
+            reached[node] = following, token, offset + 1
         masks = [found and found[0].mask for found in reached[:-1]]
         reached[-1] = None
         self.drafted[len(self.masks)] = masks, reached.index(None)

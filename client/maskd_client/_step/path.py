@@ -22,7 +22,7 @@ def find(log: TokenLog, draft: list[int]) -> Path | None:
     state = None if log.pending else log.state or log.find_state()
     if state is None or visited is None or offset + len(draft) > log.session.cache.max_tokens:
         return None
-    states, plain_states, context = [state], log.fast_states, log.tokens[-1:]
+    states, plain_states, previous = [state], log.fast_states, log.tokens[-1] if offset else 0
     for token in draft:
         if state.mask is None or not state.mask.allows(token):
             break
@@ -30,11 +30,11 @@ def find(log: TokenLog, draft: list[int]) -> Path | None:
             state_id = state.targets[state.classes[token]]
         following = plain_states.get(state_id)
         if following is None or not following.is_plain:
-            following = visited.after(state, [*context, token], offset + len(states))
+            following = visited.after(state, previous, token, offset + len(states))
             if following is None or not visited.holds(following, offset + len(states)):
                 return None
         states.append(state := following)
-        context = [token]
+        previous = token
     _metrics.counts["state_cache_hits"] += 1
     return Path(draft[: len(states) - 1], states)
 

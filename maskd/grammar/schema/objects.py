@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from maskd.grammar.cfg import Keyed, Production, Repeat, Rule
+from maskd.grammar.cfg import Keyed, Production, Repeat, Repeatable, Rule
 from maskd.grammar.keys import is_odd
 from maskd.grammar.regular import algebra, patterns, strings
 from maskd.grammar.regular.algebra import Re
@@ -161,7 +161,7 @@ def _in_order(
 ) -> Rule:
     """One member or more. There is a rule for what may follow each place and count so far."""
     other, last = (
-        builder.rule(*[entry.production for entry in entries]) if entries else None
+        Repeatable(entry.production for entry in entries) if entries else None
         for entries in (others, lasts)
     )
     comma = builder.comma

@@ -16,7 +16,7 @@ from maskd.automaton.tokens.classes import Classifier
 from maskd.automaton.tokens.repeat_filter import repeat_filter_of
 from maskd.backends.base import Compiled
 from maskd.backends.compile import Backends, lower_again
-from maskd.grammar import structure
+from maskd.grammar import cfg, structure
 from maskd.grammar.spec import Refused, Spec
 from maskd.tokens.prefixes import Prefixes
 from maskd.tokens.spacing import Habit
@@ -107,7 +107,7 @@ class Deriver:
         vocab, marker, opened = self._vocab, None, request.opened
         lowered, forgets = lower_again(spec, vocab), Forgets.NOTHING
         root, is_structure = lowered.rules(), structure.find(lowered)
-        if request.watches_keys and self._can_be_watched:
+        if request.watches_keys and self._can_be_watched and not cfg.may_need_repeats(root):
             # How many tokens an ending takes depends on which keys are left.
             forgets_more = compiled.forgetful and not spec.steerable
             forgets = Forgets.OPTIONAL_KEYS_TOO if forgets_more else Forgets.FREE_KEYS

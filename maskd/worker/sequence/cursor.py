@@ -14,6 +14,7 @@ from maskd.tokens.spacing import OUTSIDE, Spacing
 from maskd.tokens.splitter import CONTEXT_TOKENS, Splitter
 from maskd.tokens.vocab import Bitmask, MatcherGaveUp, bitmask_of, unpack
 from maskd.worker.messages import NO_TOKENS, only_token
+from maskd.worker.sequence.distinct_keys import DistinctKeysMatcher
 from maskd.worker.sequence.holding import Forced, Holder
 from maskd.worker.sequence.no_repeats import NoRepeatsMatcher
 from maskd.worker.sequence.paired import PairedMatcher
@@ -184,7 +185,10 @@ class Cursor:
 
     def mask_depends_on_key(self) -> bool:
         exact = self._matcher.exact if isinstance(self._matcher, PairedMatcher) else self._matcher
-        return isinstance(exact, NoRepeatsMatcher) and exact.mask_depends_on_key()
+        return (
+            isinstance(exact, NoRepeatsMatcher | DistinctKeysMatcher)
+            and exact.mask_depends_on_key()
+        )
 
     def mask_code(self) -> int | None:
         """The next position's mask code, or None if that mask needs bytes."""

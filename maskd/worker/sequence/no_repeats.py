@@ -13,8 +13,6 @@ import re
 from collections.abc import Sequence
 from functools import partial, reduce
 
-import numpy as np
-
 from maskd._memo import SOME, remember
 from maskd.automaton import follower, memories
 from maskd.automaton.follower import State
@@ -23,7 +21,7 @@ from maskd.automaton.reader import Reader
 from maskd.automaton.tokens.repeat_filter import BannedTokens, Readings, repeat_filter_of
 from maskd.backends.base import LoadedGrammar, Matcher, RepeatRules
 from maskd.grammar import cfg
-from maskd.tokens.vocab import Vocab
+from maskd.tokens.vocab import Vocab, without
 from maskd.worker.sequence.history import History
 
 
@@ -109,12 +107,8 @@ class NoRepeatsMatcher:
             return self._matcher.raw_mask()
         raw, exact = self._matcher.raw_mask(), self._state()
         banned, unsure = self._banned_tokens(raw)
-        banned = banned + [t for t in unsure if not repeat_filter_of(self._vocab).allows(exact, t)]
-        if not banned:
-            return raw
-        bits = np.unpackbits(np.frombuffer(raw, np.uint8), bitorder="little")
-        bits[banned] = 0
-        return np.packbits(bits, bitorder="little").tobytes()
+        allows = repeat_filter_of(self._vocab).allows
+        return without(raw, banned + [token for token in unsure if not allows(exact, token)])
 
     def mask_depends_on_key(self) -> bool:
         """Whether the mask depends on the bytes of the undeclared key that is being written."""

@@ -15,6 +15,7 @@ from maskd.worker.messages import Failed, Fault, Open
 from maskd.worker.sequence.answers import Answers, Budget
 from maskd.worker.sequence.checks import Checker
 from maskd.worker.sequence.cursor import Cursor
+from maskd.worker.sequence.distinct_keys import DistinctKeysGrammar
 from maskd.worker.sequence.holding import Holder
 from maskd.worker.sequence.marker import find_marker
 from maskd.worker.sequence.no_repeats import NoRepeatsGrammar
@@ -72,6 +73,8 @@ class WorkerGrammar:
             )
             if not (forgets and is_enough):
                 loaded = NoRepeatsGrammar(loaded, repeat_rules, vocab, forgets)
+        if compiled.lets_keys_repeat and not forgets:
+            loaded = DistinctKeysGrammar(loaded, vocab)
         paired = (
             PairedGrammar(loaded, forgetful) if forgetful and forgetful is not loaded else loaded
         )

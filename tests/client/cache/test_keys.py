@@ -62,14 +62,14 @@ def test_every_mask_is_the_daemons(clients, tokenizer, spec, frame):
         assert min(misses_in(clients, spec, tokens) for _ in range(2)) < len(tokens)
 
 
-def test_new_keys_need_no_daemon_until_one_could_repeat(clients, tokenizer):
+def test_new_keys_need_no_daemon_even_where_one_could_repeat(clients, tokenizer):
     def misses(text):
         return misses_in(clients, ANY_OBJECT, encode(tokenizer, text))
 
     for _ in range(2):
         misses('{"one": [{"two": "x", "three_4": "y"}, {"two": "z"}], "five": "w"}')
     assert misses('{"city": [{"name": "a", "zip_code": "b"}, {"name": "c"}], "name": "d"}') == 0
-    assert 0 < misses('{"city": [{"name": "a", "name_2": "b"}, {"name": "c"}], "x": "d"}') <= 2
+    assert misses('{"city": [{"name": "a", "name_2": "b"}, {"name": "c"}], "x": "d"}') == 0
 
 
 def test_a_repeat_that_no_mask_was_asked_for_still_fails(clients, tokenizer):
