@@ -1,5 +1,6 @@
 """The part that runs in vLLM's environment. The sides take turns, with the same requests."""
 
+import gc
 import itertools
 import json
 import math
@@ -59,6 +60,9 @@ def main() -> None:
         engine.serve(iter(warm_up), backend, _WARM_UP_LOAD, math.inf)
         if not traffic.get("once"):
             engine.settle()
+    # As a server does once it has started. The compiled kernels alone take 0.1 s to walk.
+    gc.collect()
+    gc.freeze()
 
     loads = [load for load in args.loads for _ in range(args.rounds)]
     once, found = bool(traffic.get("once")), dict[tuple[int, str], list[Figures]]()

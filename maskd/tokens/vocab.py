@@ -1,6 +1,6 @@
 """A tokenizer's vocabulary, and sets of its tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -82,9 +82,9 @@ def unpack(mask: Bitmask | bytes, width: int) -> NDArray[np.bool_]:
     return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)
 
 
-def without(mask: bytes, tokens: list[int]) -> bytes:
+def without(mask: bytes, tokens: Collection[int]) -> bytes:
     if not tokens:
         return mask
     bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-    bits[tokens] = 0
+    bits[list(tokens)] = 0
     return np.packbits(bits, bitorder="little").tobytes()

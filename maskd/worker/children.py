@@ -43,7 +43,7 @@ _NICENESS = 10
 _MAX_KEPT_BYTES = 256 << 20
 # The deriver is replaced at this growth. Its graphs are derived again as clients ask for them.
 _MAX_DERIVER_BYTES = 768 << 20
-_COMPILER_GC_THRESHOLD = 100_000
+_GC_THRESHOLD = 100_000
 # For warming up a compiler: each type of value, and the common formats that are slow to set up.
 _WARM_UP_VALUES: dict[str, Any] = {
     "any": {},
@@ -161,8 +161,6 @@ def _run_compiler(limits: AsCompiler, shared: Shared, pipe: Pipe) -> None:
         gc.collect()
         return Refused(OUT_OF_MEMORY, "compile-memory")
 
-    # Collect rarely: most of a compile's objects live until it ends, so walking them is wasted.
-    gc.set_threshold(_COMPILER_GC_THRESHOLD)
     # Warm up, so that no user's grammar pays for lazy initialization. Skip that if requests are
     # already waiting, as they are after a restart.
     if not pipe.has_input(_QUIET_SECONDS):
@@ -184,6 +182,8 @@ def _answer_all(
 ) -> None:
     """Sends each result, and whether this process should now be replaced."""
     gc.freeze()
+    # Collect rarely: most objects last as long as their compile or graph, so walking them is waste.
+    gc.set_threshold(_GC_THRESHOLD)
     confine.limit_growth(max_growth)
     grown = confine.data_bytes() + max_kept
     while True:

@@ -185,7 +185,7 @@ class Visited:
             return _lost(state)
         banned = state.conditions and state.conditions.banned(keys[0])
         if repeating := reader.repeating(keys):
-            banned = frozenset(repeating).union(banned or ())
+            banned = repeating | banned if banned else repeating
         return state.for_log(spent, keys, banned)
 
     def _state(self, state_id: int) -> State | None:

@@ -19,10 +19,10 @@ _MARK = re.compile(rb'[{}\[\],"]')
 _REST_OF_STRING = re.compile(rb'((?:[^"\\]|\\.)*)("|\\|)', re.DOTALL)
 _ESCAPES = re.compile(rb'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _LONGEST_ESCAPE = 6
+_ESCAPE_LETTERS, _NONE = b'"\\/bfnrtu', frozenset[int]()
 _GOES_ON_WITH_CODE = b"0123456789abcdefABCDEF\\"
-# A token that could finish two keys, and each text that a token holds between two quotes.
+# A token that could finish two keys.
 TWO_KEYS = re.compile(rb'"\s*:.+,\s*"[^"]*"', re.DOTALL)
-QUOTED = re.compile(rb'(?="((?:[^"\\]|\\.)*)")')
 
 
 class _Store(NamedTuple):
@@ -39,8 +39,8 @@ class Open(NamedTuple):
     parent: Open | None
     store: _Store | None
     keys: int
-    # The tokens that hold a whole key of this object, or of one around it.
-    suspects: tuple[int, ...]
+    # The keys of this object, and of those around it, that fit into one token.
+    small: tuple[bytes, ...]
     # The bits of its declared keys.
     written: int
 
@@ -54,20 +54,25 @@ START: Keys = None, None, _BETWEEN
 class KeyReader:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self._tokens = tokens
-        self._ending_with, holding = defaultdict[bytes, list[int]](list), defaultdict(list)
+        ending_with = defaultdict[bytes, list[int]](list)
+        # By key and mode, the tokens that have all of it between two quotes.
+        self._holding: dict[bytes, tuple[list[int], ...]] = {}
         self._within_escape: dict[int, list[int]] = {_IN_STRING: [], _ESCAPED: []}
         quoting = [(token, text) for token, text in enumerate(tokens) if _QUOTE in text]
         for token, text in quoting:
             if (ending := _ending(text)) is not None:
-                self._ending_with[_decoded(ending)].append(token)
+                ending_with[_decoded(ending)].append(token)
                 self._within_escape[_IN_STRING] += [token] * (text[0] in _GOES_ON_WITH_CODE)
-            self._within_escape[_ESCAPED] += [token] * (_ending(b"\\" + text) is not None)
-            for quoted in set(QUOTED.findall(text)):
-                holding[_decoded(quoted)].append(token)
-        self._holding = {key: tuple(found) for key, found in holding.items()}
+            if text[0] in _ESCAPE_LETTERS and _ending(b"\\" + text) is not None:
+                self._within_escape[_ESCAPED].append(token)
+            for mode in (_BETWEEN, _IN_STRING, _ESCAPED):
+                strings = [content for mark, content in _read(mode, text)[1] if mark == _QUOTE]
+                for whole in strings[mode != _BETWEEN :]:
+                    self._holding.setdefault(_decoded(whole), ([], [], []))[mode].append(token)
+        self._ending_with = {text: frozenset(found) for text, found in ending_with.items()}
         self._ending_bytes = bytes(set(b"".join(self._ending_with)))
         # These can repeat a key that no earlier token has finished.
-        self.with_two_keys = tuple(token for token, text in quoting if TWO_KEYS.search(text))
+        self.with_two_keys = frozenset(token for token, text in quoting if TWO_KEYS.search(text))
 
     def after(self, keys: Keys, text: bytes, bits: Mapping[bytes, int]) -> Keys | None:
         """None if the text repeats a key. `bits` has one for each declared key that matters."""
@@ -89,28 +94,33 @@ class KeyReader:
                 key = None if opened is None or opened.store is None else b""
             elif mark in (_OBJECT, _ARRAY):
                 store, key = (_Store({}, {}), b"") if mark == _OBJECT else (None, None)
-                opened = Open(opened, store, 0, opened.suspects if opened else (), 0)
+                opened = Open(opened, store, 0, opened.small if opened else (), 0)
             else:
                 opened, key = opened and opened.parent, None
         return opened, key, following
 
-    def repeating(self, keys: Keys) -> list[int]:
+    def repeating(self, keys: Keys) -> frozenset[int]:
         """The tokens that would finish a key which its object has. Nearly always there are none."""
         opened, key, mode = keys
-        tried = (opened.suspects if opened else ()) + self.with_two_keys
+        found, doubtful = _NONE, self.with_two_keys
+        if opened and opened.small:
+            doubtful = doubtful.union(*[self._holding[small][mode] for small in opened.small])
         if key is not None and mode != _BETWEEN and opened and opened.store and opened.keys:
-            if _BACKSLASH in key:
-                is_within = _BACKSLASH in key[-_LONGEST_ESCAPE:]
-                tried, key = (*tried, *self._within_escape[mode] * is_within), _decoded(key)
+            is_near_escape = _BACKSLASH in key[-_LONGEST_ESCAPE:]
+            key = _decoded(key) if _BACKSLASH in key else key
             if alike := opened.store.by_stem.get(key.rstrip(self._ending_bytes)):
-                for earlier in [earlier for earlier in list(alike) if earlier.startswith(key)]:
-                    tried += tuple(self._ending_with.get(earlier[len(key) :], ()))
-        if not tried:
-            return []
-        return [token for token in tried if self.after(keys, self._tokens[token], {}) is None]
+                for earlier, number in list(alike.items()):
+                    if number < opened.keys and earlier.startswith(key):
+                        ending = self._ending_with.get(earlier[len(key) :], _NONE)
+                        found = found | ending if found else ending
+            if is_near_escape:
+                found, doubtful = _NONE, doubtful.union(found, self._within_escape[mode])
+        if not doubtful:
+            return found
+        return found.union(t for t in doubtful if self.after(keys, self._tokens[t], {}) is None)
 
     def _having(self, opened: Open, key: bytes, bits: Mapping[bytes, int]) -> Open | None:
-        parent, store, count, suspects, written = opened
+        parent, store, count, small, written = opened
         assert store is not None
         written |= bits.get(key, 0)
         if _BACKSLASH in key:
@@ -124,7 +134,9 @@ class KeyReader:
                 earlier = store.by_number[number] = shared[number]
                 store.by_stem.setdefault(earlier.rstrip(self._ending_bytes), {})[earlier] = number
         store.by_stem.setdefault(stem, {})[key] = count
-        return Open(parent, store, count + 1, suspects + self._holding.get(key, ()), written)
+        return Open(
+            parent, store, count + 1, (*small, key) if key in self._holding else small, written
+        )
 
 
 @lru_cache(1 << 13)

@@ -1,12 +1,16 @@
 """Telling quickly that no token can finish a JSON key that its object already has."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from maskd.automaton import follower, memories
 from maskd.grammar import keys
 from maskd.grammar.regular.algebra import NOTHING, Re
-from maskd_client._wire.keys import QUOTED, TWO_KEYS
+from maskd_client._wire.keys import TWO_KEYS
+
+# Each text that a token holds between two quotes.
+_QUOTED = re.compile(rb'(?=("(?:[^"\\]|\\.)*"))')
 
 _Tree = dict[int, "_Tree"]
 
@@ -15,7 +19,7 @@ class Repeats:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         with_quote = [token for token in tokens if b'"' in token]
         has_two_keys = any(map(TWO_KEYS.search, with_quote))
-        quoted = (text for token in with_quote for text in QUOTED.findall(token))
+        quoted = (text for token in with_quote for text in _QUOTED.findall(token))
         # In usual vocabularies, only a key of punctuation fits into one token with its quotes.
         self.is_usual = not has_two_keys and all(map(_is_odd, quoted))
         # The tokens as far as their last quote.
@@ -44,6 +48,6 @@ def _finishes(seen: Re, endings: _Tree) -> bool:
 
 def _is_odd(quoted: bytes) -> bool:
     try:
-        return keys.is_odd(json.loads(b'"%s"' % quoted))
+        return keys.is_odd(json.loads(quoted))
     except ValueError:
         return True
