@@ -1,8 +1,8 @@
 """What may be learned from a log, so that one user's text never shows to another.
 
 A named tenant has graphs of its own, and its drafts learn structure and listed values. Many users
-may share the unnamed tenant, so its drafts learn structure alone. No draft learns a free string or
-a number.
+may share the unnamed tenant, so its drafts learn structure alone. No draft learns a number, or more
+of a free string than that it ends.
 """
 
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Learnable:
             # It holds which of some listed items a set has.
             return True
         return any(
-            not mark.is_structure and _fixed_bytes(language) - _WHITESPACE
+            not mark.is_structure and _fixed_bytes(language) - _WHITESPACE - _closing(language)
             for language, mark in (unmarked(rest) for rest, _ in state)
         )
 
@@ -62,7 +62,7 @@ class Learnable:
                 allowed = _fixed_bytes(language)
                 if self.is_shared and not mark.is_structure:
                     allowed &= _WHITESPACE if rest in begun else _BEFORE_A_VALUE
-                for byte in allowed:
+                for byte in allowed | _closing(language):
                     options.setdefault(byte, []).append((rest.after(byte), tail))
             self._steps[state] = {byte: follower.state_of(items) for byte, items in options.items()}
         return self._steps[state]
@@ -76,6 +76,11 @@ def _fixed_bytes(language: Re) -> frozenset[int]:
         return first
     # Digits never count, since the rest of a bounded number or a date can look like a list too.
     return first - _DIGITS if _is_listed(language) else frozenset()
+
+
+def _closing(language: Re) -> frozenset[int]:
+    """The quote, if it would end a string here. It is punctuation, whatever the string holds."""
+    return frozenset(quote for quote in b'"' if language.after(quote) is a.EMPTY)
 
 
 def _is_listed(language: Re) -> bool:
