@@ -83,6 +83,8 @@ class Worker:
         # Why each sequence that was dropped for its memory fails at its next step.
         self._dropped: dict[int, Failure] = {}
         self._cursors: dict[int, AnyCursor] = {}
+        # The length of each log whose cursor has gone on along a draft.
+        self._undrafted: dict[int, int] = {}
         self._origins: dict[int, tuple[Open, WorkerGrammar]] = {}
 
     def load(self, message: Load, backend: Backend) -> None:
@@ -105,6 +107,7 @@ class Worker:
         for key in message.sequences:
             self._cursors.pop(key, None)
             self._origins.pop(key, None)
+            self._undrafted.pop(key, None)
             self._dropped.pop(key, None)
             self.memory.forget(key)
         for number in message.grammars:
@@ -285,16 +288,16 @@ class Worker:
         cursor, opened = self._cursors.get(key), work.job.opens.get(key)
         if (opened.grammar, opened.tenant) in work.evicted if opened else cursor is None:
             raise Failed(*self._why_gone(key))
-        held = len(cursor.tokens) if cursor else 0
+        held = self._undrafted.pop(key, len(cursor.tokens) if cursor else 0)
         if keep > held:
             raise Failed(Fault.INVALID_EDIT, f"cannot keep {keep} tokens: the log has only {held}")
         if opened is not None:
-            cursor = self._open(key, opened)
-            keep = common_prefix(cursor.tokens, append)
-            append = append[keep:]
+            cursor, keep = self._open(key, opened), 0
         assert cursor is not None
         if keep < len(cursor.tokens):
-            cursor.truncate(keep)
+            same = common_prefix(cursor.tokens[keep:], append)
+            cursor.truncate(keep + same)
+            append = append[same:]
         return cursor, append
 
     def _push_all(
@@ -376,7 +379,8 @@ class Worker:
                 allowed[node], masks[node] = True, self._outbox.mask(cursor)
                 steered += [node] * cursor.steered
                 stack += [(child, length + 1) for child in children[node]]
-        cursor.truncate(base)
+        # The cursor stays where the draft has taken it, since the log is likely to follow.
+        self._undrafted[work.job.edits.sequences[index]] = base
         return masks, [*allowed, False].index(False), steered
 
     def _fail(self, key: int, error: Exception) -> Failure:

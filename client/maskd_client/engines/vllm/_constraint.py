@@ -56,6 +56,7 @@ class Fetch:
             [c.seq for c in constraints], jump, drafts=drafts, skip_slow=skip_slow
         )
         self._masks: list[Mask] | None = None
+        self._jump, self._unlogged = jump, dict[Constraint, list[int]]()
         self._has_spans, position = not jump, 0
         for constraint, draft in zip(constraints, drafts or repeat(_NO_DRAFT), strict=False):
             constraint.fetch, constraint.position, constraint.draft = self, position, draft
@@ -75,6 +76,10 @@ class Fetch:
                 jumped.append(constraint)
         return jumped
 
+    def unlogged_span(self, constraint: Constraint) -> list[int]:
+        """Without `jump`, the span at the log's end. Call it once the masks have come."""
+        return self._unlogged.get(constraint, _NO_DRAFT)
+
     def masks(self) -> list[Mask]:
         if self._masks is None:
             self.spans()
@@ -82,6 +87,9 @@ class Fetch:
             for index in self._step.skipped():
                 if (constraint := self._constraints[index]).fetch is self:
                     constraint.skipped[constraint] = self
+            if not self._jump:
+                spans = self._step._spans().items()
+                self._unlogged = {self._constraints[index]: span for index, span in spans}
             self._constraints = []
         return self._masks
 
@@ -131,6 +139,8 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         # sampled, and then the forced span by which the log is ahead of the request.
         self.sampled: list[int] | None = None
         self.ahead: list[int] = []
+        # The next tokens as the device was last told them, if its table lacked the log's state.
+        self.hint = _NO_DRAFT
 
     def update_budget(self, drafted_reasoning: int) -> None:
         if self.seq is not None and self.client is not None:
@@ -147,16 +157,23 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
     def span(self) -> list[int]:
         """The forced tokens that come next in vLLM's request."""
-        state = self.seq._log.state if self.seq is not None else None
-        if self.ahead or state is None or state.span is None:
+        if self.ahead:
             return self.ahead
-        return state.span[state.taken :]
+        if self.fetch is not None:
+            return self.fetch.unlogged_span(self)
+        state = self.seq._log.state if self.seq is not None else None
+        return state.span[state.taken :] if state and state.span else []
 
     def outlook(self, limit: int) -> tuple[list[int], list[int]]:
-        """The span, and the tokens that are likely to follow it."""
+        """The span, and the tokens that are likely to follow it. At most so many in all."""
         assert self.seq is not None
-        span = self.span()
-        return span, (self.ahead + self.seq._log.likely(limit))[len(span) :]
+        span = self.span()[:limit]
+        return span, (self.ahead + self.seq._log.likely(limit))[len(span) : limit]
+
+    def foretold(self, sampled: list[int]) -> list[int]:
+        """What the device drafts from its hint, once it has sampled these tokens."""
+        hint, self.hint = self.hint, _NO_DRAFT
+        return self._until_stop(hint[len(sampled) :]) if hint[: len(sampled)] == sampled else []
 
     def cached_masks(self, draft: list[int]) -> list[Mask] | None:
         """As `masks`, if no step has been made and none is needed."""

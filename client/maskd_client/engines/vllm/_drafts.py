@@ -15,9 +15,9 @@ from maskd_client.engines.vllm import _modes
 from maskd_client.engines.vllm._constraint import Constraint, Status
 from maskd_client.engines.vllm._lengths import MAX_TOKENS, Lengths
 
-# For a request outside the state cache, a draft that goes past the span costs the daemon another
-# step, and a mask for each token. So with more such requests than this, they get only their spans.
-_MAX_UNCACHED_GUESSES = 6
+# For a request outside the state cache, a token that the look-up offers costs the daemon another
+# step. So with more such requests than this, their drafts hold only what the daemon has foretold.
+_MAX_UNCACHED_LOOK_UPS = 12
 
 
 class Drafts:
@@ -67,10 +67,11 @@ class Drafts:
         session.drafter.catch_up(session.cache.arrivals)
         writes = table.update({log.visited.graph: None for log in logs.values() if log.visited})
         places = np.zeros((len(logs), layout.place_words(self._most)), np.int32)
-        uncached = {k for k, log in logs.items() if constraints[k].fetch and log.state is None}
-        spans_only = uncached if len(uncached) > _MAX_UNCACHED_GUESSES else set()
+        uncached = {k for k, log in logs.items() if log.state is None and constraints[k].fetch}
+        deaf = uncached if self._is_own and len(uncached) > _MAX_UNCACHED_LOOK_UPS else set()
         # Filling a column at once is much quicker than filling its cells.
         states, latest_keys = [0] * len(logs), [0] * len(logs)
+        room = places.shape[1] - layout.HINT - 1
         for row, (key, log) in enumerate(logs.items()):
             constraint = constraints[key]
             if (status := constraint.status) is Status.SLOW:
@@ -78,17 +79,13 @@ class Drafts:
             elif constraint.is_seeded:
                 # Verifying a guess draws other random numbers than sampling does.
                 if self._is_own:
-                    _hint(places[row], constraint.span(), [])
-            elif status is Status.WAITING:
-                continue
-            elif key in spans_only:
-                places[row, layout.DEAF] = self._is_own
-                _hint(places[row], constraint.span(), [])
-            else:
+                    _hint(places[row], constraint, constraint.span()[:room], [])
+            elif status is not Status.WAITING:
                 offset = len(log.tokens) - len(constraint.ahead)
                 states[row], latest_keys[row] = _position(table, log, offset)
                 if not states[row]:
-                    _hint(places[row], *constraint.outlook(places.shape[1] - layout.HINT))
+                    places[row, layout.DEAF] = key in deaf
+                    _hint(places[row], constraint, *constraint.outlook(room))
         places[:, layout.STATE], places[:, layout.KEY] = states, latest_keys
         return layout.Briefing(writes, list(logs), places)
 
@@ -102,11 +99,11 @@ def _position(table: DraftTable, log: TokenLog, offset: int) -> tuple[int, int]:
     return address, visited.latest_key(log.tokens, offset) if has_keys else 0
 
 
-def _hint(place: Any, span: list[int], guess: list[int]) -> None:
+def _hint(place: Any, constraint: Constraint, span: list[int], guess: list[int]) -> None:
     if span or guess:
+        constraint.hint = span + guess
         bids = [layout.bid(token, layout.FORCED) for token in span]
         bids += [layout.bid(token, GUESS_CHANCE) for token in guess]
-        del bids[len(place) - layout.HINT - 1 :]
         place[layout.HINT : layout.HINT + len(bids)] = bids
 
 

@@ -186,6 +186,8 @@ class Masking(_Base):  # type: ignore[misc]
             [],
         )
         proposed = accepted = 0
+        positions = self._drafts.length if self._drafts else 0
+        foretold: list[list[int]] = []
         for request_id, sampled in zip(
             output.req_ids, output.sampled_token_ids or (), strict=False
         ):
@@ -207,10 +209,14 @@ class Masking(_Base):  # type: ignore[misc]
                 is_over = not constraint.stop_tokens.isdisjoint(sampled)
                 if not is_over and (appends or not constraint.is_cached()):
                     stepping.append(constraint)
+                    foretold.append(constraint.foretold(sampled)[:positions])
         if proposed:
             _metrics.count("draft_tokens_proposed", proposed)
             _metrics.count("draft_tokens_accepted", accepted)
-        return Fetch(stepping, None, jump=True) if stepping else None
+        if not stepping:
+            return None
+        # The drafts are still on the device. If they are as foretold, they need no further step.
+        return Fetch(stepping, foretold if any(foretold) else None, jump=not positions)
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         return super()._handle_blocked_waiting_request(request) and self._slow.may_run(request)
