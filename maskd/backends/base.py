@@ -75,8 +75,8 @@ class Compiled:
     is_own_reading: bool = False
     # It names tokens by their ids, and not only text.
     names_tokens: bool = False
-    # The payload of its forgetful reading, if its optional keys would give it too many states.
-    forgetful: bytes = b""
+    # Its optional keys would give it too many states, so it loads as `TwoReadings`.
+    has_forgetful: bool = False
     # If known, for each slot of its frame: what an output holds before a token can reach the slot.
     triggers: tuple[bytes, ...] = ()
 
@@ -112,6 +112,15 @@ class Matcher(Protocol):
 
 class LoadedGrammar(Protocol):
     def matcher(self) -> Matcher: ...
+
+
+class TwoReadings(NamedTuple):
+    exact: LoadedGrammar
+    # In this one, optional keys may repeat.
+    forgetful: LoadedGrammar
+
+    def matcher(self) -> Matcher:
+        return self.exact.matcher()
 
 
 class Backend(Protocol):

@@ -11,8 +11,9 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def _default_workers() -> int:
-    # Half of the cores are left to the server and the engine.
-    return min(4, max(1, cpus.available() // 2))
+    # Half of the cores are left to the server and the engine. Of two, both are free during a step.
+    cores = cpus.available()
+    return min(4, cores, max(2, cores // 2))
 
 
 def _default_table_dir() -> str:

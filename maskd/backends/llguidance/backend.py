@@ -12,7 +12,7 @@ from typing import Any
 import llguidance
 
 from maskd._memo import remember
-from maskd.backends.base import Compiled, LoadedGrammar
+from maskd.backends.base import Compiled, LoadedGrammar, TwoReadings
 from maskd.backends.llguidance import by_id, chunks, files, pieces, writer
 from maskd.backends.llguidance.lazy_tools import LazyToolGrammar
 from maskd.backends.llguidance.triggers import Triggers
@@ -57,7 +57,10 @@ _USUAL_BYTES_PER_SOURCE_BYTE = 45
 
 
 class _Tokenizer:
-    """llguidance's end token is one past the vocabulary, since stop tokens differ by sequence."""
+    """llguidance's end token is one past the vocabulary, since stop tokens differ by sequence.
+
+    The two after it choose one of a grammar's readings.
+    """
 
     is_tokenizer_wrapper = True
     bos_token_id = None
@@ -68,9 +71,9 @@ class _Tokenizer:
             # To llguidance 0xFF marks a special token. Valid UTF-8 never holds it anyway.
             *[b"" if b"\xff" in text else text for text in vocab.tokens],
             *[b""] * (vocab.width - len(vocab.tokens)),
-            b"<maskd end>",
+            *[b"<maskd end>", b"<maskd exact>", b"<maskd forgetful>"],
         ]
-        self.special_token_ids = [vocab.width]
+        self.special_token_ids = list(range(vocab.width, len(self.tokens)))
 
     def __call__(self, text: str) -> list[int]:
         """Never needed: llguidance encodes text only to force tokens, and forcing is off."""
@@ -146,12 +149,13 @@ class LlguidanceBackend:
         self._vocab = dataclasses.replace(vocab, tokens=tokenizer.tokens[: len(vocab.tokens)])
         # Built now, so that no worker's first grammar pays for it.
         self._vocab.ban(frozenset())
+        self._selectors = vocab.width + 1, vocab.width + 2
         self._triggers, self._tried = Triggers(self._vocab.tokens), set[str]()
 
     def compile(self, lowered: Lowered, may_defer: bool) -> Compiled:
         if lowered.kind == "ebnf":
             raise Refused("llguidance's greedy lexer cannot enforce xgrammar's macros; use 'auto'")
-        named, forgetful = self._vocab.special_in(lowered.mentions), ""
+        named, forgetful = self._vocab.special_in(lowered.mentions), False
         names_tokens, triggers = bool(lowered.tokens), tuple[bytes, ...]()
         if lowered.kind == "lark":
             captures = {part.root: part.name for part in lowered.parts if part.unenforced}
@@ -161,12 +165,11 @@ class LlguidanceBackend:
         elif lowered.kind in ("file", "substring"):
             source = _source(files.write(lowered))
         elif lowered.kind == "rules":
-            source = _source(
-                writer.write(root := lowered.parts[0].root, {}, cut := chunks.cut(root))
-            )
+            root = lowered.parts[0].root
             counts = [rule.counts for rule in cfg.unordered_in(root) if rule.counts.is_forgettable]
-            if sum(each.named - each.required for each in counts) > _MAX_REMEMBERED_KEYS:
-                forgetful = _source(writer.write(root, {}, cut, forgets=True))
+            forgetful = sum(each.named - each.required for each in counts) > _MAX_REMEMBERED_KEYS
+            selectors = self._selectors if forgetful else None
+            source = _source(writer.write(root, {}, chunks.cut(root), selectors))
         else:
             written = pieces.write(lowered.frame(), self._triggers.of)
             triggers = tuple(slot.trigger for slot in written.slots)
@@ -177,10 +180,9 @@ class LlguidanceBackend:
         # llguidance's matchers cannot be serialized, so trying one here means compiling twice.
         untried = may_defer and lowered.kind != "lark" and len(source) <= _MAX_UNTRIED_BYTES
         if not untried:
-            for each in filter(None, (source, forgetful)):
-                self._try(each, lowered)
-        size = sum(_size(len(each), lowered) for each in (source, forgetful) if each)
-        compiled = Compiled(NAME, source.encode(), size, named, forgetful=forgetful.encode())
+            self._try(source, lowered, forgetful)
+        size = _size(len(source), lowered) + _BYTES_PER_MATCHER * forgetful
+        compiled = Compiled(NAME, source.encode(), size, named, has_forgetful=forgetful)
         return dataclasses.replace(
             compiled, untried=untried, names_tokens=names_tokens, triggers=triggers
         )
@@ -189,14 +191,17 @@ class LlguidanceBackend:
         limits = _UNTRIED_LIMITS if compiled.untried else _LIMITS
         ban = self._vocab.ban(compiled.named_special)
 
-        def load(source: str) -> LlguidanceGrammar:
+        def load(source: str) -> LoadedGrammar:
             # Copies share the lexer's states, which grow with each count that an output reaches.
             # Only a new start gives those back.
             keep: Any = remember(1) if _LARGE_COUNT.search(source) else functools.cache
-            start = keep(lambda: self._start(source, limits))
-            if start().is_error():
-                raise MatcherGaveUp(_first_line(start().get_error()))
-            return LlguidanceGrammar(start, ban)
+            starts = keep(lambda: self._starts(source, limits, compiled.has_forgetful))
+            if starts()[0].is_error():
+                raise MatcherGaveUp(_first_line(starts()[0].get_error()))
+            exact = LlguidanceGrammar(lambda: starts()[0], ban)
+            if not compiled.has_forgetful:
+                return exact
+            return TwoReadings(exact, LlguidanceGrammar(lambda: starts()[1], ban))
 
         if compiled.payload.startswith(b"{"):
             grammar = load(compiled.payload.decode())
@@ -220,8 +225,8 @@ class LlguidanceBackend:
         size = 2 * _size(written.size, lowered)
         return Compiled(NAME, pickle.dumps(written), size, named)
 
-    def _try(self, source: str, lowered: Lowered) -> None:
-        if (matcher := self._start(source, _LIMITS)).is_error():
+    def _try(self, source: str, lowered: Lowered, has_forgetful: bool = False) -> None:
+        if (matcher := self._starts(source, _LIMITS, has_forgetful)[0]).is_error():
             raise Refused(f"bad {lowered.kind}: {matcher.get_error().strip()[:1000]}")
 
     def _with_token_ids(self, text: str) -> str:
@@ -229,14 +234,21 @@ class LlguidanceBackend:
         ids = {self._vocab.tokens[t].decode(errors="replace"): t for t in self._vocab.special}
         return LARK_LEXEME.sub(lambda m: f"<[{ids[m[0]]}]>" if m[0] in ids else m[0], text)
 
-    def _start(
-        self, source: str, limits: Callable[..., llguidance.LLParserLimits]
-    ) -> llguidance.LLMatcher:
+    def _starts(
+        self, source: str, limits: Callable[..., llguidance.LLParserLimits], has_forgetful: bool
+    ) -> list[llguidance.LLMatcher]:
+        """A matcher for each reading."""
         room = _ROOM_TO_COUNT if _LARGE_COUNT.search(source) else {}
-        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits(**room))
+        matchers = [
+            llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits(**room))
+        ]
+        if has_forgetful:
+            matchers.append(matchers[0].deep_copy())
+            for matcher, selector in zip(matchers, self._selectors, strict=True):
+                matcher.consume_token(selector)
         # Some errors show only now. Every copy also gets the tables that this builds.
-        matcher.compute_bitmask()
-        return matcher
+        matchers[0].compute_bitmask()
+        return matchers
 
 
 def _size(source_bytes: int, lowered: Lowered) -> int:

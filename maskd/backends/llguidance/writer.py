@@ -20,14 +20,24 @@ def write(
     root: cfg.Rule,
     captures: Mapping[cfg.Rule, str],
     stand_ins: Mapping[cfg.Symbol, cfg.Rule],
-    forgets: bool = False,
+    selectors: tuple[int, int] | None = None,
 ) -> str:
-    """A matcher records the text of each rule in `captures` under its name."""
-    writer = Writer([rule for top in (root, *stand_ins.values()) for rule in cfg.reachable(top)])
-    writer.stand_ins, writer.forgets = stand_ins, forgets
+    """A matcher records the text of each rule in `captures` under its name.
+
+    With `selectors`, a first token chooses between the exact reading and the forgetful one. That
+    compiles much sooner than two grammars, since they have the same terminals.
+    """
+    rules = [rule for top in (root, *stand_ins.values()) for rule in cfg.reachable(top)]
+    writer = Writer(rules)
+    writer.stand_ins = stand_ins
     for rule in writer.names:
         writer.define(rule, f'[capture="{captures[rule]}"]' if rule in captures else "")
-    return "\n".join(["start: r0", *writer.lines, ""])
+    if selectors is None:
+        return "\n".join(["start: r0", *writer.lines, ""])
+    writer.begin_forgetful_reading()
+    for rule in writer.names:
+        writer.define(rule, "")
+    return "\n".join(["start: <[{}]> r0 | <[{}]> f0".format(*selectors), *writer.lines, ""])
 
 
 class Writer:
@@ -36,17 +46,21 @@ class Writer:
         self.names = {rule: f"r{n}" for n, rule in enumerate(rules)}
         # Rules to write in place of some terminals.
         self.stand_ins: Mapping[cfg.Symbol, cfg.Rule] = {}
-        # Whether to write the forgetful reading.
-        self.forgets = False
+        self._forgets = False
         self._terminals: dict[Re, str] = {}
         # The states that were already written as part of their Machine.
         self._states: set[cfg.Rule] = set()
+
+    def begin_forgetful_reading(self) -> None:
+        """Each rule can then be defined again, under another name."""
+        self.names = {rule: f"f{n}" for n, rule in enumerate(self.names)}
+        self._forgets, self._states = True, set()
 
     def define(self, rule: cfg.Rule, label: str) -> None:
         owner = rule.owner if isinstance(rule, cfg.Helper) else rule
         if isinstance(rule, cfg.Machine):
             self._define_backwards(rule, label)
-        elif isinstance(owner, cfg.Unordered) and self.forgets and owner.counts.is_forgettable:
+        elif isinstance(owner, cfg.Unordered) and self._forgets and owner.counts.is_forgettable:
             if owner is rule:
                 self._define_forgetfully(owner, label)
         elif isinstance(owner, cfg.Unordered) and _has_bits(owner):

@@ -42,7 +42,7 @@ class WorkerGroup:
             await self._add_worker()
 
     async def load(self, grammar: int, compiled: Compiled) -> None:
-        """Hands a grammar to every worker, and returns once one holds it."""
+        """Returns once a worker holds the grammar."""
         for _ in range(_LOAD_ATTEMPTS):
             if await self.try_load(grammar, compiled):
                 return
@@ -55,27 +55,25 @@ class WorkerGroup:
             self._fill()
             if not self.workers and self._starts:
                 await asyncio.wait(self._starts, return_when=asyncio.FIRST_COMPLETED)
-            loads = {worker.load(grammar, compiled) for worker in self.workers}
+            loads = {worker.load(grammar, compiled) for worker in self._first_for(grammar)}
             while not any(load.done() and load.result() for load in loads):
                 if not (pending := {load for load in loads if not load.done()}):
                     return False
                 first = asyncio.FIRST_COMPLETED
-                if not (await asyncio.wait(pending, timeout=_STOPPED_SECONDS, return_when=first))[
-                    0
-                ]:
+                done, _ = await asyncio.wait(pending, timeout=_STOPPED_SECONDS, return_when=first)
+                if not done:
                     for worker in self.workers:
                         worker.kill_if_stopped()
+                    loads |= {worker.load(grammar, compiled) for worker in self.workers}
             return True
         finally:
             self._loads -= 1
 
-    def pick_worker(self, grammar: int, compiled: Compiled) -> WorkerHandle | None:
-        """The least busy worker that holds the grammar. Workers that lack it start loading it."""
-        holders = []
-        for worker in self.workers:
-            if grammar in worker.grammars:
-                holders.append(worker)
-            else:
+    def pick_worker(self, grammar: int, compiled: Compiled, recurs: bool) -> WorkerHandle | None:
+        """The least busy worker that holds the grammar. If it `recurs`, all start loading it."""
+        holders = [worker for worker in self.workers if grammar in worker.grammars]
+        if len(holders) < len(self.workers) and (recurs or not holders):
+            for worker in self.workers:
                 worker.load(grammar, compiled)
         return min(holders, key=lambda worker: worker.sequences, default=None)
 
@@ -85,6 +83,13 @@ class WorkerGroup:
             start.cancel()
         for worker in self.workers:
             worker.kill()
+
+    def _first_for(self, grammar: int) -> list[WorkerHandle]:
+        """Many grammars get just one sequence, so no busy worker loads one that another has."""
+        if holders := [worker for worker in self.workers if grammar in worker.grammars]:
+            return holders
+        by_work = sorted(self.workers, key=lambda worker: worker.sequences + worker.loads)
+        return by_work[:1] + [w for w in by_work[1:] if not (w.sequences or w.loads)]
 
     def _fill(self) -> None:
         while not self._closed and len(self.workers) + len(self._starts) < self._size:

@@ -95,6 +95,11 @@ class WorkerHandle:
     def busy(self) -> bool:
         return bool(self._receivers)
 
+    @property
+    def loads(self) -> int:
+        """How many grammars it is loading."""
+        return len(self._unanswered)
+
     def submit(self, job: Job, receiver: Receiver) -> None:
         if self.alive:
             self._receivers[job.id] = receiver

@@ -41,6 +41,7 @@ class CacheEntry:
     aliases: set[str] = field(default_factory=set)
     # Its open sequences and waiting callers. While it has any, evicting it would free no memory.
     users: int = 0
+    was_opened: bool = False
     # After the grammar crashes or stalls the deriver, no states are derived for it until this
     # time.monotonic().
     underivable_until: float = 0
@@ -161,7 +162,7 @@ class GrammarCache:
         seconds: float,
     ) -> None:
         # The source is kept for the deriver, and the payload for workers that start later.
-        size = _ENTRY_BYTES + len(spec.text) + len(compiled.payload) + len(compiled.forgetful)
+        size = _ENTRY_BYTES + len(spec.text) + len(compiled.payload)
         size += compiled.loaded_bytes * self._settings.workers
         if size > self._settings.cache_bytes:
             raise Refused(

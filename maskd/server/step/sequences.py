@@ -104,7 +104,10 @@ class Sequences:
         parent = self.held.get(request.parent) if request.HasField("parent") else None
         if parent is not None and (parent.entry is not entry or parent.worker not in group.workers):
             parent = None
-        worker = parent.worker if parent else group.pick_worker(entry.serial, entry.compiled)
+        recurs, entry.was_opened = entry.was_opened, True
+        worker = (
+            parent.worker if parent else group.pick_worker(entry.serial, entry.compiled, recurs)
+        )
         if worker is None:
             return LOST if request.sequence in self._lost else _NO_GRAMMAR
         worker.sequences += 1

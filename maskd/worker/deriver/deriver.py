@@ -109,7 +109,7 @@ class Deriver:
         root, is_structure = lowered.rules(), structure.find(lowered)
         if request.watches_keys and self._can_be_watched and not cfg.may_need_repeats(root):
             # How many tokens an ending takes depends on which keys are left.
-            forgets_more = compiled.forgetful and not spec.steerable
+            forgets_more = compiled.has_forgetful and not spec.steerable
             forgets = Forgets.OPTIONAL_KEYS_TOO if forgets_more else Forgets.FREE_KEYS
         measures = reach.measure(root, 0).rules if spec.steerable else None
         reader = Reader(forgets, is_structure=is_structure, measures=measures)

@@ -1,13 +1,12 @@
 """A grammar inside a worker, and opening sequences on it."""
 
-import dataclasses
 import math
 
 from cachetools import LRUCache
 
 from maskd.automaton.groups import Forgets
 from maskd.automaton.tokens.guide import Automaton, Guide
-from maskd.backends.base import Backend, Compiled
+from maskd.backends.base import Backend, Compiled, TwoReadings
 from maskd.tokens.spacing import Habit
 from maskd.tokens.splitter import Splitter
 from maskd.tokens.vocab import Vocab
@@ -61,11 +60,10 @@ class WorkerGrammar:
         forgets: Forgets = Forgets.NOTHING,
     ) -> None:
         """Its sequences guess layouts by `habit`."""
-        forgetful = None
-        if compiled.forgetful:
-            forgetful = backend.load(dataclasses.replace(compiled, payload=compiled.forgetful))
+        loaded, forgetful = backend.load(compiled), None
         is_forgetful = forgets is Forgets.OPTIONAL_KEYS_TOO
-        loaded = forgetful if forgetful and is_forgetful else backend.load(compiled)
+        if isinstance(loaded, TwoReadings):
+            loaded, forgetful = loaded.forgetful if is_forgetful else loaded.exact, loaded.forgetful
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
         if (repeat_rules := compiled.repeat_rules) is not None:
             is_enough = (
