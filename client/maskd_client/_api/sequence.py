@@ -67,11 +67,11 @@ class Sequence:
                 if state_id is not None and state_id >= START and token not in state.banned:
                     log.tokens.append(token)
                     following = log.fast_states.get(state_id)
-                    if following is not None and following.is_plain:
+                    if following is not None and not following.is_plain:
+                        following = log.own_state_after(state)
+                    if following is not None:
                         log.state_list.append(following)
-                        log.state = following
-                    else:
-                        log.state = None
+                    log.state = following
                     return
             elif (
                 log.mask is not None

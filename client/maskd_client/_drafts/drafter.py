@@ -29,6 +29,8 @@ _NOTABLE_CHANGE = 5
 _MAX_CHANGES = 4096
 _MAX_DEFERRED_LOGS = 256
 _MAX_DEFERRED_TOKENS = 2048
+# Learning from so many takes about two milliseconds. The rest waits for the next call.
+_TOKENS_AT_ONCE = 200
 
 
 class _NextTokens:
@@ -93,18 +95,21 @@ class Drafter:
         """Learns from the deferred logs, if `StateCache.arrivals` says that new states came."""
         if arrivals == self._arrivals:
             return
-        self._arrivals = arrivals
+        budget = _TOKENS_AT_ONCE
         for _ in range(len(self._deferred)):
             try:
                 visited, tokens, start, tried_at = deferred = self._deferred.popleft()
             except IndexError:
-                return
+                break
             # This runs on the engine's thread, so a log is tried only when its own graph has grown.
             if (now := visited.graph.arrivals) != tried_at:
                 visited.follow(tokens, len(tokens), may_ask=False)
                 deferred = _Deferred(visited, tokens, self._count(visited, tokens, start), now)
             if deferred.start < len(tokens) and not visited.graph.dropped:
                 self._deferred.append(deferred)
+            if (budget := budget - (deferred.start - start)) < 0:
+                return
+        self._arrivals = arrivals
 
     def likely(self, graph_name: int, state_id: int) -> dict[int, tuple[int, int]]:
         """By latest key, the state's likeliest token and its chance in percent."""

@@ -10,23 +10,25 @@ import itertools
 import zlib
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maskd_client._cache.conditions import named_keys
 from maskd_client._cache.state_cache import Graph
-from maskd_client._cache.states import SPAN_STRIDE, UNKNOWN
+from maskd_client._cache.states import SPAN_STRIDE, Blob
 from maskd_client._drafts import layout
 from maskd_client._drafts.drafter import ANY_KEY, GUESS_CHANCE, Drafter
 from maskd_client._wire.proto import maskd_pb2 as pb
 
 # The engine waits for `update`, so each call does about a millisecond of work, counted in states.
-_STATES_PER_UPDATE = 48
+_STATES_PER_UPDATE = 24
 _STATES_PER_CLASS_ROW = 24
 # Enough for a free string. A pattern may have more unusual tokens, and the rarest then end a draft.
 _MAX_LISTED = 8192
+_SMALL_CLASS = 256
+# One token in so many tells how large the classes are.
+_SAMPLING = 16
+_SPARE_STATES = 32
 
 
 class _Written:
@@ -34,8 +36,15 @@ class _Written:
 
     def __init__(self) -> None:
         self.count = 0
-        # By state id. A state has an address, and zeros there, as soon as an edge leads to it.
-        self.addresses: dict[int, int] = {UNKNOWN: 0}
+        # By state id. A state has an address, and zeros there, before any edge leads to it.
+        self.addresses = np.zeros(1, np.int32)
+        # The same for the places inside spans, whose ids are far apart.
+        self.in_spans: dict[int, int] = {}
+
+    def address(self, state_id: int) -> int:
+        if state_id < len(self.addresses):
+            return int(self.addresses.item(state_id))
+        return self.in_spans.get(state_id, 0)
 
 
 class DraftTable:
@@ -69,7 +78,7 @@ class DraftTable:
         return self._address(written, state_id) if written else 0
 
     def _address(self, written: _Written, state_id: int) -> int:
-        address = written.addresses.get(state_id, 0)
+        address = written.address(state_id)
         return address if self._words[address + layout.EDGES] else 0
 
     def _clear(self) -> None:
@@ -94,12 +103,12 @@ class DraftTable:
         if written.count >= len(graph.messages):
             return
         # Another thread may add states, or drop the graph.
-        messages, blobs = graph.messages.copy(), [blob.data for blob in graph.blobs.copy()]
+        messages, blobs = graph.messages.copy(), graph.blobs.copy()
         for data in itertools.islice(messages.values(), written.count, None):
             if self._budget <= 0 or graph.dropped:
                 return
             message = pb.CachedState.FromString(data)
-            address = self._reserve(written, message.id)
+            [address] = self._reserve(written, [message.id])
             if message.by_context and message.targets and message.targets[0] in messages:
                 # The span that followed the first context is a good guess for any other.
                 message = pb.CachedState.FromString(messages[message.targets[0]])
@@ -111,9 +120,10 @@ class DraftTable:
             self._budget -= 1
 
     def _add_span(self, written: _Written, address: int, message: pb.CachedState) -> None:
-        later = [message.id + SPAN_STRIDE * taken for taken in range(1, len(message.span))]
-        for token, target in zip(message.span, [*later, message.targets[0]], strict=True):
-            following = self._reserve(written, target)
+        later = [self._append([0] * layout.STATE_WORDS) for _ in message.span[1:]]
+        written.in_spans |= {message.id + SPAN_STRIDE * n: at for n, at in enumerate(later, 1)}
+        later += self._reserve(written, message.targets[:1])
+        for token, following in zip(message.span, later, strict=True):
             self._set(address + layout.LIKELY, self._map({}, layout.bid(token, layout.FORCED)))
             self._set(address + layout.EDGES, self._map({token: following}))
             address = following
@@ -124,9 +134,9 @@ class DraftTable:
         address: int,
         message: pb.CachedState,
         name: int,
-        blobs: list[bytes],
+        blobs: list[Blob],
     ) -> None:
-        targets = [self._reserve(written, target) for target in message.targets]
+        targets = self._reserve(written, message.targets[:])
         edges = dict(zip(message.tokens, targets, strict=True))
         for token, key in named_keys(message.conditions).items():
             edges[token] = edges.get(token, 0) | key << layout.ADDRESS_BITS
@@ -136,11 +146,12 @@ class DraftTable:
         if message.classes:
             # Of thousands of classes, few lead anywhere.
             by_class = np.frombuffer(message.class_targets, "<u2")
-            live = np.flatnonzero(by_class)
-            distinct, which = np.unique(by_class[live], return_inverse=True)
-            reserved = np.array([self._reserve(written, each) for each in distinct.tolist()], int)
-            self._set(address + layout.TARGETS, self._sorted_map(live, reserved[which], 0))
-            self._set(address + layout.CLASSES, self._class_row(blobs[message.classes - 1]))
+            live = by_class.nonzero()[0]
+            reserved = self._reserve(written, by_class.take(live).tolist())
+            self._set(
+                address + layout.TARGETS, self._append([len(live), 0, *live.tolist(), *reserved])
+            )
+            self._set(address + layout.CLASSES, self._class_row(blobs[message.classes - 1].data))
 
     def _likely(self, name: int, state_id: int, guess: int) -> int:
         learned = self._drafter.likely(name, state_id)
@@ -153,29 +164,31 @@ class DraftTable:
         if blob not in self._class_rows:
             data = zlib.decompress(blob)
             classes = np.frombuffer(data, f"<u{len(data) // self._width}", self._width)
-            usual = int(np.bincount(classes[::16]).argmax())
-            tokens = np.flatnonzero(classes != usual)
+            sizes = np.bincount(classes[::_SAMPLING], minlength=1 << 8 * classes.itemsize)
+            tokens = np.flatnonzero(classes != (usual := int(sizes.argmax())))
             if len(tokens) > _MAX_LISTED:
                 # Structure is in the small classes, and the common tokens have the low ids.
-                sizes = np.bincount(classes)[classes[tokens]].clip(max=_MAX_LISTED // 32)
-                tokens = np.sort(tokens[np.argsort(sizes, kind="stable")[:_MAX_LISTED]])
-            self._class_rows[blob] = self._sorted_map(tokens, classes[tokens], usual)
+                is_kept = (sizes < _SMALL_CLASS // _SAMPLING).take(classes.take(tokens))
+                is_kept[: max(0, _MAX_LISTED - np.count_nonzero(is_kept))] = True
+                tokens = tokens[is_kept][:_MAX_LISTED]
+            self._class_rows[blob] = self._append([len(tokens), usual])
+            words = np.concatenate([tokens, classes.take(tokens)]).astype(np.int32)
+            self._words.frombytes(words.tobytes())
             self._budget -= _STATES_PER_CLASS_ROW
         return self._class_rows[blob]
 
-    def _reserve(self, written: _Written, state_id: int) -> int:
-        if (address := written.addresses.get(state_id)) is None:
-            address = written.addresses[state_id] = self._append([0] * layout.STATE_WORDS)
-        return address
+    def _reserve(self, written: _Written, state_ids: list[int]) -> list[int]:
+        """Their addresses. Ids are given out in order, so all before the highest get theirs too."""
+        if (lacking := max(state_ids, default=0) + 1 - len(written.addresses)) > 0:
+            count = lacking + _SPARE_STATES
+            first = self._append([0] * (count * layout.STATE_WORDS))
+            added = first + layout.STATE_WORDS * np.arange(count, dtype=np.int32)
+            written.addresses = np.concatenate([written.addresses, added])
+        return list(map(written.addresses.item, state_ids))
 
     def _map(self, values: Mapping[int, int], default: int = 0) -> int:
         keys = sorted(values)
         return self._append([len(keys), default, *keys, *map(values.__getitem__, keys)])
-
-    def _sorted_map(self, keys: NDArray[Any], values: NDArray[Any], default: int) -> int:
-        address = self._append([len(keys), default])
-        self._words.frombytes(np.concatenate([keys, values]).astype(np.int32).tobytes())
-        return address
 
     def _append(self, words: list[int]) -> int:
         address = len(self._words)

@@ -157,6 +157,13 @@ class TokenLog:
         self.state = state
         return state
 
+    def own_state_after(self, state: State) -> State | None:
+        """For a log without a budget, which was in this state before its last token."""
+        assert self.visited is not None
+        tokens, offset = self.tokens, len(self.tokens)
+        following = self.visited.after(state, tokens[offset - 2], tokens[-1], offset)
+        return None if following is None or following.uncacheable else following
+
     def is_cached(self) -> bool:
         """Whether the state cache has the log's end."""
         return not self.pending and (self.state or self.find_state()) is not None

@@ -40,6 +40,8 @@ _MAX_NODES = 400_000
 _MAX_GRAPHS = 512
 # The CPU time that each graph may spend on states that no log has reached yet.
 _EXPLORING_SECONDS = 1.0
+# And after each log that has reached new states, since it is likely to go on into more.
+_EXPLORING_AGAIN_SECONDS = 0.04
 
 
 @dataclass
@@ -89,11 +91,14 @@ class Deriver:
         # A graph grows as it is used, so it is weighed again.
         self._graphs[request.opened, request.watches_keys] = cached
         graph, deadline, states_at = cached.graph, time.monotonic() + _SLICE_SECONDS, []
+        known = len(graph.states)
         with contextlib.suppress(OutOfTime):
             for log in request.logs:
                 states_at.append(follow(graph, log, deadline))
                 if time.monotonic() > deadline:
                     break
+        if len(graph.states) > known:
+            cached.exploring_seconds = max(cached.exploring_seconds, _EXPLORING_AGAIN_SECONDS)
         explores = request.explore and cached.explore(time.monotonic() + _EXPLORING_SLICE_SECONDS)
         first = request.known if request.graph == cached.name else 0
         end = first + _MAX_STATES_PER_REPLY

@@ -129,6 +129,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         self.status = Status.FAILED if self.seq is None else Status.WAITING
         # The cached states along the draft that is being verified, if that needed no step.
         self._path: path.Path | None = None
+        self._last_path: path.Path | None = None
         # The step that holds this log's current masks, the log's first position in that step, and
         # the draft that was sent with it.
         self.fetch: Fetch | None = None
@@ -150,7 +151,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
                 steering.update_budget(self.client, self.seq, self.limit, used),
             )
             if seq is not self.seq:
-                self.fetch = self._path = None
+                self.fetch = self._path = self._last_path = None
 
     def is_cached(self) -> bool:
         return self.seq is not None and self.seq._log.is_cached()
@@ -179,11 +180,8 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
         """As `masks`, if no step has been made and none is needed."""
         if self.fetch is not None or self.ahead or self.seq is None:
             return None
-        if (found := path.find(self.seq._log, self._until_stop(draft))) is None:
-            return None
-        self._path, none = found, stop_only(self.stop_tokens, self._width)
-        masks = [state.mask or none for state in found.states]
-        return masks + [none] * (1 + len(draft) - len(masks))
+        self._path = self._last_path = path.find(self.seq._log, draft, self._last_path)
+        return self._path and self._path.masks
 
     def unfetched(self, draft: list[int]) -> list[int] | None:
         """The draft's tokens after the forced span if they need a new step, and else None."""
@@ -245,7 +243,7 @@ class Constraint(StructuredOutputGrammar):  # type: ignore[misc]
 
     def close(self) -> None:
         # Break the cycle with the request: one per request would cause long garbage collections.
-        self.fetch = self.request = self._path = None
+        self.fetch = self.request = self._path = self._last_path = None
         self.status = Status.CLOSED
         if self.seq is not None:
             self.seq.close()
