@@ -16,6 +16,8 @@ from maskd_client._wire.layout import INVALID_TOKEN
 LEAST_CHANCE = 35
 # The chance that the daemon's guess at the layout is taken to have.
 GUESS_CHANCE = 60
+# The chance that a token is taken to have of ending a string.
+_LEAVING_CHANCE = 25
 # In place of a latest key: the counts of a state whatever key came last.
 ANY_KEY = -1
 
@@ -37,17 +39,21 @@ class _NextTokens:
     """Counts the tokens that followed one state. `token` is the most frequent, with its `chance`.
 
     Tokens that the daemon does not list as learnable count only towards the total, so
-    no user's text is learned.
+    no user's text is learned. In a state that `loops`, as inside a string, the total would tell
+    how long that text is. There they do not count at all, and the chance is kept low.
     """
 
-    __slots__ = ("chance", "counts", "token", "total")
+    __slots__ = ("chance", "counts", "loops", "token", "total")
 
-    def __init__(self) -> None:
+    def __init__(self, loops: bool) -> None:
+        self.loops = loops
         self.counts: dict[int, float] = {}
         self.total, self.token, self.chance = 0.0, INVALID_TOKEN, 0
 
     def count(self, token: int | None) -> bool:
         """Returns whether `token` or `chance` changed."""
+        if token is None and self.loops:
+            return False
         counts, self.total, best = self.counts, self.total + 1, self.token
         if token is not None and (token in counts or len(counts) < _MAX_TOKENS_PER_STATE):
             counts[token] = counts.get(token, 0) + 1
@@ -57,7 +63,9 @@ class _NextTokens:
             kept = {t: n / 2 for t, n in list(counts.items()) if n > 1 or t == best}
             counts, self.counts, self.total = kept, kept, self.total / 2
         # The 0.25 keeps a single observation from giving certainty.
-        chance = round(100 * counts.get(best, 0) / (self.total + 0.25))
+        chance = round(
+            (_LEAVING_CHANCE if self.loops else 100) * counts.get(best, 0) / (self.total + 0.25)
+        )
         if is_new := best != self.token or abs(chance - self.chance) >= _NOTABLE_CHANGE:
             self.token, self.chance = best, chance
         return is_new
@@ -174,13 +182,13 @@ class Drafter:
         for state, token in zip(visited.states[start:], tokens[start:], strict=False):
             if state.structure:
                 if (by_key := by_state.get(where := (name, state.id))) is None:
-                    by_key = by_state[where] = {ANY_KEY: _NextTokens()}
+                    by_key = by_state[where] = {ANY_KEY: _NextTokens(state.id in state.targets)}
                     self._size += 1
                 learnable = token if token in state.structure else None
                 is_new = by_key[ANY_KEY].count(learnable)
                 if state.in_keyed_object:
                     if (seen := by_key.get(key)) is None:
-                        seen = by_key[key] = _NextTokens()
+                        seen = by_key[key] = _NextTokens(by_key[ANY_KEY].loops)
                         self._size += 1
                     is_new |= seen.count(learnable)
                 if is_new:

@@ -1,8 +1,8 @@
 """What may be learned from a log, so that one user's text never shows to another.
 
 A named tenant has graphs of its own, and its drafts learn structure and listed values. Many users
-may share the unnamed tenant, so its drafts learn structure alone. No draft learns a number, or more
-of a free string than that it ends.
+may share the unnamed tenant, so its drafts learn structure alone. No draft learns a number or
+a free string, only the punctuation after one.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from maskd.tokens.prefixes import Prefixes
 _WHITESPACE = frozenset(b" \t\r\n")
 _BEFORE_A_VALUE = _WHITESPACE | set(b'"')
 _DIGITS = frozenset(b"0123456789")
+_ANY_TEXT = b"aZ0 ."
 _MAX_PREFIXES = 2048
 
 
@@ -49,7 +50,7 @@ class Learnable:
             # It holds which of some listed items a set has.
             return True
         return any(
-            not mark.is_structure and _fixed_bytes(language) - _WHITESPACE - _closing(language)
+            not mark.is_structure and _fixed_bytes(language) - _WHITESPACE
             for language, mark in (unmarked(rest) for rest, _ in state)
         )
 
@@ -78,9 +79,11 @@ def _fixed_bytes(language: Re) -> frozenset[int]:
     return first - _DIGITS if _is_listed(language) else frozenset()
 
 
+@remember(MOST)
 def _closing(language: Re) -> frozenset[int]:
-    """The quote, if it would end a string here. It is punctuation, whatever the string holds."""
-    return frozenset(quote for quote in b'"' if language.after(quote) is a.EMPTY)
+    """The quote that ends a free string. In any other, where it ends would tell what it held."""
+    is_free = all(language.after(byte) is language for byte in _ANY_TEXT)
+    return frozenset(quote for quote in b'"' if is_free and language.after(quote) is a.EMPTY)
 
 
 def _is_listed(language: Re) -> bool:

@@ -33,6 +33,10 @@ CASES = {
     "an enum": (mc.JsonSchema(record({"enum": FEW})), documents(*FEW)),
     "a large enum": (mc.JsonSchema(record({"enum": NAMES})), documents(NAMES[700], NAMES[-1])),
     "a Boolean": (mc.JsonSchema(record({"type": "boolean"})), documents(True, False)),
+    "a free string": (
+        mc.JsonSchema(record({"type": "string"})),
+        documents("flu", "a long history of one thing and another"),
+    ),
     "a set": (
         mc.JsonSchema(record({"type": "array", "items": {"enum": FEW}, "uniqueItems": True})),
         documents(FEW, FEW[::-1]),
@@ -87,15 +91,17 @@ class World:
             learn(self.client)
 
     def observe(self, tenant, texts):
-        """At each token of each text: whether the state is cached, and the draft."""
+        """At each token of each text: whether the state is cached, and the drafts."""
         self.client._session.fetcher.ask = lambda *_: None
         seen = []
         for text in texts:
             seq = self.open(tenant)
             for token in encode(self.tokenizer, text):
                 [draft] = self.client.propose([seq], 32)
+                # A device takes any draft, however unlikely.
+                unlikely = seq._log.likely(8, least_chance=1e-9)
                 decoded = self.client.vocabulary.decode(draft).decode()
-                seen.append((seq._log.find_state() is not None, decoded))
+                seen.append((seq._log.find_state() is not None, decoded, unlikely))
                 seq.accept([token])
             # The observer's own text must teach nothing.
             seq._log.learned = len(seq.tokens)

@@ -132,7 +132,9 @@ def test_a_models_tokens_stay_but_where_the_grammar_knows_better(taught, device,
 def test_no_value_of_the_unnamed_tenant_is_drafted(taught, device, tokenizer):
     rig, text = Rig(taught, device), json.dumps(USUAL, ensure_ascii=False)
     rows = [rig.at(tokenizer, text[: text.index(value)]) for value in ("shut", "7", "Jo")]
-    assert rig.run(rows) == [[], [], []]
+    listed, number, string = rig.run(rows)
+    assert (listed, number) == ([], [])
+    assert tokenizer.decode(string).startswith('", "')
 
 
 def test_a_hint_stands_in_for_a_state_while_the_request_follows_it(taught, device):
