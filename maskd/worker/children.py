@@ -48,6 +48,8 @@ _GC_THRESHOLD = 100_000
 _WARM_UP_VALUES: dict[str, Any] = {
     "any": {},
     "whole": {"type": "integer"},
+    "real": {"type": "number"},
+    "either": {"oneOf": [{"type": "integer", "format": name} for name in ("int32", "int64")]},
     "short": {"type": "string", "maxLength": 99},
 }
 _WARM_UP_VALUES |= {

@@ -33,6 +33,7 @@ _SEQUENCES_TO_EXPLORE = 4
 _DOUBTFUL_DELAY = 0.05
 _DOUBTFUL_SHARE = 0.05
 _MAX_DOUBTFUL = 8
+_CROWDED_SECONDS = 1.0
 
 
 class StateReply(NamedTuple):
@@ -147,6 +148,8 @@ class StateFetcher:
             return self._dequeue(next((work for work in regular if work.asked), regular[0])), None
         for work in list(self._queue.values())[:-_MAX_DOUBTFUL]:
             self._dequeue(work)
+            # So many new grammars keep the workers busy, and few of them will come again.
+            self._doubtful_after = max(self._doubtful_after, time.monotonic() + _CROWDED_SECONDS)
         if (first := next(iter(self._queue.values()), None)) is None:
             return None, None
         delay = max(self._doubtful_after, first.since + _DOUBTFUL_DELAY) - time.monotonic()
