@@ -1,6 +1,7 @@
 """Tokens per forward pass, and steps from the state cache, in each of JSON's usual layouts."""
 
 import argparse
+import math
 import random
 import time
 from collections import Counter
@@ -60,11 +61,6 @@ def passes_with_spans(client: mc.Client, grammar: mc.Grammar, document: list[int
     return passes
 
 
-def settle(client: mc.Client) -> None:
-    while not client._session.fetcher.idle:
-        time.sleep(0.01)
-
-
 def recurring(
     target: str, tokenizer: Any, cases: list[corpus.Case], schemas: int, layout: str
 ) -> str:
@@ -86,10 +82,10 @@ def recurring(
             first += replay(uncached, grammar, usable[0][0], is_first=True)
             for document, _ in usable[:LEARNED]:
                 replay(client, grammar, document)
-            settle(client)
+            client._session.fetcher.settle(math.inf)
             for document, passes in usable[LEARNED:]:
                 total += replay(client, grammar, document) + Counter(with_spans=passes)
-                settle(client)
+                client._session.fetcher.settle(math.inf)
             total["schemas"] += 1
             if total["schemas"] == schemas:
                 break
@@ -114,7 +110,7 @@ def any_object(
             tokens = corpus.encode(tokenizer, document, **LAYOUTS[layout])
             counts = replay(client, grammar, tokens)
             total += counts if number >= LEARNED else Counter()
-            settle(client)
+            client._session.fetcher.settle(math.inf)
     return f"{total['tokens'] / total['passes']:.2f} tokens per pass. {cached_share(total)}"
 
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import random
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,9 +42,7 @@ def measure(flags: Sequence[str], cases: list[corpus.Case]) -> Iterator[tuple[st
         for _ in range(_ROUNDS):
             _serve(client, tokenizer, (recurring * _BATCH)[:_BATCH])
         # The deriver has a low priority, so a busy machine may keep it from ever finishing.
-        deadline = time.monotonic() + _DERIVING_SECONDS
-        while not client._session.fetcher.idle and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        client._session.fetcher.settle(_DERIVING_SECONDS)
         yield stage(f"{len(recurring)} recurring schemas")
         for start in range(0, len(others), _BATCH):
             _serve(client, tokenizer, others[start : start + _BATCH])

@@ -85,13 +85,4 @@ def eventually(condition, seconds=30):
 
 def learn(client):
     """Waits until its cache has every state that it has asked for. A busy machine delays them."""
-    fetcher = client._session.fetcher
-
-    def is_idle():
-        # A grammar with one sequence so far would otherwise wait twenty times its own cost.
-        if fetcher._doubtful_after:
-            fetcher._doubtful_after = 0
-            fetcher._wake.set()
-        return fetcher.idle
-
-    eventually(is_idle, 200)
+    assert client._session.fetcher.settle(200)

@@ -110,11 +110,8 @@ class Engine:
 
     def settle(self) -> None:
         """Waits for the states that the warm-up asked for, as it has for xgrammar's tables."""
-        deadline = time.monotonic() + _MAX_SETTLING_SECONDS
-        while self._has_maskd and time.monotonic() < deadline:
-            if self._core.scheduler._maskd.client._session.fetcher.idle:
-                return
-            time.sleep(0.1)
+        if self._has_maskd:
+            self._core.scheduler._maskd.client._session.fetcher.settle(_MAX_SETTLING_SECONDS)
 
     def _add(self, request: Recorded, backend: str | None) -> None:
         added = copy.copy(self._template)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -88,8 +89,7 @@ def warm_client(workload: Workload) -> None:
             client.step([seq for seq, _ in batch]).wait()
             for seq, tokens in batch:
                 seq.accept(tokens[offset : offset + 1])
-        while not client._session.fetcher.idle:
-            time.sleep(0.01)
+        client._session.fetcher.settle(math.inf)
 
 
 def warm_peers(workload: Workload) -> None:

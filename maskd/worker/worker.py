@@ -35,7 +35,7 @@ from maskd.worker.messages import (
 from maskd.worker.meter import FREE_SECONDS, Meter
 from maskd.worker.offload import Offload, OutOfTime
 from maskd.worker.sequence.checks import Checker, Documents
-from maskd.worker.sequence.cursor import Cursor, common_prefix
+from maskd.worker.sequence.cursor import common_prefix
 from maskd.worker.sequence.opening import AnyCursor, Guides, WorkerGrammar
 
 logger = logging.getLogger(__name__)
@@ -303,12 +303,10 @@ class Worker:
     def _push_all(
         self, work: _Work, index: int, cursor: AnyCursor, tokens: list[int]
     ) -> Iterator[None]:
-        # Token budgets and reasoning keep more for each token than a span.
-        push_early = cursor.push_early if type(cursor) is Cursor else cursor.push
         for count, token in enumerate(tokens, 1):
             if time.monotonic() > work.until:
                 yield from self._pause_within(work, index)
-            if not (push_early if count < len(tokens) else cursor.push)(token):
+            if not (cursor.push_early if count < len(tokens) else cursor.push)(token):
                 raise self._rejection(token, cursor)
 
     def _validate(

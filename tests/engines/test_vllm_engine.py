@@ -23,7 +23,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 import maskd_client as mc
 from maskd_client import _metrics
-from maskd_client.engines.vllm import _lengths
+from maskd_client.engines.vllm import _drafts, _lengths
 
 pytest_plugins = ["vllm_core"]
 
@@ -77,6 +77,15 @@ def test_drafts_skip_passes_evenly_with_no_wait_and_change_no_token(start, plain
     assert counts[0] < 0.7 * plain["passes"]
     if is_async:
         assert counts[1] < min(counts[0], plain["passes"] / 2)
+
+
+@NEEDS_DRAFTS
+def test_a_draft_that_the_daemon_foretold_takes_no_second_step(start, plain, monkeypatch):
+    monkeypatch.setattr(_drafts, "_MAX_UNCACHED_LOOK_UPS", 0)
+    engine, steps = start(True, {"STATE_CACHE_BYTES": "0"}), _metrics.counts["steps"]
+    outputs, passes = engine.generate(PROMPTS[:1])
+    assert tokens(outputs) == plain["tokens"][:1]
+    assert _metrics.counts["steps"] - steps <= passes < 0.7 * len(plain["tokens"][0])
 
 
 @NEEDS_DRAFTS

@@ -22,6 +22,7 @@ _TOKENS_PER_CALL = 1 << 16
 # The pause between calls, each of which briefly takes the GIL from the engine.
 _PAUSE_SECONDS = 0.002
 _RETRY_SECONDS = 0.5
+_SETTLING_POLL_SECONDS = 0.02
 # How long not to ask again about a grammar that the daemon has no states for.
 _NO_STATES_SECONDS = 300.0
 # The same for a graph that was evicted on arrival, so that a small cache does not thrash.
@@ -80,6 +81,15 @@ class StateFetcher:
     @property
     def idle(self) -> bool:
         return not self._queue and not self._calling
+
+    def settle(self, seconds: float) -> bool:
+        """Waits until all that was asked for has come, doubtful work too. False if time ran out."""
+        deadline = time.monotonic() + seconds
+        while not self.idle and time.monotonic() < deadline:
+            self._doubtful_after = 0
+            self._wake.set()
+            time.sleep(_SETTLING_POLL_SECONDS)
+        return self.idle
 
     def ask(self, graph: Graph, source: pb.Grammar, wanted: StateRequest) -> None:
         """Queues the request. Never waits for the daemon."""

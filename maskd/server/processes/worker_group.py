@@ -43,19 +43,20 @@ class WorkerGroup:
 
     async def load(self, grammar: int, compiled: Compiled) -> None:
         """Returns once a worker holds the grammar."""
-        for _ in range(_LOAD_ATTEMPTS):
-            if await self.try_load(grammar, compiled):
+        for attempt in range(_LOAD_ATTEMPTS):
+            if await self.try_load(grammar, compiled, everywhere=attempt > 0):
                 return
         raise ChildLost("no worker could load the grammar")
 
-    async def try_load(self, grammar: int, compiled: Compiled) -> bool:
+    async def try_load(self, grammar: int, compiled: Compiled, everywhere: bool = False) -> bool:
         """One attempt at `load`. Returns whether any worker holds the grammar."""
         self._loads += 1
         try:
             self._fill()
             if not self.workers and self._starts:
                 await asyncio.wait(self._starts, return_when=asyncio.FIRST_COMPLETED)
-            loads = {worker.load(grammar, compiled) for worker in self._first_for(grammar)}
+            asked = self.workers if everywhere else self._first_for(grammar)
+            loads = {worker.load(grammar, compiled) for worker in asked}
             while not any(load.done() and load.result() for load in loads):
                 if not (pending := {load for load in loads if not load.done()}):
                     return False

@@ -48,7 +48,7 @@ _EXPLORING_AGAIN_SECONDS = 0.04
 class _CachedGraph:
     name: int
     graph: Graph
-    exploring_seconds: float = _EXPLORING_SECONDS
+    exploring_seconds: float
 
     def explore(self, deadline: float) -> bool:
         """Derives the likeliest states ahead of the traffic. Returns whether more remain."""
@@ -87,7 +87,8 @@ class Deriver:
         if cached is None:
             if request.source is None:
                 return None
-            cached = _CachedGraph(1 + secrets.randbits(63), self._graph(request, *request.source))
+            graph = self._graph(request, *request.source)
+            cached = _CachedGraph(1 + secrets.randbits(63), graph, _EXPLORING_SECONDS)
         # A graph grows as it is used, so it is weighed again.
         self._graphs[request.opened, request.watches_keys] = cached
         graph, deadline, states_at = cached.graph, time.monotonic() + _SLICE_SECONDS, []

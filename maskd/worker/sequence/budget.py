@@ -50,6 +50,10 @@ class BudgetCursor(Cursor):
         )
         return fits and super().push(token)
 
+    def push_early(self, token: int) -> bool:
+        """Each token has to fit the budget, and so does each span."""
+        return self.push(token)
+
     def truncate(self, length: int) -> None:
         super().truncate(length)
         self._states.truncate(length)

@@ -2,8 +2,6 @@
 
 import math
 
-from cachetools import LRUCache
-
 from maskd.automaton.groups import Forgets
 from maskd.automaton.tokens.guide import Automaton, Guide
 from maskd.backends.base import Backend, Compiled, TwoReadings
@@ -32,14 +30,17 @@ class Guides:
     """The guides of recently opened grammars. An evicted guide lives on in its open sequences."""
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab, self._guides = vocab, LRUCache[int, Guide](_MAX_GUIDE_STATES, _weight)
+        # Least recently opened first.
+        self._vocab, self._guides = vocab, dict[int, Guide]()
 
     def get(self, grammar: int, automaton: Automaton) -> Guide:
         guide = self._guides.pop(grammar, None)
         if guide is None or guide.size > _MAX_GUIDE_STATES:
             guide = Guide(automaton, self._vocab)
-        # A guide grows as it is used, so it is weighed again.
         self._guides[grammar] = guide
+        # Guides grow as they are used, so all are weighed again.
+        while sum(map(_weight, self._guides.values())) > _MAX_GUIDE_STATES:
+            del self._guides[next(iter(self._guides))]
         return guide
 
 

@@ -65,6 +65,8 @@ class ReasoningCursor:
         self.tokens.append(token)
         return True
 
+    push_early = push
+
     def push_sampled(self, token: int) -> bool:
         return self.span()[:1] in ((), (token,)) and self.push(token)
 

@@ -118,3 +118,31 @@ def test_what_is_learned_is_bounded(client, write, monkeypatch):
     for tenant in range(24):
         write(client.compile(mc.Choice(["left", "right"]), tenant=str(tenant // 2)), "left")
     assert 0 < len(client._session.drafter._next_tokens) <= 8
+
+
+def test_the_end_of_a_string_is_drafted_only_where_any_draft_is_welcome(client, tokenizer, write):
+    grammar = client.compile(mc.JsonSchema(ORDER))
+    for note in ("one", "two", "three"):
+        write(grammar, json.dumps(DOCUMENT | {"note": note}))
+    with client.open(grammar) as seq:
+        seq.accept(encode(tokenizer, '{"note": "any other words'))
+        assert client.propose([seq]) == [[]]
+        assert tokenizer.decode(seq._log.likely(4, least_chance=1)) == '", "pin":'
+
+
+def test_a_backlog_of_logs_is_learned_a_little_at_a_time(client, tokenizer, monkeypatch):
+    monkeypatch.setattr(drafting, "_TOKENS_AT_ONCE", 20)
+    grammar, session = client.compile(mc.JsonSchema(ORDER)), client._session
+    seqs = [client.open(grammar) for _ in range(5)]
+    for seq in seqs:
+        seq.accept(encode(tokenizer, json.dumps(DOCUMENT)))
+        seq.close()
+    with client.open(grammar) as seq:
+        seq.accept(seqs[0].tokens)
+        client.step([seq]).wait()
+        learn(client)
+        left = []
+        for _ in range(6):
+            session.drafter.catch_up(session.cache.arrivals)
+            left.append(len(session.drafter._deferred))
+    assert left == [4, 3, 2, 1, 0, 0]

@@ -1,14 +1,18 @@
 import gc
 import json
+import math
 
 import pytest
-from in_process import IDS, STOP, VOCAB
+from in_process import IDS, STOP, VOCAB, vocab_of
+from support import encode
 
 from maskd._memo import forget_all
 from maskd.backends.compile import Backends, compile_spec
 from maskd.grammar.regular import algebra
 from maskd.grammar.spec import Spec
+from maskd.tokens.splitter import Splitter
 from maskd.worker.deriver import deriver
+from maskd.worker.deriver.following import follow
 from maskd.worker.messages import Derive, Open
 
 
@@ -51,3 +55,43 @@ def test_exploring_finds_other_keys_in_the_models_layout_alone(monkeypatch, layo
 
     assert is_derived(**layout)
     assert not is_derived(**{} if layout else {"indent": 2})
+
+
+def derived(derive, vocab, number, schema, logs):
+    """The graph, once it has followed these logs and explored."""
+    spec, opened = Spec("json_schema", json.dumps(schema)), Open(frozenset([2]), grammar=number)
+    source = spec, compile_spec(spec, vocab, derive._backends, 100)
+    while len(derive.answer(Derive(opened, source, 0, 0, logs, False, True)).states_at) < len(logs):
+        pass
+    while derive.answer(Derive(opened, source, 0, 0, [], True, True)).more_to_explore:
+        pass
+    return derive._graphs[opened, True].graph
+
+
+@pytest.fixture(scope="module")
+def real(tokenizer):
+    vocab = vocab_of(tokenizer)
+    return deriver.Deriver(vocab, Backends(vocab), Splitter(vocab)), vocab
+
+
+def test_schemas_that_differ_in_their_keys_share_all_class_rows(real, tokenizer, monkeypatch):
+    monkeypatch.setattr(deriver, "_EXPLORING_AGAIN_SECONDS", 0)
+    monkeypatch.setattr(deriver, "_EXPLORING_SECONDS", 0)
+    rows = []
+    for number, names in enumerate([("city", "street_name", "zip"), ("title", "page_count", "id")]):
+        schema = {"type": "object", "additionalProperties": {"type": "string"}}
+        schema["properties"] = dict.fromkeys(names, schema["additionalProperties"])
+        log = encode(tokenizer, json.dumps(dict.fromkeys([*names, "other"], "a b")))
+        graph = derived(*real, number, schema, [log])
+        rows.append({node.class_row for node in graph.nodes.values() if node.class_row})
+    assert rows[0] == rows[1]
+
+
+def test_exploring_goes_on_into_the_value_of_an_unseen_key(real, tokenizer, monkeypatch):
+    monkeypatch.setattr(deriver, "_EXPLORING_SECONDS", 60)
+    text = {"type": "string"}
+    schema = {"properties": {"name": text, "tags": {"type": "array", "items": text}}}
+    graph = derived(*real, 2, schema, [encode(tokenizer, '{"name": "a"}')])
+    known = len(graph.states)
+    follow(graph, encode(tokenizer, '{"name": "b", "tags": ["c d", "e"]}'), math.inf)
+    assert len(graph.states) == known

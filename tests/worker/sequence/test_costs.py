@@ -50,3 +50,14 @@ def test_text_that_looks_like_a_token_id_does_not_make_rollbacks_replay():
     assert not is_by_id("lark", 'start: "a<[1]>"')
     assert is_by_id("lark", 'start: "a" <[256]>')
     assert is_by_id("lark", 'start: "a" <[256]> x\nx[max_tokens=3]: /b+/')
+
+
+def test_guides_that_have_grown_since_they_were_opened_count_as_grown(monkeypatch):
+    backends, guides = Backends(VOCAB), Guides(VOCAB)
+    automaton = compile_spec(Spec("regex", "a*bc", steerable=True), VOCAB, backends, 9).automaton
+    first = guides.get(1, automaton)
+    guides.get(2, automaton)
+    assert guides.get(1, automaton) is first
+    monkeypatch.setattr(Guide, "size", property(lambda guide: 40_000 * (guide is first)))
+    guides.get(2, automaton)
+    assert guides.get(1, automaton) is not first
