@@ -183,7 +183,7 @@ class Visited:
             return before
         if len(keys[1] or b"") > _MAX_KEY_BYTES:
             return _lost(state)
-        banned = state.conditions and state.conditions.banned(keys[0])
+        banned = state.conditions.banned(keys[0]) if state.conditions else None
         if repeating := reader.repeating(keys):
             banned = repeating | banned if banned else repeating
         return state.for_log(spent, keys, banned)

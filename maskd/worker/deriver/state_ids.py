@@ -170,7 +170,7 @@ class StateIds:
 
     def _without_literals(self, fronts: list[_Front]) -> tuple[list[_Front], list[int]]:
         """The fronts without their fixed texts, and the tokens that fit those."""
-        kept, singled_out = [], []
+        kept, singled_out = list[_Front](), list[int]()
         for terminal, mark, tail in fronts:
             general, texts = literals.part(terminal)
             if texts is not a.NOTHING:

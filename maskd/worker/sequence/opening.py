@@ -64,7 +64,8 @@ class WorkerGrammar:
         loaded, forgetful = backend.load(compiled), None
         is_forgetful = forgets is Forgets.OPTIONAL_KEYS_TOO
         if isinstance(loaded, TwoReadings):
-            loaded, forgetful = loaded.forgetful if is_forgetful else loaded.exact, loaded.forgetful
+            exact, forgetful = loaded
+            loaded = forgetful if is_forgetful else exact
         self.checker = Checker(compiled.checks, loaded, vocab) if compiled.checks else None
         if (repeat_rules := compiled.repeat_rules) is not None:
             is_enough = (
