@@ -1,6 +1,6 @@
 """Following a text through a grammar, as the terminals that are being read.
 
-State ids, token budgets and distinct keys all use this one follower. A step costs only the
+State ids, token budgets and distinct items all use this one follower. A step costs only the
 derivatives of terminals, which all grammars share. Rules are read when they are first reached. They
 need not know whether they are nullable, and may start with themselves.
 """
