@@ -14,7 +14,7 @@ _MAX_KEY = 255
 # A narrowed mask takes up to 32 KB with a vocabulary of 128,000 tokens.
 _MAX_NARROWED = 256
 # One that lists its tokens takes far less, and an object's keys come in many sets.
-_MAX_UNMET = 4096
+_MAX_UNMET = 512
 
 
 def named_keys(conditions: Sequence[pb.Condition]) -> dict[int, int]:
@@ -31,9 +31,8 @@ class Conditions:
     def __init__(self, given: Sequence[pb.Condition]) -> None:
         self._tokens = [condition.tokens[:] for condition in given]
         # By levels out, each condition's keys and its own bit.
-        self._keys: list[list[tuple[int, int]]] = [
-            [] for _ in range(max(c.levels for c in given) + 1)
-        ]
+        levels = 1 + max(condition.levels for condition in given)
+        self._keys = [list[tuple[int, int]]() for _ in range(levels)]
         for number, condition in enumerate(given):
             keys = int.from_bytes(condition.keys, "little")
             self._keys[condition.levels].append((keys, 1 << number))

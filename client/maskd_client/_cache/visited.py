@@ -161,12 +161,9 @@ class Visited:
         """Adds what this log has counted and remembered. None if only the daemon can go on."""
         vocabulary, keys, spent = self.settings.vocabulary, before.keys, 0
         text = vocabulary.tokens[token] if token < len(vocabulary.tokens) else b""
-        if (
-            state.slack
-            and before.slack
-            and counts
-            and (spent := before.spent + len(text)) > state.slack
-        ):
+        if counts and state.slack and before.slack:
+            spent = before.spent + len(text)
+        if spent > state.slack:
             return None
         if not (state.in_keyed_object or (state.uncacheable and keys)):
             return state.for_log(spent, None, None) if spent else state

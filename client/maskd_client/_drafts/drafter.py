@@ -63,9 +63,8 @@ class _NextTokens:
             kept = {t: n / 2 for t, n in list(counts.items()) if n > 1 or t == best}
             counts, self.counts, self.total = kept, kept, self.total / 2
         # The 0.25 keeps a single observation from giving certainty.
-        chance = round(
-            (_LEAVING_CHANCE if self.loops else 100) * counts.get(best, 0) / (self.total + 0.25)
-        )
+        share = counts.get(best, 0) / (self.total + 0.25)
+        chance = round(share * (_LEAVING_CHANCE if self.loops else 100))
         if is_new := best != self.token or abs(chance - self.chance) >= _NOTABLE_CHANGE:
             self.token, self.chance = best, chance
         return is_new

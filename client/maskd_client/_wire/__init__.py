@@ -1,1 +1,1 @@
-"""What the client and the daemon share: the messages, and how bytes are laid out."""
+"""What the client and the daemon share: the messages, their layout, and the key reader."""

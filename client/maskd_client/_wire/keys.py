@@ -38,7 +38,10 @@ class Open(NamedTuple):
 
     parent: Open | None
     store: _Store | None
-    keys: int
+    # How many of the store's keys it has, and its latest one, which is stored only with the next.
+    # So a draft or a trial that ends one key makes no copy of the store.
+    stored: int
+    latest: bytes | None
     # The keys of this object, and of those around it, that fit into one token.
     small: tuple[bytes, ...]
     # The bits of its declared keys.
@@ -94,7 +97,7 @@ class KeyReader:
                 key = None if opened is None or opened.store is None else b""
             elif mark in (_OBJECT, _ARRAY):
                 store, key = (_Store({}, {}), b"") if mark == _OBJECT else (None, None)
-                opened = Open(opened, store, 0, opened.small if opened else (), 0)
+                opened = Open(opened, store, 0, None, opened.small if opened else (), 0)
             else:
                 opened, key = opened and opened.parent, None
         return opened, key, following
@@ -105,38 +108,48 @@ class KeyReader:
         found, doubtful = _NONE, self.with_two_keys
         if opened and opened.small:
             doubtful = doubtful.union(*[self._holding[small][mode] for small in opened.small])
-        if key is not None and mode != _BETWEEN and opened and opened.store and opened.keys:
+        if key is not None and mode != _BETWEEN and opened and opened.latest is not None:
             is_near_escape = _BACKSLASH in key[-_LONGEST_ESCAPE:]
             key = _decoded(key) if _BACKSLASH in key else key
-            if alike := opened.store.by_stem.get(key.rstrip(self._ending_bytes)):
-                for earlier, number in list(alike.items()):
-                    if number < opened.keys and earlier.startswith(key):
-                        ending = self._ending_with.get(earlier[len(key) :], _NONE)
-                        found = found | ending if found else ending
+            for earlier in self._alike(opened, key):
+                if earlier.startswith(key):
+                    ending = self._ending_with.get(earlier[len(key) :], _NONE)
+                    found = found | ending if found else ending
             if is_near_escape:
                 found, doubtful = _NONE, doubtful.union(found, self._within_escape[mode])
         if not doubtful:
             return found
         return found.union(t for t in doubtful if self.after(keys, self._tokens[t], {}) is None)
 
+    def _alike(self, opened: Open, key: bytes) -> list[bytes]:
+        """The latest of the object's keys, and those with this stem."""
+        assert opened.store is not None
+        found = [] if opened.latest is None else [opened.latest]
+        if alike := opened.store.by_stem.get(key.rstrip(self._ending_bytes)):
+            found += [earlier for earlier, n in list(alike.items()) if n < opened.stored]
+        return found
+
     def _having(self, opened: Open, key: bytes, bits: Mapping[bytes, int]) -> Open | None:
-        parent, store, count, small, written = opened
+        parent, store, stored, latest, small, written = opened
         assert store is not None
         written |= bits.get(key, 0)
         if _BACKSLASH in key:
             key = _decoded(key)
-        stem = key.rstrip(self._ending_bytes)
-        if (alike := store.by_stem.get(stem)) and alike.get(key, count) < count:
-            return None
-        if store.by_number.setdefault(count, key) != key:
-            store, shared = _Store({count: key}, {}), store.by_number
-            for number in range(count):
-                earlier = store.by_number[number] = shared[number]
-                store.by_stem.setdefault(earlier.rstrip(self._ending_bytes), {})[earlier] = number
-        store.by_stem.setdefault(stem, {})[key] = count
-        return Open(
-            parent, store, count + 1, (*small, key) if key in self._holding else small, written
-        )
+        if latest is not None:
+            if key in self._alike(opened, key):
+                return None
+            if store.by_number.setdefault(stored, latest) != latest:
+                store, shared = _Store({}, {}), store.by_number
+                for number in range(stored):
+                    self._put(store, number, shared[number])
+            self._put(store, stored, latest)
+            stored += 1
+        small = (*small, key) if key in self._holding else small
+        return Open(parent, store, stored, key, small, written)
+
+    def _put(self, store: _Store, number: int, key: bytes) -> None:
+        store.by_number[number] = key
+        store.by_stem.setdefault(key.rstrip(self._ending_bytes), {})[key] = number
 
 
 @lru_cache(1 << 13)

@@ -1,7 +1,5 @@
 """How unlikely a model is to write a token. Exploring visits the nearest states first."""
 
-from collections.abc import Iterable
-
 from maskd.tokens.spacing import Habit, Spacing
 
 # No state this far is explored.
@@ -21,8 +19,8 @@ _MARKS = b'{}[],:" \t\r\n'
 class Distances:
     """For the tokens of one state, given the texts of all that it has edges for."""
 
-    def __init__(self, texts: Iterable[bytes], spacing: Spacing, habit: Habit) -> None:
-        self._spacing, self._habit, texts = spacing, habit, list(texts)
+    def __init__(self, texts: list[bytes], spacing: Spacing, habit: Habit) -> None:
+        self._spacing, self._habit = spacing, habit
         words = [text for text in texts if text[-1] not in _MARKS]
         self._beginnings = {text[:n] for text in words for n in range(1, len(text))}
         # A token may end a key or a string, and go on into the next value.

@@ -188,8 +188,8 @@ class Graph:
         mask = cursor.finish(*cursor.raw_mask()).tobytes()
         if isinstance(key.rest, bytes):
             return self._with_mask(node, state._replace(reasoning=True), mask)
-        is_usual = self.ids.usual_texts(key)
-        fixed = set(self.learnable.tokens(key.rest, is_usual)) - self._stop_tokens
+        is_usual, may_recur = self.ids.usual_texts(key), key.span is None and key.opening is None
+        fixed = set(self.learnable.tokens(key.rest, is_usual, may_recur)) - self._stop_tokens
         structure = sorted(token for token in fixed if allows(mask, token))
         return self._with_mask(node, state._replace(structure=structure), mask)
 
@@ -222,15 +222,11 @@ class Graph:
         if (choices := choices_of(node.key, mask, self.ids, self._stop_tokens)) is None:
             return None
         ways, is_usual = choices.ways, self.ids.usual_texts(node.key)
-        usual = [way for way in ways if is_usual(self.tokens[way.token])]
-        distances = Distances(
-            (self.tokens[way.token] for way in usual), node.key.spacing, self.habit
-        )
+        usual = [(way, text) for way in ways if is_usual(text := self.tokens[way.token])]
+        distances = Distances([text for _, text in usual], node.key.spacing, self.habit)
         targets = {
-            way.token: self._offer(
-                node, (way.token,), way.state(), distances.of(self.tokens[way.token])
-            )
-            for way in usual
+            way.token: self._offer(node, (way.token,), way.state(), distances.of(text))
+            for way, text in usual
         }
         targets |= {token: ENDED for token in self._stop_tokens if allows(mask, token)}
         state = state._replace(

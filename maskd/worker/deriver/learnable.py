@@ -18,7 +18,7 @@ from maskd.tokens.prefixes import Prefixes
 _WHITESPACE = frozenset(b" \t\r\n")
 _BEFORE_A_VALUE = _WHITESPACE | set(b'"')
 _DIGITS = frozenset(b"0123456789")
-_ANY_TEXT = b"aZ0 ."
+_QUOTE, _ANY_TEXT = ord('"'), b"aZ0 ."
 _MAX_PREFIXES = 2048
 
 
@@ -28,12 +28,17 @@ class Learnable:
         self._steps: dict[State, dict[int, State]] = {}
         self.is_telling = remember_method(self._is_telling, MANY)
 
-    def tokens(self, state: State, is_wanted: Callable[[bytes], bool]) -> list[int]:
-        """Those that drafts may learn to follow this state."""
+    def tokens(
+        self, state: State, is_wanted: Callable[[bytes], bool], may_recur: bool
+    ) -> list[int]:
+        """Those that drafts may learn to follow this state. `may_recur` is about its state id."""
         found: list[int] = []
         reached = [] if self.is_telling(state) else [(b"", state)]
         for text, rest in reached:
-            for byte, following in self._steps_from(rest).items():
+            steps = self._steps_from(rest)
+            if not text and may_recur and (closed := _after_free_string(state)):
+                steps = steps | {_QUOTE: closed}
+            for byte, following in steps.items():
                 longer = text + bytes([byte])
                 if (tokens := self._prefixes.spelling(longer)) is not None and is_wanted(longer):
                     found += tokens
@@ -63,7 +68,7 @@ class Learnable:
                 allowed = _fixed_bytes(language)
                 if self.is_shared and not mark.is_structure:
                     allowed &= _WHITESPACE if rest in begun else _BEFORE_A_VALUE
-                for byte in allowed | _closing(language):
+                for byte in allowed:
                     options.setdefault(byte, []).append((rest.after(byte), tail))
             self._steps[state] = {byte: follower.state_of(items) for byte, items in options.items()}
         return self._steps[state]
@@ -79,11 +84,15 @@ def _fixed_bytes(language: Re) -> frozenset[int]:
     return first - _DIGITS if _is_listed(language) else frozenset()
 
 
-@remember(MOST)
-def _closing(language: Re) -> frozenset[int]:
-    """The quote that ends a free string. In any other, where it ends would tell what it held."""
-    is_free = all(language.after(byte) is language for byte in _ANY_TEXT)
-    return frozenset(quote for quote in b'"' if is_free and language.after(quote) is a.EMPTY)
+def _after_free_string(state: State) -> State:
+    """The state after the closing quote, if any text before that leads back to this state.
+
+    In any other state, that a string ends there would tell something of what it held.
+    """
+    if not any(unmarked(rest)[0].after(_QUOTE) is a.EMPTY for rest, _ in state):
+        return ()
+    is_free = all(follower.step(state, byte) == state for byte in _ANY_TEXT)
+    return follower.step(state, _QUOTE) if is_free else ()
 
 
 def _is_listed(language: Re) -> bool:

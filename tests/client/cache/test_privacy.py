@@ -140,6 +140,12 @@ def test_a_named_tenant_learns_its_values_and_the_unnamed_one_its_keys(after):
     assert after(spec, texts, "", texts[0], "")[0][1] == '{"diagnosis": "'
 
 
+def test_an_empty_string_is_a_value_too(after, tokenizer):
+    spec, texts = mc.JsonSchema(record({"type": "string"})), documents("")
+    _, _, unlikely = after(spec, texts, "", texts[0], "")[0]
+    assert tokenizer.decode(unlikely) == '{"diagnosis":'
+
+
 def test_the_unnamed_tenant_learns_which_tool_is_called(after):
     tools = [*TOOLS, {"name": "discharge", "parameters": closed()}]
     spec, texts = mc.Tools(tools, "required", format="hermes"), [call("flu")]

@@ -14,6 +14,7 @@ from maskd.grammar.spec import Spec
 from maskd.tokens.vocab import Vocab, unpack
 from maskd.worker.messages import Open
 from maskd.worker.sequence.opening import Guides, WorkerGrammar
+from maskd_client._wire.keys import START, KeyReader
 
 STOP = 256
 PIECES = ['"', '"', "a", ".", ",", ":", "{", "}", "]", "1", '":', ',"', "\\", "\\u00", "61", "/"]
@@ -92,3 +93,16 @@ def test_forks_and_rollbacks_keep_their_own_keys():
 def test_an_output_can_end_where_only_a_repeated_key_satisfies_the_schema():
     schema = {"type": "object", "not": {"patternProperties": {"^a$": {"type": "string"}}}}
     assert Loaded(schema).takes('{"a": "x", "b": {}, "a": 1}')
+
+
+def test_drafts_and_trials_that_end_a_key_copy_no_store():
+    reader, stores = KeyReader([b'"."', b'"a"', b'9"', b'0"']), set()
+    keys = reader.after(START, b'{".":1', {})
+    for number in range(50):
+        for piece in (b',"', b"\\u00e9", b"%d" % number):
+            keys = reader.after(keys, piece, {})
+            reader.repeating(keys)
+            if drafted := reader.after(keys, b'":', {}):
+                stores.add(id(drafted[0].store))
+        keys = reader.after(keys, b'":1', {})
+    assert stores == {id(keys[0].store)}

@@ -1240,7 +1240,8 @@ class CachedState(google.protobuf.message.Message):
     def structure(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The allowed tokens that write only keys, punctuation, whitespace or tools' names, and for a
         named tenant listed values too. Learning drafts from any other would show one user's text to
-        another.
+        another. In a state that leads back to itself, as inside a string, count no other token: their
+        number is the text's length.
         """
 
     @property
@@ -1250,9 +1251,9 @@ class CachedState(google.protobuf.message.Message):
     @property
     def in_keyed_object(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
         """For this state, and then for the place before each later token of its span: whether that is
-        inside a JSON object with undeclared or optional keys. The masks there let a key repeat, so the client
-        reads the keys from the token that opened the object on, and asks the daemon wherever one
-        token could finish a repeat. Empty means all false.
+        inside a JSON object with undeclared or optional keys. The masks there let a key repeat, so the
+        client reads the keys from the token that opened the object on. Wherever a token could finish a
+        repeat, it takes that token out or asks the daemon. Empty means all false.
         """
 
     @property
