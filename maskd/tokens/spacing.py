@@ -65,7 +65,21 @@ class Spacing(NamedTuple):
 
     def after(self, text: bytes) -> Spacing:
         mode, lexemes = read(self.mode, text)
-        return _after(self, mode, lexemes) if lexemes or mode != self.mode else self
+        if not lexemes and mode == self.mode:
+            return self
+        _, container, last, gap = self
+        for lexeme in lexemes:
+            if container is not None and lexeme.isspace():
+                gap += lexeme
+                continue
+            container = container and _having_shown(container, last, gap)
+            # A colon that follows no string is in some string's text, and not in JSON.
+            last, gap = _NUMBER if lexeme == b":" and last != _STRING else lexeme, b""
+            if lexeme in _CLOSERS:
+                container = Container(lexeme, container, container.inner_line if container else b"")
+            elif lexeme in b"}]":
+                container, last = container and container.parent, _VALUE
+        return OUTSIDE if container is None else Spacing(mode, container, last, gap)
 
     def expected(self, habit: Container | None = None) -> bytes | None:
         """The whitespace that belongs here, as shown by this object or else by `habit`.
@@ -164,25 +178,6 @@ def _read(mode: int, text: bytes) -> tuple[int, tuple[bytes, ...]]:
 
 
 _read_short = remember(4 * MOST)(_read)
-
-
-@remember(MOST)
-def _after(spacing: Spacing, mode: int, lexemes: tuple[bytes, ...]) -> Spacing:
-    _, container, last, gap = spacing
-    if not lexemes:
-        return Spacing(mode, container, last, gap)
-    for lexeme in lexemes:
-        if container is not None and lexeme.isspace():
-            gap += lexeme
-            continue
-        container = container and _having_shown(container, last, gap)
-        # A colon that follows no string is in some string's text, and not in JSON.
-        last, gap = _NUMBER if lexeme == b":" and last != _STRING else lexeme, b""
-        if lexeme in _CLOSERS:
-            container = Container(lexeme, container, container.inner_line if container else b"")
-        elif lexeme in b"}]":
-            container, last = container and container.parent, _VALUE
-    return OUTSIDE if container is None else Spacing(mode, container, last, gap)
 
 
 @remember(SOME)

@@ -92,9 +92,8 @@ class Lookup:
                 if following is None or not following.is_plain:
                     assert log.visited is not None
                     # No state inside a span or at its end depends on the previous token.
-                    following = log.visited.after(
-                        state, INVALID_TOKEN, token, offset + len(states) + 1
-                    )
+                    at = offset + len(states) + 1
+                    following = log.visited.after(state, INVALID_TOKEN, token, at)
                     if following is None or following.uncacheable:
                         return None
                 states.append(state := following)

@@ -144,7 +144,7 @@ class KeyReader:
                     self._put(store, number, shared[number])
             self._put(store, stored, latest)
             stored += 1
-        small = (*small, key) if key in self._holding else small
+        small = (*small, key) if key in self._holding and key not in small else small
         return Open(parent, store, stored, key, small, written)
 
     def _put(self, store: _Store, number: int, key: bytes) -> None:
